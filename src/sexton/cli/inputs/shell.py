@@ -1,0 +1,220 @@
+"""Rewrites a shell script so that each placeholder reads a variable.
+
+No value is seen here, so none can become script text. The scanner follows just enough of the
+shell's grammar to know which quotes surround a placeholder, and copies all else as it is. Syntax
+errors are left for the shell to report.
+"""
+
+import re
+from collections import deque
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from .errors import InputError, show
+
+_MARK = "\0"  # stands for a placeholder: no command line can hold it
+_WORD_ENDS = " \t\n;&|()<>"
+_BEFORE_COMMAND = {"!", "{", "do", "elif", "else", "if", "then", "until", "while"}
+
+
+class Slot(NamedTuple):
+    text: str  # the placeholder as written
+    width: int  # how many values it has
+
+
+class Script(NamedTuple):
+    text: str
+    parameters: list[tuple[Slot, bool]]  # True: one integer for arithmetic; False: every value
+    expanded: set[int]  # indexes of the parts that are neither commented out nor escaped
+    ends_in_argument: bool  # the last placeholder is an argument of a command, all by itself
+
+
+class _In(Enum):
+    BARE = auto()
+    DOUBLE_QUOTES = auto()
+    HERE_DOCUMENT = auto()
+    ARITHMETIC = auto()
+
+
+def rewrite(parts: Sequence[str | Slot]) -> Script:
+    slots = _Slots(parts)
+    marked = "".join(part if isinstance(part, str) else _MARK for part in parts)
+    text = _Scanner(marked, slots).commands()
+    names = [name for group in slots.variables.values() for name in group]
+    if names:
+        # Functions, `shift` and `set --` change $1. On the first line, so line numbers hold.
+        copies = " ".join(f"{name}=${{{number}}}" for number, name in enumerate(names, 1))
+        text = f"{copies}; set --; {text}"
+    return Script(text, list(slots.variables), slots.expanded, slots.last_is_argument)
+
+
+class _Slots:
+    """The placeholders, handed out in the order of their marks."""
+
+    def __init__(self, parts: Sequence[str | Slot]) -> None:
+        self._waiting = deque(pair for pair in enumerate(parts) if isinstance(pair[1], Slot))
+        self.variables: dict[tuple[Slot, bool], list[str]] = {}
+        self.expanded: set[int] = set()
+        self.last_is_argument = False
+
+    def _next(self) -> tuple[int, Slot]:
+        index, slot = self._waiting.popleft()
+        assert isinstance(slot, Slot)
+        self.last_is_argument = False
+        return index, slot
+
+    def expand(self, between: str = " ", *, arithmetic: bool = False) -> str:
+        index, slot = self._next()
+        self.expanded.add(index)
+        taken = sum(map(len, self.variables.values()))
+        fresh = [f"_sexton_{taken + n + 1}" for n in range(1 if arithmetic else slot.width)]
+        names = self.variables.setdefault((slot, arithmetic), fresh)
+        return between.join(f"${{{name}}}" for name in names)
+
+    def restore(self, text: str) -> str:
+        return re.sub(_MARK, lambda _: self._next()[1].text, text)
+
+    def refuse(self, text: str, place: str, remedy: str) -> None:
+        if _MARK in text:
+            raise InputError(f"{show(self._next()[1].text)} cannot be filled in {place}; {remedy}")
+
+
+class _Scanner:
+    """Each method consumes one construct and returns its new text."""
+
+    def __init__(self, text: str, slots: _Slots) -> None:
+        self._text = text
+        self._at = 0
+        self._slots = slots
+
+    def _take(self, pattern: str) -> str:
+        match = re.compile(pattern, re.DOTALL).match(self._text, self._at)
+        if not match:
+            return ""
+        self._at = match.end()
+        return match[0]
+
+    def commands(self, *, nested: bool = False) -> str:
+        """Commands up to the end or, when nested, through the `)` that closes `$(`."""
+        out = ""
+        opened: list[str] = []  # "(" and "case", in which `)` ends a pattern
+        documents: list[tuple[str, bool]] = []  # here-documents that begin on the next line
+        at_command, redirecting = True, False
+        while self._at < len(self._text):
+            if token := self._take(r"[ \t]+|\\\n|[0-9]+(?=[<>])"):
+                out += token
+            elif token := self._take(r"#[^\n]*"):
+                out += self._slots.restore(token)
+            elif token := self._take(r"<<(?!<)-?[ \t]*"):
+                word = self._take(rf"""(?:'[^']*'|"[^"]*"|\\.|[^{_WORD_ENDS}])*""")
+                self._slots.refuse(word, "as a here-document's delimiter", "use a fixed word")
+                documents.append((word, "-" in token))
+                out += token + word
+            elif token := self._take(r"<<<|[<>][&|>]?"):
+                out += token
+                redirecting = True
+            elif token := self._take(r"\(\("):
+                out += token + self._arithmetic()
+            elif token := self._take(r"[\n;&|()]"):
+                out += token
+                at_command, redirecting = True, False
+                if token == "\n":
+                    out += "".join(self._here_document(*document) for document in documents)
+                    documents.clear()
+                elif token == "(":
+                    opened.append(token)
+                elif token == ")" and opened[-1:] == ["("]:
+                    opened.pop()
+                elif token == ")" and nested and not opened:
+                    break
+            elif redirecting:
+                out += self.text(_WORD_ENDS, _In.BARE)
+                redirecting = False
+            elif self._take(rf"{_MARK}(?![^{_WORD_ENDS}])"):
+                subject = re.search(r"\bcase[ \t]+\Z", out) and opened[-1:] == ["case"]
+                out += '"' + self._slots.expand(" " if subject else '" "') + '"'
+                self._slots.last_is_argument = not at_command
+                at_command = False
+            else:
+                word = self.text(_WORD_ENDS, _In.BARE)
+                out += word
+                if at_command and word == "case":
+                    opened.append(word)
+                elif at_command and word == "esac" and opened[-1:] == ["case"]:
+                    opened.pop()
+                at_command &= word in _BEFORE_COMMAND or bool(re.match(r"\w+=", word))
+        return out
+
+    def text(self, ends: str, place: _In) -> str:
+        """Text with expansions in it, up to but without one of the characters in `ends`."""
+        out = ""
+        while self._at < len(self._text) and (char := self._text[self._at]) not in ends:
+            self._at += 1
+            if char == _MARK:
+                expansion = self._slots.expand(arithmetic=place is _In.ARITHMETIC)
+                out += f'"{expansion}"' if place is _In.BARE else expansion
+            elif char == "\\" and place is _In.BARE:
+                out += char + self._slots.restore(self._take("."))
+            elif char == "\\":
+                # Before a placeholder it is a plain backslash, and must not escape our `$`.
+                out += char + (char if self._text.startswith(_MARK, self._at) else self._take("."))
+            elif char == "'" and place is _In.BARE:
+                out += char + self._single_quoted(r"[^']*'?", reopen="'")
+            elif char == '"' and place is not _In.HERE_DOCUMENT:
+                inner = place if place is _In.ARITHMETIC else _In.DOUBLE_QUOTES
+                out += char + self.text('"', inner) + self._take('"')
+            elif char == "(" and place is _In.ARITHMETIC:
+                out += char + self.text(")", place) + self._take(r"\)")
+            elif char == "`":
+                out += char + self._backticks(place)
+            elif char == "$":
+                out += char + self._after_dollar(place)
+            else:
+                out += char
+        return out
+
+    def _single_quoted(self, pattern: str, reopen: str) -> str:
+        return re.sub(_MARK, lambda _: f'\'"{self._slots.expand()}"{reopen}', self._take(pattern))
+
+    def _arithmetic(self) -> str:
+        return "".join(self.text(")", _In.ARITHMETIC) + self._take(r"\)") for _ in "))")
+
+    def _after_dollar(self, place: _In) -> str:
+        if token := self._take(r"\(\("):
+            return token + self._arithmetic()
+        if token := self._take(r"\("):
+            return token + self.commands(nested=True)
+        if token := self._take(r"\["):  # bash's older arithmetic
+            return token + self.text("]", _In.ARITHMETIC)
+        if token := self._take(r"\{[#!]?(?:\w+|[-@*#?$!])?"):
+            operator = self._text[self._at : self._at + 2]
+            if re.match(r"\[|:[^-=?+]", operator):  # bash's subscripts and substrings
+                place = _In.ARITHMETIC
+            elif operator.startswith(("#", "%", "/")) and place is not _In.ARITHMETIC:
+                place = _In.BARE  # outer quotes do not reach into a pattern
+            return token + self.text("}", place) + self._take(r"\}")
+        if place is _In.BARE and self._take("'"):
+            return "'" + self._single_quoted(r"(?:\\.|[^'])*'?", reopen="$'")
+        return self._take(r"\$")
+
+    def _backticks(self, place: _In) -> str:
+        """The shell removes one level of backslashes before it reads what is inside."""
+        body = self._take(r"(?:\\.|[^`])*")
+        if _MARK in body:
+            special = r'\\`"' if place is _In.DOUBLE_QUOTES else r"\\`"
+            plain = re.sub(rf"\\([{special}$])", r"\1", body)
+            body = re.sub(rf"[{special}]", r"\\\g<0>", _Scanner(plain, self._slots).commands())
+        return body + self._take("`")
+
+    def _here_document(self, word: str, indented: bool) -> str:
+        delimiter = re.sub(r"""'([^']*)'|"([^"]*)"|\\(.)""", r"\1\2\3", word)
+        last_line = (r"\t*" if indented else "") + re.escape(delimiter) + r"(?:\n|\Z)"
+        body = self._take(rf"(?:(?!{last_line})[^\n]*\n?)*")
+        if delimiter == word:
+            body = _Scanner(body, self._slots).text("", _In.HERE_DOCUMENT)
+        else:
+            self._slots.refuse(
+                body, "inside a quoted here-document", f"remove the quotes from {show(word)}"
+            )
+        return body + self._take(last_line)

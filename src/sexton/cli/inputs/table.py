@@ -1,0 +1,215 @@
+"""Reads a table as spreadsheets save it: finds the header and the delimiter, then streams rows.
+
+The header alone decides the delimiter, so a pipe is not read ahead. A row that could be read in
+two ways is refused with its line, never guessed at.
+"""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
+from itertools import islice, tee
+from typing import NamedTuple
+
+from .errors import InputError, show
+from .sources import Source
+
+_DELIMITERS = "\t;,"  # the first wins a tie, being the least likely inside a name
+_HEADER_WITHIN_ROWS = 20
+_MAX_LINE_KIB = 2048
+_SHOWN_COLUMNS = 30
+_SEPARATOR_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t ]*\n?', re.IGNORECASE)
+_PHRASE = re.compile(r"[^\W\d][\w.-]*( [\w.()%/-]+)+")
+_SPACE_AFTER_QUOTE = re.compile(r'" +')
+
+
+class _Candidate(NamedTuple):
+    """A row near the top, which may be the header."""
+
+    cells: list[str]
+    delimiter: str
+    line: int
+    text: list[str]
+    after_gap: bool
+    below: Iterator[str]
+
+
+class Table:
+    """`names` are the braces in the command; those in `required` can only mean a column."""
+
+    def __init__(self, source: Source, names: Sequence[str], required: Sequence[str]) -> None:
+        self._source = source
+        self._names = set(map(_fold, names))
+        self._required = set(map(_fold, required))
+        header = self._find_header()
+        self._check_quotes(header.text, header.line, header.delimiter)
+        self.columns = header.cells
+        while not self.columns[-1]:
+            self.columns.pop()
+        self._delimiter = header.delimiter
+        self._header_end = header.line + len(header.text) - 1
+        # A pipe cannot be read again, so it goes on from where the header ended.
+        self._below = None if source.regular else header.below
+
+    def find(self, name: str) -> int | None:
+        """The column that `{name}` stands for, or None where the braces are plain text."""
+        key = _fold(name)
+        if not key:
+            return None
+        keys = list(map(_fold, self.columns))
+        found = [index for index, column in enumerate(self.columns) if column == name.strip()]
+        found = found or [index for index, column in enumerate(keys) if column == key]
+        label = show("{" + name + "}")
+        if len(found) > 1:
+            raise self._source.error(
+                self._header_end,
+                f"{label} names both column {found[0] + 1} and column {found[1] + 1}; "
+                f"rename one, or write {{{found[0] + 1}}}",
+            )
+        if found:
+            return found[0]
+        if (key in self._required and name == name.strip()) or _is_misspelt(name, keys):
+            listed = ", ".join(show(column, 40) for column in self.columns[:_SHOWN_COLUMNS])
+            more = ", ..." if len(keys) > _SHOWN_COLUMNS else ""
+            raise InputError(
+                f"{label} names no column of {self._source.name}; use one of {listed}{more}"
+            )
+        return None
+
+    def rows(self, needs: int) -> Iterator[list[str]]:
+        """The rows that hold anything. Each must reach column number `needs`."""
+        lines = self._below or islice(self._lines(), self._header_end, None)
+        self._below = None
+        width = len(self.columns)
+        line = self._header_end + 1
+        for cells, text in self._parse(lines, line, self._delimiter):
+            self._check_quotes(text, line, self._delimiter)
+            if any(cells[width:]):
+                raise self._source.error(
+                    line,
+                    f"{show(text[0].rstrip(), 60)} has more cells than the header's {width}; "
+                    f"name every column, and quote cells that hold {show(self._delimiter)}",
+                )
+            if any(cells):
+                if len(cells) < needs:
+                    raise self._source.error(
+                        line,
+                        f"{show(text[0].rstrip(), 60)} has no cell for column "
+                        f"{show(self.columns[needs - 1])}; add one, or remove the row",
+                    )
+                yield cells[:width]
+            line += len(text)
+
+    def _lines(self) -> Iterator[str]:
+        return self._source.lines(limit_kib=_MAX_LINE_KIB)
+
+    def _parse(
+        self, lines: Iterable[str], line: int, delimiter: str
+    ) -> Iterator[tuple[list[str], list[str]]]:
+        """Each row's cells, and the lines that it took."""
+        text: list[str] = []
+
+        def recorded() -> Iterator[str]:
+            for each in lines:
+                text.append(each)
+                yield each
+
+        try:
+            for cells in csv.reader(recorded(), delimiter=delimiter, skipinitialspace=True):
+                yield [cell.strip() for cell in cells], text
+                line += len(text)
+                text = []
+        except csv.Error:
+            raise self._source.error(
+                line,
+                f"{show(text[0], 40)} has a cell longer than 128 KiB; "
+                "close its quote, or pass the value in a file",
+            ) from None
+
+    def _check_quotes(self, text: list[str], line: int, delimiter: str) -> None:
+        """Strict parsing refuses space after a quote, and lax parsing lets one swallow rows."""
+        if '"' not in text[0]:
+            return
+        tight = [_SPACE_AFTER_QUOTE.sub('"', each) for each in text]
+        try:
+            next(csv.reader(tight, delimiter=delimiter, skipinitialspace=True, strict=True))
+        except csv.Error:
+            raise self._source.error(
+                line,
+                f"{show(text[0].rstrip(), 60)} has a quote that is not closed at the end of its "
+                'cell; close it, and write a quote inside a cell as ""',
+            ) from None
+
+    def _candidates(self) -> Iterator[_Candidate]:
+        """The rows that hold anything, each split by the delimiter that suits it best."""
+        (lines,) = tee(self._lines(), 1)
+        delimiters, line, after_gap = _DELIMITERS, 1, False
+        while first := next(copy(lines), ""):
+            if declared := _SEPARATOR_LINE.fullmatch(first):
+                delimiters = declared[1]
+            if declared or not first.strip(delimiters + '" \n'):
+                next(lines)
+                line, after_gap = line + 1, True
+                continue
+            splits = {each: next(self._parse(copy(lines), line, each)) for each in delimiters}
+            delimiter = max(splits, key=lambda each: self._fit(splits[each][0]))
+            if all(len(cells) == 1 for cells, _ in splits.values()):
+                delimiter = delimiters[-1]
+            cells, text = splits[delimiter]
+            for _ in text:
+                next(lines)
+            if any(cells):
+                yield _Candidate(cells, delimiter, line, text, after_gap, copy(lines))
+            line, after_gap = line + len(text), not any(cells)
+
+    def _fit(self, cells: list[str]) -> tuple[int, int, int]:
+        return len(self._names.intersection(map(_fold, cells))), _filled(cells), len(cells)
+
+    def _find_header(self) -> _Candidate:
+        """Tell the header from a title by the names that the command uses, or else by shape."""
+        named = self._required or any(map(_PHRASE.fullmatch, self._names))
+        rows: list[_Candidate] = []
+        for row in islice(self._candidates(), _HEADER_WITHIN_ROWS):
+            if self._is_named_header(row, rows):
+                return row
+            rows.append(row)
+            if not named and (_filled(rows[0].cells) > 1 or not self._source.regular):
+                return rows[0]
+        if not rows:
+            raise InputError(f"{self._source.name} is empty; a table begins with its column names")
+        for index, row in enumerate(rows):
+            if _filled(row.cells) > 1:
+                # Otherwise this is a table of one column, with a delimiter in some of its cells.
+                below = rows[index + 1 :]
+                if below and all(row.delimiter in each.text[0] for each in below):
+                    return row
+                break
+        return rows[0]
+
+    def _is_named_header(self, row: _Candidate, above: list[_Candidate]) -> bool:
+        keys = set(map(_fold, row.cells))
+        if not (self._names & keys and self._required <= keys):
+            return False
+        # A cell of data may equal a name by chance, but then the row above is no narrower.
+        return row.after_gap or all(
+            _filled(next(self._parse(title.text, title.line, row.delimiter))[0])
+            < _filled(row.cells)
+            for title in above
+        )
+
+
+def _fold(name: str) -> str:
+    return " ".join(name.split()).casefold()
+
+
+def _filled(cells: list[str]) -> int:
+    return len(cells) - cells.count("")
+
+
+def _is_misspelt(name: str, keys: list[str]) -> bool:
+    """Several words in braces may be a program, such as awk's, unless they are nearly a column."""
+    if not _PHRASE.fullmatch(name):
+        return False
+    from difflib import get_close_matches
+
+    return bool(get_close_matches(_fold(name), keys, cutoff=0.8))
