@@ -1,0 +1,50 @@
+"""Run Python functions and shell commands in parallel, and leave nothing behind.
+
+with sexton.Pool(4) as pool:
+    print(pool.submit(pow, 2, 10).result())
+"""
+
+# The names are imported on first use, as keepers and workers import this package too.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from sexton.client.errors import (
+        CommandFailed,
+        JobCrashed,
+        JobError,
+        JobLost,
+        JobTimeout,
+        OutOfMemory,
+    )
+    from sexton.client.job import Job
+    from sexton.client.pool import Pool
+    from sexton.worker.cancelled import Cancelled
+
+__all__ = [
+    "Cancelled",
+    "CommandFailed",
+    "Job",
+    "JobCrashed",
+    "JobError",
+    "JobLost",
+    "JobTimeout",
+    "OutOfMemory",
+    "Pool",
+]
+
+_HOMES = {"Cancelled": "worker.cancelled", "Job": "client.job", "Pool": "client.pool"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'sexton' has no attribute {name!r}")
+        import os
+
+        if os.name != "posix":
+            raise ImportError("sexton needs Linux, macOS or a BSD. On Windows, run it in WSL")
+        home = __import__(f"sexton.{_HOMES.get(name, 'client.errors')}", fromlist=[name])
+        globals()[name] = getattr(home, name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__

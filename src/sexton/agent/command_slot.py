@@ -1,0 +1,69 @@
+"""A slot whose keeper runs one command after another."""
+
+from sexton.agent import environment
+from sexton.agent.keeper import Keeper
+from sexton.agent.slot import Host, Slot, reason_for
+from sexton.contain.channel import Frame
+from sexton.contain.keeper import Ended
+from sexton.model.jobs import Command, Context, Outcome
+from sexton.model.messages import Assign, Stopping
+from sexton.model.units import printable
+
+
+class CommandSlot(Slot):
+    def __init__(self, host: Host) -> None:
+        super().__init__(host, None)
+        self._based_on: object = None
+
+    def _open(self, assign: Assign, context: Context) -> Keeper:
+        site = self._host.site
+        return Keeper(site, self, site.family.for_commands(), 0, [self._line.open()])
+
+    def _frame(self, assign: Assign, context: Context) -> Frame:
+        task, options = assign.task, assign.options
+        assert isinstance(task, Command)
+        # The keeper keeps the last environment that it was sent.
+        basis, base = (context.id, options.cpus, options.env), None
+        if basis != self._based_on:
+            self._based_on = basis
+            base = environment.for_jobs(context, options, self._host.site.node)
+        env = {b"SEXTON_JOB": b"%d" % assign.job, b"SEXTON_ATTEMPT": b"%d" % assign.number}
+        cwd = options.cwd or context.cwd
+        launch = (assign.attempt, task.argv, task.input, cwd, env, options.grace_s, task.capture)
+        return ("run", base, *launch)
+
+    def _hand_back(self, unbegun: list[Assign]) -> None:
+        if unbegun:
+            self._based_on = None  # the frame that carried it may never have been sent
+        super()._hand_back(unbegun)
+
+    def _interrupt(self, attempt: int, grace_s: float) -> None:
+        assert self._keeper
+        self._keeper.stop(attempt, grace_s)
+
+    def _catch_up(self) -> None:
+        if self._keeper:
+            self._keeper.stream.drain()
+
+    def retire(self, force: bool) -> None:
+        if not self.retiring:
+            self.close()
+
+    def on_hello(self) -> None:
+        assert self._keeper
+        self._become_ready(self._keeper.stream)
+
+    def on_sweeping(self) -> None:
+        self._timeout.clear()
+        self._announced = self.attempts[0].attempt
+        self._host.report(Stopping(self._announced, None))
+
+    def on_ended(self, ended: Ended) -> None:
+        assert ended.ticket == self.attempts[0].attempt
+        outcome = Outcome(
+            ended.wall_s, None, None, ended.returncode, ended.stdout, ended.stderr, ended.leftovers
+        )
+        if ended.returncode or ended.error:
+            outcome.reason = reason_for(ended.returncode)
+            outcome.error = printable(ended.error)
+        self._finish(outcome)

@@ -1,0 +1,143 @@
+"""A slot whose keeper holds one Python worker. The two end together."""
+
+import socket
+from collections.abc import Hashable
+
+from sexton.agent import environment
+from sexton.agent.keeper import Keeper
+from sexton.agent.slot import Host, Slot, reason_for
+from sexton.contain import channel
+from sexton.contain.channel import Frame
+from sexton.contain.keeper import WORKER, Ended
+from sexton.model.jobs import DEFAULT_GRACE_S, Call, Context, Outcome, Reason
+from sexton.model.messages import Assign, Stopping
+from sexton.model.units import show_returncode
+from sexton.wire.stream import Stream
+
+
+class WorkerSlot(Slot):
+    def __init__(self, host: Host, key: Hashable) -> None:
+        super().__init__(host, key)
+        self._worker: Stream | None = None
+        self._held: Outcome | None = None  # known, but not final until the tree is empty
+
+    def _open(self, assign: Assign, context: Context) -> Keeper:
+        site = self._host.site
+        env = environment.for_jobs(context, assign.options, site.node)
+        server = site.family.for_workers(context, env)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._worker = Stream(self._loop, ours, self._on_frames, self._on_hangup)
+            setup = (context.cwd, context.path, context.argv, context.initializer)
+            self._worker.write(channel.pack((env, *setup, context.max_tasks)))
+            fds = [self._line.open(), theirs.fileno()]
+            return Keeper(site, self, server, assign.options.grace_s, fds)
+
+    def _frame(self, assign: Assign, context: Context) -> Frame:
+        call = assign.task
+        assert isinstance(call, Call)
+        named = (assign.attempt, assign.job, assign.number)
+        return (*named, call.function, call.arguments, call.reusable, assign.options.cwd)
+
+    def _interrupt(self, attempt: int, grace_s: float) -> None:
+        self._dismiss(grace_s)
+
+    def retire(self, force: bool) -> None:
+        self._dismiss(0 if force else DEFAULT_GRACE_S)
+
+    def _dismiss(self, grace_s: float) -> None:
+        """The one way to stop a worker, busy or idle."""
+        assert self._keeper and self._worker
+        self.retiring = True
+        self._timeout.clear()
+        if self._held or not self.attempts:
+            self._worker.close()  # its own handler may have swallowed the signal
+        self._keeper.stop(WORKER, grace_s)
+        self._host.review(self)
+
+    def _catch_up(self) -> None:
+        if self._worker:
+            self._worker.drain()
+
+    def _on_frames(self, buffer: bytearray) -> None:
+        assert self._worker
+        try:
+            frames = channel.unpack(buffer)
+        except (ValueError, EOFError, TypeError):
+            self._held = Outcome(reason="exception", error="it wrote into its worker's channel")
+            self._hand_back(self._line.take_back())
+            self._dismiss(0)
+            return
+        for frame in frames:
+            if frame[0] == "result":
+                self._on_result(*frame[2:])
+            elif frame[0] == "ready":
+                self._become_ready(self._worker)
+            else:
+                error = f"the initializer failed\n{frame[1]}"
+                self._held = Outcome(reason="exception", error=error, broken=True)
+                self._dismiss(DEFAULT_GRACE_S)
+
+    def _on_hangup(self) -> None:
+        """The keeper will say how the worker died."""
+
+    def _on_result(
+        self, wall_s: float, ok: bool, value: bytes | None, error: str, leftovers: int, last: bool
+    ) -> None:
+        assert self._worker
+        if ok and not last and not self.retiring:
+            self._finish(Outcome(wall_s, value))
+            return
+        reason: Reason | None = None if ok else "exception"
+        outcome = Outcome(wall_s, value, reason, leftovers=leftovers, error=error)
+        if last:
+            self._hand_back(self._line.take_back())
+        if not (last or self.retiring) or len(self.attempts) > 1:
+            self._finish(outcome)
+            return
+        self._held = outcome
+        if self.retiring:
+            self._worker.close()
+        else:
+            self._host.report(Stopping(self.attempts[0].attempt, reason))
+            self._dismiss(self.attempts[0].options.grace_s)
+
+    def on_hello(self) -> None:
+        """The worker speaks for itself."""
+
+    def on_sweeping(self) -> None:
+        if self._ready:
+            self._stop_claiming()
+            if self.attempts:
+                self._host.report(Stopping(self.attempts[0].attempt, None))
+
+    def on_ended(self, ended: Ended) -> None:
+        self._catch_up()
+        if self._held and self._held.broken:
+            self._fail_start(self._held, for_good=True)
+            return
+        crash = Outcome(
+            ended.wall_s,
+            None,
+            reason_for(ended.returncode),
+            ended.returncode,
+            leftovers=ended.leftovers,
+        )
+        if self._ready:
+            self._end(self._held or crash)
+        else:
+            crash.broken = True
+            crash.error = f"workers die as they start, with {show_returncode(ended.returncode)}"
+            self._fail_start(crash)
+
+    def on_lost(self) -> None:
+        self._catch_up()
+        if self._held and not self._held.broken:
+            self._end(self._held)
+        else:
+            super().on_lost()
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+        super().close()

@@ -1,0 +1,56 @@
+"""The `sexton` command. Every error that is the user's to mend is one line, with no traceback."""
+
+import importlib
+import os
+import sys
+from typing import NoReturn
+
+import click
+
+from sexton.cli import status
+
+# Where each command is defined. Only the one that is asked for is imported.
+_COMMANDS = {"run": "run"}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module = importlib.import_module(f"sexton.cli.{_COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
+        return command
+
+
+@click.group(cls=_Commands, invoke_without_command=True)
+@click.version_option(package_name="sexton", message="sexton %(version)s")
+@click.pass_context
+def _sexton(ctx: click.Context) -> None:
+    """Run commands in parallel, and leave nothing behind."""
+    if ctx.invoked_subcommand is None:
+        click.echo(ctx.get_help())
+
+
+def main() -> NoReturn:
+    if os.name != "posix":
+        sys.exit("sexton needs Linux, macOS or a BSD. On Windows, run it in WSL")
+    # A new descriptor must not take the place of a closed stdout or stderr.
+    for fd in (1, 2):
+        try:
+            os.fstat(fd)
+        except OSError:
+            null = os.open(os.devnull, os.O_WRONLY)
+            if null != fd:
+                os.dup2(null, fd)
+                os.close(null)
+    try:
+        code = _sexton.main(prog_name="sexton", standalone_mode=False)
+    except click.ClickException as error:
+        status.say(error.format_message())
+        code = status.BAD_INPUT
+    except (click.Abort, KeyboardInterrupt):
+        code = status.INTERRUPTED
+    sys.exit(code or 0)

@@ -1,0 +1,48 @@
+"""The client's surroundings, which its jobs take over: directory, environment and import path."""
+
+import os
+import subprocess
+import sys
+from _blake2 import blake2b  # hashlib loads OpenSSL, which takes longer than a first job
+
+import msgspec
+
+from sexton.contain.trees import MARK_PREFIX
+from sexton.model.jobs import Context, Value
+
+_environ: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+
+
+class Surroundings:
+    def __init__(self, initializer: Value | None = None, max_tasks: int | None = None) -> None:
+        self._initializer = initializer
+        self._max_tasks = max_tasks
+        self._seen: tuple[bytes, dict[bytes, bytes], list[str], Context] | None = None
+
+    def now(self) -> Context:
+        """The same object for as long as nothing has changed."""
+        cwd, seen = os.getcwdb(), self._seen
+        if seen is None or seen[0] != cwd or seen[1] != _environ or seen[2] != sys.path:
+            env, path = dict(_environ), list(sys.path)
+            seen = self._seen = cwd, env, path, self._describe(cwd, env, path)
+        return seen[3]
+
+    def _describe(self, cwd: bytes, env: dict[bytes, bytes], path: list[str]) -> Context:
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        context = Context(
+            id=0,
+            cwd=cwd,
+            # A mark says whose descendant a process is. It is the agent's to pass on.
+            env={
+                key: value for key, value in env.items() if not key.startswith(MARK_PREFIX.encode())
+            },
+            python=os.fsencode(sys.executable),
+            flags=list(map(os.fsencode, flags)),
+            path=[os.path.abspath(os.fsencode(entry)) for entry in path if isinstance(entry, str)],
+            argv=list(map(os.fsencode, map(str, sys.argv))),
+            initializer=self._initializer,
+            max_tasks=self._max_tasks,
+        )
+        digest = blake2b(msgspec.msgpack.encode(context), digest_size=8).digest()
+        context.id = int.from_bytes(digest, signed=True)
+        return context

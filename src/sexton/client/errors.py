@@ -1,0 +1,69 @@
+"""How a job fails, other than by an exception of its own function."""
+
+import pickle
+import subprocess
+from typing import Any
+
+
+class JobError(Exception):
+    """A job failed, and its function raised nothing that could be raised here."""
+
+    __module__ = "sexton"
+
+
+class JobTimeout(JobError):
+    """The job ran past its `timeout`, and was stopped."""
+
+    __module__ = "sexton"
+
+
+class JobCrashed(JobError):
+    """The job's process exited or was killed by a signal in the middle of the call."""
+
+    __module__ = "sexton"
+
+
+class JobLost(JobError):
+    """One of sexton's own processes died under the job, which was swept."""
+
+    __module__ = "sexton"
+
+
+class OutOfMemory(JobError):
+    """The job used more memory than it asked for, and was stopped."""
+
+    __module__ = "sexton"
+
+
+class CommandFailed(JobError, subprocess.CalledProcessError):
+    """A command ended with a status other than 0, or could not start."""
+
+    __module__ = "sexton"
+    message = ""
+
+    def __init__(self, returncode: int, cmd: Any, output: Any = None, stderr: Any = None) -> None:
+        subprocess.CalledProcessError.__init__(self, returncode, cmd, output, stderr)
+
+    def __str__(self) -> str:
+        return self.message or subprocess.CalledProcessError.__str__(self)
+
+
+class CommandCrashed(CommandFailed, JobCrashed):
+    """A command was killed by a signal. Either handler catches it."""
+
+
+class PicklingFailed(JobError, pickle.PicklingError):
+    """Also caught by code that was written for ProcessPoolExecutor."""
+
+
+class RemoteTraceback(Exception):
+    """The cause of an exception that was raised in a worker: its traceback there."""
+
+    def __str__(self) -> str:
+        return f'\n"""\n{self.args[0]}"""'
+
+
+def broken(message: str) -> BaseException:
+    from concurrent.futures.process import BrokenProcessPool  # slow: it imports multiprocessing
+
+    return BrokenProcessPool(message)

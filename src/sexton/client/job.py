@@ -1,0 +1,210 @@
+"""A Job: a Future that can stop what it stands for, and is only ready once that is gone.
+
+`Future` has two cancelled states, and wakes `concurrent.futures.wait` only on the second. A job
+enters the first when `cancel` or `kill` returns True, and the second when its processes are dead.
+"""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+from concurrent.futures._base import CANCELLED, CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from sexton.model.jobs import Outcome, Reason, State
+from sexton.model.messages import Final, Verb
+
+if TYPE_CHECKING:
+    from sexton.client.link import Link
+
+T = TypeVar("T")
+
+# Turns a job's end into its result, or raises its exception.
+Reader = Callable[["Job[Any]", Final, str], Any]
+_OVER = (CANCELLED_AND_NOTIFIED, FINISHED)
+
+
+class Job(Future[T]):
+    __module__ = "sexton"
+
+    _done_callbacks: list[Callable[[Self], object]]
+
+    # Set on the instance only when they differ, which keeps a million jobs small.
+    _id: int | None = None
+    _job_state: State = "queued"
+    _reason: Reason | None = None
+    _asked: Verb | None = None
+    _pids: tuple[int, ...] = ()
+    _leftovers = 0
+
+    def __init__(self, link: "Link", name: str, reader: Reader | None, holds: object) -> None:
+        super().__init__()
+        self._link: Link | None = link
+        self._name = name
+        self._reader = reader
+        self._holds = holds  # the files of its arguments, which go when the last job lets go
+
+    def __repr__(self) -> str:
+        reason = f" ({self._reason})" if self._reason else ""
+        pids = f", pids {', '.join(map(str, self._pids))}" if self._pids else ""
+        return f"<sexton.Job {self._id or '(new)'} {self._name}: {self._job_state}{reason}{pids}>"
+
+    @property
+    def id(self) -> int:
+        """The controller gives it, so right after `submit` this waits for a moment."""
+        with self._condition:
+            self._condition.wait_for(lambda: self._id is not None or self._state in _OVER)
+            if self._id is None:
+                raise self._exception or CancelledError()
+            return self._id
+
+    @property
+    def state(self) -> State:
+        return self._job_state
+
+    @property
+    def reason(self) -> Reason | None:
+        """Why the job is `failed` or `cancelled`."""
+        return self._reason
+
+    @property
+    def pids(self) -> tuple[int, ...]:
+        """The processes that outlived SIGKILL, while the job is `stuck`."""
+        return self._pids
+
+    @property
+    def leftovers(self) -> int:
+        """How many processes the job left running, which were swept."""
+        return self._leftovers
+
+    def cancel(self) -> bool:
+        """SIGTERM to all of the job's processes, then SIGKILL after its grace period.
+
+        Never blocks. Returns False if the job had already ended.
+        """
+        return self._stop("cancel")
+
+    def kill(self) -> bool:
+        """SIGKILL to all of the job's processes at once, also in the middle of a cancel."""
+        return self._stop("kill")
+
+    def _stop(self, verb: Verb) -> bool:
+        with self._condition:
+            link = self._link
+            if link is None or (verb == "withdraw" and self._state != PENDING):
+                return self._state == CANCELLED_AND_NOTIFIED
+            if verb == "withdraw":
+                self._asked = verb
+            elif self._state != CANCELLED or (verb == "kill" and self._asked != verb):
+                self._reason = self._reason or verb
+                self._asked = verb
+                self._state = CANCELLED
+            else:
+                return True
+            if self._id is not None:
+                link.stop(verb, [self._id])
+            return True
+
+    def wait(self, timeout: float | None = None) -> State:
+        """Returns the final state, once every process of the job is gone."""
+        with self._condition:
+            if self._state not in _OVER and not self._condition.wait_for(self._is_over, timeout):
+                raise TimeoutError(f"{self._title()} is still {self._job_state}")
+            return self._job_state
+
+    def _is_over(self) -> bool:
+        return self._state in _OVER
+
+    def result(self, timeout: float | None = None) -> T:
+        try:
+            error = self.exception(timeout)
+            if error is not None:
+                raise error
+            return self._result  # type: ignore[return-value]
+        finally:
+            del self  # the traceback would hold the job, which holds the exception
+            error = None
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if self._state != FINISHED:
+            self.wait(timeout)
+            if self._state != FINISHED:
+                raise CancelledError
+        return self._exception
+
+    def add_done_callback(self, fn: Callable[[Self], object]) -> None:
+        with self._condition:
+            if self._state not in _OVER:
+                self._done_callbacks.append(fn)
+                return
+        super().add_done_callback(fn)  # type: ignore[arg-type]
+
+    def _title(self) -> str:
+        return f"job {self._id} ({self._name})" if self._id else f"a job ({self._name})"
+
+    def _accept(self, job_id: int, link: "Link") -> None:
+        with self._condition:
+            self._id = job_id
+            if self._asked:
+                if self._asked == "kill" and self._reason == "cancel":
+                    link.stop("cancel", [job_id])
+                link.stop(self._asked, [job_id])
+            self._condition.notify_all()
+
+    def _change(self, state: State, pids: tuple[int, ...]) -> None:
+        with self._condition:
+            self._job_state = state
+            self._pids = pids
+            if self._state == PENDING and state != "queued":
+                self._state = RUNNING
+
+    def _conclude(self, final: Final, directory: str) -> None:
+        result, error = None, None
+        state, reason = final.state, final.reason
+        if self._reader and state != "cancelled" and self._state != CANCELLED:
+            try:
+                result = self._reader(self, final, directory)
+            except BaseException as raised:
+                error = raised.with_traceback(None)
+                state, reason = "failed", reason or "exception"
+        self._settle(state, reason, final.outcome, result, error)
+
+    def _settle(
+        self,
+        state: State,
+        reason: Reason | None,
+        outcome: Outcome,
+        result: Any,
+        error: BaseException | None,
+    ) -> None:
+        with self._condition:
+            self._link = self._reader = self._holds = None
+            if outcome.leftovers:
+                self._leftovers = outcome.leftovers
+            if state != "stuck" and self._pids:
+                self._pids = ()
+            if self._state == CANCELLED and state != "stuck" and reason != "timeout":
+                # `cancel` said True, so this holds even if the job was just then ending.
+                state, reason = "cancelled", self._reason
+            self._job_state = state
+            self._reason = None if state == "stuck" else reason
+            if self._state == CANCELLED or state == "cancelled":
+                self._state = CANCELLED
+                self.set_running_or_notify_cancel()
+            else:
+                self._state = FINISHED
+                self._result = result
+                self._exception = error
+                for waiter in self._waiters:
+                    if error is None:
+                        waiter.add_result(self)
+                    else:
+                        waiter.add_exception(self)
+            self._condition.notify_all()
+
+    def _run_callbacks(self) -> None:
+        try:
+            self._invoke_callbacks()  # type: ignore[attr-defined]
+        except BaseException as error:  # such as CancelledError from asyncio, or SystemExit
+            arguments = (type(error), error, error.__traceback__, threading.current_thread())
+            threading.excepthook(threading.ExceptHookArgs(arguments))
+        self._done_callbacks.clear()

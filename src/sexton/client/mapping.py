@@ -1,0 +1,52 @@
+"""`Executor.map`: results in order, chunks, one deadline, and a bound on reading ahead."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from sexton.client.job import Job
+
+
+def check(chunksize: int, buffersize: int | None) -> None:
+    if chunksize < 1:
+        raise ValueError("chunksize must be >= 1.")
+    if buffersize is not None and not isinstance(buffersize, int):
+        raise TypeError("buffersize must be an integer or None")
+    if buffersize is not None and buffersize < 1:
+        raise ValueError("buffersize must be None or > 0")
+
+
+def chunks(items: Iterator[tuple[Any, ...]], size: int) -> Iterator[tuple[Any, ...]]:
+    while chunk := tuple(islice(items, size)):
+        yield (chunk,)
+
+
+def results(
+    submit: Callable[[tuple[Any, ...]], Job[Any]],
+    items: Iterable[tuple[Any, ...]],
+    timeout: float | None,
+    buffersize: int | None,
+    chunked: bool,
+) -> Iterator[Any]:
+    deadline = None if timeout is None else time.monotonic() + timeout
+    jobs = deque(map(submit, islice(items, buffersize)))
+
+    # Apart, so that the submitting above is done before the first result is asked for.
+    def collect() -> Iterator[Any]:
+        try:
+            while jobs:
+                jobs[0].exception(None if deadline is None else deadline - time.monotonic())
+                if buffersize:
+                    jobs.extend(map(submit, islice(items, 1)))
+                if chunked:
+                    yield from jobs.popleft().result()
+                else:
+                    yield jobs.popleft().result()
+        finally:
+            for job in jobs:
+                job._stop("withdraw")
+            jobs.clear()
+
+    return collect()

@@ -1,0 +1,113 @@
+"""Starts a command in a clean state, and collects its output in flat memory."""
+
+import errno
+import os
+import signal
+from typing import NamedTuple
+
+from sexton.contain.channel import write_all
+
+# More output than this goes to a file.
+_INLINE_BYTES = 16 << 10
+_READ_BYTES = 1 << 16
+# Python ignores these, and a program would inherit that.
+_IGNORED = (signal.SIGPIPE, signal.SIGXFSZ)
+
+# The bytes themselves, or the name and size of a file in the directory of large values.
+Stored = bytes | tuple[str, int]
+
+
+class Launch(NamedTuple):
+    ticket: int
+    argv: list[bytes]
+    input: Stored | None
+    cwd: bytes
+    env: dict[bytes, bytes]  # added to the keeper's current base
+    grace_s: float
+    capture: bool
+
+
+class Output:
+    """One stream of a command. It is a pipe, as a file would be emptied by `> /dev/stdout`."""
+
+    def __init__(self, directory: str, name: str) -> None:
+        self._directory = directory
+        self._name = name
+        self._held = b""
+        self._file: int | None = None
+        # The write end stays open here too: the end of the stream is no news, so it wakes nobody.
+        self.fd, self.write_end = os.pipe()
+        os.set_blocking(self.fd, False)
+        self.error: OSError | None = None
+
+    def pump(self) -> bool:
+        """Moves one piece. Returns False if there was none."""
+        try:
+            data = os.read(self.fd, _READ_BYTES)
+        except BlockingIOError:
+            return False
+        if self._file is None and len(self._held) + len(data) <= _INLINE_BYTES:
+            self._held += data
+        elif self.error is None:
+            try:
+                self._spill(data)
+            except OSError as error:
+                self.error = error
+        return True
+
+    def _spill(self, data: bytes) -> None:
+        if self._file is None:
+            path = f"{self._directory}/{self._name}"
+            self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+            data = self._held + data
+        write_all(self._file, data)
+
+    def finish(self) -> Stored:
+        """Called once the tree is empty. A stranger that was handed the pipe is not waited for."""
+        for _ in range(64):  # more than the largest pipe holds
+            if not self.pump():
+                break
+        os.close(self.fd)
+        os.close(self.write_end)
+        if self._file is None:
+            return self._held
+        size = os.fstat(self._file).st_size
+        os.close(self._file)
+        return self._name, size
+
+
+def spawn(launch: Launch, env: dict[bytes, bytes], outputs: list[Output], directory: str) -> int:
+    """Raises OSError, naming the program or the directory, if the command cannot start."""
+    ends = {number: output.write_end for number, output in enumerate(outputs, 1)}
+    try:
+        if launch.input is not None:
+            ends[0] = _open_input(launch.input, directory)
+        # posix_spawn takes neither of these as an argument.
+        os.chdir(launch.cwd)
+        os.putenv(b"PATH", env.get(b"PATH", os.defpath))
+        actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in ends.items()]
+
+        def start(argv: list[bytes]) -> int:
+            return os.posix_spawnp(
+                argv[0], argv, env, file_actions=actions, setpgroup=0, setsigdef=_IGNORED
+            )
+
+        try:
+            return start(launch.argv)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+        # A script with no #! line, which shells and xargs run too.
+        return start([b"/bin/sh", b"-c", b'exec "$@"', b"sh", *launch.argv])
+    finally:
+        if 0 in ends:
+            os.close(ends[0])
+
+
+def _open_input(stored: Stored, directory: str) -> int:
+    if isinstance(stored, tuple):
+        return os.open(f"{directory}/{stored[0]}", os.O_RDONLY)
+    read_end, write_end = os.pipe()
+    os.write(write_end, stored)  # clients send only what fits the smallest pipe
+    os.close(write_end)
+    return read_end

@@ -1,0 +1,19 @@
+"""What is known of a process, on any platform."""
+
+from typing import NamedTuple
+
+
+class Process(NamedTuple):
+    """Names one process for as long as the machine is up."""
+
+    pid: int
+    start: int  # in the platform's own unit; only compared
+
+
+class Entry(NamedTuple):
+    """A row of the process table."""
+
+    process: Process
+    parent: int
+    group: int
+    dead: bool  # a zombie: it runs no more, but its parent has not reaped it

@@ -1,0 +1,245 @@
+"""The keeper: parent of one worker, or of one command after another, and of all that they start.
+
+It reports `ended` only when the whole tree is dead. As a subreaper it has proof of that: `wait`
+fails with ECHILD. When the agent's end of its channel closes, it kills the tree and exits.
+
+From the agent                          To the agent
+  run BASE *Launch                        hello PID START
+  stop TICKET GRACE                       sweeping TICKET     the main process left others behind
+                                          stuck TICKET PIDS
+                                          ended *Ended
+
+BASE, unless None, is the environment of this and later commands. A worker's ticket is 0.
+"""
+
+import os
+import select
+import signal
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from sexton.contain import instance
+from sexton.contain.channel import Channel, Frame, Tickets
+from sexton.contain.command import Launch, Output, Stored, spawn
+from sexton.contain.process import Process, identify, table
+from sexton.contain.sweep import Sweep
+from sexton.contain.trees import Marked, Tree, become_subreaper, descendants, marks, set_mark
+
+WORKER = 0
+# Stopping a job is the agent's decision. Engines send these to every process that they can find.
+_WITHSTOOD = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class Post(NamedTuple):
+    """Where a keeper is, and how it contains."""
+
+    instance: str
+    blobs: str
+    mark: str
+    subreaper: bool
+
+    @property
+    def marking(self) -> str:
+        return f"{instance.mark_name(self.instance)}={self.mark}"
+
+
+class Ended(NamedTuple):
+    ticket: int
+    returncode: int  # as in subprocess
+    leftovers: int
+    wall_s: float
+    error: str  # what the keeper could not do for the job
+    stdout: Stored = b""
+    stderr: Stored = b""
+
+
+class _Tenant:
+    """The main process, from its start until its tree is empty."""
+
+    def __init__(
+        self, ticket: int, process: Process, grace_s: float, outputs: list[Output]
+    ) -> None:
+        self.ticket = ticket
+        self.process = process
+        self.grace_s = grace_s
+        self.outputs = outputs
+        self.began = time.monotonic()
+        self.returncode: int | None = None
+        self.sweep: Sweep | None = None
+        self.left_others = False
+        self.stuck: list[Process] = []
+
+
+class Keeper:
+    def __init__(self, post: Post, control: int, tickets: int) -> None:
+        os.setsid()
+        set_mark(instance.mark_name(post.instance), post.mark)
+        self._post = post
+        self._process = identify(os.getpid())
+        self._marked: Marked | None = None
+        self._tree: Tree
+        if post.subreaper:
+            become_subreaper()
+            self._tree = lambda: descendants(self._process.pid)
+        else:
+            self._tree = self._marked = Marked(post.marking, [self._process.pid])
+        path = instance.record_path(post.instance, post.mark)
+        self._record = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+        self._note()
+        self._channel = Channel(control)
+        self._tickets = Tickets(tickets)
+        self._poll = select.poll()
+        self._pending: deque[Frame] = deque()
+        self._base: dict[bytes, bytes] = {}
+        self._tenant: _Tenant | None = None
+        self._orphaned = False
+        self._channel.send("hello", *self._process)
+
+    def fork_worker(self, work: Callable[[], None], grace_s: float) -> None:
+        """`work` runs in the child, and must not return."""
+        pid = os.fork()
+        if pid == 0:
+            os.close(self._channel.fd)
+            os.close(self._record)
+            os.setpgid(0, 0)
+            work()
+        with suppress(OSError):  # on both sides, so that it holds whichever runs first
+            os.setpgid(pid, pid)
+        self._admit(_Tenant(WORKER, identify(pid), grace_s, []))
+
+    def serve(self) -> None:
+        wakeup, wakeup_end = os.pipe()
+        os.set_blocking(wakeup_end, False)
+        signal.set_wakeup_fd(wakeup_end, warn_on_full_buffer=False)
+        # Handlers, not SIG_IGN, which commands would inherit.
+        for signum in (signal.SIGCHLD, *_WITHSTOOD):
+            signal.signal(signum, lambda *_: None)
+        self._poll.register(wakeup, select.POLLIN)
+        self._poll.register(self._channel.fd, select.POLLIN)
+        child_died = True  # a worker may have, before the handler was set
+        while True:
+            if self._tenant:
+                self._watch(self._tenant, child_died)
+            while self._pending and not self._tenant and not self._orphaned:
+                self._begin(self._pending.popleft())
+            if self._orphaned and (not self._tenant or self._tenant.stuck):
+                return  # what is stuck is in the record, for the next start
+            child_died = False
+            for fd, _ in self._poll.poll(self._timeout_ms()):
+                if fd == wakeup:
+                    child_died = signal.SIGCHLD in os.read(wakeup, 4096)
+                elif fd == self._channel.fd:
+                    self._listen()
+                elif self._tenant:
+                    self._pump(self._tenant, fd)
+
+    def _timeout_ms(self) -> float | None:
+        sweep = self._tenant and self._tenant.sweep
+        return max(0, sweep.due - time.monotonic()) * 1000 if sweep else None
+
+    def _listen(self) -> None:
+        frames = self._channel.receive()
+        if frames is None:
+            self._orphaned = True
+            self._poll.unregister(self._channel.fd)
+            self._stop(0)
+        for frame in frames or ():
+            if frame[0] == "run":
+                self._pending.append(frame)
+            elif self._tenant and self._tenant.ticket == frame[1]:
+                self._stop(frame[2])
+
+    def _begin(self, frame: Frame) -> None:
+        if frame[1] is not None:
+            self._base = frame[1] | marks()
+        launch = Launch(*frame[2:])
+        if not self._tickets.claim(launch.ticket):
+            return
+        streams = ("stdout", "stderr") if launch.capture else ()
+        outputs = [Output(self._post.blobs, f"{launch.ticket}.{stream}") for stream in streams]
+        before = table.clock()
+        try:
+            pid = spawn(launch, self._base | launch.env, outputs, self._post.blobs)
+        except OSError as error:
+            for output in outputs:
+                output.finish()
+            verb = "enter the directory" if error.filename == launch.cwd else "run"
+            name = os.fsdecode(error.filename or launch.argv[0])
+            returncode = 127 if isinstance(error, FileNotFoundError) else 126
+            cause = f"cannot {verb} {name!r}: {error.strerror}"
+            self._channel.send("ended", *Ended(launch.ticket, returncode, 0, 0, cause))
+            return
+        for output in outputs:
+            self._poll.register(output.fd, select.POLLIN)
+        self._admit(_Tenant(launch.ticket, identify(pid, before), launch.grace_s, outputs))
+
+    def _admit(self, tenant: _Tenant) -> None:
+        self._tenant = tenant
+        if self._marked:
+            self._marked.group = tenant.process.pid
+            self._marked.known = {tenant.process}
+        self._note(tenant.process)
+
+    def _note(self, *processes: Process) -> None:
+        with suppress(OSError):  # a full disk must not cost a running job its keeper
+            instance.write_record(self._record, [self._process, *processes])
+
+    def _pump(self, tenant: _Tenant, fd: int) -> None:
+        for output in tenant.outputs:
+            if output.fd == fd:
+                output.pump()
+                if output.error and not tenant.sweep:
+                    self._stop(tenant.grace_s)
+
+    def _stop(self, grace_s: float) -> None:
+        if self._tenant and self._tenant.sweep:
+            self._tenant.sweep.hurry(grace_s, time.monotonic())
+        elif self._tenant:
+            self._tenant.sweep = Sweep(self._tree, grace_s, time.monotonic())
+
+    def _watch(self, tenant: _Tenant, child_died: bool) -> None:
+        now = time.monotonic()
+        if not child_died and not (tenant.sweep and tenant.sweep.due <= now):
+            return
+        childless = self._reap(tenant)
+        if childless and not (self._marked and self._marked()):
+            self._finish(tenant)
+            return
+        if tenant.returncode is not None and not tenant.sweep:
+            tenant.left_others = True
+            self._channel.send("sweeping", tenant.ticket)
+            tenant.sweep = Sweep(self._tree, tenant.grace_s, now)
+        if tenant.sweep:
+            tenant.sweep.step(now)
+            if tenant.sweep.stuck and tenant.sweep.stuck != tenant.stuck:
+                tenant.stuck = tenant.sweep.stuck
+                self._note(*tenant.stuck)
+                self._channel.send("stuck", tenant.ticket, [pid for pid, _ in tenant.stuck])
+
+    def _reap(self, tenant: _Tenant) -> bool:
+        """Returns True if no child is left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return True
+            if pid == 0:
+                return False
+            if pid == tenant.process.pid and tenant.returncode is None:
+                tenant.returncode = os.waitstatus_to_exitcode(status)
+
+    def _finish(self, tenant: _Tenant) -> None:
+        assert tenant.returncode is not None
+        self._tenant = None
+        for output in tenant.outputs:
+            self._poll.unregister(output.fd)
+        streams = [output.finish() for output in tenant.outputs]
+        errors = [output.error for output in tenant.outputs if output.error]
+        cause = f"cannot keep its output in {self._post.blobs}: {errors[0]}" if errors else ""
+        leftovers = len(tenant.sweep.met) if tenant.sweep and tenant.left_others else 0
+        wall_s = time.monotonic() - tenant.began
+        ended = Ended(tenant.ticket, tenant.returncode, leftovers, wall_s, cause, *streams)
+        self._channel.send("ended", *ended)

@@ -1,0 +1,67 @@
+"""Linux's process table, read from /proc."""
+
+import os
+import time
+
+from sexton.contain.entry import Entry, Process
+
+_TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
+# Needs CONFIG_PROC_CHILDREN. Without it, the whole table is read.
+_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+
+
+def _contents(path: str) -> bytes:
+    """Empty if the process is gone, or is not ours to look at."""
+    try:
+        fd = os.open(path, os.O_RDONLY)  # `open` would add a third to the cost of the read
+        try:
+            return b"".join(iter(lambda: os.read(fd, 4096), b""))
+        finally:
+            os.close(fd)
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return b""
+
+
+def read(pid: int) -> Entry | None:
+    # The name comes in parentheses and may itself hold any character.
+    fields = _contents(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    if not fields:
+        return None
+    # A process whose first thread has exited shows as a zombie while the others run on.
+    dead = fields[0] in b"ZX" and int(fields[17]) <= 1
+    return Entry(Process(pid, int(fields[19])), int(fields[1]), int(fields[2]), dead)
+
+
+def clock() -> int | None:
+    """Now, in the unit of start times."""
+    return time.clock_gettime_ns(time.CLOCK_BOOTTIME) // _TICK_NS
+
+
+def everyone() -> list[Entry]:
+    return [entry for name in os.listdir("/proc") if name.isdigit() and (entry := read(int(name)))]
+
+
+def children(pid: int) -> list[int]:
+    """A hint: Linux may skip a child when a sibling is reaped during the read."""
+    if not _LISTS_CHILDREN:
+        return [entry.process.pid for entry in everyone() if entry.parent == pid]
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return []
+    lists = (_contents(f"/proc/{pid}/task/{thread}/children") for thread in threads)
+    return [int(child) for listed in lists for child in listed.split()]
+
+
+def environment(pid: int) -> list[bytes]:
+    """The NAME=value strings with which the process's program was started."""
+    return _contents(f"/proc/{pid}/environ").split(b"\0")
+
+
+def boot() -> str:
+    return _contents("/proc/sys/kernel/random/boot_id").decode().strip()
+
+
+def namespace() -> str:
+    """Pids mean something only to processes that agree on this."""
+    return os.readlink("/proc/self/ns/pid")

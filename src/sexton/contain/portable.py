@@ -1,0 +1,47 @@
+"""The process table of macOS and the BSDs, read through psutil. It mirrors `linux`."""
+
+import os
+
+import psutil
+
+from sexton.contain.entry import Entry, Process
+
+
+def read(pid: int) -> Entry | None:
+    try:
+        found = psutil.Process(pid)
+        process = Process(pid, round(found.create_time() * 1000))
+        dead = found.status() == psutil.STATUS_ZOMBIE
+        return Entry(process, found.ppid(), os.getpgid(pid), dead)
+    except (psutil.Error, OSError):
+        return None
+
+
+def clock() -> int | None:
+    """Start times here are too fine to be told from the clock."""
+    return None
+
+
+def everyone() -> list[Entry]:
+    return [entry for pid in psutil.pids() if (entry := read(pid))]
+
+
+def children(pid: int) -> list[int]:
+    return [entry.process.pid for entry in everyone() if entry.parent == pid]
+
+
+def environment(pid: int) -> list[bytes]:
+    try:
+        variables = psutil.Process(pid).environ()
+    except (psutil.Error, OSError):
+        return []
+    return [os.fsencode(f"{name}={value}") for name, value in variables.items()]
+
+
+def boot() -> str:
+    """Start times here are dates, which no other boot repeats."""
+    return ""
+
+
+def namespace() -> str:
+    return ""

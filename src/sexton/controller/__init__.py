@@ -1,0 +1,1 @@
+"""The core's connections to the world: clients, agents and time."""

@@ -1,0 +1,1 @@
+"""Jobs, messages and units: data, with no behaviour beyond reading and checking it."""

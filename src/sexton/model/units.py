@@ -1,0 +1,96 @@
+"""Reads numbers and times as users write them, and writes them back."""
+
+import math
+import re
+import signal
+from typing import SupportsFloat
+
+from sexton.model.jobs import UNIT
+
+_NUMBER = r"(?:\d+\.?\d*|\.\d+)"
+_PART = rf"({_NUMBER})\s*([a-z]+)\s*"
+_SECONDS = {
+    name: seconds
+    for seconds, names in {
+        0.001: "ms",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+    }.items()
+    for name in names.split()
+}
+LONGEST_S = 3650 * 86400
+MOST = 1_000_000
+
+
+def _number(name: str, value: object, expected: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, str | SupportsFloat):
+        raise TypeError(f"{name} is {value!r}, but must be {expected}")
+    try:
+        number = float(value)
+    except (ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError(f"{name} is {value!r}, but must be {expected}")
+    if number < 0:
+        raise ValueError(f"{name} is {value!r}, but cannot be negative")
+    return number
+
+
+def seconds(name: str, value: object, *, zero: bool = True) -> float:
+    """Takes seconds, a timedelta, or text such as "90s", "1h30m" and "1:30:00"."""
+    text = value.strip().lower() if isinstance(value, str) else ""
+    parts = re.findall(_PART, text) if re.fullmatch(f"(?:{_PART})+", text) else []
+    if parts and all(unit in _SECONDS for _, unit in parts):
+        result = sum(float(number) * _SECONDS[unit] for number, unit in parts)
+    elif re.fullmatch(r"\d+(:[0-5]\d){1,2}(\.\d+)?", text):
+        result = sum(float(part) * 60**power for power, part in enumerate(text.split(":")[::-1]))
+    elif re.match(r"-[\d.]", text):
+        raise ValueError(f"{name} is {value!r}, but cannot be negative")
+    else:
+        number = value.total_seconds() if hasattr(value, "total_seconds") else value
+        result = _number(name, number, "a time such as 90, 90s, 5m, 2h or 1:30:00")
+    if result > LONGEST_S:
+        raise ValueError(f"{name} is {value!r}, but can be at most 10 years")
+    if result == 0 and not zero:
+        raise ValueError(f"{name} is {value!r}, but must be more than zero")
+    return result
+
+
+def count(name: str, value: object, *, least: int = 0, most: int = MOST) -> int:
+    expected = f"a whole number from {least} to {most:,}"
+    number = _number(name, value, expected)
+    if number != int(number) or not least <= number <= most:
+        raise ValueError(f"{name} is {value!r}, but must be {expected}")
+    return int(number)
+
+
+def amount(name: str, value: object) -> int:
+    """A resource that may be split, such as CPUs."""
+    expected = f"a number from 0.01 to {MOST:,}"
+    number = _number(name, value, expected)
+    if not 0.01 <= number <= MOST:
+        raise ValueError(f"{name} is {value!r}, but must be {expected}")
+    # Rounded down, so that three thirds fit into one.
+    return int(number * UNIT + 1e-6)
+
+
+def show_amount(units: int) -> str:
+    return f"{units / UNIT:.4f}".rstrip("0").rstrip(".")
+
+
+def show_returncode(returncode: int) -> str:
+    if returncode >= 0:
+        return f"exit status {returncode}"
+    try:
+        return signal.Signals(-returncode).name
+    except ValueError:
+        return f"signal {-returncode}"
+
+
+def printable(text: str) -> str:
+    """Makes a file name or a message safe for a message or a terminal: one line of valid text."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

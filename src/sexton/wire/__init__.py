@@ -1,0 +1,1 @@
+"""How things travel between processes: an event loop, sockets, frames and large values."""

@@ -1,0 +1,119 @@
+"""The event loop of controllers and agents.
+
+A turn reads all that is ready, fires the timers that are due, and then runs what those asked to
+have run `soon`. That last step is where a whole batch is placed and written at once. asyncio
+would do as well, but importing it takes longer than all the rest of a pool's start.
+"""
+
+import heapq
+import itertools
+import os
+import selectors
+import signal
+import time
+from collections.abc import Callable
+
+Callback = Callable[[], None]
+_LONGEST_SLEEP_S = 86400.0  # the system calls take no more than a few weeks
+
+
+class Loop:
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._soon: dict[Callback, None] = {}
+        self._timers: list[tuple[float, int, Timer]] = []
+        self._order = itertools.count()
+        self._on_signal: dict[int, Callback] = {}
+        self._running = True
+
+    def watch(self, fd: int, readable: Callback | None, writable: Callback | None = None) -> None:
+        """Replaces the descriptor's callbacks. With none, it is forgotten."""
+        events = selectors.EVENT_READ * bool(readable) + selectors.EVENT_WRITE * bool(writable)
+        if fd not in self._selector.get_map():
+            if events:
+                self._selector.register(fd, events, (readable, writable))
+        elif events:
+            self._selector.modify(fd, events, (readable, writable))
+        else:
+            self._selector.unregister(fd)
+
+    def soon(self, callback: Callback) -> None:
+        """Runs the callback before the loop next waits; once, however often it is asked."""
+        self._soon[callback] = None
+
+    def on_signal(self, signum: int, callback: Callback) -> None:
+        if not self._on_signal:
+            wakeup, wakeup_end = os.pipe()
+            os.set_blocking(wakeup_end, False)
+            signal.set_wakeup_fd(wakeup_end, warn_on_full_buffer=False)
+            self.watch(wakeup, lambda: self._signalled(os.read(wakeup, 4096)))
+        self._on_signal[signum] = callback
+        signal.signal(signum, lambda *_: None)
+
+    def _signalled(self, signals: bytes) -> None:
+        for signum in set(signals) & self._on_signal.keys():
+            self._on_signal[signum]()
+
+    def stop(self) -> None:
+        self._running = False
+
+    def run(self) -> None:
+        while True:
+            while self._soon:
+                callback = next(iter(self._soon))
+                del self._soon[callback]
+                callback()
+            if not self._running:
+                return
+            timeout = None
+            if self._timers:
+                timeout = min(max(0, self._timers[0][0] - time.monotonic()), _LONGEST_SLEEP_S)
+            for key, events in self._selector.select(timeout):
+                readable, writable = key.data
+                if events & selectors.EVENT_READ:
+                    readable()
+                if events & selectors.EVENT_WRITE:
+                    writable()
+            while self._timers and self._timers[0][0] <= time.monotonic():
+                when, _, timer = heapq.heappop(self._timers)
+                timer.wake(when)
+
+    def wake_at(self, when: float, timer: "Timer") -> None:
+        heapq.heappush(self._timers, (when, next(self._order), timer))
+
+
+class Timer:
+    """An alarm that is cheap to move: setting it later, or clearing it, touches no heap."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._callback: Callback | None = None
+        self._when = 0.0
+        self._queued_for: float | None = None
+
+    @property
+    def is_set(self) -> bool:
+        return self._callback is not None
+
+    def set(self, delay_s: float, callback: Callback) -> None:
+        self._callback = callback
+        self._when = time.monotonic() + delay_s
+        self._queue()
+
+    def clear(self) -> None:
+        self._callback = None
+
+    def _queue(self) -> None:
+        if self._queued_for is None or self._when < self._queued_for:
+            self._queued_for = self._when
+            self._loop.wake_at(self._when, self)
+
+    def wake(self, when: float) -> None:
+        if when != self._queued_for:
+            return
+        self._queued_for = None
+        if self._callback and when < self._when:
+            self._queue()
+        elif self._callback:
+            callback, self._callback = self._callback, None
+            callback()

@@ -1,0 +1,93 @@
+"""A socket on the event loop. It never blocks, and what a turn writes leaves in one piece."""
+
+import selectors
+import socket
+from collections.abc import Callable
+
+from sexton.wire.loop import Callback, Loop
+
+_scratch = memoryview(bytearray(1 << 18))
+
+
+class Stream:
+    """`received` consumes what it can of the buffer. `ended` is called once, unless we close."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        sock: socket.socket,
+        received: Callable[[bytearray], None],
+        ended: Callback,
+    ) -> None:
+        sock.setblocking(False)
+        self._loop = loop
+        self._socket = sock
+        self._received = received
+        self._ended = ended
+        self._incoming = bytearray()
+        self._outgoing = bytearray()
+        self._waits_to_write = False
+        self.closed = False
+        loop.watch(sock.fileno(), self._readable)
+
+    @property
+    def backlog(self) -> int:
+        return len(self._outgoing)
+
+    def write(self, data: bytes) -> None:
+        self._outgoing += data
+        self._loop.soon(self.flush)
+
+    def flush(self) -> None:
+        if self.closed:
+            return
+        try:
+            del self._outgoing[: self._socket.send(self._outgoing)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._outgoing.clear()  # the reading side reports the end, after the peer's last words
+        if self._waits_to_write != bool(self._outgoing):
+            self._waits_to_write = not self._waits_to_write
+            writable = self.flush if self._waits_to_write else None
+            self._loop.watch(self._socket.fileno(), self._readable, writable)
+
+    def _readable(self) -> None:
+        self._read()
+
+    def drain(self) -> None:
+        """Reads all that has arrived. For a peer that is known to write no more."""
+        while self._read():
+            pass
+
+    def _read(self) -> bool:
+        if self.closed:
+            return False
+        try:
+            size = self._socket.recv_into(_scratch)
+        except BlockingIOError:
+            return False
+        except OSError:
+            size = 0
+        if size:
+            self._incoming += _scratch[:size]
+            self._received(self._incoming)
+        else:
+            self.close()
+            self._ended()
+        return size > 0
+
+    def finish(self, worth_waiting: Callable[[], bool]) -> bool:
+        """Writes what is left, once the loop has stopped. Returns False if the peer is gone."""
+        while not self.closed and self._outgoing and worth_waiting():
+            with selectors.PollSelector() as selector:
+                selector.register(self._socket, selectors.EVENT_WRITE)
+                selector.select(0.1)
+            self.flush()
+        return not self.closed and worth_waiting()
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._loop.watch(self._socket.fileno(), None)
+            self._socket.close()

@@ -1,0 +1,130 @@
+"""Pickles functions, arguments and results. Only clients and workers come here.
+
+A small value travels inside its message. A large one goes into a file, with its buffers out of
+band, and only the file's name travels. So the controller never holds it, and a process that is
+killed in mid-transfer blocks nobody.
+"""
+
+import io
+import marshal
+import mmap
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import cloudpickle
+
+Stored = bytes | tuple[str, int]
+
+INLINE_BYTES = 32 << 10
+# Pickled alike by pickle and cloudpickle, and never changed in place.
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_ALIGNMENT = 64
+
+
+def main_globals() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+class _MainGlobals:
+    """Unpickles as the receiver's `__main__`, so that a script's functions share their globals."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return main_globals, ()
+
+
+class _Pieces(list[Any]):
+    """A file that keeps what it is given, so that large byte strings are not copied."""
+
+    write = list.append
+
+
+def dump(
+    value: object,
+    directory: str,
+    name: Callable[[], str],
+    *,
+    from_client: bool = False,
+    inline_bytes: int = INLINE_BYTES,
+) -> Stored:
+    pieces = _Pieces()
+    buffers: list[memoryview] = []
+
+    def in_band(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if raw.nbytes > INLINE_BYTES:
+            buffers.append(raw)
+        return raw.nbytes <= INLINE_BYTES
+
+    pickler = cloudpickle.Pickler(pieces, 5, in_band)
+    if from_client:
+        pickler.globals_ref[id(main_globals())] = _MainGlobals()
+    pickler.dump(value)
+    sizes = [sum(map(len, pieces)), *map(len, buffers)]
+    if not buffers and sizes[0] <= inline_bytes:
+        return b"".join(pieces)
+    table = marshal.dumps(sizes, 4)
+    return write(directory, name(), [[len(table).to_bytes(8), table], pieces, *zip(buffers)])
+
+
+def write(directory: str, name: str, segments: list[Any]) -> tuple[str, int]:
+    """Each segment is a series of pieces, and begins at an aligned offset."""
+    path = f"{directory}/{name}"
+    try:
+        with open(path, "wb") as file:
+            for segment in segments:
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                file.writelines(segment)
+            return name, file.tell()
+    except BaseException:
+        remove(directory, name)
+        raise
+
+
+def remove(directory: str, name: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(f"{directory}/{name}")
+
+
+def load(stored: Stored, directory: str, *, in_client: bool = False) -> Any:
+    """Buffers come out writable, and writing to them changes no file."""
+    if isinstance(stored, bytes):
+        if in_client and b"_class_setstate" in stored:
+            return _KeepsOwnClasses(io.BytesIO(stored)).load()
+        return pickle.loads(stored)
+    with open(f"{directory}/{stored[0]}", "rb") as file:
+        if in_client:
+            # A copy: a mapping would hold a descriptor and disk space for as long as the result.
+            memory = mmap.mmap(-1, stored[1], mmap.MAP_PRIVATE)
+            with suppress(AttributeError, OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            if file.readinto(memory) != stored[1]:
+                raise EOFError(f"{file.name} was cut short")
+        else:
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    view = memoryview(memory)
+    end = 8 + int.from_bytes(view[:8])
+    starts, segments = [], []
+    for size in marshal.loads(view[8:end]):
+        starts.append(end + -end % _ALIGNMENT)
+        end = starts[-1] + size
+        segments.append(view[starts[-1] : end])
+    if in_client:
+        memory.seek(starts[0])
+        return _KeepsOwnClasses(memory, buffers=segments[1:]).load()
+    return pickle.loads(segments[0], buffers=segments[1:])
+
+
+class _KeepsOwnClasses(pickle.Unpickler):
+    """cloudpickle would overwrite the methods of a script's class with the worker's copies."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name != "_class_setstate" or not module.startswith("cloudpickle"):
+            return found
+        return lambda cls, state: (
+            cls if main_globals().get(cls.__name__) is cls else found(cls, state)
+        )

@@ -1,0 +1,128 @@
+"""Undoes what a call did to its own process, so that the next call starts clean.
+
+This runs after every call, so each check is one of the cheapest that Python offers. Hence the
+private `_signal` and `os.environ._data`: their public wrappers cost ten times as much.
+"""
+
+import _signal  # type: ignore[import-not-found]
+import ctypes
+import os
+import resource
+import sys
+from collections.abc import Callable
+from functools import partial
+from operator import call
+from typing import Any
+
+_SIGNALS = [number for number in range(1, 32) if number not in (_signal.SIGKILL, _signal.SIGSTOP)]
+_LIMITS = ("AS", "CPU", "DATA", "FSIZE", "NOFILE", "NPROC")
+_environ: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+
+
+def _set_handlers(handlers: list[Any]) -> None:
+    for number, handler in zip(_SIGNALS, handlers, strict=True):
+        if _signal.getsignal(number) is not handler:
+            _signal.signal(number, handler)
+
+
+def _set_streams(streams: tuple[Any, ...]) -> None:
+    sys.stdin, sys.stdout, sys.stderr = streams
+
+
+def _set_path(path: list[str]) -> None:
+    sys.path[:] = path
+
+
+def _settings() -> dict[Callable[[], Any], Callable[[Any], object]]:
+    """How to read each setting, and how to put it back."""
+    settings: dict[Callable[[], Any], Callable[[Any], object]] = {
+        os.geteuid: os.seteuid,
+        os.getegid: os.setegid,
+        lambda: list(map(_signal.getsignal, _SIGNALS)): _set_handlers,
+        lambda: (sys.stdin, sys.stdout, sys.stderr): _set_streams,
+        lambda: sys.path[:]: _set_path,
+        sys.getrecursionlimit: sys.setrecursionlimit,
+        partial(os.getpriority, os.PRIO_PROCESS, 0): partial(os.setpriority, os.PRIO_PROCESS, 0),
+    }
+    for name in _LIMITS:
+        limit = getattr(resource, f"RLIMIT_{name}")
+        settings[partial(resource.getrlimit, limit)] = partial(resource.setrlimit, limit)
+    if sys.platform == "linux":
+        settings[partial(os.sched_getaffinity, 0)] = partial(os.sched_setaffinity, 0)
+    return settings
+
+
+class Variable:
+    """An environment variable that changes with every call. `setenv` never frees an old value."""
+
+    def __init__(self, name: bytes) -> None:
+        self.name = name
+        self._memory = ctypes.create_string_buffer(name + b"=", len(name) + 32)
+        self.install()
+
+    def install(self) -> None:
+        ctypes.CDLL(None).putenv(self._memory)
+
+    def set(self, value: bytes) -> None:
+        self._memory.value = b"%s=%s" % (self.name, value)
+
+
+class Baseline:
+    def __init__(self) -> None:
+        self._settings = _settings()
+        self._job = Variable(b"SEXTON_JOB")
+        self._attempt = Variable(b"SEXTON_ATTEMPT")
+        self._fds: list[int] = []
+        self._env: dict[bytes, bytes] = {}
+
+    def take(self) -> None:
+        """The process as it is now is what each call gets."""
+        for fd in self._fds:
+            os.close(fd)
+        here = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
+        self._fds = [os.dup(0), os.dup(1), os.dup(2), here]
+        self._env = dict(_environ)
+        self._values = list(map(call, self._settings))
+        self._mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, ())
+        self._has_alarm = any(_signal.getitimer(_signal.ITIMER_REAL))
+        self._umask = os.umask(0o077)
+        os.umask(self._umask)
+
+    def name_job(self, job: int, number: int) -> None:
+        for variable, value in ((self._job, b"%d" % job), (self._attempt, b"%d" % number)):
+            if _environ.get(variable.name) != value:
+                variable.set(value)
+                _environ[variable.name] = self._env[variable.name] = value
+
+    def restore(self) -> bool:
+        """Returns False if something cannot be undone. The worker must then be replaced."""
+        try:
+            if not self._has_alarm:
+                _signal.setitimer(_signal.ITIMER_REAL, 0)
+            values = list(map(call, self._settings))
+            if values != self._values:
+                for put, now, was in zip(
+                    self._settings.values(), values, self._values, strict=True
+                ):
+                    if now != was:
+                        put(was)
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, self._mask)
+            stdin, stdout, stderr, here = self._fds
+            os.dup2(stdin, 0)
+            os.dup2(stdout, 1)
+            os.dup2(stderr, 2)
+            os.fchdir(here)
+            os.umask(self._umask)
+            if _environ != self._env:
+                self._restore_environment()
+            return not (sys.stdin.closed or sys.stdout.closed or sys.stderr.closed)
+        except Exception:
+            return False
+
+    def _restore_environment(self) -> None:
+        for name in _environ.keys() - self._env.keys():
+            del os.environb[name]
+        for name, value in self._env.items() - _environ.items():
+            os.environb[name] = value
+        self._job.install()
+        self._attempt.install()

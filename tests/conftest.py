@@ -1,0 +1,64 @@
+"""After every test: no process, descriptor, thread or temporary file is left."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import shutil
+import signal
+import tempfile
+import threading
+
+import procs
+import pytest
+
+import sexton
+
+PR_SET_CHILD_SUBREAPER = 36
+
+
+def pytest_configure():
+    assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0) == 0
+    tempfile.gettempdir()  # fixed now, before tests move TMPDIR
+
+
+@pytest.fixture(autouse=True)
+def temporary(monkeypatch):
+    """The directory that sexton sees as TMPDIR."""
+    directory = tempfile.mkdtemp(prefix="st")
+    os.chmod(directory, 0o1777)
+    monkeypatch.setenv("TMPDIR", directory)
+    for name in [name for name in os.environ if name.startswith("SEXTON_")]:
+        monkeypatch.delenv(name)
+    descriptors = procs.descriptors()
+    yield directory
+    left = {pid: procs.command(pid) for pid in procs.below()}
+    while pids := procs.below():
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    files = os.listdir(directory)
+    shutil.rmtree(directory)
+    assert left == {}
+    assert files == []
+    procs.until(lambda: not [each for each in threading.enumerate() if "sexton" in each.name], 5)
+    if procs.descriptors() != descriptors:
+        gc.collect()
+    assert procs.descriptors().items() <= descriptors.items()
+
+
+@pytest.fixture(params=["subreaper", "group"])
+def containment(request, monkeypatch):
+    """List it before `pool`, to run a test under both."""
+    monkeypatch.setenv("SEXTON_CONTAINMENT", request.param)
+    return request.param
+
+
+@pytest.fixture
+def pool():
+    pool = sexton.Pool(2)
+    yield pool
+    pool.close(timeout=0)

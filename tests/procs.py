@@ -1,0 +1,66 @@
+"""Looks at processes through /proc, sharing no code with what is tested."""
+
+import os
+import time
+from pathlib import Path
+
+
+def until(condition, timeout=30):
+    """Waits for a condition, and returns its value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.003)
+    return value
+
+
+def _read(pid, name):
+    try:
+        return Path(f"/proc/{pid}/{name}").read_bytes()
+    except OSError:
+        return b""
+
+
+def _stat(pid):
+    return _read(pid, "stat").rpartition(b")")[2].decode().split()
+
+
+def state(pid):
+    return (_stat(pid) or ["X"])[0]
+
+
+def alive(pid):
+    fields = _stat(pid)
+    return bool(fields) and (fields[0] not in "ZX" or int(fields[17]) > 1)
+
+
+def parent(pid):
+    return int(_stat(pid)[1])
+
+
+def command(pid):
+    return os.fsdecode(_read(pid, "cmdline")).replace("\0", " ").strip()
+
+
+def below(root=None):
+    """The live descendants. The test run is a subreaper, so no process escapes its own list."""
+    parents = {int(name): _stat(name) for name in os.listdir("/proc") if name.isdigit()}
+    found = [root or os.getpid()]
+    for pid in found:
+        found += [child for child, fields in parents.items() if fields and int(fields[1]) == pid]
+    return [pid for pid in found[1:] if alive(pid)]
+
+
+def running(text, root=None):
+    """The live descendants whose command line holds the text."""
+    return [pid for pid in below(root) if text in command(pid)]
+
+
+def descriptors():
+    found = {}
+    for fd in os.listdir("/proc/self/fd"):
+        try:
+            found[fd] = os.readlink(f"/proc/self/fd/{fd}")
+        except FileNotFoundError:
+            continue  # the one that listed the directory
+    return found
