@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import signal
 import sys
 from typing import NoReturn
 
@@ -37,6 +38,8 @@ def _sexton(ctx: click.Context) -> None:
 def main() -> NoReturn:
     if os.name != "posix":
         sys.exit("sexton needs Linux, macOS or a BSD. On Windows, run it in WSL")
+    # Under `stty tostop` a write from the background would stop us, while our jobs ran on.
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     # A new descriptor must not take the place of a closed stdout or stderr.
     for fd in (1, 2):
         try:

@@ -33,12 +33,12 @@ def render(ended: int, failed: int, total: int | None, elapsed_s: float, width: 
 
 
 class Bar:
-    def __init__(self) -> None:
-        self._began = time.monotonic()
+    def __init__(self, began: float) -> None:
+        self._began = began
         self._shown = False
 
     def draw(self, ended: int, failed: int, total: int | None) -> None:
-        # A write from the background may stop this process, and would garble the prompt.
+        # A write from the background would garble the prompt.
         if os.tcgetpgrp(2) == os.getpgrp():
             width = os.get_terminal_size(2).columns or 80
             line = render(ended, failed, total, time.monotonic() - self._began, width)

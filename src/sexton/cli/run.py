@@ -27,6 +27,9 @@ _AHEAD = 256
 _AHEAD_IN_ORDER = 4096
 _TICK_S = 0.1
 _STALLED_S = 1.0
+# How long a run that was told to end waits for whoever reads its output.
+_LINGER_S = 1.0
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -74,8 +77,12 @@ class _Run:
         self._status: int | None = None  # set once the run is cut short
         self._unwritable: dict[int, OSError] = {}
         self._bar: Bar | None = None
-        self._drawn_at = time.monotonic()
-        self._signalled = False
+        self._typed = plan.typed
+        self._began = self._drawn_at = time.monotonic()
+        self._interrupted = False
+        self._deadlines: SimpleQueue[float] = SimpleQueue()
+        # Signals wait for their handlers. New threads keep the mask, so all come to this one.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
         batch.start(self._reports.put, (stdout_end, stderr_end))
         os.close(stdout_end)
@@ -86,17 +93,34 @@ class _Run:
         self._feeder = Feeder(plan, batch, ahead, lambda: self._reports.put(None))
         self._pumps = [_thread(self._pump, stdout, 1), _thread(self._pump, stderr, 2)]
         _thread(self._watch_stdout)
-        for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        _thread(self._leave_at_deadline)
+        for signum in _SIGNALS:
             if signal.getsignal(signum) != signal.SIG_IGN:
                 signal.signal(signum, self._on_signal)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _on_signal(self, signum: int, _: object) -> None:
-        if self._signalled:
-            raise KeyboardInterrupt
-        self._signalled = True
+        """Only Ctrl-C kills when repeated: `timeout` and a closing terminal send theirs twice."""
         self._cut_short(128 + signum)
-        if signum == signal.SIGINT and os.isatty(2):
-            status.say("cancelling; Ctrl-C again kills", "\r\x1b[Ksexton: ")
+        if signum != signal.SIGINT:
+            self._deadlines.put(time.monotonic() + self._batch.grace_s + _LINGER_S)
+        elif self._interrupted:
+            self._batch.kill()
+            self._deadlines.put(time.monotonic() + _LINGER_S)
+        else:
+            self._interrupted = True
+            if os.isatty(2):
+                status.say("cancelling; Ctrl-C again kills", "\r\x1b[Ksexton: ")
+
+    def _leave_at_deadline(self) -> None:
+        """Ends a run that a stalled reader or a frozen controller holds up after a signal."""
+        deadline = self._deadlines.get()
+        with suppress(Empty):
+            while (left_s := deadline - time.monotonic()) > 0:
+                deadline = min(deadline, self._deadlines.get(timeout=left_s))
+        self._batch.close(force=True)
+        time.sleep(_LINGER_S)
+        os._exit(self._status or status.INTERRUPTED)
 
     def _cut_short(self, code: int) -> None:
         self._status = self._status or code
@@ -130,20 +154,11 @@ class _Run:
                 pass
 
     def finish(self) -> int:
-        try:
-            self._follow()
-            self._batch.close(force=False)
-            # A stuck process may hold the pipes open.
-            for pump in self._pumps:
-                pump.join(_TICK_S if self._summary.states["stuck"] else None)
-        except KeyboardInterrupt:
-            self._status = self._status or status.INTERRUPTED
-            self._feeder.stop()
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            self._batch.close(force=True)
-            while not self._reports.empty():
-                if report := self._reports.get():
-                    self._summary.add(report)
+        self._follow()
+        self._batch.close(force=False)
+        # A stuck process may hold the pipes open.
+        for pump in self._pumps:
+            pump.join(_TICK_S if self._summary.states["stuck"] else None)
         self._erase_bar()
         return self._conclude()
 
@@ -155,6 +170,8 @@ class _Run:
                 report = self._reports.get(timeout=_TICK_S)
             except Empty:
                 report = None
+                if self._batch.breakage():
+                    feeder.stop()
                 if not self._batch.stalled():
                     heard_at = time.monotonic()
                 elif time.monotonic() > heard_at + _STALLED_S:
@@ -196,12 +213,12 @@ class _Run:
         if time.monotonic() < self._drawn_at + _TICK_S:
             return
         self._drawn_at = time.monotonic()
-        if self._feeder.single or not self._feeder.submitted or not self._has_bar():
+        if self._typed or self._feeder.single or not self._feeder.submitted or not self._has_bar():
             return
         if self._bar is None:
             from sexton.cli.progress import Bar  # rich is slow to import
 
-            self._bar = Bar()
+            self._bar = Bar(self._began)
         with suppress(OSError):
             self._bar.draw(self._summary.ended, self._summary.failed, self._feeder.total)
 
@@ -217,12 +234,17 @@ class _Run:
         summary.show(feeder.total)
         for fd, error in self._unwritable.items():
             status.say(f"cannot write to {'stdout' if fd == 1 else 'stderr'}: {error.strerror}")
-        if feeder.error:
+        breakage = self._batch.breakage()
+        if feeder.error and str(feeder.error) != breakage:
             status.say(str(feeder.error))
+        if breakage:
+            status.say(breakage)
         if self._status:
             return self._status
-        if feeder.error:
-            return status.NOT_DONE if isinstance(feeder.error, RuntimeError) else status.BAD_INPUT
+        if feeder.error and not isinstance(feeder.error, RuntimeError):
+            return status.BAD_INPUT
+        if breakage or feeder.error:
+            return status.NOT_DONE
         return status.OK if summary.states["done"] == summary.ended else status.NOT_DONE
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import BrokenExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -54,6 +55,8 @@ class _Reporting(Job[None]):
     ) -> None:
         super()._settle(state, reason, outcome, result, error)
         problem = str(error).removeprefix(f"{self._title()} is ") if error else self._problem
+        if isinstance(error, BrokenExecutor):
+            problem = "lost"  # `breakage` says why, once for all
         streams = outcome.stdout, outcome.stderr
         self._report(Report(self._ticket, self._title(), state, problem, self.leftovers, *streams))
 
@@ -67,6 +70,7 @@ class Batch:
         self._options = options.combine(Options(), given, self._cpus)
         self._context = Surroundings().now()
         self.at_once = self._cpus // self._options.cpus
+        self.grace_s = self._options.grace_s
 
     def check_program(self, program: str | None) -> None:
         """Raises ValueError for what would fail every job on this machine."""
@@ -115,6 +119,18 @@ class Batch:
     def cancel(self) -> None:
         """Safe in a signal handler."""
         self._link.stop("cancel", None)
+
+    def kill(self) -> None:
+        """Safe in a signal handler."""
+        self._link.stop("kill", None)
+
+    def breakage(self) -> str | None:
+        """Why the pool cannot go on, if so."""
+        try:
+            self._link.check()
+        except RuntimeError as error:
+            return str(error) if isinstance(error, BrokenExecutor) else None
+        return None
 
     def stalled(self) -> bool:
         return self._link.stalled()

@@ -21,6 +21,7 @@ class Plan(NamedTuple):
     items: Iterator[Item]
     total: int | None  # None for a pipe
     program: str | None  # argv[0], when every job shares it and no shell is used
+    typed: bool = False  # the input comes from a terminal
 
 
 def plan(
@@ -143,4 +144,4 @@ def _stream(source: Source, read: Callable[[], Iterator[Item]], program: str | N
         finally:
             source.close()
 
-    return Plan(items(), total, program)
+    return Plan(items(), total, program, source.typed)

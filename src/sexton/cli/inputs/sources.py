@@ -72,6 +72,7 @@ class Source:
                 ) from None
             raise InputError(f"cannot open {self.name}: {error.strerror}; check the path") from None
         self.regular = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
+        self.typed = self._file.isatty()
         self._start = self._file.tell() if self.regular else 0
         with self.closing_on_error():
             self._check_terminal()
@@ -154,7 +155,7 @@ class Source:
             ) from None
 
     def _check_terminal(self) -> None:
-        if not self._file.isatty():
+        if not self.typed:
             return
         try:
             foreground = os.tcgetpgrp(self._file.fileno())

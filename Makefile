@@ -1,0 +1,34 @@
+# Each target sets itself up in $(VENV). Another Python: make test PYTHON=python3.13 VENV=.venv313
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Where root may make namespaces, tests get process ids and a network of their own.
+ISOLATE := $(shell tests/bin/offline true 2>/dev/null && echo tests/bin/offline)
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint bench
+.PRECIOUS: $(VENV)/with-%
+
+demo: $(VENV)/base
+	$(BIN)/python examples/compress.py
+
+test: $(VENV)/with-test
+	$(ISOLATE) $(BIN)/python -m pytest -q $(ARGS)
+
+lint: $(VENV)/with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/with-bench
+	$(ISOLATE) $(BIN)/python bench/run.py $(ARGS)
+
+$(VENV)/base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/with-%: $(VENV)/base
+	$(BIN)/python -m pip install -q -e '.[$*]'
+	touch $@

@@ -1,0 +1,253 @@
+"""The core, driven by agents that may say anything that a real one could, in any order."""
+
+from collections import Counter, defaultdict, deque
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from sexton import core
+from sexton.core import transitions
+from sexton.core.events import Entry, NodeJoined, Notice, Order, Place, StopRequested, Submitted
+from sexton.model.jobs import FINAL, UNIT, Command, Context, Options, Outcome
+from sexton.model.messages import (
+    Accepted,
+    Assign,
+    Final,
+    Finished,
+    Returned,
+    Started,
+    Stopping,
+    Stuck,
+    Submit,
+)
+
+CONTEXT = Context(1, b"/", {}, b"python", [], [], [])
+picks = st.integers(0, 1000)
+
+
+class Books:
+    """Checks the promises from the effects alone."""
+
+    def __init__(self):
+        self.world = core.World()
+        self.total = {}
+        self.use = Counter()
+        self.grants = Counter()
+        self.releases = Counter()
+        self.accepted = []
+        self.finals = {}
+        self.lanes = defaultdict(deque)
+        self.orders = []
+
+    def join(self, name, cpus):
+        self.total[name] = cpus
+        self.apply(NodeJoined(name, cpus))
+
+    def submit(self, count=1, owner=1, **options):
+        submits = [Submit(Command([b"true"]), Options(**options))] * count
+        self.apply(Submitted(owner, CONTEXT, submits))
+        return self.accepted[-count:]
+
+    def apply(self, event):
+        for effect in core.apply(self.world, event):
+            if isinstance(effect, Entry):
+                self.enter(effect)
+            elif isinstance(effect, Order):
+                self.orders.append(effect.message)
+                if isinstance(effect.message, Assign):
+                    self.lanes[effect.message.lane].append(effect.message)
+            elif isinstance(effect, Notice) and isinstance(effect.message, Accepted):
+                self.accepted += effect.message.jobs
+            elif isinstance(effect, Notice) and isinstance(effect.message, Final):
+                assert effect.message.job not in self.finals, "a second final state"
+                assert effect.message.state in FINAL
+                self.finals[effect.message.job] = effect.message
+
+    def enter(self, entry):
+        if entry.type == "grant":
+            self.grants[entry.attempt] += 1
+            self.use[entry.node] += entry.cpus
+        elif entry.type == "release":
+            self.releases[entry.attempt] += 1
+            self.use[entry.node] -= entry.cpus
+        assert 0 <= self.use[entry.node] <= self.total[entry.node]
+        assert self.releases[entry.attempt] <= self.grants[entry.attempt] <= 1
+
+    def busy(self):
+        return [lane for lane in self.lanes.values() if lane]
+
+    def finish(self, lane, **outcome):
+        assign = lane.popleft()
+        self.apply(Finished(assign.attempt, Outcome(**outcome)))
+        return assign
+
+    def running_jobs(self):
+        return [lane[0].job for lane in self.busy()]
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.books = Books()
+        self.books.join("a", 2 * UNIT)
+        self.over = []
+        self.runs = Counter()
+        self.retries = {}
+
+    def lane(self, pick):
+        return self.books.busy()[pick % len(self.books.busy())]
+
+    @rule(cpus=st.sampled_from([UNIT, 3 * UNIT]))
+    def join(self, cpus):
+        self.books.join(f"node{len(self.books.total)}", cpus)
+
+    @rule(
+        count=st.integers(1, 8),
+        owner=st.integers(1, 2),
+        cpus=st.sampled_from([UNIT // 2, UNIT, UNIT, 2 * UNIT, 3 * UNIT]),
+        retries=st.integers(0, 1),
+    )
+    def submit(self, count, owner, cpus, retries):
+        for job in self.books.submit(count, owner, cpus=cpus, retries=retries):
+            self.retries[job] = retries
+
+    @rule()
+    def place(self):
+        self.books.apply(Place())
+
+    @rule(verb=st.sampled_from(["withdraw", "cancel", "kill"]), job=st.integers(1, 30))
+    def stop(self, verb, job):
+        self.books.apply(StopRequested(verb, [job]))
+
+    @precondition(lambda self: self.books.busy())
+    @rule(pick=picks, kind=st.integers(0, 3))
+    def report(self, pick, kind):
+        attempt = self.lane(pick)[0].attempt
+        reports = [Started(attempt), Stopping(attempt, "timeout"), Stopping(attempt, None)]
+        self.books.apply([*reports, Stuck(attempt, (7,))][kind])
+
+    @precondition(lambda self: self.books.busy())
+    @rule(pick=picks, reason=st.sampled_from([None, None, "exit", "lost"]))
+    def finish(self, pick, reason):
+        assign = self.books.finish(self.lane(pick), reason=reason)
+        self.over.append(assign.attempt)
+        self.runs[assign.job] += 1
+        assert self.retries[assign.job] or self.runs[assign.job] == 1
+
+    @precondition(lambda self: self.books.busy())
+    @rule(pick=picks, count=st.integers(1, 4))
+    def hand_back(self, pick, count):
+        lane = self.lane(pick)
+        attempts = [lane.pop().attempt for _ in range(min(count, len(lane)))]
+        self.over += attempts
+        self.books.apply(Returned(attempts))
+
+    @precondition(lambda self: self.over)
+    @rule(pick=picks, kind=st.integers(0, 2))
+    def repeat_a_stale_report(self, pick, kind):
+        attempt = self.over[pick % len(self.over)]
+        report = [Finished(attempt, Outcome()), Returned([attempt]), Stuck(attempt, (7,))][kind]
+        assert core.apply(self.books.world, report) == []
+
+    @invariant()
+    def exactly_the_running_attempts_hold_grants(self):
+        held = set(self.books.grants - self.books.releases)
+        assert held == {lane[0].attempt for lane in self.books.busy()}
+
+    @invariant()
+    def the_ledger_agrees_with_its_entries(self):
+        for name, node in self.books.world.nodes.items():
+            assert node.total - node.free == self.books.use[name]
+
+    @invariant()
+    def a_job_has_one_attempt_at_a_time_and_none_once_final(self):
+        jobs = [assign.job for lane in self.books.busy() for assign in lane]
+        assert len(jobs) == len(set(jobs))
+        assert not self.books.finals.keys() & jobs
+
+    def teardown(self):
+        self.join(3 * UNIT)
+        self.place()
+        while self.books.busy():
+            self.finish(0, None)
+            self.place()
+        assert sorted(self.books.finals) == self.books.accepted
+        assert self.books.grants == self.books.releases
+        assert not self.books.world.jobs and not self.books.world.attempts
+
+
+TestMachine = Machine.TestCase
+TestMachine.settings = settings(
+    max_examples=150, stateful_step_count=60, derandomize=True, deadline=None, database=None
+)
+
+
+@pytest.fixture
+def books():
+    books = Books()
+    books.join("a", 2 * UNIT)
+    return books
+
+
+def test_final_states_have_no_way_out_and_every_other_leads_to_one():
+    assert not FINAL & transitions.TABLE.keys()
+    for start in transitions.TABLE:
+        reached = {start}
+        for _ in transitions.TABLE:
+            reached |= {to for at in reached for to in transitions.TABLE.get(at, {}).values()}
+        assert reached & FINAL
+
+
+def test_the_first_cause_wins_and_a_cancel_rules_out_a_retry(books):
+    [job] = books.submit(retries=3)
+    books.apply(Place())
+    [lane] = books.busy()
+    books.apply(Stopping(lane[0].attempt, "timeout"))
+    books.apply(StopRequested("kill", [job]))
+    books.finish(lane, reason="signal")
+    assert (books.finals[job].state, books.finals[job].reason) == ("failed", "timeout")
+
+
+def test_a_stuck_job_keeps_its_resources(books):
+    first, second = books.submit(2, cpus=2 * UNIT)
+    books.apply(Place())
+    [lane] = books.busy()
+    books.apply(Stuck(lane[0].attempt, (7,)))
+    books.apply(Place())
+    assert books.running_jobs() == [first] and not books.finals
+    books.finish(lane)
+    books.apply(Place())
+    assert books.running_jobs() == [second]
+
+
+@pytest.mark.parametrize(("wall_s", "queued_ahead"), [(0.0001, True), (1.0, False)])
+def test_only_jobs_measured_to_be_short_are_queued_ahead(books, wall_s, queued_ahead):
+    books.submit(50)
+    books.apply(Place())
+    assert list(map(len, books.busy())) == [1, 1]
+    books.finish(books.busy()[0], wall_s=wall_s)
+    books.apply(Place())
+    assert (max(map(len, books.busy())) > 1) == queued_ahead
+
+
+def test_a_returned_job_uses_no_attempt_and_keeps_its_place(books):
+    first, *_ = books.submit(5, cpus=2 * UNIT)
+    books.apply(Place())
+    assign = books.busy()[0].pop()
+    books.apply(Started(assign.attempt))
+    books.apply(Returned([assign.attempt]))
+    books.apply(Place())
+    again = books.busy()[0][0]
+    assert (again.job, again.number) == (first, 1) and again.attempt != assign.attempt
+
+
+def test_owners_take_turns(books):
+    many = books.submit(100, owner=1, cpus=2 * UNIT)
+    [one] = books.submit(owner=2, cpus=2 * UNIT)
+    order = []
+    for _ in range(3):
+        books.apply(Place())
+        order.append(books.finish(books.busy()[0], wall_s=1).job)
+    assert order == [many[0], one, many[1]]
