@@ -248,7 +248,9 @@ def test_a_killed_fork_server_harms_no_job(containment, pool, kind):
     procs.until(lambda: not procs.alive(server))
     other = start(pool, kind, f"{SLEEP}; :")
     [second] = set(wait_for_sleepers(2)) - {sleep}
-    os.kill(lineage(second)[2], signal.SIGKILL)  # the first keeper now looks like one of its orphans
+    os.kill(
+        lineage(second)[2], signal.SIGKILL
+    )  # the first keeper now looks like one of its orphans
     assert isinstance(other.exception(30), sexton.JobLost)
     assert (sleepers(), job.state) == ([sleep], "running")
     job.cancel()
@@ -260,7 +262,8 @@ def test_a_killed_stack_is_swept_before_its_futures_fail(containment, pool):
     finished = pool.submit(abs, -1)
     finished.wait(30)
     jobs = [start(pool, kind, TREE) for kind in ("command", "function", "command", "function")]
-    os.kill(lineage(wait_for_sleepers(4)[0])[0], signal.SIGKILL)
+    wait_for_sleepers(4)
+    os.kill(*procs.running("sexton.private"), signal.SIGKILL)
     assert isinstance(jobs[0].exception(30), BrokenProcessPool)
     assert procs.below() == []
     assert all(isinstance(job.exception(30), BrokenProcessPool) for job in jobs)

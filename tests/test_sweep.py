@@ -47,7 +47,8 @@ def alive(pids):
 def start(pool, kind, script):
     if kind == "command":
         return pool.command(script)
-    return pool.submit(subprocess.call, ["/bin/sh", "-c", script])
+    # `subprocess.call` would kill the shell as soon as it is cancelled.
+    return pool.submit(lambda: subprocess.Popen(["/bin/sh", "-c", script]).wait())
 
 
 def once_exists(path):
@@ -250,7 +251,10 @@ def test_kill_cuts_a_cancel_short(containment, pool, tmp_path, kind):
 
 
 def test_the_processes_of_the_initializer_live_as_long_as_the_worker(containment):
-    with sexton.Pool(1, None, os.system, [f"{DAEMONS['setsid']} {DAEMONS['double fork']}"]) as pool:
+    def start_helpers():
+        os.system(f"setsid {SLEEP} & ({SLEEP} &)")
+
+    with sexton.Pool(1, initializer=start_helpers) as pool:
         worker = pool.submit(os.getpid).result()
         helpers = wait_for_sleepers(2)
         job = pool.submit(os.getpid)

@@ -97,6 +97,8 @@ class Slot(ABC):
         if grace_s is not None and self.attempts and self.attempts[-1].attempt == attempt:
             self._timeout.clear()
             self._interrupt(attempt, grace_s)
+        elif grace_s is not None and not (self.attempts or self._ready or self.retiring):
+            self.retire(force=True)  # its start may be what hangs
 
     def _become_ready(self, stream: Stream) -> None:
         self._ready = stream

@@ -61,6 +61,7 @@ class Link:
             for target in (self._send, self._receive, self._call_back)
         ]
         _links.add(self)
+        _finish_with_child()
         for thread in self._threads:
             thread.start()
 
@@ -275,7 +276,8 @@ class Link:
 @atexit.register
 def _finish_all() -> None:
     """As in the standard library, exit waits for pending jobs; but not after a Ctrl-C."""
-    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    at_prompt = hasattr(sys, "ps1")
+    interrupted = not at_prompt and isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     links = list(_links)
     with suppress(KeyboardInterrupt):
         if not interrupted:
@@ -288,6 +290,13 @@ def _finish_all() -> None:
     with suppress(KeyboardInterrupt):
         for link in links:
             link.close(None)
+
+
+def _finish_with_child() -> None:
+    """A process that multiprocessing forked runs its finalizers, but nothing from `atexit`."""
+    util = sys.modules.get("multiprocessing.util")
+    if util and sys.modules["multiprocessing"].parent_process():
+        util.Finalize(None, _finish_all, exitpriority=0)
 
 
 def _after_fork() -> None:

@@ -75,7 +75,7 @@ def combine(base: Options, given: Mapping[str, Any], cpus_offered: int) -> Optio
         elif key == "retries":
             options.retries = units.count(key, value)
         elif key == "env":
-            options.env = _env(base, value or {})
+            options.env = _env(base, {} if value is None else value)
         elif key == "cwd":
             options.cwd = None if value is None else os.path.abspath(os_text(key, value))
             check_size(key, [options.cwd or b""])

@@ -52,7 +52,7 @@ def read_call(job: Job[Any], final: Final, directory: str) -> Any:
     if outcome.value is None or final.reason not in (None, "exception"):
         raise _error(job, final)
     try:
-        value = values.load(outcome.value, directory, in_client=True)
+        value = values.load(outcome.value, directory, values.KEEP_OWN_CLASSES, copy=True)
     except Exception as error:
         what = "exception" if final.reason else "result"
         message = f"{job._title()}: its {what} could not be unpickled: {error!r}"

@@ -28,7 +28,7 @@ def serve(
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, most))
     agent = socket.socket(fileno=SOCKET_FD)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the keepers
+    signal.signal(signal.SIGCHLD, lambda *_: _tend(os.WNOHANG))
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with suppress(ConnectionError):
         while True:
@@ -43,9 +43,17 @@ def serve(
             for fd in fds:
                 os.close(fd)
             agent.send(b".")
-    with suppress(ChildProcessError):
-        os.wait()  # with SIGCHLD ignored, this returns when the last keeper is gone
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    _tend(0)
     os._exit(0)
+
+
+def _tend(flags: int) -> None:
+    """Reaps keepers, and wakes one that was stopped, as its job could otherwise never end."""
+    with suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WUNTRACED | flags))[0]:
+            if os.WIFSTOPPED(child[1]):
+                os.kill(child[0], signal.SIGCONT)
 
 
 def _keep(post: Post, fds: list[int], work: Work | None, grace_s: float) -> None:
@@ -58,10 +66,8 @@ def _keep(post: Post, fds: list[int], work: Work | None, grace_s: float) -> None
             keeper.fork_worker(lambda: work(post, fds[2], fds[1]), grace_s)
             os.close(fds[2])
         keeper.serve()
-    except OSError:
-        os._exit(
-            1
-        )  # out of processes or descriptors, or the instance is gone: the agent's to judge
+    except OSError:  # out of processes or descriptors, or the instance is gone: the agent judges
+        os._exit(1)
     except BaseException:
         sys.excepthook(*sys.exc_info())
         os._exit(1)

@@ -13,7 +13,8 @@ import pickle
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -23,6 +24,17 @@ INLINE_BYTES = 32 << 10
 # Pickled alike by pickle and cloudpickle, and never changed in place.
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _ALIGNMENT = 64
+
+
+# Takes cloudpickle's own function, the object and its state.
+Setter = Callable[[Callable[[Any, Any], Any], Any, Any], Any]
+
+
+class Hook(NamedTuple):
+    """Steps in where cloudpickle gives a function or a class its state."""
+
+    name: str
+    wrapper: Callable[[], Setter]  # called before each load
 
 
 def main_globals() -> dict[str, Any]:
@@ -89,15 +101,15 @@ def remove(directory: str, name: str) -> None:
         os.unlink(f"{directory}/{name}")
 
 
-def load(stored: Stored, directory: str, *, in_client: bool = False) -> Any:
+def load(stored: Stored, directory: str, hook: Hook, *, copy: bool = False) -> Any:
     """Buffers come out writable, and writing to them changes no file."""
     if isinstance(stored, bytes):
-        if in_client and b"_class_setstate" in stored:
-            return _KeepsOwnClasses(io.BytesIO(stored)).load()
+        if hook.name.encode() in stored:
+            return _Unpickler(io.BytesIO(stored), hook).load()
         return pickle.loads(stored)
     with open(f"{directory}/{stored[0]}", "rb") as file:
-        if in_client:
-            # A copy: a mapping would hold a descriptor and disk space for as long as the result.
+        if copy:
+            # A mapping would hold a descriptor and disk space for as long as the result.
             memory = mmap.mmap(-1, stored[1], mmap.MAP_PRIVATE)
             with suppress(AttributeError, OSError):
                 memory.madvise(mmap.MADV_HUGEPAGE)
@@ -112,19 +124,26 @@ def load(stored: Stored, directory: str, *, in_client: bool = False) -> Any:
         starts.append(end + -end % _ALIGNMENT)
         end = starts[-1] + size
         segments.append(view[starts[-1] : end])
-    if in_client:
-        memory.seek(starts[0])
-        return _KeepsOwnClasses(memory, buffers=segments[1:]).load()
-    return pickle.loads(segments[0], buffers=segments[1:])
+    memory.seek(starts[0])
+    return _Unpickler(memory, hook, segments[1:]).load()
 
 
-class _KeepsOwnClasses(pickle.Unpickler):
-    """cloudpickle would overwrite the methods of a script's class with the worker's copies."""
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: Any, hook: Hook, buffers: list[memoryview] | None = None) -> None:
+        super().__init__(file, buffers=buffers)
+        self._hook = hook
+        self._wrap = hook.wrapper()
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        if name != "_class_setstate" or not module.startswith("cloudpickle"):
-            return found
-        return lambda cls, state: (
-            cls if main_globals().get(cls.__name__) is cls else found(cls, state)
-        )
+        hooked = name == self._hook.name and module.startswith("cloudpickle")
+        return partial(self._wrap, found) if hooked else found
+
+
+def _keep_own_classes() -> Setter:
+    own = set(cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS)
+    return lambda set_state, cls, state: cls if cls in own else set_state(cls, state)
+
+
+# cloudpickle would overwrite the methods of the client's classes with the worker's copies.
+KEEP_OWN_CLASSES = Hook("_class_setstate", _keep_own_classes)

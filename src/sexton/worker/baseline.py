@@ -9,13 +9,15 @@ import ctypes
 import os
 import resource
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from operator import call
 from typing import Any
 
 _SIGNALS = [number for number in range(1, 32) if number not in (_signal.SIGKILL, _signal.SIGSTOP)]
-_LIMITS = ("AS", "CPU", "DATA", "FSIZE", "NOFILE", "NPROC")
+_LIMITS = ("AS", "CPU", "DATA", "FSIZE", "NOFILE", "NPROC", "STACK")
+_TIMERS = (_signal.ITIMER_REAL, _signal.ITIMER_VIRTUAL, _signal.ITIMER_PROF)
 _environ: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 
 
@@ -29,8 +31,8 @@ def _set_streams(streams: tuple[Any, ...]) -> None:
     sys.stdin, sys.stdout, sys.stderr = streams
 
 
-def _set_path(path: list[str]) -> None:
-    sys.path[:] = path
+def _set_lists(lists: tuple[list[str], list[str]]) -> None:
+    sys.path[:], sys.argv[:] = lists
 
 
 def _settings() -> dict[Callable[[], Any], Callable[[Any], object]]:
@@ -40,7 +42,7 @@ def _settings() -> dict[Callable[[], Any], Callable[[Any], object]]:
         os.getegid: os.setegid,
         lambda: list(map(_signal.getsignal, _SIGNALS)): _set_handlers,
         lambda: (sys.stdin, sys.stdout, sys.stderr): _set_streams,
-        lambda: sys.path[:]: _set_path,
+        lambda: (sys.path[:], sys.argv[:]): _set_lists,
         sys.getrecursionlimit: sys.setrecursionlimit,
         partial(os.getpriority, os.PRIO_PROCESS, 0): partial(os.setpriority, os.PRIO_PROCESS, 0),
     }
@@ -84,7 +86,7 @@ class Baseline:
         self._env = dict(_environ)
         self._values = list(map(call, self._settings))
         self._mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, ())
-        self._has_alarm = any(_signal.getitimer(_signal.ITIMER_REAL))
+        self._idle_timers = [timer for timer in _TIMERS if not any(_signal.getitimer(timer))]
         self._umask = os.umask(0o077)
         os.umask(self._umask)
 
@@ -97,8 +99,8 @@ class Baseline:
     def restore(self) -> bool:
         """Returns False if something cannot be undone. The worker must then be replaced."""
         try:
-            if not self._has_alarm:
-                _signal.setitimer(_signal.ITIMER_REAL, 0)
+            for timer in self._idle_timers:
+                _signal.setitimer(timer, 0)
             values = list(map(call, self._settings))
             if values != self._values:
                 for put, now, was in zip(
@@ -126,3 +128,4 @@ class Baseline:
             os.environb[name] = value
         self._job.install()
         self._attempt.install()
+        time.tzset()

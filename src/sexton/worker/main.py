@@ -159,8 +159,7 @@ class _Worker:
         sys.path[:] = map(os.fsdecode, path)
         sys.argv[:] = map(os.fsdecode, argv)
         if initializer is not None:
-            function, arguments = self._namespace.load_initializer(initializer)
-            function(*arguments)
+            self._namespace.initialize(initializer)
             self._leftovers.adopt()
         self._baseline = Baseline()
         self._baseline.take()

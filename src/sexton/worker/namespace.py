@@ -15,10 +15,13 @@ from typing import Any
 from sexton.wire import values
 
 _CONTAINERS = (dict, list, set, tuple)
+_DEFINITIONS = (FunctionType, ModuleType, type)
 
 
 def _simple(value: object) -> tuple[type, object] | None:
     """What to compare a simple value by."""
+    if type(value) in (float, complex):
+        return type(value), repr(value)  # -0.0 equals 0.0, and nan equals nothing
     if type(value) in values.ATOMS:
         return type(value), value
     return (type(value), None) if type(value) in _CONTAINERS and not value else None
@@ -31,28 +34,29 @@ class Namespace:
         self._globals = vars(main)
         self._sent: dict[str, tuple[type, object] | None] = {}
         self._pinned: set[str] = set()
-
-    def load_initializer(self, stored: values.Stored) -> Any:
-        loaded = self.load(stored)
-        self._pinned = {
-            name
-            for name, simple in self._sent.items()
-            if not simple and not isinstance(self._globals[name], FunctionType | ModuleType | type)
-        }
-        return loaded
+        self._hook = values.Hook("_function_setstate", lambda: self._set_function)
 
     def load(self, stored: values.Stored) -> Any:
-        if isinstance(stored, bytes) and b"main_globals" not in stored:
-            return values.load(stored, self._directory)
+        return values.load(stored, self._directory, self._hook)
+
+    def initialize(self, stored: values.Stored) -> None:
+        function, arguments = self.load(stored)
         before = dict(self._globals)
-        try:
-            return values.load(stored, self._directory)
-        finally:
-            for name, value in list(self._globals.items()):
-                if name in before and value is before[name]:
-                    continue
+        function(*arguments)
+        self._pinned = {
+            name
+            for name, value in self._globals.items()
+            if not self._sent.get(name)
+            and not (value is before.get(name) and isinstance(value, _DEFINITIONS))
+        }
+
+    def _set_function(self, set_state: Any, function: FunctionType, state: Any) -> Any:
+        if function.__globals__ is self._globals:
+            sent = state[1]["__globals__"]
+            for name, value in list(sent.items()):
                 simple = _simple(value)
                 unchanged = simple is not None and self._sent.get(name) == simple
-                if name in before and (unchanged or name in self._pinned):
-                    self._globals[name] = before[name]
+                if name in self._globals and (unchanged or name in self._pinned):
+                    del sent[name]
                 self._sent[name] = simple
+        return set_state(function, state)
