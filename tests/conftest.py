@@ -11,6 +11,7 @@ import threading
 
 import procs
 import pytest
+import services
 
 import sexton
 
@@ -23,11 +24,12 @@ def pytest_configure():
 
 
 @pytest.fixture(autouse=True)
-def temporary(monkeypatch):
+def temporary(monkeypatch, tmp_path_factory):
     """The directory that sexton sees as TMPDIR."""
     directory = tempfile.mkdtemp(prefix="st")
     os.chmod(directory, 0o1777)
     monkeypatch.setenv("TMPDIR", directory)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("home")))
     for name in [name for name in os.environ if name.startswith("SEXTON_")]:
         monkeypatch.delenv(name)
     descriptors = procs.descriptors()
@@ -62,3 +64,13 @@ def pool():
     pool = sexton.Pool(2)
     yield pool
     pool.close(timeout=0)
+
+
+@pytest.fixture
+def service(tmp_path, monkeypatch):
+    """Not yet up. SEXTON_STATE names it, and the working directory is `tmp_path`."""
+    service = services.Service(tmp_path / "state")
+    monkeypatch.setenv("SEXTON_STATE", str(service.state))
+    monkeypatch.chdir(tmp_path)
+    yield service
+    service.end()

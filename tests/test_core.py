@@ -8,20 +8,20 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from sexton import core
-from sexton.core import transitions
-from sexton.core.events import Entry, NodeJoined, Notice, Order, Place, StopRequested, Submitted
+from sexton.core import records, transitions
+from sexton.core.events import NodeJoined, Notice, Order, Place, StopRequested, Submitted
 from sexton.model.jobs import FINAL, UNIT, Command, Context, Options, Outcome
 from sexton.model.messages import (
-    Accepted,
     Assign,
-    Final,
     Finished,
+    Join,
     Returned,
     Started,
     Stopping,
     Stuck,
-    Submit,
 )
+from sexton.model.nodes import Agent, Offer
+from sexton.model.requests import Final, Submit
 
 CONTEXT = Context(1, b"/", {}, b"python", [], [], [])
 picks = st.integers(0, 1000)
@@ -34,6 +34,7 @@ class Books:
         self.world = core.World()
         self.total = {}
         self.use = Counter()
+        self.held = {}
         self.grants = Counter()
         self.releases = Counter()
         self.accepted = []
@@ -43,35 +44,38 @@ class Books:
 
     def join(self, name, cpus):
         self.total[name] = cpus
-        self.apply(NodeJoined(name, cpus))
+        self.apply(NodeJoined(Join(Offer(name, Agent(name, 1, 1, ("", "", "")), cpus), []), None))
 
     def submit(self, count=1, owner=1, **options):
         submits = [Submit(Command([b"true"]), Options(**options))] * count
-        self.apply(Submitted(owner, CONTEXT, submits))
+        self.apply(Submitted(owner, 0, CONTEXT, submits))
         return self.accepted[-count:]
 
     def apply(self, event):
-        for effect in core.apply(self.world, event):
-            if isinstance(effect, Entry):
-                self.enter(effect)
-            elif isinstance(effect, Order):
+        for effect in core.apply(self.world, event, 0):
+            if isinstance(effect, Order):
                 self.orders.append(effect.message)
                 if isinstance(effect.message, Assign):
                     self.lanes[effect.message.lane].append(effect.message)
-            elif isinstance(effect, Notice) and isinstance(effect.message, Accepted):
-                self.accepted += effect.message.jobs
             elif isinstance(effect, Notice) and isinstance(effect.message, Final):
                 assert effect.message.job not in self.finals, "a second final state"
                 assert effect.message.state in FINAL
                 self.finals[effect.message.job] = effect.message
+        for entry in self.world.unsaved.entries:
+            if entry.type == "submit":
+                self.accepted.append(entry.job)
+            elif entry.type in ("grant", "release"):
+                self.enter(entry)
+        records.mark_saved(self.world)
 
     def enter(self, entry):
         if entry.type == "grant":
             self.grants[entry.attempt] += 1
-            self.use[entry.node] += entry.cpus
-        elif entry.type == "release":
+            self.held[entry.attempt] = entry.detail["resources"]["cpus"] * UNIT
+            self.use[entry.node] += self.held[entry.attempt]
+        else:
             self.releases[entry.attempt] += 1
-            self.use[entry.node] -= entry.cpus
+            self.use[entry.node] -= self.held[entry.attempt]
         assert 0 <= self.use[entry.node] <= self.total[entry.node]
         assert self.releases[entry.attempt] <= self.grants[entry.attempt] <= 1
 
@@ -149,7 +153,7 @@ class Machine(RuleBasedStateMachine):
     def repeat_a_stale_report(self, pick, kind):
         attempt = self.over[pick % len(self.over)]
         report = [Finished(attempt, Outcome()), Returned([attempt]), Stuck(attempt, (7,))][kind]
-        assert core.apply(self.books.world, report) == []
+        assert core.apply(self.books.world, report, 0) == []
 
     @invariant()
     def exactly_the_running_attempts_hold_grants(self):
@@ -159,7 +163,7 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def the_ledger_agrees_with_its_entries(self):
         for name, node in self.books.world.nodes.items():
-            assert node.total - node.free == self.books.use[name]
+            assert node.total.cpus - node.free.cpus == self.books.use[name]
 
     @invariant()
     def a_job_has_one_attempt_at_a_time_and_none_once_final(self):

@@ -162,7 +162,7 @@ def test_capacity_follows_affinity():
         sexton.Pool().options(cpus=2)
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "the pool has only 1\n" in done.stderr
+    assert "the largest node has 1\n" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
         OutOfMemory,
     )
     from sexton.client.job import Job
-    from sexton.client.pool import Pool
+    from sexton.client.pool import Pool, connect
     from sexton.worker.cancelled import Cancelled
 
 __all__ = [
@@ -29,9 +29,15 @@ __all__ = [
     "JobTimeout",
     "OutOfMemory",
     "Pool",
+    "connect",
 ]
 
-_HOMES = {"Cancelled": "worker.cancelled", "Job": "client.job", "Pool": "client.pool"}
+_HOMES = {
+    "Cancelled": "worker.cancelled",
+    "Job": "client.job",
+    "Pool": "client.pool",
+    "connect": "client.pool",
+}
 
 if not TYPE_CHECKING:
 

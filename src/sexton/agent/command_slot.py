@@ -1,18 +1,20 @@
 """A slot whose keeper runs one command after another."""
 
+from collections.abc import Hashable
+
 from sexton.agent import environment
 from sexton.agent.keeper import Keeper
 from sexton.agent.slot import Host, Slot, reason_for
 from sexton.contain.channel import Frame
 from sexton.contain.keeper import Ended
-from sexton.model.jobs import Command, Context, Outcome
+from sexton.model.jobs import Command, Context, Outcome, Stream
 from sexton.model.messages import Assign, Stopping
 from sexton.model.units import printable
 
 
 class CommandSlot(Slot):
-    def __init__(self, host: Host) -> None:
-        super().__init__(host, None)
+    def __init__(self, host: Host, key: Hashable, fenced: bool) -> None:
+        super().__init__(host, key, fenced)
         self._based_on: object = None
 
     def _open(self, assign: Assign, context: Context) -> Keeper:
@@ -26,11 +28,13 @@ class CommandSlot(Slot):
         basis, base = (context.id, options.cpus, options.env), None
         if basis != self._based_on:
             self._based_on = basis
-            base = environment.for_jobs(context, options, self._host.site.node)
+            base = environment.for_jobs(
+                context, options, self._host.site.node, self._host.site.remote
+            )
         env = {b"SEXTON_JOB": b"%d" % assign.job, b"SEXTON_ATTEMPT": b"%d" % assign.number}
         cwd = options.cwd or context.cwd
         launch = (assign.attempt, task.argv, task.input, cwd, env, options.grace_s, task.capture)
-        return ("run", base, *launch)
+        return ("run", base, *launch, self._host.site.live)
 
     def _hand_back(self, unbegun: list[Assign]) -> None:
         if unbegun:
@@ -40,6 +44,13 @@ class CommandSlot(Slot):
     def _interrupt(self, attempt: int, grace_s: float) -> None:
         assert self._keeper
         self._keeper.stop(attempt, grace_s)
+
+    def _signal(self, attempt: int, signum: int) -> None:
+        assert self._keeper
+        self._keeper.tell("signal", attempt, signum)
+
+    def output_path(self, stream: Stream) -> str | None:
+        return f"{self._host.site.blobs}/{self.attempts[0].attempt}.{stream}"
 
     def _catch_up(self) -> None:
         if self._keeper:
@@ -61,8 +72,9 @@ class CommandSlot(Slot):
     def on_ended(self, ended: Ended) -> None:
         assert ended.ticket == self.attempts[0].attempt
         outcome = Outcome(
-            ended.wall_s, None, None, ended.returncode, ended.stdout, ended.stderr, ended.leftovers
-        )
+            ended.wall_s, None, ended.cpu_s, ended.peak_bytes, None, ended.returncode,
+            ended.stdout, ended.stderr, ended.leftovers,
+        )  # fmt: skip
         if ended.returncode or ended.error:
             outcome.reason = reason_for(ended.returncode)
             outcome.error = printable(ended.error)

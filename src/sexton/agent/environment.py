@@ -2,8 +2,13 @@
 
 import math
 import os
+import re
+import sys
+
+from msgspec import structs
 
 from sexton.model.jobs import UNIT, Context, Options
+from sexton.model.messages import Assign
 from sexton.model.units import show_amount
 
 _OPENMP = b"OMP_NUM_THREADS"
@@ -12,14 +17,22 @@ _FOLLOWERS = (b"OPENBLAS_NUM_THREADS", b"MKL_NUM_THREADS", b"BLIS_NUM_THREADS")
 _OTHERS = (b"NUMEXPR_NUM_THREADS", b"NUMBA_NUM_THREADS", b"VECLIB_MAXIMUM_THREADS")
 # Names the thread variables that are our choice, which a job's own pool may choose anew.
 _CHOSEN = b"SEXTON_THREAD_VARIABLES"
+_DEVICES = b"CUDA_VISIBLE_DEVICES"
+_OF_A_GRANT = [b"SEXTON_RANK", b"SEXTON_HOSTS"]
+# These describe a machine or an allocation, so on another machine the agent's own hold.
+_OF_A_NODE = (b"SLURM_", b"SLURMD_", b"HOSTNAME", b"TMPDIR", b"XDG_RUNTIME_DIR", b"SSH_")
 # Read only while an interpreter starts, so a worker needs a fork server that started with them.
 _AT_STARTUP = (b"PYTHON", b"LD_", b"DYLD_", b"LC_", b"LANG", b"MALLOC_", b"GLIBC_", b"HOME")
 
 
-def for_jobs(context: Context, options: Options, node: str) -> dict[bytes, bytes]:
+def for_jobs(context: Context, options: Options, node: str, remote: bool) -> dict[bytes, bytes]:
     """All but the variables that name the attempt."""
-    ours = context.env.get(_CHOSEN, b"").split()
+    ours = context.env.get(_CHOSEN, b"").split() + _OF_A_GRANT
     env = {name: value for name, value in context.env.items() if name not in ours}
+    if remote:
+        env = {name: value for name, value in env.items() if not name.startswith(_OF_A_NODE)}
+        env |= {name: value for name, value in os.environb.items() if name.startswith(_OF_A_NODE)}
+    env[_DEVICES] = b""
     env.update(options.env)
     names = _OTHERS if _OPENMP in env else (_OPENMP, *_FOLLOWERS, *_OTHERS)
     chosen = [name for name in names if name not in env]
@@ -28,6 +41,29 @@ def for_jobs(context: Context, options: Options, node: str) -> dict[bytes, bytes
     env[b"SEXTON_NODE"] = os.fsencode(node)
     env[b"SEXTON_CPUS"] = show_amount(options.cpus).encode()
     return env
+
+
+def with_grant(assign: Assign, devices: tuple[str, ...]) -> Assign:
+    env = dict(assign.options.env)
+    if assign.devices:
+        env[_DEVICES] = os.fsencode(",".join(devices[index] for index in assign.devices))
+    if assign.hosts:
+        env[b"SEXTON_RANK"] = b"%d" % assign.rank
+        env[b"SEXTON_HOSTS"] = os.fsencode(",".join(assign.hosts))
+    return structs.replace(assign, options=structs.replace(assign.options, env=tuple(env.items())))
+
+
+def far_from_home(context: Context, fallback: str) -> Context:
+    """On another machine, workers use the agent's interpreter, and so its standard library."""
+    own = list(map(os.fsencode, sys.path))
+    library = re.compile(rb"/python3\.?\d+t?(\.zip|/lib-dynload)?/?\Z")
+    theirs = [entry for entry in context.path if entry in own or not library.search(entry)]
+    cwd = context.cwd
+    if not os.path.isdir(cwd):
+        cwd = os.fsencode(f"{fallback}/elsewhere")
+        os.makedirs(cwd, exist_ok=True)
+    path = list(dict.fromkeys(theirs + own))
+    return structs.replace(context, python=os.fsencode(sys.executable), path=path, cwd=cwd)
 
 
 def at_startup(env: dict[bytes, bytes]) -> frozenset[tuple[bytes, bytes]]:

@@ -12,7 +12,6 @@ from sexton.contain import channel, instance
 from sexton.contain.keeper import Ended, Post
 from sexton.contain.process import Process, send
 from sexton.contain.sweep import STUCK_AFTER_S
-from sexton.contain.trees import MARK_WIDTH
 from sexton.wire.loop import Loop, Timer
 from sexton.wire.stream import Stream
 
@@ -29,14 +28,24 @@ class Site(NamedTuple):
     instance: str
     blobs: str
     subreaper: bool
+    devices: tuple[str, ...]
+    remote: bool  # the client's files may not be here
+    live: bool  # somebody may ask for the output of a running command
+    logs: str | None  # where workers keep what they print, unless it is passed through
 
 
 class Listener(Protocol):
+    mark: str
+
     def on_hello(self) -> None: ...
 
     def on_sweeping(self) -> None: ...
 
     def on_stuck(self, pids: list[int]) -> None: ...
+
+    def on_sent(self, signum: int, pids: list[int]) -> None: ...
+
+    def on_measured(self, attempt: int, size: int) -> None: ...
 
     def on_ended(self, ended: Ended) -> None: ...
 
@@ -55,7 +64,7 @@ class Keeper:
         self._site = site
         self._listener = listener
         self._server = server
-        mark = os.urandom(MARK_WIDTH // 2).hex()
+        mark = listener.mark
         self._post = Post(site.instance, site.blobs, mark, site.subreaper)
         self._process: Process | None = None
         self._backstop = Timer(site.loop)
@@ -75,6 +84,10 @@ class Keeper:
         if not self.stuck and (grace_s == 0 or not self._backstop.is_set):
             self._backstop.set(grace_s + _SILENT_S, self.give_up)
 
+    def tell(self, *frame: object) -> None:
+        if not self._given_up:
+            self.stream.write(channel.pack(frame))
+
     def _thaw(self) -> None:
         if self._process:
             send(self._process, signal.SIGCONT)  # its own job may have stopped it
@@ -89,6 +102,10 @@ class Keeper:
                 self._listener.on_hello()
             elif kind == "sweeping":
                 self._listener.on_sweeping()
+            elif kind == "sent":
+                self._listener.on_sent(*fields[1:])
+            elif kind == "measured":
+                self._listener.on_measured(*fields)
             elif kind == "stuck":
                 self._on_stuck(fields[1])
             else:
@@ -114,7 +131,8 @@ class Keeper:
             return
         site = self._site
         site.family.keeper_pids.discard(self._process.pid)
-        Salvage(site.loop, site.family, self._post, self._process, self._on_stuck, self._on_swept)
+        reports = self._listener.on_sent, self._on_stuck, self._on_swept
+        Salvage(site.loop, site.family, self._post, self._process, *reports)
 
     def _on_swept(self) -> None:
         self.stuck = False

@@ -9,7 +9,7 @@ from sexton.agent.forks import Family
 from sexton.contain import instance
 from sexton.contain.keeper import Post
 from sexton.contain.process import Entry, Process, is_alive, table
-from sexton.contain.sweep import Sweep
+from sexton.contain.sweep import Sent, Sweep
 from sexton.contain.trees import Marked, descendants
 from sexton.wire.loop import Callback, Loop, Timer
 
@@ -21,6 +21,7 @@ class Salvage:
         family: Family,
         post: Post,
         keeper: Process,
+        sent: Sent,
         stuck: Callable[[list[int]], None],
         empty: Callback,
     ) -> None:
@@ -34,7 +35,7 @@ class Salvage:
         self._on_stuck = stuck
         self._on_empty = empty
         self._stuck: list[Process] = []
-        self._sweep = Sweep(self._members, 0, time.monotonic())
+        self._sweep = Sweep(self._members, 0, time.monotonic(), sent)
         self._timer = Timer(loop)
         self._timer.set(0, self._step)
         family.on_death[self._step] = None

@@ -6,15 +6,27 @@ Every attempt that enters the line leaves it once: `Returned` if its ticket was 
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Protocol
 
 from sexton.agent.keeper import Keeper, Site
 from sexton.agent.line import Line
+from sexton.agent.stages import Report
 from sexton.contain.channel import Frame
+from sexton.contain.trees import MARK_WIDTH
 from sexton.model.jobs import Context, Outcome, Reason
-from sexton.model.messages import Assign, Finished, FromAgent, Returned, Started, Stopping, Stuck
+from sexton.model.jobs import Stream as Which
+from sexton.model.messages import (
+    Assign,
+    Finished,
+    Returned,
+    Signalled,
+    Started,
+    Stopping,
+    Stuck,
+    Verb,
+)
 from sexton.model.units import printable
 from sexton.wire.loop import Timer
 from sexton.wire.stream import Stream
@@ -22,6 +34,9 @@ from sexton.wire.stream import Stream
 # An attempt that has waited this long behind others goes back, to find a slot that is free.
 PATIENCE_S = 0.02
 _MOST_FAILED_STARTS = 3
+# How often a job's memory is measured, with a limit and without.
+LIMIT_SAMPLE_S = 0.1
+SAMPLE_S = 1.0
 
 
 def reason_for(returncode: int) -> Reason:
@@ -33,16 +48,23 @@ class Host(Protocol):
 
     site: Site
     failed_starts: dict[Hashable, int]
+    deadline: float | None
+    report: Callable[[Report], None]
 
-    def report(self, message: FromAgent) -> None: ...
+    def remains(self, attempt: int, outcome: Outcome) -> Outcome: ...
 
     def review(self, slot: "Slot") -> None:
         """The slot has fallen idle, is retiring, is stuck or is closed."""
 
 
 class Slot(ABC):
-    def __init__(self, host: Host, key: Hashable) -> None:
+    def __init__(self, host: Host, key: Hashable, fenced: bool) -> None:
         self.key = key  # what it can run
+        self.mark = os.urandom(MARK_WIDTH // 2).hex()
+        self.newest = 0  # of the attempts that it was ever given
+        self._fenced = fenced
+        self._peak_bytes = 0
+        self._sampler = Timer(host.site.loop)
         self.lane: int | None = None
         self.retiring = False  # it takes no more
         self.closed = False
@@ -66,6 +88,13 @@ class Slot(ABC):
     def _interrupt(self, attempt: int, grace_s: float) -> None: ...
 
     @abstractmethod
+    def _signal(self, attempt: int, signum: int) -> None: ...
+
+    @abstractmethod
+    def output_path(self, stream: Which) -> str | None:
+        """Where the running attempt's output gathers."""
+
+    @abstractmethod
     def _catch_up(self) -> None:
         """Reads the reports that have already arrived."""
 
@@ -77,28 +106,77 @@ class Slot(ABC):
     def stuck(self) -> bool:
         return self._keeper is not None and self._keeper.stuck
 
+    @property
+    def may_have_processes(self) -> bool:
+        return bool(self.attempts)
+
+    def renew_fence(self) -> None:
+        if self._fenced and self._keeper:
+            self._keeper.tell("fence", self._host.deadline)
+
     def give(self, assign: Assign, context: Context) -> None:
         if self.retiring:
             self._host.report(Returned([assign.attempt]))
             return
+        self.newest = assign.attempt
         self._line.add(assign, self._frame(assign, context))
         self._loop.soon(self._advance)
         if not self._keeper:
             try:
                 self._keeper = self._open(assign, context)
+                self.renew_fence()
             except OSError as error:
                 cause = printable(f"no keeper could start: {error}")
                 self._fail_start(Outcome(reason="lost", error=cause))
 
-    def stop(self, attempt: int, grace_s: float | None) -> None:
-        """With no grace period, the attempt is stopped only if it has not begun."""
+    def _isolate(self, attempt: int) -> bool:
+        """Hands back all that has not begun. Returns whether this attempt may be running."""
         self._hand_back(self._line.take_back())
         # If a later one has begun, this one is over, and its report is on its way.
-        if grace_s is not None and self.attempts and self.attempts[-1].attempt == attempt:
+        return bool(self.attempts) and self.attempts[-1].attempt == attempt
+
+    def stop(self, attempt: int, verb: Verb) -> None:
+        running = self._isolate(attempt)
+        if verb == "withdraw":
+            return
+        if running:
             self._timeout.clear()
-            self._interrupt(attempt, grace_s)
-        elif grace_s is not None and not (self.attempts or self._ready or self.retiring):
+            self._host.report(Stopping(attempt, verb))
+            self._interrupt(attempt, 0 if verb == "kill" else self.attempts[-1].options.grace_s)
+        elif not (self.attempts or self._ready or self.retiring):
             self.retire(force=True)  # its start may be what hangs
+
+    def signal(self, attempt: int, signum: int) -> None:
+        if self._isolate(attempt):
+            self._signal(attempt, signum)
+
+    def on_sent(self, signum: int, pids: list[int]) -> None:
+        if self.attempts:
+            self._host.report(Signalled(self._signalled().attempt, signum, tuple(pids)))
+
+    def _signalled(self) -> Assign:
+        return self.attempts[0]
+
+    def _plan_sample(self) -> None:
+        self._sampler.set(
+            LIMIT_SAMPLE_S if self.attempts[0].options.memory else SAMPLE_S, self._sample
+        )
+
+    def _sample(self) -> None:
+        if self.attempts and self._keeper:
+            head = self.attempts[0]
+            self._keeper.tell("measure", head.attempt, head.options.memory)
+
+    def on_measured(self, attempt: int, size: int) -> None:
+        if not self.attempts or self.attempts[0].attempt != attempt:
+            return
+        self._peak_bytes = max(self._peak_bytes, size)
+        if 0 < self.attempts[0].options.memory < size and self._isolate(attempt):
+            self._timeout.clear()
+            self._host.report(Stopping(attempt, "memory"))
+            self._interrupt(attempt, 0)
+        elif self.attempts:
+            self._plan_sample()
 
     def _become_ready(self, stream: Stream) -> None:
         self._ready = stream
@@ -115,6 +193,7 @@ class Slot(ABC):
             if head.attempt > self._announced:
                 self._announced = head.attempt
                 self._host.report(Started(head.attempt))
+                self._plan_sample()
                 if head.options.timeout_s is not None and not self.retiring:
                     self._timeout.set(head.options.timeout_s, self._on_timeout)
         if len(self.attempts) > 1 and not self._patience.is_set:
@@ -128,26 +207,29 @@ class Slot(ABC):
 
     def _hand_back(self, unbegun: list[Assign]) -> None:
         if unbegun:
-            self._host.report(Returned([assign.attempt for assign in unbegun]))
             if not self.attempts:
                 self._timeout.clear()
                 self._host.review(self)
+            self._announced = min(self._announced, unbegun[0].attempt - 1)
+            self._host.report(Returned([assign.attempt for assign in unbegun]))
 
     def _finish(self, outcome: Outcome) -> None:
         self._timeout.clear()
-        self._host.report(Finished(self.attempts.popleft().attempt, outcome))
+        if self._peak_bytes:
+            outcome.peak_bytes, self._peak_bytes = max(outcome.peak_bytes, self._peak_bytes), 0
+        finished = Finished(self.attempts.popleft().attempt, outcome)
         if self.attempts:
             self._loop.soon(self._advance)
         else:
             self._host.review(self)
+        self._host.report(finished)
 
     def _on_timeout(self) -> None:
         assert self._keeper
         head = self.attempts[0]
         unbegun = self._line.take_back()
-        if (
-            not self.attempts
-        ):  # whoever should have claimed it is frozen, or the time was very short
+        # Whoever should have claimed it is frozen, or the time was very short.
+        if not self.attempts:
             self.attempts.append(unbegun.pop(0))
             self._host.report(Stopping(head.attempt, "timeout"))
             self._keeper.give_up()
@@ -197,13 +279,15 @@ class Slot(ABC):
         """The tree is empty and the slot is over. The outcome is that of its running attempt."""
         self._stop_claiming()
         while self.attempts:
-            for stream in ("result", "stdout", "stderr"):
-                name = f"{self.attempts[0].attempt}.{stream}"
-                if name not in outcome.files():
-                    with suppress(FileNotFoundError):
-                        os.unlink(f"{self._host.site.blobs}/{name}")
-            self._finish(outcome)
+            attempt = self.attempts[0].attempt
+            if outcome.value is None:
+                with suppress(FileNotFoundError):
+                    os.unlink(f"{self._host.site.blobs}/{attempt}.result")
+            self._finish(self._with_remains(attempt, outcome))
         self.close()
+
+    def _with_remains(self, attempt: int, outcome: Outcome) -> Outcome:
+        return self._host.remains(attempt, outcome)
 
     def close(self) -> None:
         if self.closed:
@@ -211,6 +295,7 @@ class Slot(ABC):
         self.closed = self.retiring = True
         self._timeout.clear()
         self._patience.clear()
+        self._sampler.clear()
         self._line.close()
         if self._keeper:
             self._keeper.close()

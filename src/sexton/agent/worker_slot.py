@@ -1,7 +1,9 @@
 """A slot whose keeper holds one Python worker. The two end together."""
 
+import os
 import socket
 from collections.abc import Hashable
+from contextlib import suppress
 
 from sexton.agent import environment
 from sexton.agent.keeper import Keeper
@@ -9,27 +11,36 @@ from sexton.agent.slot import Host, Slot, reason_for
 from sexton.contain import channel
 from sexton.contain.channel import Frame
 from sexton.contain.keeper import WORKER, Ended
-from sexton.model.jobs import DEFAULT_GRACE_S, Call, Context, Outcome, Reason
+from sexton.model.jobs import DEFAULT_GRACE_S, Call, Context, Outcome, Reason, Value
+from sexton.model.jobs import Stream as Which
 from sexton.model.messages import Assign, Stopping
 from sexton.model.units import show_returncode
 from sexton.wire.stream import Stream
 
+_STREAMS: tuple[Which, ...] = ("stdout", "stderr")
+
 
 class WorkerSlot(Slot):
-    def __init__(self, host: Host, key: Hashable) -> None:
-        super().__init__(host, key)
+    def __init__(self, host: Host, key: Hashable, fenced: bool) -> None:
+        super().__init__(host, key, fenced)
+        self._cpu_s = 0.0  # that its calls have accounted for
         self._worker: Stream | None = None
         self._held: Outcome | None = None  # known, but not final until the tree is empty
 
     def _open(self, assign: Assign, context: Context) -> Keeper:
         site = self._host.site
-        env = environment.for_jobs(context, assign.options, site.node)
+        env = environment.for_jobs(context, assign.options, site.node, site.remote)
+        if site.remote:
+            context = environment.far_from_home(context, site.instance)
         server = site.family.for_workers(context, env)
         ours, theirs = socket.socketpair()
         with theirs:
             self._worker = Stream(self._loop, ours, self._on_frames, self._on_hangup)
             setup = (context.cwd, context.path, context.argv, context.initializer)
-            self._worker.write(channel.pack((env, *setup, context.max_tasks)))
+            # Only the end of its process is sure to free a device.
+            most = 1 if assign.devices else context.max_tasks
+            logs = site.logs and (self.output_path("stdout"), self.output_path("stderr"))
+            self._worker.write(channel.pack((env, *setup, most, logs)))
             fds = [self._line.open(), theirs.fileno()]
             return Keeper(site, self, server, assign.options.grace_s, fds)
 
@@ -41,6 +52,31 @@ class WorkerSlot(Slot):
 
     def _interrupt(self, attempt: int, grace_s: float) -> None:
         self._dismiss(grace_s)
+
+    def _signal(self, attempt: int, signum: int) -> None:
+        assert self._keeper
+        self.retiring = True  # so that a signal that comes late hits no other job
+        self._keeper.tell("signal", WORKER, signum)
+
+    def _signalled(self) -> Assign:
+        return self.attempts[-1]
+
+    @property
+    def may_have_processes(self) -> bool:
+        return True
+
+    def output_path(self, stream: Which) -> str | None:
+        logs = self._host.site.logs
+        return logs and f"{logs}/{self.mark}.{stream}"
+
+    def _with_remains(self, attempt: int, outcome: Outcome) -> Outcome:
+        for stream in _STREAMS:
+            with suppress(OSError):
+                path = self.output_path(stream)
+                if path and not getattr(outcome, stream) and (size := os.path.getsize(path)):
+                    os.rename(path, f"{self._host.site.blobs}/{attempt}.{stream}")
+                    setattr(outcome, stream, (f"{attempt}.{stream}", size))
+        return outcome
 
     def retire(self, force: bool) -> None:
         self._dismiss(0 if force else DEFAULT_GRACE_S)
@@ -82,14 +118,25 @@ class WorkerSlot(Slot):
         """The keeper will say how the worker died."""
 
     def _on_result(
-        self, wall_s: float, ok: bool, value: bytes | None, error: str, leftovers: int, last: bool
+        self,
+        usage: tuple[float, float, int],
+        ok: bool,
+        value: bytes | None,
+        error: str,
+        leftovers: int,
+        last: bool,
+        printed: tuple[Value, Value] | None,
     ) -> None:
         assert self._worker
+        outcome = Outcome(usage[0], value, usage[1], usage[2])
+        self._cpu_s += usage[1]
+        if printed:
+            outcome.stdout, outcome.stderr = printed
         if ok and not last and not self.retiring:
-            self._finish(Outcome(wall_s, value))
+            self._finish(outcome)
             return
         reason: Reason | None = None if ok else "exception"
-        outcome = Outcome(wall_s, value, reason, leftovers=leftovers, error=error)
+        outcome.reason, outcome.leftovers, outcome.error = reason, leftovers, error
         if last:
             self._hand_back(self._line.take_back())
         if not (last or self.retiring) or len(self.attempts) > 1:
@@ -119,6 +166,8 @@ class WorkerSlot(Slot):
         crash = Outcome(
             ended.wall_s,
             None,
+            max(0.0, ended.cpu_s - self._cpu_s),
+            0 if self._cpu_s else ended.peak_bytes,
             reason_for(ended.returncode),
             ended.returncode,
             leftovers=ended.leftovers,
@@ -140,4 +189,7 @@ class WorkerSlot(Slot):
     def close(self) -> None:
         if self._worker:
             self._worker.close()
+        for path in filter(None, map(self.output_path, _STREAMS)):
+            with suppress(FileNotFoundError):
+                os.unlink(path)
         super().close()

@@ -46,7 +46,9 @@ class Feeder:
                 with self._lock:
                     if self.finished:
                         return
-                    self._batch.submit(item.argv, item.name, item, capture=not self.single)
+                    self._batch.submit(
+                        item.argv, item.name, item.tag, item, stream=bool(self.single)
+                    )
                     self.submitted += 1
             self.total = self.submitted
         except (InputError, ValueError, RuntimeError, OSError) as error:

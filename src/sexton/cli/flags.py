@@ -5,7 +5,11 @@ from typing import Any, TypeVar
 
 import click
 
-from sexton.cli import inputs
+from sexton.cli import ids, inputs
+from sexton.client import setups
+from sexton.client.options import MOST_WORKERS
+from sexton.model import units
+from sexton.model.nodes import Setup
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,13 +29,42 @@ _OPTIONS = [
     click.option("--retries", metavar="N", help="Run a job that failed again, up to N times."),
     click.option("--env", metavar="NAME=VALUE", multiple=True, help="Add a variable."),
     click.option("--cwd", metavar="DIR", help="The directory to run in."),
+    click.option("--reentrant", is_flag=True, help="A job that is lost may run again."),
+    click.option("--key", metavar="TEXT", help="Skip a job that is live or done under this key."),
+    click.option("--memory", metavar="SIZE", help="Memory that each job holds, such as 2G."),
+    click.option("--gpus", metavar="N", help="GPUs that each job holds, or a part of one."),
+    click.option("--resource", metavar="NAME=N", multiple=True, help="A named resource to hold."),
+    click.option("--priority", metavar="N", help="Higher ones start first.  [default: 0]"),
+    click.option("--after", metavar="IDS", multiple=True, help="Jobs that must be done first."),
+    click.option("--node", metavar="NAME", help="The one node to run on."),
+    click.option("--nodes", metavar="N", help="Start each job on N nodes at once."),
+]
+_HOOKS = [
+    click.option("--prolog", metavar="CMD", help="A shell command to run before each attempt."),
+    click.option("--housekeeping", metavar="CMD", help="And one to run after it."),
+    click.option("--hook-timeout", metavar="TIME", help="For each of those.  [default: 10m]"),
+]
+_NODE = [
+    click.option("-j", "--jobs", metavar="N", help="CPUs to offer.  [default: all allowed]"),
+    click.option("--name", metavar="NODE", help="The node's name.  [default: the host's]"),
+    click.option("--memory", metavar="SIZE", help="Memory to offer.  [default: all allowed]"),
+    click.option("--gpus", metavar="N", help="GPUs to offer: a count, or devices as in 0,2."),
+    click.option("--resource", metavar="NAME=N", multiple=True, help="A named resource to offer."),
 ]
 
 
-def job_flags(function: F) -> F:
-    for flag in reversed([*_INPUTS, *_OPTIONS]):
-        function = flag(function)
-    return function
+def _all_of(flags: list[Any]) -> Callable[[F], F]:
+    def decorate(function: F) -> F:
+        for flag in reversed(flags):
+            function = flag(function)
+        return function
+
+    return decorate
+
+
+job_flags = _all_of([*_INPUTS, *_OPTIONS])
+hook_flags = _all_of(_HOOKS)
+node_flags = _all_of([*_NODE, *_HOOKS])
 
 
 def pairs(flag: str, texts: tuple[str, ...]) -> dict[str, str]:
@@ -49,5 +82,21 @@ def take_plan(flags: dict[str, Any]) -> inputs.Plan:
 
 def options(flags: dict[str, Any]) -> dict[str, Any]:
     """What `take_plan` leaves, as `Pool.options` takes it. Raises ValueError."""
-    given = {name: value for name, value in flags.items() if value is not None}
+    given = {name: value for name, value in flags.items() if value not in (None, ())}
+    if "resource" in given:
+        given["resources"] = pairs("--resource", given.pop("resource"))
+    if "after" in given:
+        spans = ids.ranges(given["after"])
+        given["after"] = (each for first, last in spans for each in range(first, last + 1))
     return given | {"env": pairs("--env", flags["env"])}
+
+
+def cpus(text: str | None, least: int) -> int | None:
+    return None if text is None else units.count("-j", text, least=least, most=MOST_WORKERS)
+
+
+def setup(flags: dict[str, Any], least: int) -> Setup:
+    """From the node flags. Raises ValueError."""
+    given: dict[str, Any] = dict(flags, resources=pairs("--resource", flags["resource"]))
+    del given["resource"]
+    return setups.check(cpus(given.pop("jobs"), least), **given)

@@ -11,7 +11,15 @@ import click
 from sexton.cli import status
 
 # Where each command is defined. Only the one that is asked for is imported.
-_COMMANDS = {"run": "run"}
+_MODULES = {
+    "run": "run",
+    "service": "up down agent",
+    "submit": "submit",
+    "looking": "status list show logs events",
+    "acting": "wait cancel kill signal retry forget",
+    "nodes": "nodes drain undrain housekeeping audit",
+}
+_COMMANDS = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 
 class _Commands(click.Group):
@@ -54,6 +62,8 @@ def main() -> NoReturn:
     except click.ClickException as error:
         status.say(error.format_message())
         code = status.BAD_INPUT
+    except BrokenPipeError:
+        os._exit(status.CLOSED_PIPE)
     except (click.Abort, KeyboardInterrupt):
         code = status.INTERRUPTED
     sys.exit(code or 0)

@@ -16,8 +16,12 @@ from sexton.cli import flags, printer, status
 from sexton.cli.feeder import Feeder
 from sexton.cli.inputs import InputError, Plan
 from sexton.cli.summary import Summary
+from sexton.client import setups
 from sexton.client.batch import Batch, Report
+from sexton.client.commands import Commands
+from sexton.contain import capacity
 from sexton.model import units
+from sexton.model.nodes import Settings
 
 if TYPE_CHECKING:
     from sexton.cli.progress import Bar
@@ -37,9 +41,18 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 @click.option("--keep-order", "-k", is_flag=True, help="Print output in the order of the input.")
 @click.option("--tag", is_flag=True, help="Begin each line of output with its job's values.")
 @click.option("--max-fails", metavar="N", help="Cancel the rest once N jobs have failed.")
+@click.option("--state", metavar="DIR", help="Keep a journal, and run only what is not done.")
+@click.option("--offer", metavar="NAME=N", multiple=True, help="The pool's memory, gpus or other.")
+@flags.hook_flags
 @flags.job_flags
 def run_command(
-    jobs: str | None, keep_order: bool, tag: bool, max_fails: str | None, **job_flags: Any
+    jobs: str | None,
+    keep_order: bool,
+    tag: bool,
+    max_fails: str | None,
+    state: str | None,
+    offer: tuple[str, ...],
+    **job_flags: Any,
 ) -> int:
     """Run a command once for each input, in parallel.
 
@@ -53,11 +66,23 @@ def run_command(
       sexton run --table grid.csv --timeout 1h -- python train.py --lr {lr}
       sexton run --range 1-1000 --shell -- './sim {} > out/{}.txt'
     """
-    with status.bad_input(InputError, ValueError, OSError):
+    with status.bad_input(InputError, ValueError, OSError, RuntimeError):
         most_fails = None if max_fails is None else units.count("--max-fails", max_fails, least=1)
         plan = flags.take_plan(job_flags)
-        batch = Batch(jobs, flags.options(job_flags))
-        batch.check_program(plan.program)
+        named = flags.pairs("--offer", offer)
+        setup = setups.check(
+            flags.cpus(jobs, least=1) or capacity.cpus(),
+            memory=named.pop("memory", None),
+            gpus=named.pop("gpus", None),
+            resources=named,
+            **{name: job_flags.pop(name) for name in ("prolog", "housekeeping", "hook_timeout")},
+        )
+        if state is None and (job_flags["key"] or job_flags["after"]):
+            raise ValueError("--key and --after refer to earlier jobs, so they need --state")
+        given = flags.options(job_flags)
+        commands = Commands(given, several=not plan.once, resumable=state is not None)
+        commands.check_program(plan.program)
+        batch = Batch(commands, Settings(setup), state)
         run = _Run(plan, batch, keep_order, tag, most_fails)
     return run.finish()
 
@@ -196,7 +221,7 @@ class _Run:
 
     def _print(self, report: Report) -> None:
         for fd, output in ((1, report.stdout), (2, report.stderr)):
-            if not output or fd in self._unwritable:
+            if not any(output) or fd in self._unwritable:
                 continue
             self._erase_bar()
             tag = printer.tag_bytes(report.ticket.tag) if self._tag else None

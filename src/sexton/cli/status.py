@@ -12,6 +12,7 @@ from sexton.model.units import printable
 OK = 0
 NOT_DONE = 1
 BAD_INPUT = 2
+TIMED_OUT = 124
 INTERRUPTED = 128 + signal.SIGINT
 CLOSED_PIPE = 128 + signal.SIGPIPE
 

@@ -12,6 +12,7 @@ class Summary:
     def __init__(self) -> None:
         self.states: Counter[str] = Counter()
         self.ended = 0
+        self._found = 0
         self._problems: list[str] = []
         self._leftovers = 0
         self._untidy = 0
@@ -23,6 +24,7 @@ class Summary:
 
     def add(self, report: Report) -> None:
         self.ended += 1
+        self._found += report.found
         self.states[report.state] += 1
         if report.state in ("failed", "stuck") and len(self._problems) < _MOST_LINES:
             self._problems.append(f"{report.title}: {report.problem}")
@@ -33,6 +35,8 @@ class Summary:
                 self._untidy_lines.append(f"{report.title}: left {report.leftovers:,}")
 
     def show(self, total: int | None) -> None:
+        if self._found:
+            say(f"{self._found:,} of {plural(total or self.ended, 'job')} had been done before")
         unstarted = max(0, (total or 0) - self.ended)
         if unstarted or self.states["done"] < self.ended:
             counts = {state: self.states[state] for state in ("failed", "stuck", "cancelled")}

@@ -1,20 +1,22 @@
 """Runs a stream of commands for the command line, which prints their output from files."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import BrokenExecutor
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, CancelledError
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from sexton.client import options, outcomes
-from sexton.client.context import Surroundings
+from sexton.client import outcomes
+from sexton.client.commands import Commands
+from sexton.client.following import follow
 from sexton.client.job import Job
 from sexton.client.link import Link
-from sexton.client.stack import Stack
-from sexton.contain import capacity
-from sexton.model import units
-from sexton.model.jobs import UNIT, Command, Options, Outcome, Reason, State, Value
-from sexton.model.messages import Final, Submit
+from sexton.client.stack import private_backend
+from sexton.contain.channel import write_all
+from sexton.model.jobs import Outcome, Reason, State, Stream, Value
+from sexton.model.nodes import Settings
+from sexton.model.requests import Explain, Final
 
 _PIECE_BYTES = 1 << 18
 
@@ -27,8 +29,9 @@ class Report(NamedTuple):
     state: State
     problem: str  # empty if it is done
     leftovers: int
-    stdout: Value
-    stderr: Value
+    stdout: list[Value]
+    stderr: list[Value]
+    found: bool  # it was done before this run
 
 
 class _Reporting(Job[None]):
@@ -37,11 +40,13 @@ class _Reporting(Job[None]):
         self._ticket = ticket
         self._report = report
         self._problem = ""
+        self.followed = False
 
     def _conclude(self, final: Final, directory: str) -> None:
         if final.state != "done":
             self._problem = outcomes.describe(final)
-        for name in final.outcome.files():
+        assert self._link
+        for name, _ in () if self._link.backend.durable else final.outcome.files():
             os.rename(f"{directory}/{name}", f"{directory}/{name}.kept")
         super()._conclude(final, directory)
 
@@ -54,67 +59,78 @@ class _Reporting(Job[None]):
         error: BaseException | None,
     ) -> None:
         super()._settle(state, reason, outcome, result, error)
-        problem = str(error).removeprefix(f"{self._title()} is ") if error else self._problem
+        problem = (
+            str(error).removeprefix(f"{self._title()} ").removeprefix("is ")
+            if error
+            else self._problem
+        )
         if isinstance(error, BrokenExecutor):
             problem = "lost"  # `breakage` says why, once for all
-        streams = outcome.stdout, outcome.stderr
-        self._report(Report(self._ticket, self._title(), state, problem, self.leftovers, *streams))
+        streams = (
+            ([], []) if self.followed else (outcome.output("stdout"), outcome.output("stderr"))
+        )
+        leftovers = 0 if self._found else self.leftovers
+        what = (self._ticket, self._title(), state, problem, leftovers)
+        self._report(Report(*what, *streams, self._found))
 
 
 class Batch:
-    def __init__(self, cpus: str | None, given: Mapping[str, Any]) -> None:
-        """Checks the settings, and raises ValueError. Nothing starts yet."""
-        most = options.MOST_WORKERS
-        offered = capacity.cpus() if cpus is None else units.count("-j", cpus, least=1, most=most)
-        self._cpus = offered * UNIT
-        self._options = options.combine(Options(), given, self._cpus)
-        self._context = Surroundings().now()
-        self.at_once = self._cpus // self._options.cpus
-        self.grace_s = self._options.grace_s
-
-    def check_program(self, program: str | None) -> None:
-        """Raises ValueError for what would fail every job on this machine."""
-        cwd = self._options.cwd or self._context.cwd
-        if not os.path.isdir(cwd):
-            cause = "is not a directory" if os.path.exists(cwd) else "does not exist"
-            raise ValueError(f"cwd is {os.fsdecode(cwd)!r}, which {cause}")
-        if program is None:
-            return
-        path = (self._context.env | dict(self._options.env)).get(b"PATH", os.defpath.encode())
-        folders = [b""] if "/" in program else path.split(b":")
-        candidates = [os.path.join(cwd, folder, os.fsencode(program)) for folder in folders]
-        files = list(filter(os.path.isfile, candidates))
-        if not any(os.access(file, os.X_OK) for file in files):
-            cause = "no such file" if "/" in program else "it is not on PATH"
-            hint = "; for a shell command, add --shell" if " " in program else ""
-            raise ValueError(
-                f"cannot run {program!r}: {'it is not executable' if files else cause}{hint}"
-            )
+    def __init__(self, commands: Commands, settings: Settings, state: str | None) -> None:
+        """Nothing starts yet."""
+        assert settings.setup and settings.setup.cpus
+        self._commands = commands
+        self._settings = settings
+        self._state = state
+        self._follower: threading.Thread | None = None
+        self.at_once = max(1, settings.setup.cpus // commands.options.cpus)
+        self.grace_s = commands.options.grace_s
 
     def start(self, report: Callable[[Report], None], output: tuple[int, int]) -> None:
-        """`report` is called on another thread. Commands that are not captured get `output`."""
+        """`report` is called on another thread. A job that streams writes to `output`.
+
+        Raises ValueError if no job could run.
+        """
         self._report = report
-        self._link = Link(Stack(self._cpus, output))
+        self._link = link = Link(private_backend(self._settings, self._state, output))
+        self._output = (os.dup(output[0]), os.dup(output[1])) if link.backend.durable else None
+        if self._commands.has_needs and (why := link.ask(Explain(self._commands.options, None))):
+            link.close(0)
+            raise ValueError(f"each job {why}")
 
-    def submit(self, argv: list[str], name: str, ticket: Any, *, capture: bool) -> None:
+    def submit(self, argv: list[str], name: str, tag: str, ticket: Any, *, stream: bool) -> None:
         """Raises ValueError for a command that is too long, and RuntimeError once it is closed."""
-        words = list(map(os.fsencode, argv))
-        name = self._options.name or options.short_name(name)
-        options.check_size(name, words)
-        job = _Reporting(self._link, name, ticket, self._report)
-        self._link.submit(job, self._context, Submit(Command(words, None, capture), self._options))
+        followed = stream and self._output is not None
+        direct = stream and not followed and self._commands.options.nodes == 1
+        submit = self._commands.submit(argv, name, tag, capture=not direct)
+        job = _Reporting(self._link, submit.name, ticket, self._report)
+        job.followed = followed
+        self._link.submit(job, self._commands.context, submit)
+        if followed:
+            self._follower = threading.Thread(target=self._follow, args=[job], daemon=True)
+            self._follower.start()
 
-    def read(self, output: Value) -> Iterator[bytes]:
+    def _follow(self, job: Job[None]) -> None:
+        """Output that is also to be kept is read back as it comes."""
+        assert self._output
+        fds: dict[Stream, int] = {"stdout": self._output[0], "stderr": self._output[1]}
+        with suppress(CancelledError, Exception):  # the pool's end is reported with its job
+            for stream, data in follow(self._link.ask, job.id, list(fds), wait=True):
+                write_all(fds[stream], data)
+
+    def read(self, output: list[Value]) -> Iterator[bytes]:
         """A report's stdout or stderr, in pieces. It can be read once."""
-        if isinstance(output, bytes):
-            yield output
-            return
-        path = f"{self._link.directory}/{output[0]}.kept"
-        # The file went with the directory if the controller was killed, which is reported.
-        with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
-            os.unlink(path)
-            while piece := file.read(_PIECE_BYTES):
-                yield piece
+        backend = self._link.backend
+        for value in output:
+            if isinstance(value, bytes):
+                yield value
+                continue
+            path = f"{backend.blobs}/{value[0]}{'' if backend.durable else '.kept'}"
+            # The file went with the directory if the controller was killed, which is reported.
+            with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+                if not backend.durable:
+                    os.unlink(path)
+                while piece := file.read(_PIECE_BYTES):
+                    yield piece
 
     def cancel(self) -> None:
         """Safe in a signal handler."""
@@ -136,4 +152,13 @@ class Batch:
         return self._link.stalled()
 
     def close(self, *, force: bool) -> None:
+        if self._follower and not force:
+            self._follower.join()
+        if self._link.stall:
+            self._link.fail(f"a job {self._link.stall}")
         self._link.close(0 if force else None)
+        if self._follower:
+            self._follower.join(1)
+        output, self._output = self._output, None
+        for fd in output or ():
+            os.close(fd)

@@ -14,7 +14,10 @@ _environ: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 
 
 class Surroundings:
-    def __init__(self, initializer: Value | None = None, max_tasks: int | None = None) -> None:
+    def __init__(
+        self, initializer: Value | None = None, max_tasks: int | None = None, pool: int = 0
+    ) -> None:
+        self._pool = pool
         self._initializer = initializer
         self._max_tasks = max_tasks
         self._seen: tuple[bytes, dict[bytes, bytes], list[str], Context] | None = None
@@ -42,6 +45,8 @@ class Surroundings:
             argv=list(map(os.fsencode, map(str, sys.argv))),
             initializer=self._initializer,
             max_tasks=self._max_tasks,
+            version="{}.{}".format(*sys.version_info),
+            pool=self._pool,
         )
         digest = blake2b(msgspec.msgpack.encode(context), digest_size=8).digest()
         context.id = int.from_bytes(digest, signed=True)

@@ -56,6 +56,11 @@ class PicklingFailed(JobError, pickle.PicklingError):
     """Also caught by code that was written for ProcessPoolExecutor."""
 
 
+class NoSuchJob(KeyError, ValueError):
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class RemoteTraceback(Exception):
     """The cause of an exception that was raised in a worker: its traceback there."""
 

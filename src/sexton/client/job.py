@@ -10,8 +10,10 @@ from concurrent.futures import CancelledError, Future
 from concurrent.futures._base import CANCELLED, CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from sexton.model import units
 from sexton.model.jobs import Outcome, Reason, State
-from sexton.model.messages import Final, Verb
+from sexton.model.messages import Verb
+from sexton.model.requests import Final, Selection, SignalJobs
 
 if TYPE_CHECKING:
     from sexton.client.link import Link
@@ -35,10 +37,13 @@ class Job(Future[T]):
     _asked: Verb | None = None
     _pids: tuple[int, ...] = ()
     _leftovers = 0
+    _found = False  # under its key, so an earlier submit made it
+    _looked_up = False  # by its id, so its pool does not wait for it
 
     def __init__(self, link: "Link", name: str, reader: Reader | None, holds: object) -> None:
         super().__init__()
         self._link: Link | None = link
+        self._origin = link.backend.blobs
         self._name = name
         self._reader = reader
         self._holds = holds  # the files of its arguments, which go when the last job lets go
@@ -86,6 +91,24 @@ class Job(Future[T]):
     def kill(self) -> bool:
         """SIGKILL to all of the job's processes at once, also in the middle of a cancel."""
         return self._stop("kill")
+
+    def signal(self, signum: int | str) -> bool:
+        """Sends a signal to the job's main process. Returns False if the job is not running."""
+        number = units.signal_number("the signal", signum)
+        link = self._link
+        if link is None:
+            return False
+        try:
+            return bool(link.ask(SignalJobs(Selection([(self.id, self.id)]), number)))
+        except (ValueError, RuntimeError):
+            if self._link is None:
+                return False
+            raise
+
+    def _verbs(self) -> list[Verb]:
+        """What has been asked of it, in order."""
+        first: list[Verb] = ["cancel"] if (self._asked, self._reason) == ("kill", "cancel") else []
+        return [*first, self._asked] if self._asked else []
 
     def _stop(self, verb: Verb) -> bool:
         with self._condition:
@@ -145,16 +168,15 @@ class Job(Future[T]):
         with self._condition:
             self._id = job_id
             if self._asked:
-                if self._asked == "kill" and self._reason == "cancel":
-                    link.stop("cancel", [job_id])
-                link.stop(self._asked, [job_id])
+                for verb in self._verbs():
+                    link.stop(verb, [job_id])
             self._condition.notify_all()
 
     def _change(self, state: State, pids: tuple[int, ...]) -> None:
         with self._condition:
             self._job_state = state
             self._pids = pids
-            if self._state == PENDING and state != "queued":
+            if self._state == PENDING and state not in ("waiting", "queued"):
                 self._state = RUNNING
 
     def _conclude(self, final: Final, directory: str) -> None:
@@ -167,6 +189,12 @@ class Job(Future[T]):
                 error = raised.with_traceback(None)
                 state, reason = "failed", reason or "exception"
         self._settle(state, reason, final.outcome, result, error)
+
+    def _let_go(self, error: BaseException) -> None:
+        """The job may live on, but this handle will hear no more of it."""
+        was = self._job_state
+        self._settle(was, None, Outcome(), None, error)
+        self._job_state = was
 
     def _settle(
         self,
@@ -208,3 +236,23 @@ class Job(Future[T]):
             arguments = (type(error), error, error.__traceback__, threading.current_thread())
             threading.excepthook(threading.ExceptHookArgs(arguments))
         self._done_callbacks.clear()
+
+
+class StoredJob(Job[Any]):
+    """One that was looked up by its id. Its result is not unpickled until it is asked for."""
+
+    _looked_up = True
+    _unread: tuple[Reader, Final, str] | None = None
+
+    def _conclude(self, final: Final, directory: str) -> None:
+        if self._reader and final.state == "done":
+            self._unread, self._reader = (self._reader, final, directory), None
+        super()._conclude(final, directory)
+
+    def result(self, timeout: float | None = None) -> Any:
+        super().result(timeout)
+        with self._condition:
+            if self._unread:
+                reader, final, directory = self._unread
+                self._result, self._unread = reader(self, final, directory), None
+            return self._result

@@ -1,97 +1,159 @@
-"""A client's connection to its controller.
+"""A client's connection to its controller, which it renews for as long as the backend can.
 
 Callers only put messages on a queue, so no KeyboardInterrupt can cut a frame in two. One thread
 sends whatever is queued in one write, one receives, and one runs callbacks, which may therefore
 block, submit, or wait for another job.
 """
 
-import atexit
 import os
 import selectors
 import socket
-import sys
 import threading
-from collections import deque
+import time
 from contextlib import suppress
-from queue import SimpleQueue
+from itertools import count
+from queue import Empty, SimpleQueue
 from typing import Any
 
-from sexton.client import errors, outcomes
+from sexton.client import errors, exits, outcomes
 from sexton.client.job import Job
-from sexton.client.stack import Stack
-from sexton.contain.instance import STUCK_STATUS
+from sexton.client.stack import Backend
+from sexton.client.tracker import Submission, Tracker
 from sexton.contain.sweep import STUCK_AFTER_S
-from sexton.model.jobs import Context, Data, Outcome, State
-from sexton.model.messages import Accepted, Final, Quit, Stop, Submit, ToClient, Use, Verb
-from sexton.model.units import show_returncode
-from sexton.wire import frames
+from sexton.model import requests as r
+from sexton.model.jobs import Context, Data
+from sexton.model.messages import Verb
+from sexton.wire import frames, greetings
 
 _LARGEST_BATCH = 1024
 # After `kill`, a stack that has not ended in this time is frozen, and is killed in its turn.
-_FROZEN_S = 4 * STUCK_AFTER_S + 4
-# A pool that is shutting down gives up once all that it runs has been stuck for this long.
+_FROZEN_S = 4 * STUCK_AFTER_S + 6
+# A pool that is shutting down gives up once it has been stalled for this long.
 _STALLED_S = 1.0
+# How long `close`, an exit or a question waits for a service that is not there.
+_ABSENT_S = 10.0
 
-_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # the client may have restored the default
-
-_links: set["Link"] = set()
+NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # the client may have restored the default
 
 
 class Link:
-    def __init__(self, stack: Stack) -> None:
-        self.directory = stack.directory
-        self._stack = stack
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.lock = threading.RLock()
+        self.broken: tuple[str, str] | None = None  # a message, and a traceback
+        self.stall = ""  # why the controller can run nothing that is queued
         self._pid = os.getpid()
-        self._lock = threading.RLock()
-        self._outbox: SimpleQueue[tuple[Job[Any], Context, Submit] | Data | None] = SimpleQueue()
+        self._outbox: SimpleQueue[Submission | Data | socket.socket | None] = SimpleQueue()
         self._callbacks: SimpleQueue[Job[Any] | None] = SimpleQueue()
-        self._unaccepted: deque[Job[Any]] = deque()
-        self._jobs: dict[int, Job[Any]] = {}
-        self._active: dict[int, State] = {}
+        self._tracker = Tracker(self, self._callbacks.put)
+        self._standing: dict[object, Data] = {}  # what was sent, and the next controller must hear
+        self._askers: dict[int, SimpleQueue[r.Answer]] = {}
+        self._questions = count(1)
+        self._absent_since: float | None = None
         self._submitted = 0
-        self._ended = 0
-        self._shut = False
-        self._quit = False
-        self._closing = False
-        self._broken: tuple[str, str] | None = None  # a message, and a traceback
+        self._shut = self._quit = self._closing = self._dismissed = False
         self._gone = threading.Event()  # every process is
         self._over = threading.Event()  # and every callback has run
         self._threads = [
             threading.Thread(target=target, name=f"sexton{target.__name__}", daemon=True)
             for target in (self._send, self._receive, self._call_back)
         ]
-        _links.add(self)
-        _finish_with_child()
+        self._outbox.put(backend.socket)
+        exits.register(self)
         for thread in self._threads:
             thread.start()
 
     def check(self) -> None:
-        if self._broken:
-            raise self._breakage()
+        if self.broken:
+            raise self.breakage()
         if self._shut:
             raise RuntimeError("cannot schedule new futures after shutdown")
 
-    def submit(self, job: Job[Any], context: Context, message: Submit) -> None:
-        with self._lock:
+    def submit(self, job: Job[Any], context: Context, message: r.Submit) -> None:
+        with self.lock:
             self.check()
             self._outbox.put((job, context, message))
 
     def stop(self, verb: Verb, jobs: list[int] | None) -> None:
-        self._outbox.put(Stop(verb, jobs))
+        self._outbox.put(r.Stop(verb, jobs))
+
+    def handle_of(self, job_id: int) -> Job[Any] | None:
+        return self._tracker.jobs.get(job_id)
+
+    def own_handles(self) -> list[Job[Any]]:
+        return list(self._tracker.jobs.values())
+
+    def watch(self, jobs: list[Job[Any]]) -> None:
+        """Returns once these handles of others' jobs know their states."""
+        with self.lock:
+            self._check_open()
+            for job in jobs:
+                self._tracker.others.setdefault(job.id, []).append(job)
+            self._outbox.put(r.Watch([job.id for job in jobs]))
+        self.ask(r.Status())
+
+    def _check_open(self) -> None:
+        if self._closing or self._pid != os.getpid():
+            raise self.breakage() if self.broken else RuntimeError("the pool is shut down")
+
+    def ask(self, question: r.Question) -> Any:
+        """Raises ValueError with what the controller holds against it."""
+        inbox: SimpleQueue[r.Answer] = SimpleQueue()
+        with self.lock:
+            self._check_open()
+            number = next(self._questions)
+            self._askers[number] = inbox
+            self._outbox.put(r.Ask(number, question))
+        try:
+            answer = None
+            while answer is None and not self._is_absent():
+                with suppress(Empty):
+                    answer = inbox.get(timeout=0.5)
+        finally:
+            del self._askers[number]
+            self._standing.pop(number, None)
+        if answer is None:
+            raise ConnectionError("the service is not running; restart it with `sexton up`")
+        if not answer.id:
+            self._check_open()
+        if answer.error:
+            raise ValueError(answer.error)
+        return answer.value
+
+    def _is_absent(self) -> bool:
+        since = self._absent_since
+        return (
+            not self.backend.private and since is not None and since + _ABSENT_S < time.monotonic()
+        )
 
     def shutdown(self) -> None:
-        """Takes no more jobs, and ends the stack after the last. Safe in a finalizer."""
+        """Takes no more jobs, and ends after the last. Safe in a finalizer."""
         self._shut = True
         self._outbox.put(None)
 
     def quit(self, force: bool) -> None:
-        self._shut = self._quit = True
-        self._outbox.put(Quit(force))
+        """Stops all of this client's jobs, and ends after the last."""
+        self._shut = True
+        self._quit |= self.backend.private
+        stop = r.Stop("kill" if force else "cancel")
+        self._outbox.put(r.Quit(force) if self.backend.private else stop)
+
+    def _let_go(self, force: bool) -> None:
+        if self.backend.private:
+            self.quit(force)
+        else:
+            self._shut = self._quit = True
+            self.backend.abandon()
+
+    def detach(self) -> None:
+        """Waits only until the service has every submit. Its jobs go on."""
+        with suppress(ConnectionError, RuntimeError, ValueError):
+            self.ask(r.Status())
 
     def stalled(self) -> bool:
-        """Something is stuck, and nothing else runs."""
-        states = list(self._active.values())
-        return bool(states) and all(state == "stuck" for state in states)
+        """Nothing runs but what is stuck, and something is stuck or cannot be placed."""
+        states = list(self._tracker.active.values())
+        return bool(states or self.stall) and all(state == "stuck" for state in states)
 
     def join(self, timeout_s: float | None = None) -> bool:
         """Waits until every process is gone, or given up as stuck. Returns False at the timeout."""
@@ -109,21 +171,32 @@ class Link:
         """Cancels everything. At the timeout, or at a Ctrl-C, it kills."""
         try:
             self.quit(force=False)
-            if self.join(timeout_s):
+            if self._join_unless_absent(timeout_s):
                 return
         except KeyboardInterrupt:
             self._force()
             raise
         self._force()
 
+    def _join_unless_absent(self, timeout_s: float | None) -> bool:
+        deadline = time.monotonic() + (1e9 if timeout_s is None else timeout_s)
+        while not self.join(max(0, min(0.5, deadline - time.monotonic()))):
+            if self._is_absent() or time.monotonic() >= deadline:
+                return False
+        return True
+
     def _force(self) -> None:
         self.quit(force=True)
-        if not self.join(_FROZEN_S):
-            self._stack.kill()
+        if not self._join_unless_absent(_FROZEN_S):
+            if not self.backend.private:
+                self.fail("the service did not confirm that its jobs have ended")
+            self.backend.abandon()
             self.join()
 
     def _send(self) -> None:
+        sock: socket.socket | None = None
         context = None
+        unaccepted = self._tracker.unaccepted
         while not self._closing:
             batch: list[Data] = []
             item = self._outbox.get()
@@ -131,46 +204,102 @@ class Link:
                 if isinstance(item, tuple):
                     if item[1] is not context:
                         context = item[1]
-                        batch.append(Use(context))
-                    self._unaccepted.append(item[0])
+                        batch.append(r.Use(context))
+                    unaccepted.append(item)
                     self._submitted += 1
                     batch.append(item[2])
+                elif isinstance(item, socket.socket):
+                    if sock:
+                        sock.close()
+                    sock, batch, context = item, [], None
+                    self._resume(sock)
                 elif item is not None:
+                    self._remember(item)
                     batch.append(item)
                 if self._outbox.empty() or len(batch) >= _LARGEST_BATCH:
                     break
                 item = self._outbox.get()
             del item
-            if batch:
-                with suppress(OSError):  # the receiver sees the end too
-                    self._stack.socket.sendall(frames.encode(batch), _NO_SIGPIPE)
+            if batch and sock:
+                _write(sock, frames.encode(batch))
             if self._shut and not self._quit:
-                self._quit_if_finished()
+                with self.lock:
+                    if self._outbox.empty() and self._tracker.ended == self._submitted:
+                        self._let_go(force=False)
+        if sock and sock is not self.backend.socket:
+            sock.close()
 
-    def _quit_if_finished(self) -> None:
-        with self._lock:
-            if self._outbox.empty() and self._ended == self._submitted:
-                self.quit(force=False)
+    def _remember(self, message: Data) -> None:
+        if isinstance(message, r.Ask) and message.id in self._askers:
+            self._standing[message.id] = message
+        elif isinstance(message, r.Stop) and message.jobs is None:
+            self._standing[message.verb] = message
+        elif isinstance(message, r.Quit):
+            self._standing["quit", message.force] = message
+
+    def _resume(self, sock: socket.socket) -> None:
+        """Says again all that is open. Nothing is received before the controller has this."""
+        tracker = self._tracker
+        since = (tracker.newest or 0) if tracker.unaccepted else None
+        messages: list[Data] = [r.Hello(self.backend.owner, tracker.answered, since)]
+        with self.lock:
+            handles = tracker.handles()
+        for own in (True, False):
+            ids = [job.id for job in handles if job._looked_up != own]
+            messages += (r.Watch(ids[at : at + 1000], own) for at in range(0, len(ids), 1000))
+        messages += (r.Stop(verb, [job.id]) for job in handles for verb in job._verbs())
+        context = None
+        for _, used, submit in tracker.unaccepted:
+            messages += [submit] if used is context else [r.Use(used), submit]
+            context = used
+        for key, message in list(self._standing.items()):
+            if isinstance(message, r.Ask) and isinstance(message.question, r.ONCE):
+                del self._standing[key]
+                self._answer(r.Answer(message.id, None, greetings.IN_DOUBT))
+            else:
+                messages.append(message)
+        _write(sock, greetings.line("client"))
+        for at in range(0, len(messages), _LARGEST_BATCH):
+            _write(sock, frames.encode(messages[at : at + _LARGEST_BATCH]))
 
     def _receive(self) -> None:
-        decoder = frames.Decoder[ToClient](ToClient)
-        buffer = bytearray()
         try:
-            with suppress(ConnectionError):
-                while data := self._read():
-                    buffer += data
-                    for message in decoder.take(buffer):
-                        self._handle(message)
-                    if self._shut and not self._quit and self._ended == self._submitted:
-                        self._outbox.put(None)
+            while True:
+                with suppress(ConnectionError):
+                    self._listen(self.backend.socket)
+                self._absent_since = time.monotonic()
+                if not self.backend.reconnect(self._dismissed):
+                    break
+                self._dismissed = False
+                self._outbox.put(self.backend.socket)
+        except frames.BadFrame as error:
+            self.fail(str(error))
+            self.backend.abandon()
         except BaseException:
-            self._stack.kill()
+            self.backend.abandon()
             raise
         finally:
             self._wind_up()
 
-    def _read(self) -> bytes:
-        sock = self._stack.socket
+    def _listen(self, sock: socket.socket) -> None:
+        decoder = frames.Decoder[r.ToClient](r.ToClient)
+        tracker, buffer, greeted = self._tracker, bytearray(), False
+        while data := self._read(sock):
+            buffer += data
+            greeted = greeted or bool(greetings.take(buffer))
+            for message in decoder.take(buffer) if greeted else ():
+                if type(message) is r.Final:
+                    tracker.on_final(message)
+                elif type(message) is r.Accepted:
+                    tracker.on_accepted(message)
+                elif type(message) is r.Changed:
+                    tracker.on_changed(message)
+                else:
+                    self._on_other(message)
+            if self._shut and not self._quit and tracker.ended == self._submitted:
+                self._outbox.put(None)
+
+    def _read(self, sock: socket.socket) -> bytes:
         # Nothing waits for a stuck job without a bound, and nobody can submit any more.
         while not self._quit and self.stalled():
             was_shut = self._shut
@@ -179,84 +308,60 @@ class Link:
                 if selector.select(_STALLED_S):
                     break
             if was_shut:
-                self.quit(force=True)
+                if self.stall:
+                    self.fail(f"a job {self.stall}")
+                self._let_go(force=True)
         return sock.recv(1 << 16)
 
-    def _handle(self, message: ToClient) -> None:
-        if isinstance(message, Final):
-            job = self._jobs.pop(message.job)
-            self._active.pop(message.job, None)
-            outcome = message.outcome
-            if outcome.broken and not self._broken and message.state == "failed":
-                self._break(*outcome.error.partition("\n")[::2])
-            if self._broken and message.state != "done":
-                job._settle(
-                    "failed",
-                    message.reason if outcome.broken else "lost",
-                    outcome,
-                    None,
-                    self._breakage(),
-                )
-            else:
-                job._conclude(message, self.directory)
-            for name in outcome.files():
-                with suppress(FileNotFoundError):
-                    os.unlink(f"{self.directory}/{name}")
-            self._after(job)
-        elif isinstance(message, Accepted):
-            for job_id in message.jobs:
-                job = self._jobs[job_id] = self._unaccepted.popleft()
-                job._accept(job_id, self)
+    def _on_other(self, message: r.ToClient) -> None:
+        if isinstance(message, r.Greeted):
+            self._absent_since = None
+            if self._tracker.newest is None:
+                self._tracker.newest = message.last_job
+        elif isinstance(message, r.Refused):
+            self._tracker.on_refused(message)
+        elif isinstance(message, r.Answer) and message.id:
+            self._answer(message)
+        elif isinstance(message, r.Answer):
+            self.fail(message.error, stop=False)
+            self.backend.abandon()
+        elif isinstance(message, r.Stalled):
+            self.stall = message.why
         else:
-            self._jobs[message.job]._change(message.state, message.pids)
-            if message.state == "queued":
-                self._active.pop(message.job, None)
-            else:
-                self._active[message.job] = message.state
+            self._dismissed = True
 
-    def _after(self, job: Job[Any]) -> None:
-        self._ended += 1
-        if job._done_callbacks:
-            self._callbacks.put(job)
+    def _answer(self, answer: r.Answer) -> None:
+        if asker := self._askers.get(answer.id):
+            asker.put(answer)
 
-    def _break(self, message: str, trace: str = "") -> None:
-        with self._lock:
-            self._broken = self._broken or (f"the pool cannot go on: {message}", trace)
-            self.quit(force=False)
+    def fail(self, message: str, trace: str = "", *, stop: bool = True) -> None:
+        with self.lock:
+            if not self.broken:
+                self.broken = f"the pool cannot go on: {message}", trace
+                if stop:
+                    self.quit(force=False)
 
-    def _breakage(self) -> BaseException:
-        assert self._broken
-        return outcomes.with_traceback(errors.broken(self._broken[0]), self._broken[1])
+    def breakage(self) -> BaseException:
+        assert self.broken
+        return outcomes.with_traceback(errors.broken(self.broken[0]), self.broken[1])
 
     def _wind_up(self) -> None:
-        """The stack has ended or died. Once all is swept, the jobs that are left are failed."""
+        """The backend has ended or died. Once all is swept, the jobs that are left are failed."""
         expected = self._quit
-        returncode = self._stack.bury()
-        if not expected or returncode not in (0, STUCK_STATUS):
-            self._break(f"its controller ended, with {show_returncode(returncode)}")
-        with self._lock:
+        if (why := self.backend.bury()) or not expected:
+            self.fail(why or "its controller was told to end")
+        with self.lock:
             self._shut = self._closing = True
             self._outbox.put(None)
         self._threads[0].join()
-        left = [*self._jobs.values(), *self._unaccepted]
         while not self._outbox.empty():
             if isinstance(item := self._outbox.get(), tuple):
-                left.append(item[0])
-        for job in left:
-            if job.state == "stuck":
-                pids = ", ".join(map(str, job.pids))
-                error = errors.JobError(f"{job._title()} is stuck: SIGKILL did not end pid {pids}")
-                job._settle("stuck", None, Outcome(), None, error)
-            elif self._broken:
-                job._settle("failed", "lost", Outcome(), None, self._breakage())
-            else:
-                job._settle("cancelled", "cancel", Outcome(), None, None)
-            self._after(job)
-        self._jobs.clear()
-        self._unaccepted.clear()
-        self._active.clear()
-        _links.discard(self)
-        self._stack.disown()
+                self._tracker.unaccepted.append(item)
+        self._tracker.give_up()
+        for asker in list(self._askers.values()):
+            asker.put(r.Answer(0, None))
+        exits.forget(self)
+        self.backend.disown()
         self._gone.set()
         self._callbacks.put(None)
 
@@ -268,40 +373,11 @@ class Link:
 
     def disown(self) -> None:
         """In a forked child: the pool is its parent's."""
-        self._lock = threading.RLock()
-        self._broken = ("this pool belongs to the process that made it, not to its fork", "")
-        self._stack.disown()
+        self.lock = threading.RLock()
+        self.broken = ("this pool belongs to the process that made it, not to its fork", "")
+        self.backend.disown()
 
 
-@atexit.register
-def _finish_all() -> None:
-    """As in the standard library, exit waits for pending jobs; but not after a Ctrl-C."""
-    at_prompt = hasattr(sys, "ps1")
-    interrupted = not at_prompt and isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
-    links = list(_links)
-    with suppress(KeyboardInterrupt):
-        if not interrupted:
-            for link in links:
-                link.shutdown()
-            for link in links:
-                link.join()
-    for link in links:
-        link.quit(force=False)
-    with suppress(KeyboardInterrupt):
-        for link in links:
-            link.close(None)
-
-
-def _finish_with_child() -> None:
-    """A process that multiprocessing forked runs its finalizers, but nothing from `atexit`."""
-    util = sys.modules.get("multiprocessing.util")
-    if util and sys.modules["multiprocessing"].parent_process():
-        util.Finalize(None, _finish_all, exitpriority=0)
-
-
-def _after_fork() -> None:
-    while _links:
-        _links.pop().disown()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+def _write(sock: socket.socket, data: bytes) -> None:
+    with suppress(OSError):  # the receiver sees the end too
+        sock.sendall(data, NO_SIGPIPE)

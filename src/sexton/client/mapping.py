@@ -3,10 +3,13 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
+from msgspec import structs
+
 from sexton.client.job import Job
+from sexton.model.jobs import Options
 
 
 def check(chunksize: int, buffersize: int | None) -> None:
@@ -21,6 +24,15 @@ def check(chunksize: int, buffersize: int | None) -> None:
 def chunks(items: Iterator[tuple[Any, ...]], size: int) -> Iterator[tuple[Any, ...]]:
     while chunk := tuple(islice(items, size)):
         yield (chunk,)
+
+
+def keyed(
+    submit: Callable[..., Job[Any]], options: Options, chunksize: int
+) -> Callable[[tuple[Any, ...]], Job[Any]]:
+    """Each job's key names its place in the input."""
+    size = f"+{chunksize}" if chunksize > 1 else ""
+    keys = (f"{options.key}/{start}{size}" for start in count(0, chunksize))
+    return lambda item: submit(item, given=structs.replace(options, key=next(keys)))
 
 
 def results(

@@ -1,16 +1,22 @@
 """Checks a job's options, as users give them."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
 from msgspec import structs
 
+from sexton.client.job import Job
 from sexton.model import units
-from sexton.model.jobs import Options
+from sexton.model.jobs import UNIT, Options
 
 MOST_WORKERS = 10_000
 LONGEST_NAME = 200
+LONGEST_KEY = 1000
+MOST_AFTER = 100_000
+MOST_RESOURCES = 100
+# The options that decide whether any node can run a job.
+NEEDS = frozenset({"cpus", "memory", "gpus", "resources", "node", "nodes"})
 # Linux takes 128 KiB for one argument or variable, and by default 2 MiB for all together.
 LARGEST_EXEC = 2 << 20
 
@@ -23,6 +29,15 @@ class Given(TypedDict, total=False):
     retries: int
     env: Mapping[str, str | os.PathLike[str]] | None
     cwd: str | os.PathLike[str] | None
+    reentrant: bool
+    key: str | None
+    memory: int | str | None
+    gpus: float | str
+    resources: Mapping[str, float | str] | None
+    priority: int
+    after: "Job[Any] | int | Iterable[Job[Any] | int] | None"
+    node: str | None
+    nodes: int
 
 
 def short_name(text: str) -> str:
@@ -58,16 +73,68 @@ def _env(base: Options, given: object) -> tuple[tuple[bytes, bytes], ...]:
     return tuple(sorted(env.items()))
 
 
-def combine(base: Options, given: Mapping[str, Any], cpus_offered: int) -> Options:
+def argv_of(what: str, given: Any) -> list[bytes]:
+    """A list is a program and its arguments, and text goes to /bin/sh."""
+    if isinstance(given, str | bytes):
+        argv = [b"/bin/sh", b"-c", os_text(what, given)]
+    else:
+        words = [given] if isinstance(given, os.PathLike) else given
+        argv = [os_text("an argument", word) for word in words]
+    if not argv or not argv[0]:
+        raise ValueError(f"{what} is empty, but needs at least a program")
+    check_size(what, argv)
+    return argv
+
+
+def resources(given: object) -> tuple[tuple[str, int], ...]:
+    given = {} if given is None else given
+    if not isinstance(given, Mapping):
+        raise TypeError(f"resources is {given!r}, but must map names to amounts")
+    if len(given) > MOST_RESOURCES:
+        raise ValueError(f"resources has {len(given):,} names, but the limit is {MOST_RESOURCES}")
+    for name in given:
+        if units.label("a resource's name", name).lower() in ("cpus", "gpus", "memory", "nodes"):
+            raise ValueError(f"{name!r} is no named resource; it has an option of its own")
+    amounts = {name: units.amount(name, value, zero=True) for name, value in given.items()}
+    return tuple(sorted((name, amount) for name, amount in amounts.items() if amount))
+
+
+def _gpus(given: object) -> int:
+    amount = units.amount("gpus", given, zero=True)
+    if amount > UNIT and amount % UNIT:
+        raise ValueError(f"gpus is {given!r}, but must be a part of one GPU or a whole number")
+    return amount
+
+
+def _key(given: object) -> str | None:
+    if given is not None and not isinstance(given, str):
+        raise TypeError(f"key is {short_name(repr(given))}, but must be text")
+    if given is not None and not 0 < len(given) <= LONGEST_KEY:
+        raise ValueError(f"key has {len(given):,} characters, but must have 1 to {LONGEST_KEY:,}")
+    return given and given.encode(errors="backslashreplace").decode()
+
+
+def _after(given: Any, origin: str) -> tuple[int, ...]:
+    several = isinstance(given, Iterable) and not isinstance(given, str | bytes)
+    ids = set()
+    for each in given if several else () if given is None else [given]:
+        if isinstance(each, Job) and each._origin != origin:
+            raise ValueError(f"after has {each._title()}, which is of another pool")
+        ids.add(
+            each.id if isinstance(each, Job) else units.count("after", each, least=1, most=2**53)
+        )
+        if len(ids) > MOST_AFTER:
+            raise ValueError(f"after has too many jobs; the limit is {MOST_AFTER:,}")
+    return tuple(sorted(ids))
+
+
+def combine(base: Options, given: Mapping[str, Any], origin: str = "") -> Options:
     options = structs.replace(base)
     for key, value in given.items():
         if key == "name":
             options.name = None if value is None else short_name(str(value))
         elif key == "cpus":
             options.cpus = units.amount(key, value)
-            if options.cpus > cpus_offered:
-                has = units.show_amount(cpus_offered)
-                raise ValueError(f"cpus is {value}, but the pool has only {has}")
         elif key == "timeout":
             options.timeout_s = None if value is None else units.seconds(key, value, zero=False)
         elif key == "grace":
@@ -79,6 +146,28 @@ def combine(base: Options, given: Mapping[str, Any], cpus_offered: int) -> Optio
         elif key == "cwd":
             options.cwd = None if value is None else os.path.abspath(os_text(key, value))
             check_size(key, [options.cwd or b""])
+        elif key == "reentrant":
+            if not isinstance(value, bool):
+                raise TypeError(f"reentrant is {value!r}, but must be True or False")
+            options.reentrant = value
+        elif key == "key":
+            options.key = _key(value)
+        elif key == "memory":
+            options.memory = 0 if value is None else units.size(key, value)
+        elif key == "gpus":
+            options.gpus = _gpus(value)
+        elif key == "resources":
+            options.resources = resources(value)
+        elif key == "priority":
+            options.priority = units.count(key, value, least=-units.MOST)
+        elif key == "after":
+            options.after = _after(value, origin)
+        elif key == "node":
+            options.node = None if value is None else units.label(key, value)
+        elif key == "nodes":
+            options.nodes = units.count(key, value, least=1, most=MOST_WORKERS)
         else:
             raise TypeError(f"{key!r} is no option; they are {', '.join(Given.__annotations__)}")
+    if options.node and options.nodes > 1:
+        raise ValueError(f"node names one node, but nodes is {options.nodes}")
     return options

@@ -1,13 +1,15 @@
 """Turns how a job ended into what its `result()` returns or raises."""
 
 import subprocess
+import sys
+from contextlib import suppress
 from typing import Any
 
 from sexton.client import errors
 from sexton.client.job import Job
-from sexton.model.jobs import Value
-from sexton.model.messages import Final
-from sexton.model.units import printable, show_returncode
+from sexton.model.jobs import Outcome, Stream, Value
+from sexton.model.requests import Final
+from sexton.model.units import printable, show_returncode, show_size
 
 _LAST_WORDS = 200
 
@@ -19,6 +21,10 @@ def describe(final: Final) -> str:
         words = "killed" if final.reason == "kill" else "cancelled"
     elif final.reason == "timeout":
         words = "timed out"
+    elif final.reason == "memory":
+        words = f"passed its memory limit, at {show_size(outcome.peak_bytes)}"
+    elif final.reason == "lost" and final.attempts == 1 and outcome.error:
+        words = f"lost, and not reentrant: {outcome.error}"
     elif outcome.error:
         words = outcome.error.partition("\n")[0]
     else:
@@ -39,6 +45,10 @@ def _error(job: Job[Any], final: Final) -> BaseException:
         return errors.JobTimeout(message)
     if final.reason == "lost":
         return errors.JobLost(message)
+    if final.reason == "memory":
+        return errors.OutOfMemory(message)
+    if final.reason in ("prolog", "dependency"):
+        return errors.JobError(message)
     if final.reason != "exception":
         return errors.JobCrashed(message)
     kind = errors.PicklingFailed if "be pickled" in describe(final) else errors.JobError
@@ -49,6 +59,8 @@ def read_call(job: Job[Any], final: Final, directory: str) -> Any:
     from sexton.wire import values
 
     outcome = final.outcome
+    if (outcome.stdout or outcome.stderr or outcome.ranks) and not (job._found or job._looked_up):
+        _print(outcome, directory)
     if outcome.value is None or final.reason not in (None, "exception"):
         raise _error(job, final)
     try:
@@ -64,18 +76,32 @@ def read_call(job: Job[Any], final: Final, directory: str) -> Any:
     return value
 
 
-def _contents(value: Value, directory: str) -> bytes:
-    if isinstance(value, bytes):
-        return value
-    with open(f"{directory}/{value[0]}", "rb") as file:
-        return file.read()
+def _print(outcome: Outcome, directory: str) -> None:
+    """What a function printed on a service or another machine appears here when it ends."""
+    for stream, file in (("stdout", sys.stdout), ("stderr", sys.stderr)):
+        with suppress(Exception):
+            print(_contents(outcome, stream, directory).decode(errors="replace"), end="", file=file)  # type: ignore[arg-type]
+            file.flush()
+
+
+def _contents(outcome: Outcome, stream: Stream, directory: str) -> bytes:
+    def read(value: Value) -> bytes:
+        if isinstance(value, bytes):
+            return value
+        with open(f"{directory}/{value[0]}", "rb") as file:
+            return file.read()
+
+    return b"".join(map(read, outcome.output(stream)))
 
 
 def read_command(
     args: Any, job: Job[Any], final: Final, directory: str
 ) -> subprocess.CompletedProcess[bytes]:
     outcome = final.outcome
-    stdout, stderr = _contents(outcome.stdout, directory), _contents(outcome.stderr, directory)
+    stdout, stderr = (
+        _contents(outcome, "stdout", directory),
+        _contents(outcome, "stderr", directory),
+    )
     if final.reason is None:
         return subprocess.CompletedProcess(args, 0, stdout, stderr)
     if final.reason not in ("exit", "signal"):

@@ -4,6 +4,8 @@ import os
 import weakref
 from contextlib import suppress
 
+from sexton.client.stack import Backend
+from sexton.contain.process import identify
 from sexton.model.jobs import Value
 
 # What the smallest pipe holds. A keeper writes this much to a command without waiting.
@@ -11,10 +13,14 @@ _INLINE_INPUT = 4096
 
 
 class Parcel:
-    def __init__(self, value: Value, directory: str) -> None:
+    def __init__(self, value: Value, backend: Backend) -> None:
         self.value = value
         if isinstance(value, tuple):
-            weakref.finalize(self, _remove, os.getpid(), f"{directory}/{value[0]}").atexit = False
+            path = f"{backend.incoming}/{value[0]}"
+            weakref.finalize(self, _remove, os.getpid(), path).atexit = False
+            if backend.durable:
+                with open(path, "rb") as file:
+                    os.fsync(file.fileno())
 
 
 def _remove(pid: int, path: str) -> None:
@@ -24,14 +30,14 @@ def _remove(pid: int, path: str) -> None:
 
 
 def new_name() -> str:
-    return f"{os.urandom(12).hex()}.argument"
+    """It names this process, so that what a dead client left can be told."""
+    pid, start = identify(os.getpid())
+    return f"{pid}-{start}-{os.urandom(12).hex()}.argument"
 
 
-def of_bytes(data: memoryview, directory: str) -> Parcel:
+def of_bytes(data: memoryview, backend: Backend) -> Parcel:
+    from sexton.wire import values
+
     if data.nbytes <= _INLINE_INPUT:
-        return Parcel(bytes(data), directory)
-    name = new_name()
-    parcel = Parcel((name, data.nbytes), directory)
-    with open(f"{directory}/{name}", "wb") as file:
-        file.write(data)
-    return parcel
+        return Parcel(bytes(data), backend)
+    return Parcel(values.write(backend.incoming, new_name(), [[data]]), backend)

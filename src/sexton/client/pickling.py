@@ -11,6 +11,7 @@ from typing import Any
 import cloudpickle
 
 from sexton.client.parcels import Parcel, new_name
+from sexton.client.stack import Backend
 from sexton.model.jobs import Value
 from sexton.wire import values
 
@@ -76,15 +77,15 @@ def _is_imported(part: object) -> bool:
 
 
 class Pickler:
-    def __init__(self, directory: str) -> None:
-        self._directory = directory
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
         self._frozen: _Frozen | None = None
 
     def parcel(self, value: object, inline_bytes: int = values.INLINE_BYTES) -> Parcel:
         stored = values.dump(
-            value, self._directory, new_name, from_client=True, inline_bytes=inline_bytes
+            value, self._backend.incoming, new_name, from_client=True, inline_bytes=inline_bytes
         )
-        return Parcel(stored, self._directory)
+        return Parcel(stored, self._backend)
 
     def function(self, function: Callable[..., Any]) -> tuple[Value, bool, Parcel | None]:
         """The pickle, whether a worker may reuse what it loads from it, and its file's keeper."""

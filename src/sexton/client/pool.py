@@ -5,29 +5,32 @@ import os
 import shlex
 import subprocess
 import traceback
+import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
-from sexton.client import mapping, options, outcomes, parcels
+from sexton.client import errors, mapping, options, outcomes, parcels, setups
 from sexton.client.context import Surroundings
-from sexton.client.job import Job
+from sexton.client.job import Job, StoredJob
 from sexton.client.link import Link
 from sexton.client.parcels import Parcel
 from sexton.client.pickling import Pickler
-from sexton.client.stack import Stack
+from sexton.client.stack import Backend, private_backend
 from sexton.contain import capacity
+from sexton.model import requests as r
 from sexton.model import units
-from sexton.model.jobs import UNIT, Call, Command, Options, Task, Unsendable, Value
-from sexton.model.messages import Submit
+from sexton.model.jobs import Call, Command, Options, Task, Unsendable, Value
+from sexton.model.nodes import Settings
 from sexton.worker import chunk
 from sexton.worker.cancelled import Cancelled
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_MOST_NEEDS = 1000
 Word = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
@@ -35,7 +38,7 @@ def _name_of(function: object) -> str:
     while isinstance(function, partial):
         function = function.func
     name = getattr(function, "__name__", None)
-    return name if isinstance(name, str) else type(function).__name__
+    return options.short_name(name if isinstance(name, str) else type(function).__name__)
 
 
 def _unsendable(what: str, error: Exception) -> Unsendable:
@@ -50,6 +53,10 @@ class Pool(Executor):
 
     It takes the arguments of `ProcessPoolExecutor`. `max_workers` is the number of CPUs to offer,
     by default those that affinity and cgroup allow. `mp_context` is accepted and unused.
+
+    state: a directory for a journal, with which jobs that have a `key` are not run twice.
+    memory, gpus, resources: what to offer, in place of what is detected.
+    prolog, housekeeping: commands to run before and after each attempt, within `hook_timeout`.
     """
 
     __module__ = "sexton"
@@ -62,6 +69,13 @@ class Pool(Executor):
         initargs: Iterable[Any] = (),
         *,
         max_tasks_per_child: int | None = None,
+        state: str | os.PathLike[str] | None = None,
+        memory: int | str | None = None,
+        gpus: int | Sequence[int | str] | None = None,
+        resources: Mapping[str, float] | None = None,
+        prolog: setups.Hook | None = None,
+        housekeeping: setups.Hook | None = None,
+        hook_timeout: float | str | None = None,
     ) -> None:
         if max_workers is None:
             max_workers = capacity.cpus()
@@ -69,6 +83,20 @@ class Pool(Executor):
         self._max_workers = units.count(
             "max_workers", max_workers, least=1, most=options.MOST_WORKERS
         )
+        setup = setups.check(
+            self._max_workers, memory=memory, gpus=gpus, resources=resources, prolog=prolog,
+            housekeeping=housekeeping, hook_timeout=hook_timeout,
+        )  # fmt: skip
+        start = partial(private_backend, Settings(setup), state)
+        self._open(start, initializer, initargs, max_tasks_per_child)
+
+    def _open(
+        self,
+        start: Callable[[], Backend],
+        initializer: Callable[..., object] | None,
+        initargs: Iterable[Any],
+        max_tasks_per_child: int | None,
+    ) -> None:
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
         if max_tasks_per_child is not None:
@@ -76,8 +104,9 @@ class Pool(Executor):
                 raise TypeError("max_tasks_per_child must be an integer")
             units.count("max_tasks_per_child", max_tasks_per_child, least=1, most=2**53)
         self._options = Options()
-        self._link = Link(Stack(self._max_workers * UNIT))
-        self._pickler = Pickler(self._link.directory)
+        self._link = Link(backend := start())
+        self._pickler = Pickler(backend)
+        self._possible: set[object] = set()  # needs that were asked about
         # Views share the Pickler, so the pool lives for as long as any of them does.
         weakref.finalize(self._pickler, self._link.shutdown).atexit = False
         self._initializer: Parcel | None = None
@@ -88,9 +117,8 @@ class Pool(Executor):
                 self._link.close(0)
                 error.add_note("sexton could not pickle the pool's initializer or its arguments")
                 raise
-        self._surroundings = Surroundings(
-            self._initializer.value if self._initializer else None, max_tasks_per_child
-        )
+        stored = self._initializer.value if self._initializer else None
+        self._surroundings = Surroundings(stored, max_tasks_per_child, backend.owner)
 
     def __repr__(self) -> str:
         return f"<sexton.Pool of {self._max_workers} CPUs>"
@@ -105,10 +133,37 @@ class Pool(Executor):
         retries: how often a job that failed runs again.
         env: variables to add to the client's.
         cwd: the directory to run in.
+        reentrant: a job that is lost with its node or its keeper may run again, up to 5 times.
+        key: a job with this key that is live or done is returned, and not run again.
+        memory, gpus, resources: what else each job holds. One that passes `memory` is killed.
+        priority: higher ones start first; 0 by default.
+        after: jobs that must be done first.
+        node: the one node to run on.
+        nodes: on how many nodes to start it, all at once.
         """
         view = copy.copy(self)
-        view._options = options.combine(self._options, given, self._max_workers * UNIT)
+        backend = self._link.backend
+        view._options = options.combine(self._options, given, backend.blobs)
+        if view._options.key is not None and not backend.durable:
+            raise ValueError("key needs a state directory; give the pool one with state=")
+        if not options.NEEDS.isdisjoint(given):
+            view._check_needs(
+                ", ".join(f"{k}={v!r}" for k, v in given.items() if k in options.NEEDS)
+            )
         return view
+
+    def _check_needs(self, given: str) -> None:
+        """A private pool will not grow. A service may."""
+        wanted = self._options
+        needs = tuple(getattr(wanted, name) for name in options.NEEDS)
+        if needs in self._possible:
+            return
+        if why := self._link.ask(r.Explain(wanted, None)):
+            if self._link.backend.private:
+                raise ValueError(f"with {given}, a job {why}")
+            warnings.warn(f"with {given}, a job will wait: it {why}", RuntimeWarning, stacklevel=3)
+        if len(self._possible) < _MOST_NEEDS:
+            self._possible.add(needs)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Job[T]:
         return self._call(_name_of(fn), self._function(fn), args, kwargs)
@@ -125,6 +180,7 @@ class Pool(Executor):
         function: tuple[Value, bool, Parcel | None] | Unsendable,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        given: Options | None = None,
     ) -> Job[Any]:
         task: Task
         holds = None
@@ -137,8 +193,10 @@ class Pool(Executor):
                 holds = function[2], parcel, self._initializer
             except Exception as error:
                 task = _unsendable("arguments", error)
-        job: Job[Any] = Job(self._link, self._options.name or name, outcomes.read_call, holds)
-        self._link.submit(job, self._surroundings.now(), Submit(task, self._options))
+        name = self._options.name or name
+        job: Job[Any] = Job(self._link, name, outcomes.read_call, holds)
+        message = r.Submit(task, given or self._options, name)
+        self._link.submit(job, self._surroundings.now(), message)
         return job
 
     def map(
@@ -157,6 +215,8 @@ class Pool(Executor):
         if chunksize > 1:
             fn, items = partial(chunk.run, fn), mapping.chunks(items, chunksize)  # type: ignore[assignment]
         submit = partial(self._call, name, self._function(fn), kwargs={})
+        if self._options.key is not None:
+            submit = mapping.keyed(submit, self._options, chunksize)  # type: ignore[assignment]
         return mapping.results(submit, items, timeout, buffersize, chunksize > 1)
 
     def command(
@@ -168,25 +228,60 @@ class Pool(Executor):
         `CommandFailed`.
         """
         self._link.check()
-        if isinstance(argv_or_text, str | bytes):
-            argv = [b"/bin/sh", b"-c", options.os_text("the command", argv_or_text)]
-            name = os.fsdecode(argv[2])
-        else:
-            words = [argv_or_text] if isinstance(argv_or_text, os.PathLike) else argv_or_text
-            argv = [options.os_text("an argument", word) for word in words]
-            name = shlex.join(map(os.fsdecode, argv))
-        if not argv or not argv[0]:
-            raise ValueError("the command is empty, but needs at least a program")
-        options.check_size("the command", argv)
+        argv = options.argv_of("the command", argv_or_text)
+        is_text = isinstance(argv_or_text, str | bytes)
+        name = os.fsdecode(argv[2]) if is_text else shlex.join(map(os.fsdecode, argv))
         parcel = None
         if input is not None:
             data = memoryview(input.encode() if isinstance(input, str) else input)
-            parcel = parcels.of_bytes(data, self._link.directory)
+            parcel = parcels.of_bytes(data, self._link.backend)
         name = self._options.name or options.short_name(name)
         job: Job[Any] = Job(self._link, name, partial(outcomes.read_command, argv_or_text), parcel)
-        message = Submit(Command(argv, parcel.value if parcel else None), self._options)
+        message = r.Submit(Command(argv, parcel.value if parcel else None), self._options, name)
         self._link.submit(job, self._surroundings.now(), message)
         return job
+
+    def job(self, id: int) -> Job[Any]:
+        """The job with this id, also one of an earlier client. Raises KeyError if there is none."""
+        number = units.count("the job's id", id, most=2**53)
+        if own := self._link.handle_of(number):
+            return own
+        try:
+            return self._handles([self._link.ask(r.ShowJob(number))])[0]
+        except ValueError as error:
+            raise errors.NoSuchJob(str(error)) from None
+
+    def jobs(self) -> list[Job[Any]]:
+        """All that the state directory holds, by id. Without one, those that have not ended."""
+        found: list[Job[Any]] = []
+        while page := self._link.ask(r.ListJobs(r.Selection(), found[-1].id if found else 0, True)):
+            found += self._handles(page)
+            if not self._link.backend.durable and not (found and found[-1].id == page[-1]["id"]):
+                break
+        return found
+
+    def _handles(self, views: list[dict[str, Any]]) -> list[Job[Any]]:
+        link = self._link
+        jobs = [link.handle_of(view["id"]) for view in views]
+        if link.backend.durable:
+            jobs = [job or _stored(link, view) for job, view in zip(jobs, views, strict=True)]
+            link.watch([job for job in jobs if job and job._looked_up])
+        return list(filter(None, jobs))
+
+    def nodes(self) -> list[dict[str, Any]]:
+        """As `sexton nodes --json` prints them."""
+        return list(self._link.ask(r.ListNodes()))
+
+    def drain(self, node: str, reason: str = "drained by its user") -> None:
+        """Lets the node's jobs finish, and starts no more there."""
+        self._link.ask(r.Drain(units.label("node", node), options.short_name(str(reason))))
+
+    def undrain(self, node: str) -> None:
+        self._link.ask(r.Drain(units.label("node", node), None))
+
+    def audit(self, fix: bool = False) -> list[dict[str, Any]]:
+        """Compares journal, ledger and nodes. Returns what it found, so nothing if all is well."""
+        return list(self._link.ask(r.Audit(bool(fix))))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """As in the standard library. `cancel_futures` touches only jobs that have not begun."""
@@ -214,3 +309,38 @@ class Pool(Executor):
         except (KeyboardInterrupt, Cancelled):
             self.close()
             raise
+
+
+def _stored(link: Link, view: dict[str, Any]) -> Job[Any]:
+    argv = view["command"]
+    reader = partial(outcomes.read_command, argv) if argv else outcomes.read_call
+    job = StoredJob(link, view["name"], reader, None)
+    job._id = view["id"]
+    return job
+
+
+def connect(
+    state: str | os.PathLike[str] | None = None,
+    *,
+    initializer: Callable[..., object] | None = None,
+    initargs: Iterable[Any] = (),
+    max_tasks_per_child: int | None = None,
+) -> Pool:
+    """A pool on the service that `sexton up` started. Its jobs outlive this process.
+
+    `state` is by default SEXTON_STATE, or else the user's default directory. Raises ConnectionError
+    if no service runs there.
+    """
+    from sexton.client.kept import Service
+    from sexton.wire.directory import NoService, StateDirectory
+
+    pool = Pool.__new__(Pool)
+    try:
+        pool._open(
+            lambda: Service(StateDirectory(state)), initializer, initargs, max_tasks_per_child
+        )
+    except NoService as error:
+        raise ConnectionError(str(error)) from None
+    offered = (node["total"]["cpus"] for node in pool.nodes() if node["state"] == "up")
+    pool._max_workers = max(1, int(sum(offered)))
+    return pool

@@ -1,10 +1,12 @@
-"""How many CPUs this process may use: what its affinity and its cgroups allow."""
+"""What this process may use: what its affinity, its cgroups and its environment allow."""
 
 import math
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 
 
 def _words(path: str) -> list[str]:
@@ -38,3 +40,31 @@ def _quotas(root: str) -> Iterator[float]:
 def cpus(root: str = "") -> int:
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return min([allowed, *map(math.ceil, _quotas(root))])
+
+
+def memory(root: str = "") -> int:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for directory in _cgroups("memory", root):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                limits += map(int, _words(f"{directory}/{name}"))
+    return min(limits)
+
+
+def gpus() -> tuple[str, ...]:
+    """As CUDA_VISIBLE_DEVICES names them."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        # CUDA stops at the first entry that is no device, such as -1 or Slurm's NoDevFiles.
+        entries = (entry.strip() for entry in visible.split(","))
+        return tuple(takewhile(lambda e: e.isdigit() or e.startswith(("GPU-", "MIG-")), entries))
+    if not (program := shutil.which("nvidia-smi")):
+        return ()
+    import subprocess
+
+    # By UUID, as nvidia-smi and CUDA need not number the devices alike.
+    query = [program, "--query-gpu=uuid", "--format=csv,noheader"]
+    try:
+        done = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True)
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return ()
+    return tuple(filter(None, map(str.strip, done.stdout.splitlines())))

@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+from contextlib import suppress
 from typing import NamedTuple
 
 from sexton.contain.channel import write_all
@@ -25,13 +26,16 @@ class Launch(NamedTuple):
     env: dict[bytes, bytes]  # added to the keeper's current base
     grace_s: float
     capture: bool
+    live: bool  # its output is in files from the first byte, for others to read
 
 
 class Output:
     """One stream of a command. It is a pipe, as a file would be emptied by `> /dev/stdout`."""
 
-    def __init__(self, directory: str, name: str) -> None:
-        self._directory = directory
+    def __init__(self, directory: str, name: str, live: bool) -> None:
+        self._path = f"{directory}/{name}"
+        self._live = live
+        self._size = 0
         self._name = name
         self._held = b""
         self._file: int | None = None
@@ -46,21 +50,31 @@ class Output:
             data = os.read(self.fd, _READ_BYTES)
         except BlockingIOError:
             return False
-        if self._file is None and len(self._held) + len(data) <= _INLINE_BYTES:
-            self._held += data
-        elif self.error is None:
-            try:
+        self._size += len(data)
+        small = self._size <= _INLINE_BYTES
+        try:
+            if (self._live or not small) and self.error is None:
                 self._spill(data)
-            except OSError as error:
-                self.error = error
+        except OSError as error:
+            self._live = False
+            self._close_file(remove=small)
+            self.error = None if small else error
+        if small:
+            self._held += data
         return True
 
     def _spill(self, data: bytes) -> None:
         if self._file is None:
-            path = f"{self._directory}/{self._name}"
-            self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+            self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
             data = self._held + data
         write_all(self._file, data)
+
+    def _close_file(self, *, remove: bool) -> None:
+        if remove and self._file is not None:
+            os.close(self._file)
+            self._file = None
+            with suppress(OSError):
+                os.unlink(self._path)
 
     def finish(self) -> Stored:
         """Called once the tree is empty. A stranger that was handed the pipe is not waited for."""
@@ -69,6 +83,7 @@ class Output:
                 break
         os.close(self.fd)
         os.close(self.write_end)
+        self._close_file(remove=self._size <= _INLINE_BYTES)
         if self._file is None:
             return self._held
         size = os.fstat(self._file).st_size

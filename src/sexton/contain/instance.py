@@ -7,6 +7,7 @@ name is also the mark in the environment of everything that the instance starts.
 
 import fcntl
 import os
+import re
 import shutil
 import signal
 import stat
@@ -19,6 +20,7 @@ from sexton.contain.sweep import STUCK_AFTER_S, Sweep
 from sexton.contain.trees import MARK_PREFIX, Marked
 
 _RECORD = "keeper-"
+_SHORT = 60  # leaves room in the path of a socket
 # The exit status of an agent that gave up on a stuck process, and left its records.
 STUCK_STATUS = 3
 
@@ -33,18 +35,23 @@ def _prefix() -> str:
     return f"sexton-{os.geteuid()}-"
 
 
-def _machine() -> list[str]:
+def machine() -> list[str]:
     return [os.uname().nodename, table.boot(), table.namespace()]
 
 
-def create() -> tuple[str, int]:
+def node_name() -> str:
+    return re.sub(r"[^\w.-]|^[.-]|^$", "_", os.uname().nodename)[:100]
+
+
+def create(*, short: bool = False) -> tuple[str, int]:
     """Makes a directory. It counts as in use while any copy of the returned descriptor is open."""
-    path = os.path.join(_roots()[0], _prefix() + os.urandom(8).hex())
+    roots = [root for root in _roots() if not short or len(os.fsencode(root)) <= _SHORT]
+    path = os.path.join(roots[0], _prefix() + os.urandom(8).hex())
     os.mkdir(path, 0o700)
     # Locked before it gets its name, so that no sweep can find it unlocked.
     lock = os.open(f"{path}/new", os.O_RDWR | os.O_CREAT, 0o600)
     fcntl.flock(lock, fcntl.LOCK_EX)
-    os.write(lock, os.fsencode("\n".join(_machine())))
+    os.write(lock, os.fsencode("\n".join(machine())))
     os.rename(f"{path}/new", f"{path}/lock")
     return path, lock
 
@@ -102,6 +109,29 @@ def clear(path: str) -> list[int]:
     return []
 
 
+def clear_own(path: str) -> list[int]:
+    """As `clear`, for an instance whose agent is known to be dead, wherever it lies."""
+    try:
+        return clear(path) if _is_private(path) else []
+    except FileNotFoundError:
+        return clear(path)  # its mark still tells
+
+
+def remove(path: str) -> None:
+    """For an instance that started no process, and whose owner is known to be dead."""
+    with suppress(OSError):
+        if os.path.basename(path).startswith(_prefix()) and _is_private(path):
+            shutil.rmtree(path)
+
+
+def _is_private(path: str) -> bool:
+    """If not, somebody else chose this name, and their records prove nothing."""
+    found = os.lstat(path)
+    return (
+        stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o077
+    )
+
+
 def clear_abandoned() -> None:
     """Sweeps after every instance of this user, on this machine, whose owners are all dead."""
     for root in dict.fromkeys(_roots()):
@@ -114,12 +144,11 @@ def clear_abandoned() -> None:
 
 
 def _clear_if_abandoned(path: str) -> None:
-    status = os.lstat(path)
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o077:
-        return  # somebody else chose this name, and their records prove nothing
+    if not _is_private(path):
+        return
     with open(f"{path}/lock", "r+b") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        theirs, ours = os.fsdecode(lock.read()).split("\n"), _machine()
+        theirs, ours = os.fsdecode(lock.read()).split("\n"), machine()
         if theirs == ours:
             clear(path)
         elif theirs[:1] == ours[:1] and theirs[1:2] != ours[1:2]:

@@ -6,15 +6,21 @@ fails with ECHILD. When the agent's end of its channel closes, it kills the tree
 From the agent                          To the agent
   run BASE *Launch                        hello PID START
   stop TICKET GRACE                       sweeping TICKET     the main process left others behind
-                                          stuck TICKET PIDS
+  signal TICKET SIGNAL                    sent TICKET SIGNAL PIDS
+  measure ATTEMPT LIMIT                   measured ATTEMPT BYTES
+  fence DEADLINE                          stuck TICKET PIDS
                                           ended *Ended
+
+At the deadline it acts as if the agent had died, which holds even if the agent is frozen.
 
 BASE, unless None, is the environment of this and later commands. A worker's ticket is 0.
 """
 
+import math
 import os
 import select
 import signal
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -24,11 +30,12 @@ from typing import NamedTuple
 from sexton.contain import instance
 from sexton.contain.channel import Channel, Frame, Tickets
 from sexton.contain.command import Launch, Output, Stored, spawn
-from sexton.contain.process import Process, identify, table
+from sexton.contain.process import Process, identify, send, table
 from sexton.contain.sweep import Sweep
 from sexton.contain.trees import Marked, Tree, become_subreaper, descendants, marks, set_mark
 
 WORKER = 0
+MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
 # Stopping a job is the agent's decision. Engines send these to every process that they can find.
 _WITHSTOOD = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -54,6 +61,8 @@ class Ended(NamedTuple):
     error: str  # what the keeper could not do for the job
     stdout: Stored = b""
     stderr: Stored = b""
+    cpu_s: float = 0.0
+    peak_bytes: int = 0  # of the largest process
 
 
 class _Tenant:
@@ -70,6 +79,8 @@ class _Tenant:
         self.returncode: int | None = None
         self.sweep: Sweep | None = None
         self.left_others = False
+        self.cpu_s = 0.0
+        self.peak_bytes = 0
         self.stuck: list[Process] = []
 
 
@@ -96,6 +107,7 @@ class Keeper:
         self._base: dict[bytes, bytes] = {}
         self._tenant: _Tenant | None = None
         self._orphaned = False
+        self._deadline = math.inf
         self._channel.send("hello", *self._process)
 
     def fork_worker(self, work: Callable[[], None], grace_s: float) -> None:
@@ -121,6 +133,8 @@ class Keeper:
         self._poll.register(self._channel.fd, select.POLLIN)
         child_died = True  # a worker may have, before the handler was set
         while True:
+            if self._deadline != math.inf and time.monotonic() >= self._deadline:
+                self._orphan()
             if self._tenant:
                 self._watch(self._tenant, child_died)
             while self._pending and not self._tenant and not self._orphaned:
@@ -138,19 +152,45 @@ class Keeper:
 
     def _timeout_ms(self) -> float | None:
         sweep = self._tenant and self._tenant.sweep
-        return max(0, sweep.due - time.monotonic()) * 1000 if sweep else None
+        due = min(sweep.due, self._deadline) if sweep else self._deadline
+        return None if due == math.inf else min(max(0, due - time.monotonic()), 86400) * 1000
+
+    def _orphan(self) -> None:
+        self._deadline = math.inf
+        if not self._orphaned:
+            self._orphaned = True
+            self._poll.unregister(self._channel.fd)
+            self._stop(0)
 
     def _listen(self) -> None:
         frames = self._channel.receive()
         if frames is None:
-            self._orphaned = True
-            self._poll.unregister(self._channel.fd)
-            self._stop(0)
+            self._orphan()
         for frame in frames or ():
-            if frame[0] == "run":
+            kind, tenant = frame[0], self._tenant
+            if kind == "run":
                 self._pending.append(frame)
-            elif self._tenant and self._tenant.ticket == frame[1]:
+            elif kind == "fence":
+                self._deadline = frame[1]
+            elif kind == "measure":
+                self._channel.send("measured", frame[1], self._measure(frame[2]))
+            elif tenant is None or tenant.ticket != frame[1]:
+                continue
+            elif kind == "stop":
                 self._stop(frame[2])
+            elif tenant.returncode is None:
+                send(tenant.process, frame[2])
+                self._sent(frame[2], [tenant.process.pid])
+
+    def _measure(self, limit: int) -> int:
+        """Pages that processes share are sorted out only if that may save the job."""
+        pids = [entry.process.pid for entry in self._tree()]
+        total = sum(map(table.resident_bytes, pids))
+        return sum(map(table.own_bytes, pids)) if 0 < limit < total and len(pids) > 1 else total
+
+    def _sent(self, signum: int, pids: list[int]) -> None:
+        if self._tenant:
+            self._channel.send("sent", self._tenant.ticket, signum, pids)
 
     def _begin(self, frame: Frame) -> None:
         if frame[1] is not None:
@@ -159,7 +199,9 @@ class Keeper:
         if not self._tickets.claim(launch.ticket):
             return
         streams = ("stdout", "stderr") if launch.capture else ()
-        outputs = [Output(self._post.blobs, f"{launch.ticket}.{stream}") for stream in streams]
+        outputs = [
+            Output(self._post.blobs, f"{launch.ticket}.{stream}", launch.live) for stream in streams
+        ]
         before = table.clock()
         try:
             pid = spawn(launch, self._base | launch.env, outputs, self._post.blobs)
@@ -198,7 +240,7 @@ class Keeper:
         if self._tenant and self._tenant.sweep:
             self._tenant.sweep.hurry(grace_s, time.monotonic())
         elif self._tenant:
-            self._tenant.sweep = Sweep(self._tree, grace_s, time.monotonic())
+            self._tenant.sweep = Sweep(self._tree, grace_s, time.monotonic(), self._sent)
 
     def _watch(self, tenant: _Tenant, child_died: bool) -> None:
         now = time.monotonic()
@@ -211,7 +253,7 @@ class Keeper:
         if tenant.returncode is not None and not tenant.sweep:
             tenant.left_others = True
             self._channel.send("sweeping", tenant.ticket)
-            tenant.sweep = Sweep(self._tree, tenant.grace_s, now)
+            tenant.sweep = Sweep(self._tree, tenant.grace_s, now, self._sent)
         if tenant.sweep:
             tenant.sweep.step(now)
             if tenant.sweep.stuck and tenant.sweep.stuck != tenant.stuck:
@@ -223,11 +265,13 @@ class Keeper:
         """Returns True if no child is left."""
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 return True
             if pid == 0:
                 return False
+            tenant.cpu_s += usage.ru_utime + usage.ru_stime
+            tenant.peak_bytes = max(tenant.peak_bytes, usage.ru_maxrss * MAXRSS_BYTES)
             if pid == tenant.process.pid and tenant.returncode is None:
                 tenant.returncode = os.waitstatus_to_exitcode(status)
 
@@ -241,5 +285,8 @@ class Keeper:
         cause = f"cannot keep its output in {self._post.blobs}: {errors[0]}" if errors else ""
         leftovers = len(tenant.sweep.met) if tenant.sweep and tenant.left_others else 0
         wall_s = time.monotonic() - tenant.began
-        ended = Ended(tenant.ticket, tenant.returncode, leftovers, wall_s, cause, *streams)
-        self._channel.send("ended", *ended)
+        stdout, stderr = streams or (b"", b"")
+        usage = (tenant.cpu_s, tenant.peak_bytes)
+        if not self._orphaned:  # or an agent that wakes would take the kill for the job's own end
+            ended = (tenant.ticket, tenant.returncode, leftovers, wall_s, cause, stdout, stderr)
+            self._channel.send("ended", *ended, *usage)

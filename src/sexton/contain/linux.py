@@ -58,6 +58,17 @@ def environment(pid: int) -> list[bytes]:
     return _contents(f"/proc/{pid}/environ").split(b"\0")
 
 
+def resident_bytes(pid: int) -> int:
+    fields = _contents(f"/proc/{pid}/statm").split()
+    return int(fields[1]) * os.sysconf("SC_PAGE_SIZE") if fields else 0
+
+
+def own_bytes(pid: int) -> int:
+    """Counts a shared page in part. It is slow for a large process."""
+    fields = _contents(f"/proc/{pid}/smaps_rollup").partition(b"\nPss:")[2].split()
+    return int(fields[0]) << 10 if fields else resident_bytes(pid)
+
+
 def boot() -> str:
     return _contents("/proc/sys/kernel/random/boot_id").decode().strip()
 

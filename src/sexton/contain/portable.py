@@ -38,6 +38,16 @@ def environment(pid: int) -> list[bytes]:
     return [os.fsencode(f"{name}={value}") for name, value in variables.items()]
 
 
+def resident_bytes(pid: int) -> int:
+    try:
+        return psutil.Process(pid).memory_info().rss
+    except (psutil.Error, OSError):
+        return 0
+
+
+own_bytes = resident_bytes
+
+
 def boot() -> str:
     """Start times here are dates, which no other boot repeats."""
     return ""

@@ -19,3 +19,9 @@ def start_clean(private_fds: Iterable[int]) -> None:
     os.dup2(null, 0)
     os.close(null)
     os.chdir("/")
+
+
+def say(text: str) -> None:
+    """Nobody may be left to read it."""
+    with suppress(OSError):
+        os.write(2, f"sexton: {text}\n".encode(errors="backslashreplace"))

@@ -5,6 +5,7 @@ and stops once it has its own proof that the tree is empty.
 """
 
 import signal
+from collections.abc import Callable
 
 from sexton.contain.process import Process, send
 from sexton.contain.trees import Tree
@@ -15,8 +16,14 @@ _LONGEST_GAP_S = 0.05
 _LONGEST_STUCK_GAP_S = 5.0
 
 
+Sent = Callable[[int, list[int]], None]
+
+
 class Sweep:
-    def __init__(self, tree: Tree, grace_s: float, now: float) -> None:
+    def __init__(self, tree: Tree, grace_s: float, now: float, sent: Sent | None = None) -> None:
+        """`sent` learns of each signal that a process gets for the first time."""
+        self._sent = sent
+        self._killed: set[Process] = set()
         self._tree = tree
         self._kill_at = now + grace_s
         self._gap_s = _FIRST_GAP_S
@@ -44,6 +51,7 @@ class Sweep:
         """Asks each process once. What a process starts in order to clean up is left to work."""
         members = list(self._tree())
         cleaning = {entry.process.pid for entry in members if entry.process in self.met}
+        asked = []
         for entry in members:
             if entry.process in self.met:
                 continue
@@ -52,13 +60,24 @@ class Sweep:
             else:
                 self.met.add(entry.process)
                 send(entry.process, signal.SIGTERM, signal.SIGCONT)
+                asked.append(entry.process.pid)
+        self._tell(asked, signal.SIGTERM, signal.SIGCONT)
+
+    def _tell(self, pids: list[int], *signals: int) -> None:
+        for signum in signals if self._sent and pids else ():
+            assert self._sent
+            self._sent(int(signum), pids)
 
     def _force(self, now: float) -> None:
-        survivors = []
+        survivors, killed = [], []
         for entry in self._tree():
             send(entry.process, signal.SIGKILL)
             if entry.process in self.met:
                 survivors.append(entry.process)
+            if entry.process not in self._killed:
+                killed.append(entry.process.pid)
             self.met.add(entry.process)
+            self._killed.add(entry.process)
+        self._tell(killed, signal.SIGKILL)
         if now >= self._kill_at + STUCK_AFTER_S:
             self.stuck = survivors

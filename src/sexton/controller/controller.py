@@ -1,150 +1,232 @@
 """Feeds the core with what clients and agents say, and carries out its effects.
 
-All the events of one turn of the loop are applied first. Then free resources are placed, and only
-then do the effects leave, in one write for each connection.
+All the events of one turn of the loop are applied first. Then free resources are placed, the whole
+batch is committed, and only then do the effects leave, in one write for each connection. While the
+journal cannot be written nothing leaves but orders to stop, which are safe to forget.
 """
 
-import os
-import socket
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, Literal
 
 from sexton import core
-from sexton.core.events import (
-    Discard,
-    Effect,
-    Event,
-    NodeJoined,
-    Notice,
-    Order,
-    Place,
-    StopRequested,
-    Submitted,
-)
-from sexton.model.jobs import Context, Outcome
-from sexton.model.messages import (
-    Define,
-    Final,
-    FromClient,
-    Quit,
-    Stop,
-    Submit,
-    ToAgent,
-    ToClient,
-    Use,
-    Verb,
-)
-from sexton.wire import frames
-from sexton.wire.loop import Loop, Timer
-from sexton.wire.stream import Stream
+from sexton.controller.blobs import Blobs
+from sexton.controller.history import History, JournalError
+from sexton.core import explain, nodes, records
+from sexton.core.events import Discard, Event, Notice, Order, Place, StopRequested, Tick
+from sexton.model.jobs import Outcome
+from sexton.model.messages import Leave, Verb
+from sexton.model.nodes import Setup
+from sexton.model.requests import Farewell, Final, Stalled
+from sexton.wire.loop import Callback, Loop, Timer
 
-_MOST_CONTEXTS = 64
-# A client with more jobs than this in the queue hears of them at most once in each pause.
-_SATURATED = 32
-_PAUSE_S = 0.005
+if TYPE_CHECKING:
+    from sexton.controller.agents import AgentEnd
+    from sexton.controller.clients import ClientEnd
 
+# Long work is done a step at a time, so that heartbeats and kills go on. A step sees all committed.
+# It yields True to go on in the next turn, or False to sleep until something has happened.
+Chore = Generator[bool, None, Any]
 
-class _Client:
-    def __init__(self, loop: Loop, stream: Stream) -> None:
-        self.stream = stream
-        self.context: Context | None = None
-        self.outbox: list[ToClient] = []
-        self._pause = Timer(loop)
-
-    def flush(self, saturated: bool = False) -> None:
-        """Waking a client costs as much as a short job, so a saturated one is woken less often."""
-        if self.outbox and not (saturated and self._pause.is_set):
-            self.stream.write(frames.encode(self.outbox))
-            self.outbox.clear()
-            if saturated:
-                self._pause.set(_PAUSE_S, lambda: self.flush(saturated=True))
-
-
-class _Node:
-    def __init__(self, send: Callable[[ToAgent], None]) -> None:
-        self.send = send
-        self._defined: set[int] = set()
-
-    def define(self, context: Context) -> None:
-        if context.id not in self._defined:
-            full = len(self._defined) >= _MOST_CONTEXTS
-            if full:
-                self._defined.clear()
-            self._defined.add(context.id)
-            self.send(Define(context, full))
+_RETRY_S = 0.5
+_STEP = 2000
 
 
 class Controller:
-    def __init__(self, loop: Loop, blobs: str, on_quit: Callable[[bool], None]) -> None:
-        self._loop = loop
-        self._blobs = blobs
-        self._on_quit = on_quit
-        self.refusing = False  # it is winding up, and its client will learn so from that
-        self._world = core.World()
-        self._effects: list[Effect] = []
-        self._decoder = frames.Decoder[FromClient](FromClient)
-        self._clients: dict[int, _Client] = {}
-        self._nodes: dict[str, _Node] = {}
+    def __init__(self, loop: Loop, world: core.World, history: History, blobs: Blobs) -> None:
+        self.loop = loop
+        self.world = world
+        self.history = history
+        self.blobs = blobs
+        self.owner: int | None = None  # of the private pool that this is
+        self.ready = True  # until then, clients wait
+        self.closing: Literal["cancel", "kill"] | None = None
+        self.stall = ""  # why the last commit failed
+        self.clients: dict[int, ClientEnd] = {}
+        self.agents: dict[str, AgentEnd] = {}
+        self.watchers: dict[int, set[ClientEnd]] = {}  # apart from each job's owner
+        self.unsent: dict[ClientEnd | AgentEnd, None] = {}
+        self.observers: list[Callback] = []  # called after each batch
+        self.last_audit: dict[str, Any] | None = None
+        self.close_within: Callable[[float | None], None] = lambda timeout_s: None
+        self.complete: Callable[[Setup | None], Chore] | None = None  # starts the local agent
+        self.log: Callable[[str], None] = lambda text: None
+        self._discards: list[Outcome] = []
+        self._chores: dict[Chore, None] = {}
+        self._stalled = ""
+        self._chore_timer = Timer(loop)
+        self._tick_timer = Timer(loop)
+        self._retry_timer = Timer(loop)
+        self._tick_due = 0.0
+        self._epoch = -1
+
+    @property
+    def trouble(self) -> str:
+        """Why no job is taken or started for now."""
+        return self.stall or "the disk of the state directory is full" * self.history.short_of_room
 
     def apply(self, event: Event) -> None:
-        self._effects += core.apply(self._world, event)
-        self._loop.soon(self.settle)
+        # Effects are addressed now. A connection made later learns of them by reconciling.
+        for effect in core.apply(self.world, event, self.loop.time()):
+            if type(effect) is Notice:
+                self._notify(effect)
+            elif type(effect) is Order:
+                if agent := self.agents.get(effect.node):
+                    agent.order(effect.message, effect.context)
+            elif type(effect) is Discard:
+                self._discards.append(effect.outcome)
+            elif agent := self.agents.get(effect.node):  # type: ignore[union-attr]
+                agent.drop()
+        self.loop.soon(self.settle)
 
-    def add_node(self, name: str, cpus: int, send: Callable[[ToAgent], None]) -> None:
-        self._nodes[name] = _Node(send)
-        self.apply(NodeJoined(name, cpus))
+    def _notify(self, notice: Notice) -> None:
+        message = notice.message
+        owner = self.clients.get(notice.owner)
+        if owner:
+            owner.tell(message)
+        elif type(message) is Final and not self.history.durable:
+            self._discards.append(message.outcome)
+        if message.job in self.watchers:
+            for client in self.watchers[message.job] - {owner}:
+                client.tell(message)
+            if type(message) is Final:
+                for client in self.watchers.pop(message.job):
+                    client.watched.pop(message.job, None)
 
-    def add_client(self, sock: socket.socket, on_leave: Callable[[], None]) -> Stream:
-        owner = len(self._clients) + 1
-        stream = Stream(self._loop, sock, lambda buffer: self._hear(owner, buffer), on_leave)
-        self._clients[owner] = _Client(self._loop, stream)
-        return stream
-
-    def stop_all(self, verb: Verb) -> None:
-        self.apply(StopRequested(verb, list(self._world.jobs)))
-
-    def _hear(self, owner: int, buffer: bytearray) -> None:
-        client = self._clients[owner]
-        submits: list[Submit] = []
-        for message in [*self._decoder.take(buffer), None]:
-            if type(message) is Submit:
-                submits.append(message)
-                continue
-            if submits and not self.refusing:
-                assert client.context
-                self.apply(Submitted(owner, client.context, submits))
-            submits = []
-            if isinstance(message, Use):
-                client.context = message.context
-            elif isinstance(message, Stop):
-                jobs = message.jobs
-                if jobs is None:
-                    jobs = [job.id for job in self._world.jobs.values() if job.owner == owner]
-                self.apply(StopRequested(message.verb, jobs))
-            elif isinstance(message, Quit):
-                self._on_quit(message.force)
+    def commit(self) -> bool:
+        """Returns whether the history now has all that the world has."""
+        if records.is_saved(self.world):
+            return True
+        if self.stall:
+            return False
+        self.blobs.before_commit()
+        try:
+            self.history.commit()
+        except JournalError as error:
+            self.stall = str(error)
+            self.loop.soon(self.settle)
+            return False
+        for entry in self.world.unsaved.entries if self.world.unsaved.nodes else ():
+            if entry.type in ("drain", "lost", "bug") and entry.detail:
+                self.log(f"node {entry.node}: {entry.type}: {', '.join(entry.detail.values())}")
+        records.mark_saved(self.world)
+        return True
 
     def settle(self) -> None:
-        effects = self._effects + core.apply(self._world, Place())
-        self._effects = []
-        for effect in effects:
-            if type(effect) is Notice:
-                client = self._clients[effect.owner]
-                if not client.stream.closed:
-                    client.outbox.append(effect.message)
-                elif isinstance(effect.message, Final):
-                    self._discard(effect.message.outcome)
-            elif type(effect) is Order:
-                node = self._nodes[effect.node]
-                if effect.context:
-                    node.define(effect.context)
-                node.send(effect.message)
-            elif type(effect) is Discard:
-                self._discard(effect.outcome)
-        for owner, client in self._clients.items():
-            client.flush(saturated=len(self._world.queues.get(owner, ())) > _SATURATED)
+        if self.world.heads and not (self.closing or self.trouble):
+            self.apply(Place())
+            self.loop.unsoon(self.settle)
+        if self.commit():
+            if self.owner is not None and (self.world.parked or self._stalled):
+                self._report_stall()
+            while self.unsent:
+                self.unsent.popitem()[0].flush()
+            while self._discards:
+                self.blobs.discard(self._discards.pop())
+        else:
+            for agent in self.agents.values():
+                agent.hurry()
+        if self.trouble and not self._retry_timer.is_set:
+            self._retry_timer.set(_RETRY_S, self._retry)
+        if self._chores:
+            self._chore_timer.set(0, self._do_chores)
+        if self.world.epoch != self._epoch or self.world.holding:
+            self._epoch = self.world.epoch
+            self.plan_tick()
+        for observer in self.observers:
+            observer()
 
-    def _discard(self, outcome: Outcome) -> None:
-        for name in outcome.files():
-            with suppress(FileNotFoundError):
-                os.unlink(f"{self._blobs}/{name}")
+    def _retry(self) -> None:
+        self.stall = ""
+        self.history.restock()
+        self.settle()
+        for client in list(self.clients.values()):
+            client.resume()
+
+    def plan_tick(self) -> None:
+        self.world.now = now = self.loop.time()
+        if self._tick_timer.is_set and not self.world.holding and self._tick_due < now + 0.1:
+            return
+        delay_s = nodes.tick_s(self.world)
+        if delay_s is not None and not (self._tick_timer.is_set and self._tick_due < now + delay_s):
+            self._tick_due = now + delay_s
+            self._tick_timer.set(delay_s, self._tick)
+
+    def _tick(self) -> None:
+        self.apply(Tick())
+        self.plan_tick()
+
+    def _report_stall(self) -> None:
+        """A private pool's client may have nobody else to tell it that it waits in vain."""
+        world, why = self.world, ""
+        if not (world.attempts or world.heads) and any(n.drain for n in world.nodes.values()):
+            whys = (explain.why_parked(world, bucket.need) for bucket in world.parked)
+            why = next(filter(None, whys), "")
+        if why != self._stalled and (client := self.clients.get(self.owner or 0)):
+            self._stalled = why
+            client.tell(Stalled(why))
+
+    def add_chore(self, chore: Chore) -> None:
+        self._chores[chore] = None
+        self._step(chore)
+
+    def drop_chore(self, chore: Chore) -> None:
+        self._chores.pop(chore, None)
+
+    def wake(self, delay_s: float = 0) -> None:
+        """Something that a chore waits for has happened, or will have."""
+        Timer(self.loop).set(delay_s, self._do_chores)
+
+    def _do_chores(self) -> None:
+        for chore in list(self._chores):
+            if chore in self._chores and self.commit():
+                self._step(chore)
+
+    def _step(self, chore: Chore) -> None:
+        try:
+            if next(chore):
+                self._chore_timer.set(0, self._do_chores)
+        except StopIteration:
+            self._chores.pop(chore, None)
+            self.loop.soon(self.settle)
+
+    def stop(self, verb: Verb, ids: list[int]) -> Chore:
+        """Those that run come first, and all that are queued before another can start."""
+        jobs = self.world.jobs
+        running = [each for each in ids if each in jobs and jobs[each].attempt is not None]
+        if len(ids) <= _STEP:
+            self.apply(StopRequested(verb, ids))
+            return
+        if verb == "kill" or self.closing:
+            self.apply(StopRequested(verb, running))
+        for end in range(len(ids), 0, -_STEP):
+            self.apply(StopRequested(verb, ids[max(0, end - _STEP) : end]))
+            yield True
+
+    def close(self, verb: Literal["cancel", "kill"]) -> None:
+        """Tells every agent to leave. A private pool's queue ends too; a service's is kept."""
+        if self.closing in (verb, "kill"):
+            return
+        self.closing = verb
+        if self.owner is not None:
+            self.add_chore(self.stop(verb, list(self.world.jobs)))
+        for agent in self.agents.values():
+            agent.order(Leave(verb))
+        self.loop.soon(self.settle)
+
+    def dismiss_clients(self) -> None:
+        busy = [node for node in self.world.nodes.values() if node.attempts]
+        unsettled = "; ".join(
+            f"node {node.name} still holds job {next(iter(node.attempts.values())).job_id}"
+            f"{' and more' * (len(node.attempts) > 1)} ({explain.node_state(self.world, node)[1]})"
+            for node in busy[:5]
+        )
+        for client in self.clients.values():
+            client.say_last(Farewell(unsettled))
+
+    @property
+    def has_closed(self) -> bool:
+        """No agent is left, and no job that was to be cancelled."""
+        if not self.closing or self.agents:
+            return False
+        queued = self.world.counts["queued"] + self.world.counts["waiting"]
+        return self.owner is None or bool(self.stall) or not (queued and self._chores)

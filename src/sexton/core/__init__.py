@@ -1,33 +1,51 @@
 """The decisions: what runs where, what a report means, and when resources are free.
 
-`apply` takes an event and returns effects. It reads no clock, file or socket, so the same events
-always give the same effects, and a race can be tested as a list of events.
+`apply` takes an event and the time, and returns effects. It reads no clock, file or socket, so the
+same events always give the same effects, and a race can be tested as a list of events. What it
+changes gathers in the world until `records.pending` hands it to the journal.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-from sexton.core import attempts, placement, requests
-from sexton.core.events import Effect, Event, NodeJoined, Place, StopRequested, Submitted
+from sexton.core import attempts, events, grants, nodes, placement, records, repairs, requests
 from sexton.core.state import World
-from sexton.model.messages import Finished, Returned, Started, Stopping, Stuck
+from sexton.model import messages
 
 __all__ = ["World", "apply"]
 
 _HANDLERS: dict[type, Callable[[World, Any], None]] = {
-    Submitted: requests.on_submitted,
-    StopRequested: requests.on_stop_requested,
-    NodeJoined: placement.on_node_joined,
-    Place: placement.on_place,
-    Started: attempts.on_started,
-    Stopping: attempts.on_stopping,
-    Stuck: attempts.on_stuck,
-    Finished: attempts.on_finished,
-    Returned: attempts.on_returned,
+    events.Restored: records.on_restored,
+    events.Submitted: requests.on_submitted,
+    events.StopRequested: requests.on_stop_requested,
+    events.Abandoned: requests.on_abandoned,
+    events.SignalRequested: requests.on_signal_requested,
+    events.NodeJoined: nodes.on_joined,
+    events.NodeHeard: nodes.on_heard,
+    events.NodeAway: nodes.on_away,
+    events.NodeLeaving: nodes.on_leaving,
+    events.NodeGone: nodes.on_gone,
+    events.DrainRequested: nodes.on_drain_requested,
+    events.SettledLate: nodes.on_settled_late,
+    events.Tick: nodes.on_tick,
+    events.HousekeepingKilled: grants.on_housekeeping_killed,
+    events.Noted: repairs.on_noted,
+    events.Recounted: repairs.on_recounted,
+    events.Reclaimed: repairs.on_reclaimed,
+    events.Place: placement.on_place,
+    messages.Started: attempts.on_started,
+    messages.Stopping: attempts.on_stopping,
+    messages.Stuck: attempts.on_stuck,
+    messages.Signalled: attempts.on_signalled,
+    messages.Finished: attempts.on_finished,
+    messages.Returned: attempts.on_returned,
+    messages.Cleaned: grants.on_cleaned,
 }
 
 
-def apply(world: World, event: Event) -> list[Effect]:
+def apply(world: World, event: events.Event, now: float) -> list[events.Effect]:
+    """`now` is on a clock that never jumps. A report must come from the attempt's own node."""
     effects = world.effects = []
+    world.now = now
     _HANDLERS[type(event)](world, event)
     return effects

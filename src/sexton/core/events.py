@@ -1,15 +1,25 @@
 """What goes into the core, and what comes out."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
 
+from sexton.model import messages
 from sexton.model.jobs import Context, Outcome
-from sexton.model.messages import Assign, FromAgent, StopAttempt, Submit, ToClient, Verb
+from sexton.model.messages import Join, Report, Returned, Verb
+from sexton.model.records import AttemptRecord, Entry, JobRecord, NodeRecord
+from sexton.model.requests import Changed, Final, Submit
 
 
 class Submitted(Struct):
+    """The jobs get the next ids, in order."""
+
     owner: int
+    serial: int  # of the first
     context: Context
     submits: list[Submit]
+    private: bool = False
+    spoilt: frozenset[int] = frozenset()  # the jobs named in `after` that ended, but not `done`
 
 
 class StopRequested(Struct):
@@ -17,37 +27,114 @@ class StopRequested(Struct):
     jobs: list[int]
 
 
+class Abandoned(Struct):
+    """Their pool died. A result that a node still holds counts, but nothing runs again."""
+
+    jobs: list[int]
+
+
+class SignalRequested(Struct):
+    job: int
+    signal: int
+
+
 class NodeJoined(Struct):
+    join: Join
+    lease_s: float | None  # None for an agent on this machine
+
+
+class NodeHeard(Struct):
     name: str
-    cpus: int
+
+
+class NodeAway(Struct):
+    """Its connection closed. What it runs is in doubt until it is back or its lease ends."""
+
+    name: str
+
+
+class NodeLeaving(Struct):
+    name: str
+    why: str
+
+
+class NodeGone(Struct):
+    """Its agent has ended. Its attempts wait for the next one, unless they are written off."""
+
+    name: str
+    orderly: bool
+    why: str = ""
+    write_off: bool = False
+
+
+class SettledLate(Struct):
+    """An attempt that was written off has ended on its node too."""
+
+    name: str
+    attempt: int
+
+
+class DrainRequested(Struct):
+    name: str
+    reason: str | None
+
+
+class HousekeepingKilled(Struct):
+    attempt: int
+
+
+class Noted(Struct):
+    """Adds to the story, and changes nothing."""
+
+    entry: Entry
+
+
+class Recounted(Struct):
+    """What the node has free is worked out anew from its attempts."""
+
+    name: str
+
+
+class Reclaimed(Struct):
+    """Its node is known to have nothing of this attempt."""
+
+    attempt: int
+
+
+class Tick(Struct):
+    """Time has passed. It is due every `tick_s`."""
 
 
 class Place(Struct):
     """Hands out whatever is free. It follows each batch of other events."""
 
 
-Event = Submitted | StopRequested | NodeJoined | Place | FromAgent
+class Restored(Struct):
+    """What the journal holds. It is the first event."""
+
+    last_job: int
+    last_attempt: int
+    nodes: list[NodeRecord]
+    jobs: Iterable[JobRecord]
+    attempts: list[AttemptRecord]
+
+
+Event = (
+    Submitted | StopRequested | Abandoned | SignalRequested | NodeJoined | NodeHeard | NodeAway
+    | NodeLeaving | NodeGone | DrainRequested | HousekeepingKilled | Tick | Place | Restored
+    | SettledLate | Noted | Recounted | Reclaimed | Report | Returned
+)  # fmt: skip
 
 
 class Order(Struct, gc=False):
     node: str
-    message: Assign | StopAttempt
+    message: messages.Order
     context: Context | None = None  # the one that an assignment names
 
 
 class Notice(Struct, gc=False):
     owner: int
-    message: ToClient
-
-
-class Entry(Struct, gc=False):
-    """A line of the ledger."""
-
-    type: str
-    job: int
-    attempt: int
-    node: str
-    cpus: int
+    message: Changed | Final
 
 
 class Discard(Struct, gc=False):
@@ -56,4 +143,10 @@ class Discard(Struct, gc=False):
     outcome: Outcome
 
 
-Effect = Order | Notice | Entry | Discard
+class Disconnect(Struct, gc=False):
+    """The node was written off, so it must join anew."""
+
+    node: str
+
+
+Effect = Order | Notice | Discard | Disconnect

@@ -1,23 +1,74 @@
-"""Grants and releases. Nothing else changes what a node has free."""
+"""Grants and releases, and which nodes take more. Nothing else changes what a node has free."""
 
-from sexton.core.events import Entry
-from sexton.core.state import Attempt, World
+from functools import lru_cache
+from typing import Any
+
+from sexton.core import lanes, queues, stock
+from sexton.core.state import Attempt, Node, World
+from sexton.model.records import Need
+
+_FINAL, _PARTIAL = {"final": True}, {"final": False}
+
+
+@lru_cache(maxsize=256)
+def _detail(need: Need, devices: tuple[int, ...]) -> dict[str, Any]:
+    amounts = {name: amount for name, amount in stock.show_need(need).items() if amount}
+    return {"resources": amounts} | ({"devices": devices} if devices else {})
 
 
 def grant(world: World, attempt: Attempt) -> None:
-    node, cpus = attempt.lane.node, attempt.job.options.cpus
-    assert not attempt.granted and cpus <= node.free
+    assert stock.fits(attempt.need, attempt.lane.node.free)
+    hold(world, attempt)
+    world.tell("grant", attempt, _detail(attempt.need, attempt.devices))
+
+
+def hold(world: World, attempt: Attempt) -> None:
+    node = attempt.lane.node
+    assert not attempt.granted
     attempt.granted = True
-    node.free -= cpus
-    if not node.free:
-        del world.roomy[node.name]
-    world.effects.append(Entry("grant", attempt.job.id, attempt.id, node.name, cpus))
+    stock.add(node.free, attempt.need, attempt.devices, -1)
+    if not node.free.cpus:
+        world.roomy.pop(node.name, None)
 
 
-def release(world: World, attempt: Attempt) -> None:
-    node, cpus = attempt.lane.node, attempt.job.options.cpus
-    assert attempt.granted and node.free + cpus <= node.total
+def release(world: World, attempt: Attempt, *, final: bool) -> None:
+    node = attempt.lane.node
+    assert attempt.granted and node.free.cpus + attempt.need.cpus <= node.total.cpus
     attempt.granted = False
-    node.free += cpus
-    world.roomy[node.name] = node
-    world.effects.append(Entry("release", attempt.job.id, attempt.id, node.name, cpus))
+    stock.add(node.free, attempt.need, attempt.devices, 1)
+    if node.open:
+        world.roomy[node.name] = node
+    world.tell("release", attempt, _FINAL if final else _PARTIAL)
+
+
+def refresh(world: World, node: Node) -> None:
+    """Call it after anything that may open or close the node."""
+    if node.resized:
+        _try_resize(world, node)
+    is_open = node.presence == "connected" and not (
+        node.leaving or node.drain is not None or node.stuck or node.written_off or node.resized
+    )
+    if is_open and node.free.cpus:
+        world.roomy[node.name] = node
+    else:
+        world.roomy.pop(node.name, None)
+    if is_open != node.open:
+        node.open = is_open
+        queues.reconsider(world)
+        for attempt in node.attempts.values():
+            lanes.close(world, attempt.lane)
+
+
+def _try_resize(world: World, node: Node) -> None:
+    assert node.resized
+    total = stock.offered(node.resized)
+    free = stock.copy(total)
+    for attempt in node.attempts.values():
+        if attempt.granted:
+            if any(index >= len(free.devices) for index in attempt.devices):
+                return
+            stock.add(free, attempt.need, attempt.devices, -1)
+    if stock.is_solvent(free):
+        node.offer, node.resized, node.total, node.free = node.resized, None, total, free
+        world.tell_of_node("capacity", node, {"total": stock.show(total)})
+        queues.reconsider(world)

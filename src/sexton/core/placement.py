@@ -1,128 +1,147 @@
 """Decides which job goes where.
 
-Owners take turns, and each one's jobs go in the order of submission. When the job whose turn it is
-cannot be placed, nothing overtakes it, so a large job is never starved. A job takes free resources
-if there are any. Otherwise, if such jobs are short, it joins the end of a lane of its own shape.
+Jobs are tried in the order of `queues`. One takes free resources if there are any. Otherwise, if
+such jobs are short, it joins the end of a lane of its own shape. Otherwise it is blocked.
+
+Later jobs may fill the gaps around a blocked one for as long as its elders, the attempts that were
+there when it was blocked, would keep it waiting anyway. From then on the node is saved for it. So
+it waits for one generation of overtakers at most, and no job needs to say how long it will take.
 """
 
-import math
-from heapq import heappop, heappush
+from collections.abc import Iterator
+from itertools import islice
 
-from sexton.core import ledger
-from sexton.core.events import NodeJoined, Order, Place
-from sexton.core.state import Attempt, Job, Lane, Node, Shape, World
+from sexton.core import lanes, ledger, queues, stock
+from sexton.core.events import Order, Place
+from sexton.core.state import Attempt, Bucket, Gang, Job, Lane, Node, World
 from sexton.model.messages import Assign
+from sexton.model.records import Need
 
-# A lane holds about this much measured work behind its first attempt.
-AHEAD_S = 0.008
-LONGEST_LANE = 256
-_MOST_PACES = 1024
-
-
-def enqueue(world: World, job: Job) -> None:
-    queue = world.queues.get(job.owner)
-    if queue is None:
-        queue = world.queues[job.owner] = []
-    heappush(queue, job.id)
+# Past this many different needs that are blocked, no more gaps are looked for.
+MOST_BLOCKED = 32
 
 
-def on_node_joined(world: World, event: NodeJoined) -> None:
-    node = world.nodes[event.name] = Node(event.name, event.cpus, event.cpus)
-    if node.free:
-        world.roomy[node.name] = node
-    waiting, world.too_large = world.too_large, []
-    for job_id in waiting:
-        if job_id in world.jobs:
-            enqueue(world, world.jobs[job_id])
+def suits(world: World, need: Need, node: Node) -> bool:
+    """Whatever the node has free."""
+    return (
+        (need.node is None or need.node == node.name)
+        and (need.python is None or node.local or need.python == node.offer.python)
+        and (need.time_s is None or node.ends_at is None or world.now + need.time_s < node.ends_at)
+    )
+
+
+def _able(world: World, need: Need) -> Iterator[Node]:
+    for node in world.nodes.values():
+        if node.open and stock.fits(need, node.total) and suits(world, need, node):
+            yield node
+
+
+def _are_enough(nodes: Iterator[Node], need: Need) -> bool:
+    return sum(1 for _ in islice(nodes, need.nodes)) == need.nodes
 
 
 def on_place(world: World, _: Place) -> None:
-    queues = world.queues
-    while queues:
-        owner = next(iter(queues))
-        queue = queues[owner]
-        job = world.jobs.get(queue[0])
-        if job and not _place(world, job):
-            return
-        heappop(queue)
-        if not queue:
-            del queues[owner]
-        elif job and len(queues) > 1:
-            queues[owner] = queues.pop(owner)
+    blocked: list[Bucket] = []
+    while len(blocked) < MOST_BLOCKED and (bucket := queues.take_bucket(world)):
+        while (job := queues.first(world, bucket)) and _place(world, job, blocked):
+            queues.serve(world, bucket)
+        if job is None:
+            queues.put_back(world, bucket)
+        elif bucket.checked == world.epoch or _are_enough(_able(world, job.need), job.need):
+            bucket.checked = world.epoch
+            if bucket.blocked != job.order:
+                bucket.blocked, bucket.elders = job.order, world.last_attempt
+            blocked.append(bucket)
+            if not world.roomy:
+                break
+        else:
+            world.parked[bucket] = None
+    for bucket in blocked:
+        queues.put_back(world, bucket)
 
 
-def _place(world: World, job: Job) -> bool:
-    """Returns False if the job must keep its turn."""
-    options = job.options
-    shape = (job.context.id, type(job.task), options.cpus, options.env)
+def _place(world: World, job: Job, blocked: list[Bucket]) -> bool:
+    need, options = job.need, job.options
+    chosen: list[Node] = []
     for node in world.roomy.values():
-        if options.cpus <= node.free:
-            lane = Lane(world.last_attempt + 1, node, shape)
-            ledger.grant(world, _assign(world, job, lane))
-            world.hungry.setdefault(shape, {})[lane] = None
-            return True
-    lanes = world.hungry.get(shape)
-    while lanes:
-        lane = next(iter(lanes))
-        del lanes[lane]
-        if len(lane.attempts) < _depth(world, shape):
-            _assign(world, job, lane)
-            lanes[lane] = None
-            return True
-    if any(options.cpus <= node.total for node in world.nodes.values()):
+        if (
+            stock.fits(need, node.free)
+            and suits(world, need, node)
+            and not (blocked and any(_is_saved(world, node, each, need) for each in blocked))
+        ):
+            chosen.append(node)
+            if len(chosen) == need.nodes:
+                break
+    if need.nodes > 1:
+        if len(chosen) == need.nodes:
+            _assign_gang(world, job, chosen)
+        return len(chosen) == need.nodes
+    shape = (job.context.id, type(job.task), need, options.env, options.may_rerun)
+    if chosen:
+        node = chosen[0]
+        alone = need.gpus or node.offer.hooks or (need.time_s and node.ends_at)
+        lane = Lane(world.last_attempt + 1, node, None if alone else shape)
+        _assign(world, job, lane)
+        lanes.offer(world, lane)
+        return True
+    if not blocked and (short := lanes.with_room(world, shape)):
+        _assign(world, job, short)
+        return True
+    return False
+
+
+def _is_saved(world: World, node: Node, blocked: Bucket, overtaker: Need) -> bool:
+    need = blocked.need
+    if not (stock.fits(need, node.total) and suits(world, need, node)):
         return False
-    world.too_large.append(job.id)
-    return True
+    # To take only what is to spare does no harm.
+    counts = dict(need.counts)
+    if (
+        node.free.cpus - overtaker.cpus >= need.cpus
+        and not (overtaker.gpus and need.gpus)
+        and all(node.free.counts[name] - n >= counts.get(name, 0) for name, n in overtaker.counts)
+    ):
+        return False
+    if not _is_clear(node, blocked):
+        return False
+    clear = (each for each in _able(world, need) if _is_clear(each, blocked))
+    return need.nodes == 1 or _are_enough(clear, need)
 
 
-def _depth(world: World, shape: Shape) -> int:
-    pace_s = world.pace_s.get(shape, math.inf)
-    return LONGEST_LANE if pace_s * LONGEST_LANE < AHEAD_S else 1 + int(AHEAD_S / pace_s)
+def _is_clear(node: Node, blocked: Bucket) -> bool:
+    """The job would fit, but for those that overtook it."""
+    rest = stock.copy(node.total)
+    for attempt in node.attempts.values():
+        if attempt.granted and attempt.id <= blocked.elders:
+            stock.add(rest, attempt.need, attempt.devices, -1)
+    return stock.fits(blocked.need, rest)
 
 
-def _assign(world: World, job: Job, lane: Lane) -> Attempt:
+def _assign_gang(world: World, job: Job, nodes: list[Node]) -> None:
+    gang = Gang(world.last_attempt + 1)
+    hosts = tuple(node.offer.agent.machine[0] for node in nodes)
+    for node in nodes:
+        _assign(world, job, Lane(world.last_attempt + 1, node, None), gang, hosts)
+    job.attempt = gang.id
+
+
+def _assign(
+    world: World, job: Job, lane: Lane, gang: Gang | None = None, hosts: tuple[str, ...] = ()
+) -> None:
+    node, need = lane.node, job.need
     job.attempt = world.last_attempt = world.last_attempt + 1
-    attempt = world.attempts[job.attempt] = Attempt(job.attempt, job, lane)
-    lane.attempts.append(attempt)
+    attempt = Attempt(job.attempt, job.id, job, lane, need)
+    world.attempts[attempt.id] = node.attempts[attempt.id] = attempt
+    world.unsaved.attempts[attempt.id] = attempt
     assign = Assign(
         attempt.id, lane.id, job.id, job.attempts + 1, job.context.id, job.task, job.options
     )
-    world.effects.append(Order(lane.node.name, assign, job.context))
-    return attempt
-
-
-def vacate(world: World, attempt: Attempt) -> None:
-    """Takes an attempt that is over out of its lane, and lets the next one move up."""
-    lane = attempt.lane
-    del world.attempts[attempt.id]
-    attempt.job.attempt = None
-    lane.attempts.remove(attempt)
-    if attempt.granted:
-        ledger.release(world, attempt)
-        if lane.attempts:
-            ledger.grant(world, lane.attempts[0])
+    if need.gpus:
+        assign.devices = attempt.devices = stock.choose_devices(need, node.free)
+    if gang:
+        attempt.gang, assign.rank, assign.hosts = gang, len(gang.ranks), hosts
+        gang.ranks.append(attempt)
     if not lane.attempts:
-        close(world, lane)
-    elif lane.open and 2 * len(lane.attempts) <= _depth(world, lane.shape) + 1:
-        # Refilled when half empty, so that its node is written to, and woken, less often.
-        lanes = world.hungry.get(lane.shape)
-        if lanes is None:
-            lanes = world.hungry[lane.shape] = {}
-        lanes[lane] = None
-
-
-def close(world: World, lane: Lane) -> None:
-    """Queues nothing more behind the attempts that the lane has."""
-    lane.open = False
-    lanes = world.hungry.get(lane.shape, {})
-    lanes.pop(lane, None)
-    if not lanes:
-        world.hungry.pop(lane.shape, None)
-
-
-def measure(world: World, shape: Shape, wall_s: float) -> None:
-    """The pace rises at once and falls slowly: queueing behind a long job is the worse mistake."""
-    pace_s = world.pace_s.get(shape)
-    if pace_s is None and len(world.pace_s) >= _MOST_PACES:
-        world.pace_s.clear()
-    world.pace_s[shape] = wall_s if pace_s is None or wall_s > pace_s else (pace_s + wall_s) / 2
+        ledger.grant(world, attempt)
+    lane.attempts.append(attempt)
+    world.effects.append(Order(node.name, assign, job.context))

@@ -1,9 +1,9 @@
 """A job's states, and the one function that changes them.
 
-    queued ─► running ─► stopping ─► done | failed | cancelled
-                           │ ▲
-                           ▼ │
-                          stuck
+    waiting ─► queued ─► running ─► stopping ─► done | failed | cancelled
+                                      │ ▲
+                                      ▼ │
+                                     stuck
 
 A job leaves `running` directly when its tree is empty as it ends. A move that the table lacks
 is a bug, and raises. The final states have no row, so they never change.
@@ -11,12 +11,17 @@ is a bug, and raises. The final states have no row, so they never change.
 
 from typing import Literal
 
-from sexton.core.state import Job
+from sexton.core.state import Job, World
 from sexton.model.jobs import State
 
-Move = Literal["start", "stop", "stick", "unstick", "requeue", "succeed", "fail", "cancel"]
+Move = Literal["ready", "start", "stop", "stick", "unstick", "requeue", "succeed", "fail", "cancel"]
 
 TABLE: dict[State, dict[Move, State]] = {
+    "waiting": {
+        "ready": "queued",
+        "fail": "failed",
+        "cancel": "cancelled",
+    },
     "queued": {
         "start": "running",
         "stop": "stopping",  # it was sent to a node, and may have begun
@@ -45,5 +50,8 @@ TABLE: dict[State, dict[Move, State]] = {
 }
 
 
-def move(job: Job, how: Move) -> None:
-    job.state = TABLE[job.state][how]
+def move(world: World, job: Job, how: Move) -> None:
+    was = job.state
+    job.state = TABLE[was][how]
+    world.counts[was] -= 1
+    world.counts[job.state] += 1

@@ -1,27 +1,41 @@
 """What a job is, and how it can end.
 
-These structs travel as arrays, so a new field goes last and has a default. Text that comes from the
-operating system is kept as bytes, as it need not be UTF-8.
+These structs travel and are stored as arrays, so a new field goes last and has a default. Text that
+comes from the operating system is kept as bytes, as it need not be UTF-8.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 State = Literal["waiting", "queued", "running", "stopping", "stuck", "done", "failed", "cancelled"]
-Reason = Literal["exit", "signal", "exception", "timeout", "lost", "cancel", "kill"]
+Reason = Literal[
+    "exit", "signal", "exception", "timeout", "memory", "lost", "prolog", "dependency", "cancel",
+    "kill",
+]  # fmt: skip
+STATES: tuple[State, ...] = State.__args__  # type: ignore[attr-defined]
 FINAL: frozenset[State] = frozenset({"done", "failed", "cancelled"})
+Stream = Literal["stdout", "stderr"]
 
+# Checked as a message is decoded: no name leads out of its directory, and SQLite takes any id.
+FileName = Annotated[str, Meta(pattern=r"\A[0-9a-f][0-9a-f-]{0,80}\.[a-z]{1,12}\Z")]
+Id = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Name = Annotated[str, Meta(pattern=r"\A\w[\w.@:+-]{0,99}\Z")]  # of a node or a resource
 # The bytes themselves, or the name and size of a file in the directory of large values.
-Value = bytes | tuple[str, int]
+File = tuple[FileName, Id]
+Value = bytes | File
 
-# Resources are counted in ten-thousandths, so that fractions add up exactly.
+# Resources are counted in ten-thousandths, so that fractions add up exactly. Memory is in bytes.
 UNIT = 10_000
 DEFAULT_GRACE_S = 5.0
 
 
 class Data(Struct, array_like=True, omit_defaults=True, gc=False):
     """The base of all that crosses a connection."""
+
+
+def files_among(*values: Value | None) -> list[File]:
+    return [value for value in values if type(value) is tuple]
 
 
 class Context(Data):
@@ -36,16 +50,31 @@ class Context(Data):
     argv: list[bytes]
     initializer: Value | None = None  # a pickled (function, arguments)
     max_tasks: int | None = None
+    version: str = ""  # of Python, such as "3.12"
+    pool: int = 0  # keeps one client's workers, and the modules that they imported, from another's
 
 
 class Options(Data):
     name: str | None = None
-    cpus: int = UNIT
+    cpus: Annotated[int, Meta(gt=0)] = UNIT
     timeout_s: float | None = None
     grace_s: float = DEFAULT_GRACE_S
     retries: int = 0
     env: tuple[tuple[bytes, bytes], ...] = ()
     cwd: bytes | None = None
+    reentrant: bool = False
+    key: str | None = None
+    memory: Id = 0
+    gpus: Id = 0  # a part of one device, or whole ones
+    resources: tuple[tuple[Name, Id], ...] = ()
+    priority: int = 0
+    after: tuple[Id, ...] = ()
+    node: str | None = None
+    nodes: Annotated[int, Meta(gt=0)] = 1
+
+    @property
+    def may_rerun(self) -> bool:
+        return self.reentrant or self.retries > 0
 
 
 class Call(Data, tag=1):
@@ -69,11 +98,20 @@ class Unsendable(Data, tag=3):
 Task = Call | Command | Unsendable
 
 
+def inputs(task: Task, context: Context) -> list[File]:
+    """The files that a node needs to run the task."""
+    if type(task) is Call:
+        return files_among(task.function, task.arguments, context.initializer)
+    return files_among(task.input) if type(task) is Command else []
+
+
 class Outcome(Data):
     """How one attempt ended, as its node saw it."""
 
     wall_s: float = 0.0
     value: Value | None = None  # a pickled result, or with the reason `exception`, an exception
+    cpu_s: float = 0.0
+    peak_bytes: int = 0
     reason: Reason | None = None  # None is success
     returncode: int | None = None  # as in subprocess
     stdout: Value = b""
@@ -81,7 +119,11 @@ class Outcome(Data):
     leftovers: int = 0
     error: str = ""
     broken: bool = False  # no worker can start for this context
+    ranks: "tuple[Outcome, ...]" = ()  # of a job on several nodes; they hold its output
 
-    def files(self) -> list[str]:
-        values = (self.value, self.stdout, self.stderr)
-        return [value[0] for value in values if isinstance(value, tuple)]
+    def files(self) -> list[File]:
+        own = files_among(self.value, self.stdout, self.stderr)
+        return own + [file for rank in self.ranks for file in rank.files()] if self.ranks else own
+
+    def output(self, stream: Stream) -> list[Value]:
+        return [getattr(each, stream) for each in self.ranks or (self,)]

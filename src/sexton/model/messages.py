@@ -1,63 +1,16 @@
-"""What clients, the controller and agents say to each other.
+"""What the controller and its agents say to each other.
 
-Everything between controller and agent names an attempt, so it is safe to repeat, and a stale
-message cannot touch a newer attempt of the same job.
+Every order and report names an attempt, so it is safe to repeat, and a stale one cannot touch a
+newer attempt of the same job. On several nodes, each rank is an attempt with an id of its own.
 """
 
 from typing import Literal
 
-from sexton.model.jobs import Context, Data, Options, Outcome, Reason, State, Task
+from sexton.model.jobs import Context, Data, FileName, Id, Options, Outcome, Reason, Stream, Task
+from sexton.model.nodes import Agent, Offer
 
 # To withdraw is to cancel only if the job has not begun.
 Verb = Literal["withdraw", "cancel", "kill"]
-
-
-class Use(Data, tag=1):
-    """The submits that follow on this connection have this context."""
-
-    context: Context
-
-
-class Submit(Data, tag=2):
-    task: Task
-    options: Options
-
-
-class Stop(Data, tag=3):
-    verb: Verb
-    jobs: list[int] | None = None  # None means all of this client's
-
-
-class Quit(Data, tag=4):
-    """Ends a private pool, and whatever still runs in it."""
-
-    force: bool
-
-
-FromClient = Use | Submit | Stop | Quit
-
-
-class Accepted(Data, tag=10):
-    """The ids of the client's next submits, in order."""
-
-    jobs: list[int]
-
-
-class Changed(Data, tag=11):
-    job: int
-    state: State
-    pids: tuple[int, ...] = ()  # those that make it stuck
-
-
-class Final(Data, tag=12):
-    job: int
-    state: State
-    reason: Reason | None
-    attempts: int
-    outcome: Outcome
-
-
-ToClient = Accepted | Changed | Final
 
 
 class Define(Data, tag=20):
@@ -77,44 +30,174 @@ class Assign(Data, tag=21):
     context: int
     task: Task
     options: Options
+    devices: tuple[int, ...] = ()  # positions among the node's GPUs
+    rank: int = 0
+    hosts: tuple[str, ...] = ()
 
 
 class StopAttempt(Data, tag=22):
     attempt: int
-    lane: int
     verb: Verb
 
 
-ToAgent = Define | Assign | StopAttempt
+class SignalAttempt(Data, tag=23):
+    """The one order that is never repeated."""
+
+    attempt: int
+    signal: int
+
+
+class StopHousekeeping(Data, tag=24):
+    attempt: int
+
+
+class Acknowledge(Data, tag=25):
+    """The ends of these attempts are in the journal, so their node may forget them."""
+
+    attempts: list[int]
+
+
+class Welcome(Data, tag=26):
+    lease_s: float | None  # None on the controller's own machine
+
+
+class Refuse(Data, tag=27):
+    why: str
+    holder: Agent | None = None  # it has the name until its lease ends, unless it is proven dead
+    for_now: bool = False
+
+
+class Leave(Data, tag=28):
+    verb: Literal["drain", "cancel", "kill"]
 
 
 class Started(Data, tag=30):
     """Left out for an attempt that is over before the agent gets to say so."""
 
-    attempt: int
+    attempt: Id
 
 
 class Stopping(Data, tag=31):
-    attempt: int
+    attempt: Id
     cause: Reason | None  # None: the main process ended by itself, and its leftovers are swept
 
 
 class Stuck(Data, tag=32):
-    attempt: int
+    attempt: Id
     pids: tuple[int, ...]
 
 
 class Finished(Data, tag=33):
     """The only proof of death: every process of the attempt is gone."""
 
-    attempt: int
+    attempt: Id
     outcome: Outcome
+    housekeeping: bool = False  # `Cleaned` follows
 
 
 class Returned(Data, tag=34):
     """These attempts never began, and never will."""
 
-    attempts: list[int]
+    attempts: list[Id]
 
 
-FromAgent = Started | Stopping | Stuck | Finished | Returned
+class Signalled(Data, tag=35):
+    attempt: Id
+    signal: int
+    pids: tuple[int, ...]
+    index: int = 0  # among the attempt's, so that a repeat is known
+
+
+class Cleaned(Data, tag=36):
+    attempt: Id
+    error: str = ""
+
+
+# What an agent keeps, and says again on each connection, until the attempt is acknowledged.
+Report = Started | Stopping | Stuck | Signalled | Finished | Cleaned
+
+
+class Join(Data, tag=40):
+    offer: Offer
+    holds: list[Id]  # every attempt that it was given and that has not been acknowledged
+    leaving: bool = False
+    replaces: str | None = None  # the spool of an agent that it has proven dead
+    left_s: float | None = None  # until it stops, for its allocation's time limit
+
+
+class Leaving(Data, tag=41):
+    why: str
+
+
+class Left(Data, tag=42):
+    """Its last word."""
+
+    orderly: bool = True
+
+
+class Ping(Data, tag=43):
+    """The controller sends it back."""
+
+    sent_at: float
+
+
+class Read(Data, tag=50):
+    """Either side fetches the other's files, a piece at a time."""
+
+    name: FileName
+    offset: Id
+
+
+class Piece(Data, tag=51):
+    name: FileName
+    offset: Id
+    data: bytes
+    error: str = ""
+
+
+class Peek(Data, tag=52):
+    """Asks for what a running attempt has written."""
+
+    question: int
+    attempt: int
+    stream: Stream
+    offset: int
+
+
+class Census(Data, tag=53):
+    """Asks which attempts the node holds, and what else it finds in the process table."""
+
+    question: int
+
+
+class Peeked(Data, tag=54):
+    question: int
+    data: bytes
+
+
+class Stray(Data):
+    """A process with the agent's mark that belongs to nothing that the agent runs."""
+
+    pid: int
+    start: int
+    job: Id | None  # from its environment
+
+
+class Counted(Data, tag=55):
+    question: int
+    holds: list[Id]
+    strays: list[Stray]
+
+
+class Exterminate(Data, tag=56):
+    """Kills processes that a census found, and that belong to no attempt."""
+
+    processes: list[tuple[int, int]]
+
+
+Order = Assign | StopAttempt | SignalAttempt | StopHousekeeping | Leave
+ToAgent = (
+    Order | Define | Acknowledge | Welcome | Refuse | Ping | Read | Piece | Peek | Census
+    | Exterminate
+)  # fmt: skip
+FromAgent = Report | Returned | Join | Leaving | Left | Ping | Read | Piece | Peeked | Counted

@@ -24,7 +24,7 @@ LONGEST_S = 3650 * 86400
 MOST = 1_000_000
 
 
-def _number(name: str, value: object, expected: str) -> float:
+def _number(name: str, value: object, expected: str, *, signed: bool = False) -> float:
     if isinstance(value, bool) or not isinstance(value, str | SupportsFloat):
         raise TypeError(f"{name} is {value!r}, but must be {expected}")
     try:
@@ -33,7 +33,7 @@ def _number(name: str, value: object, expected: str) -> float:
         number = math.nan
     if not math.isfinite(number):
         raise ValueError(f"{name} is {value!r}, but must be {expected}")
-    if number < 0:
+    if number < 0 and not signed:
         raise ValueError(f"{name} is {value!r}, but cannot be negative")
     return number
 
@@ -59,21 +59,60 @@ def seconds(name: str, value: object, *, zero: bool = True) -> float:
 
 
 def count(name: str, value: object, *, least: int = 0, most: int = MOST) -> int:
-    expected = f"a whole number from {least} to {most:,}"
-    number = _number(name, value, expected)
+    expected = f"a whole number from {least:,} to {most:,}"
+    number = _number(name, value, expected, signed=least < 0)
     if number != int(number) or not least <= number <= most:
         raise ValueError(f"{name} is {value!r}, but must be {expected}")
     return int(number)
 
 
-def amount(name: str, value: object) -> int:
+def amount(name: str, value: object, *, zero: bool = False) -> int:
     """A resource that may be split, such as CPUs."""
     expected = f"a number from 0.01 to {MOST:,}"
     number = _number(name, value, expected)
-    if not 0.01 <= number <= MOST:
+    if not (0.01 <= number <= MOST or (zero and number == 0)):
         raise ValueError(f"{name} is {value!r}, but must be {expected}")
     # Rounded down, so that three thirds fit into one.
     return int(number * UNIT + 1e-6)
+
+
+def size(name: str, value: object) -> int:
+    """Takes bytes, or text such as "512M" and "2GiB". Every prefix is a power of 1024."""
+    expected = "a size such as 512M or 2GiB"
+    text = value.strip().lower() if isinstance(value, str) else ""
+    if found := re.fullmatch(rf"(-?{_NUMBER})\s*([kmgtp]?)(?:(?<=[kmgtp])i)?b?", text):
+        if found[1].startswith("-"):
+            raise ValueError(f"{name} is {value!r}, but cannot be negative")
+        number = float(found[1]) * 1024 ** " kmgtp".index(found[2] or " ")
+    else:
+        number = _number(name, value, expected)
+    if not 1 << 20 <= number <= 1 << 60:
+        raise ValueError(f"{name} is {value!r}, but must be {expected}, from 1M to 1024P")
+    return int(number)
+
+
+def label(name: str, value: object) -> str:
+    """The name of a node or a resource."""
+    if not isinstance(value, str) or not re.fullmatch(r"\w[\w.@:+-]{0,99}", value):
+        raise ValueError(
+            f"{name} is {value!r}, but must be up to 100 letters, digits and . _ - + : @"
+        )
+    return value
+
+
+def signal_number(name: str, value: object) -> int:
+    """Takes 10, "10", "USR1" or "sigusr1"."""
+    text = str(int(value) if isinstance(value, int) else value).strip().upper()
+    named = signal.Signals.__members__.get("SIG" + text.removeprefix("SIG"))
+    number = named or (int(text) if re.fullmatch("[0-9]{1,3}", text) else 0)
+    if number not in signal.valid_signals():
+        raise ValueError(f"{name} is {value!r}, but must be a signal such as USR1 or 10")
+    return int(number)
+
+
+def show_size(count: int) -> str:
+    power = min(5, max(0, (count.bit_length() - 1) // 10))
+    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB')[power]}"
 
 
 def show_amount(units: int) -> str:

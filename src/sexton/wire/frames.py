@@ -1,6 +1,7 @@
 """A frame is a length in four bytes, then a list of messages in MessagePack."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -25,9 +26,14 @@ def encode(messages: Sequence[Data]) -> bytes:
     return encode(messages[:half]) + encode(messages[half:])
 
 
+@cache
+def _decoder(kinds: Any) -> "msgspec.msgpack.Decoder[Any]":
+    return msgspec.msgpack.Decoder(list[kinds])
+
+
 class Decoder(Generic[Message]):
     def __init__(self, kinds: Any) -> None:
-        self._decoder = msgspec.msgpack.Decoder(list[kinds])
+        self._decoder = _decoder(kinds)
 
     def take(self, buffer: bytearray) -> list[Message]:
         """Removes the complete frames from the buffer, and returns their messages."""

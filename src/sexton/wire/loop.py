@@ -11,13 +11,19 @@ import os
 import selectors
 import signal
 import time
+from collections import deque
 from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
+T = TypeVar("T")
 Callback = Callable[[], None]
 _LONGEST_SLEEP_S = 86400.0  # the system calls take no more than a few weeks
 
 
 class Loop:
+    time = staticmethod(time.monotonic)
+
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self._soon: dict[Callback, None] = {}
@@ -25,6 +31,8 @@ class Loop:
         self._order = itertools.count()
         self._on_signal: dict[int, Callback] = {}
         self._running = True
+        self._from_threads: deque[Callback] = deque()
+        self._doorbell: int | None = None
 
     def watch(self, fd: int, readable: Callback | None, writable: Callback | None = None) -> None:
         """Replaces the descriptor's callbacks. With none, it is forgotten."""
@@ -40,6 +48,27 @@ class Loop:
     def soon(self, callback: Callback) -> None:
         """Runs the callback before the loop next waits; once, however often it is asked."""
         self._soon[callback] = None
+
+    def unsoon(self, callback: Callback) -> None:
+        self._soon.pop(callback, None)
+
+    def in_thread(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
+        """For what may block. `work` must not raise. `then` runs on the loop."""
+        import threading
+
+        if self._doorbell is None:
+            door, self._doorbell = os.pipe()
+            self.watch(door, lambda: self._answer_door(door))
+
+        def run(doorbell: int) -> None:
+            self._from_threads.append(partial(then, work()))
+            os.write(doorbell, b".")
+
+        threading.Thread(target=run, args=[self._doorbell], daemon=True).start()
+
+    def _answer_door(self, door: int) -> None:
+        for _ in os.read(door, 4096):
+            self._from_threads.popleft()()
 
     def on_signal(self, signum: int, callback: Callback) -> None:
         if not self._on_signal:
@@ -57,12 +86,15 @@ class Loop:
     def stop(self) -> None:
         self._running = False
 
+    def run_soon(self) -> None:
+        while self._soon:
+            callback = next(iter(self._soon))
+            del self._soon[callback]
+            callback()
+
     def run(self) -> None:
         while True:
-            while self._soon:
-                callback = next(iter(self._soon))
-                del self._soon[callback]
-                callback()
+            self.run_soon()
             if not self._running:
                 return
             timeout = None
@@ -74,7 +106,8 @@ class Loop:
                     readable()
                 if events & selectors.EVENT_WRITE:
                     writable()
-            while self._timers and self._timers[0][0] <= time.monotonic():
+            now = time.monotonic()  # once, so that a timer set for at once waits for the next turn
+            while self._timers and self._timers[0][0] <= now:
                 when, _, timer = heapq.heappop(self._timers)
                 timer.wake(when)
 
@@ -97,7 +130,7 @@ class Timer:
 
     def set(self, delay_s: float, callback: Callback) -> None:
         self._callback = callback
-        self._when = time.monotonic() + delay_s
+        self._when = self._loop.time() + delay_s
         self._queue()
 
     def clear(self) -> None:
@@ -112,7 +145,7 @@ class Timer:
         if when != self._queued_for:
             return
         self._queued_for = None
-        if self._callback and when < self._when:
+        if self._callback and when < self._when and self._loop.time() < self._when:
             self._queue()
         elif self._callback:
             callback, self._callback = self._callback, None

@@ -1,12 +1,24 @@
 """A socket on the event loop. It never blocks, and what a turn writes leaves in one piece."""
 
+import os
 import selectors
 import socket
+import struct
+import sys
 from collections.abc import Callable
 
 from sexton.wire.loop import Callback, Loop
 
 _scratch = memoryview(bytearray(1 << 18))
+
+
+def peer_is_us(sock: socket.socket) -> bool:
+    """Elsewhere than on Linux, the modes of the socket's directory must do."""
+    if sys.platform != "linux":
+        return True
+    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    uid: int = struct.unpack("iII", credentials)[1]
+    return uid == os.geteuid()
 
 
 class Stream:
@@ -28,6 +40,7 @@ class Stream:
         self._outgoing = bytearray()
         self._waits_to_write = False
         self.closed = False
+        self.error: Exception | None = None
         loop.watch(sock.fileno(), self._readable)
 
     @property
@@ -67,8 +80,8 @@ class Stream:
             size = self._socket.recv_into(_scratch)
         except BlockingIOError:
             return False
-        except OSError:
-            size = 0
+        except OSError as error:
+            self.error, size = error, 0
         if size:
             self._incoming += _scratch[:size]
             self._received(self._incoming)

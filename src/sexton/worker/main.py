@@ -1,9 +1,9 @@
 """A worker: claims calls one by one, and reports on each.
 
-From the agent                                   To the agent
-  ENV CWD PATH ARGV INITIALIZER MAX_TASKS, once    ready, or broken TRACEBACK
-  TICKET JOB NUMBER FUNCTION ARGUMENTS             result TICKET WALL OK VALUE ERROR LEFTOVERS LAST
-    REUSABLE CWD
+From the agent                                        To the agent
+  ENV CWD PATH ARGV INITIALIZER MAX_TASKS LOGS, once    ready, or broken TRACEBACK
+  TICKET JOB NUMBER FUNCTION ARGUMENTS REUSABLE CWD     result TICKET USAGE OK VALUE ERROR LEFTOVERS
+                                                          LAST PRINTED
 
 After a result marked LAST it claims nothing more, and waits to be ended with its tree.
 """
@@ -26,6 +26,8 @@ from sexton.wire import values
 from sexton.worker.baseline import Baseline
 from sexton.worker.cancelled import Cancelled
 from sexton.worker.leftovers import ByMark, BySubreaper
+from sexton.worker.logs import Logs
+from sexton.worker.meter import Meter
 from sexton.worker.namespace import Namespace
 
 _LONGEST_TEXT = 64 << 10
@@ -132,12 +134,14 @@ class _Worker:
         os._exit(code if isinstance(code, int) else 1)
 
     def _set_up(self, *setup: Any) -> bool:
-        *surroundings, self._calls_left = setup
+        *surroundings, self._calls_left, logs = setup
+        self._logs = Logs(logs, self._blobs) if logs else None
         ok, error = self._guard(self._initialize, *surroundings)
         _flush()
         if self._terminated:
             self._die()
         if ok:
+            self._meter = Meter()
             self._channel.send("ready")
         else:
             self._channel.send("broken", _describe(error))
@@ -177,8 +181,9 @@ class _Worker:
         if self._calls_left is not None:
             self._calls_left -= 1
         last = bool(leftovers) or self._calls_left == 0 or self._terminated or not restored
-        wall_s = time.monotonic() - began
-        self._channel.send("result", ticket, wall_s, ok, stored, error, leftovers, last)
+        printed = self._logs.take(ticket) if self._logs else None
+        usage = self._meter.read(time.monotonic() - began)
+        self._channel.send("result", ticket, usage, ok, stored, error, leftovers, last, printed)
         return not last
 
     def _call(

@@ -22,6 +22,7 @@ class Plan(NamedTuple):
     total: int | None  # None for a pipe
     program: str | None  # argv[0], when every job shares it and no shell is used
     typed: bool = False  # the input comes from a terminal
+    once: bool = False  # there is no input
 
 
 def plan(
@@ -64,7 +65,7 @@ def plan(
     if template.has_placeholder:
         return _from_stdin(template, null)
     item = template.fill(1, ())
-    return Plan(iter([item._replace(tag=item.name)]), 1, template.program)
+    return Plan(iter([item._replace(tag=item.name)]), 1, template.program, once=True)
 
 
 def _split(words: Sequence[str]) -> list[list[str]]:

@@ -1,0 +1,42 @@
+"""What the audit asks of a node: the processes that carry its mark and belong to nothing."""
+
+import os
+from collections.abc import Collection
+
+from sexton.contain import instance
+from sexton.contain.process import Process, is_alive, table
+from sexton.model.messages import Stray
+
+Marked = tuple[Process, str, int | None]  # with the slot's mark, and the job that it names
+
+
+def scan(directory: str) -> list[Marked]:
+    """It reads the whole process table, so it is for a thread."""
+    prefix = f"{instance.mark_name(directory)}=".encode()
+    found = []
+    for entry in table.everyone():
+        variables = table.environment(entry.process.pid)
+        marks = [text.removeprefix(prefix) for text in variables if text.startswith(prefix)]
+        jobs = [text[11:] for text in variables if text.startswith(b"SEXTON_JOB=")]
+        if marks and not entry.dead and entry.process.pid != os.getpid():
+            job = int(jobs[0]) if jobs and jobs[0].isdigit() and len(jobs[0]) < 19 else None
+            found.append((entry.process, marks[0].decode(errors="replace"), job))
+    return found
+
+
+def strays(
+    found: list[Marked], busy: Collection[str], own: Collection[int], jobs: Collection[int]
+) -> list[Stray]:
+    """Judged after the scan: a job that is no longer held had no process left by then.
+
+    `busy` are the marks of slots in which something may run, and `own` the agent's own helpers.
+    """
+    return [
+        Stray(process.pid, process.start, job)
+        for process, mark, job in found
+        if job is not None
+        and job not in jobs
+        and mark not in busy
+        and process.pid not in own
+        and is_alive(process)
+    ]

@@ -1,0 +1,127 @@
+"""Puts an agent together: its session, its stages and its slots, and the files between them."""
+
+import os
+import signal
+import sys
+from functools import partial
+
+from sexton.agent import census
+from sexton.agent.cache import Cache
+from sexton.agent.forks import Family
+from sexton.agent.keeper import Site
+from sexton.agent.session import Session
+from sexton.agent.slots import Slots
+from sexton.agent.spool import Record, Spool
+from sexton.agent.stages import Stages
+from sexton.contain import capacity, instance
+from sexton.contain.process import Process, identify, send
+from sexton.contain.trees import MARK_PREFIX, containment
+from sexton.model import messages as m
+from sexton.model.jobs import UNIT, Context
+from sexton.model.nodes import Agent, Offer, Setup
+from sexton.wire.connection import Peer
+from sexton.wire.loop import Loop
+from sexton.wire.transfer import Fetcher, read_piece, read_values
+
+
+def this_agent(spool: str) -> Agent:
+    host, boot, namespace = instance.machine()
+    return Agent(spool, *identify(os.getpid()), (host, boot, namespace))
+
+
+def _devices(given: tuple[str, ...] | int | None) -> tuple[str, ...]:
+    if isinstance(given, tuple):
+        return given
+    found = () if given == 0 else capacity.gpus()
+    if given is None or given <= len(found):
+        return found[:given]
+    return tuple(map(str, range(given)))
+
+
+class Node:
+    def __init__(
+        self,
+        loop: Loop,
+        setup: Setup,
+        agent: Agent,
+        directory: str,
+        blobs: str,
+        *,
+        spool: Spool | None = None,
+        earlier: list[Record] | None = None,
+        remote: bool = False,
+        captures: bool = False,
+        pilot: int | None = None,
+    ) -> None:
+        """`captures`: what functions print is kept with their results, and not passed through."""
+        self._loop = loop
+        kind = containment()
+        devices = _devices(setup.gpus)
+        self.offer = Offer(
+            setup.name or instance.node_name(),
+            agent,
+            capacity.cpus() * UNIT if setup.cpus is None else setup.cpus,
+            len(devices),
+            {"memory": setup.memory or capacity.memory(), **dict(setup.resources)},
+            "{}.{}".format(*sys.version_info),
+            kind,
+            bool(setup.prolog or setup.housekeeping),
+            pilot,
+        )
+        subreaper = kind == "subreaper"
+        family = Family(loop, directory, blobs, subreaper)
+        logs = (spool.directory if spool else directory) if captures else None
+        self._site = Site(
+            loop, family, self.offer.name, directory, blobs, subreaper, devices, remote,
+            bool(spool), logs,
+        )  # fmt: skip
+        self._slots = Slots(self._site, self.offer.cpus)
+        self._fetcher = Fetcher(loop, blobs)
+        env = {k: v for k, v in os.environb.items() if not k.startswith(MARK_PREFIX.encode())}
+        hook_context = Context(0, setup.cwd, env, b"", [], [], [])
+        cache = Cache(self._fetcher, blobs) if remote else None
+        self._stages = Stages(self._slots, cache, setup, hook_context)
+        self.session = Session(loop, self.offer, spool, self._stages, earlier or [])
+        self.session.on_other = self._on_other
+        self.session.on_forget = self._slots.discard
+
+    def connect(self, peer: Peer) -> None:
+        self.session.connect(peer)
+        self._fetcher.connect(peer)
+
+    def disconnect(self) -> None:
+        self.session.disconnect()
+        self._fetcher.connect(None)
+
+    def _on_other(self, message: m.ToAgent) -> None:
+        if isinstance(message, m.Piece):
+            self._fetcher.receive(message)
+        elif isinstance(message, m.Read):
+            self.session.say(read_piece(self._site.blobs, message))
+        elif isinstance(message, m.Peek):
+            self.session.say(m.Peeked(message.question, self._peek(message)))
+        elif isinstance(message, m.Census):
+            scan = partial(census.scan, self._site.instance)
+            self._loop.in_thread(scan, partial(self._count, message.question))
+        elif isinstance(message, m.Exterminate):
+            for process in message.processes:
+                send(Process(*process), signal.SIGKILL)
+
+    def _peek(self, peek: m.Peek) -> bytes:
+        held = self.session.held.get(peek.attempt)
+        if held and held.finished:
+            values = held.finished.outcome.output(peek.stream)
+            return read_values(self._site.blobs, values, peek.offset)
+        assign = self._stages.running(peek.attempt)
+        if path := assign and self._slots.output_path(assign, peek.stream):
+            return read_piece(
+                os.path.dirname(path), m.Read(os.path.basename(path), peek.offset)
+            ).data
+        return b""
+
+    def _count(self, question: int, found: list[census.Marked]) -> None:
+        held = self.session.held
+        busy = {slot.mark for slot in self._slots.all if slot.may_have_processes}
+        jobs = {each.job for each in held.values() if not each.is_over}
+        strays = census.strays(found, busy, self._site.family.spared(), jobs)
+        self.session.say(m.Counted(question, list(held), strays))

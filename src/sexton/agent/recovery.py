@@ -1,0 +1,73 @@
+"""What an agent does about the one that had its spool before it."""
+
+import os
+import shutil
+import time
+from contextlib import suppress
+
+from sexton.agent.node import this_agent
+from sexton.agent.spool import FORMAT, Header, Record, Spool
+from sexton.contain import instance
+from sexton.contain.process import Process, is_alive
+from sexton.model.nodes import Agent, Setup
+
+_RETRY_S = 2.0
+
+
+def is_dead(agent: Agent) -> bool:
+    """Only if that can be proven from here."""
+    here = instance.machine()
+    if list(agent.machine) == here:
+        return not is_alive(Process(agent.pid, agent.start))
+    return agent.machine[0] == here[0] and agent.machine[1] != here[1]
+
+
+class Succession:
+    def __init__(self, spool: Spool, service: str, directory: str, setup: Setup) -> None:
+        earlier = spool.earlier
+        if earlier and earlier.service != service:
+            spool.clear()
+        self.records: list[Record] = spool.read()
+        same_machine = earlier is not None and list(earlier.agent.machine) == instance.machine()
+        self._instances = earlier.instances if earlier and same_machine else []
+        self.survivors = self._sweep()
+        # Holding its lock proves the earlier agent dead.
+        self.replaces = earlier.agent.spool if earlier else None
+        unbroken = earlier and same_machine and spool.whole and earlier.service == service
+        self.agent = this_agent(
+            self.replaces if unbroken and self.replaces else os.urandom(8).hex()
+        )
+        spool.claim(Header(FORMAT, service, self.agent, [*self._instances, directory], setup))
+
+    def _sweep(self) -> tuple[int, ...]:
+        left = {path: instance.clear_own(path) for path in self._instances}
+        self._instances = [path for path, pids in left.items() if pids]
+        return tuple(pid for pids in left.values() for pid in pids)
+
+    def wait_for_survivors(self) -> tuple[int, ...]:
+        """It blocks, so it is for a thread."""
+        while self._sweep():
+            time.sleep(_RETRY_S)
+        return ()
+
+
+def tidy(spool: str, held: set[int]) -> None:
+    """Removes the files that no held attempt owns."""
+    for name in os.listdir(spool):
+        if name.endswith((".stdout", ".stderr")):
+            os.unlink(f"{spool}/{name}")
+    with suppress(FileNotFoundError):
+        for name in os.listdir(f"{spool}/blobs"):
+            stem = name.partition(".")[0]
+            if not (stem.isdigit() and int(stem) in held):
+                os.unlink(f"{spool}/blobs/{name}")
+
+
+def remove(spool: str) -> None:
+    """Only what is ours, as the user may have named the directory."""
+    shutil.rmtree(f"{spool}/blobs", ignore_errors=True)
+    for name in ("log", "agent", "new", "lock"):
+        with suppress(OSError):
+            os.unlink(f"{spool}/{name}")
+    with suppress(OSError):
+        os.rmdir(spool)

@@ -1,0 +1,289 @@
+"""An agent's side of its dealings with the controller. It keeps these true:
+
+- An attempt is in the spool before it starts, and stays there until its end is acknowledged.
+- All that is held is said again on every connection.
+- A job that may be rerun elsewhere is fenced: its keeper ends it before the controller's count of
+  the lease can have run out. The agent's count starts when it sent what was last answered.
+
+Clock, spool, connection and processes are all handed in, so the simulator runs this very code.
+"""
+
+from collections.abc import Callable
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from sexton.agent.spool import Dropped, Record, Took
+from sexton.agent.stages import Stages
+from sexton.model import messages as m
+from sexton.model.jobs import Context, Outcome
+from sexton.model.nodes import Offer
+from sexton.wire.connection import Peer
+from sexton.wire.loop import Callback, Loop, Timer
+
+# As parts of the lease.
+_PING = 0.1
+_REDIAL = 0.4
+_FENCE = 0.8
+_LONGEST_PING_S = 15.0
+_RETRY_S = 0.5
+# How long an agent that is leaving waits for a sign that its last reports are being taken.
+_PATIENCE_S = 10.0
+_LOCAL_PATIENCE_S = 0.3  # with no controller; the spool is at hand for the next one
+
+
+class Spool(Protocol):
+    def append(self, records: list[Record], everything: Callable[[], list[Record]]) -> None:
+        """Raises OSError, having kept none of them."""
+
+
+class Held(Struct, gc=False):
+    job: int
+    reports: list[m.Report]
+    signals: int = 0
+
+    @property
+    def finished(self) -> m.Finished | None:
+        return next((each for each in self.reports if type(each) is m.Finished), None)
+
+    @property
+    def is_over(self) -> bool:
+        last = self.reports[-1] if self.reports else None
+        return type(last) is m.Cleaned or (type(last) is m.Finished and not last.housekeeping)
+
+
+class Session:
+    def __init__(
+        self, loop: Loop, offer: Offer, spool: Spool | None, stages: Stages, earlier: list[Record]
+    ) -> None:
+        self._loop = loop
+        self._offer = offer
+        self._spool = spool
+        self._stages = stages
+        stages.report, stages.on_change = self.report, self._review
+        self.held: dict[int, Held] = {}
+        self.peer: Peer | None = None
+        self.replaces: str | None = None
+        self.ends_at: float | None = None
+        self.lease_s: float | None = None
+        self.leaving: str | None = None  # why
+        self.has_joined = False
+        self.after_joining: Callback = lambda: None
+        self.on_other: Callable[[m.ToAgent], None] = lambda message: None
+        self.on_forget: Callable[[Outcome], None] = lambda outcome: None
+        self.on_silence: Callback = lambda: None
+        self.on_left: Callable[[bool], None] = lambda clean: None
+        self._contexts: dict[int, Context] = {}
+        self._unrecorded: dict[int, tuple[m.Assign, Context]] = {}
+        self._records: list[Record] = []
+        self._outbox: list[m.FromAgent] = []
+        self._joined_at = self._renewed_at = 0.0
+        self._force = False
+        self._orderly = True
+        self._clean: bool | None = None  # set once the slots are closed
+        self._closing = False
+        self._pinger, self._retry, self._patience = Timer(loop), Timer(loop), Timer(loop)
+        for record in earlier:
+            self._replay(record)
+        self._orphans = [attempt for attempt, held in self.held.items() if not held.is_over]
+
+    def _replay(self, record: Record) -> None:
+        if isinstance(record, Took):
+            self.held |= {attempt: Held(job, []) for attempt, job in record.attempts}
+        elif isinstance(record, Dropped):
+            for attempt in record.attempts:
+                self.held.pop(attempt, None)
+        elif held := self.held.get(record.attempt):
+            held.reports.append(record)
+            held.signals += isinstance(record, m.Signalled)
+
+    def _everything(self) -> list[Record]:
+        took = Took([(attempt, held.job) for attempt, held in self.held.items()])
+        return [took, *(report for held in self.held.values() for report in held.reports)]
+
+    def recover(self, survivors: tuple[int, ...]) -> None:
+        """Takes up what the last agent left, once no process of it is left but the survivors."""
+        for attempt in self._orphans:
+            held = self.held[attempt]
+            if survivors:
+                self.report(m.Stuck(attempt, survivors))
+            else:
+                self._stages.recover(attempt, held.job, finished=bool(held.finished))
+        if not survivors:
+            self._orphans = []
+
+    def connect(self, peer: Peer) -> None:
+        self.peer = peer
+        self._outbox.clear()
+        self._joined_at = now = self._loop.time()
+        left_s = None if self.ends_at is None else self.ends_at - now
+        join = m.Join(self._offer, list(self.held), bool(self.leaving), self.replaces, left_s)
+        reports = [report for held in self.held.values() for report in held.reports]
+        peer.send([join, *([m.Leaving(self.leaving)] if self.leaving else []), *reports])
+        self._plan_ping()
+
+    def disconnect(self) -> None:
+        self.peer = None
+        self._pinger.clear()
+        self._patience.clear()
+        self._review()
+
+    def receive(self, messages: list[m.ToAgent]) -> None:
+        if self._is_silent():  # it was frozen, and these may be from before it was written off
+            self.on_silence()
+            return
+        for message in messages:
+            if type(message) is m.Assign:
+                self._on_assign(message)
+            elif type(message) is m.Acknowledge:
+                self._on_acknowledge(message.attempts)
+            elif isinstance(message, m.Define):
+                if message.forget_others:
+                    self._contexts.clear()
+                self._contexts[message.context.id] = message.context
+            elif isinstance(message, m.StopAttempt):
+                self._stop(message.attempt, message.verb)
+            elif isinstance(message, m.SignalAttempt):
+                self._stages.signal(message.attempt, message.signal)
+            elif isinstance(message, m.StopHousekeeping):
+                self._stages.stop_housekeeping(message.attempt)
+            elif isinstance(message, m.Welcome):
+                self.lease_s = message.lease_s
+                self._renew(self._joined_at)
+                self._plan_ping()
+                self.has_joined = True
+                self.after_joining()
+            elif isinstance(message, m.Ping):
+                self._renew(message.sent_at)
+            elif isinstance(message, m.Leave):
+                self.leave(message.verb, "it was told to")
+            else:
+                self._patience.clear()
+                self._review()
+                self.on_other(message)
+
+    def _renew(self, sent_at: float) -> None:
+        if self.lease_s and sent_at >= self._renewed_at:
+            self._renewed_at = sent_at
+            self._stages.fence(sent_at + _FENCE * self.lease_s)
+
+    def _is_silent(self) -> bool:
+        since = max(self._renewed_at, self._joined_at)
+        return self.lease_s is not None and self._loop.time() > since + _REDIAL * self.lease_s
+
+    def _plan_ping(self) -> None:
+        if self.lease_s:
+            self._pinger.set(min(_PING * self.lease_s, _LONGEST_PING_S), self._ping)
+
+    def _ping(self) -> None:
+        if self._is_silent():
+            self.on_silence()
+        elif self.peer:
+            self.peer.send([m.Ping(self._loop.time())])
+            self._plan_ping()
+
+    def _on_assign(self, assign: m.Assign) -> None:
+        if self.leaving:
+            self.say(m.Returned([assign.attempt]))
+        elif assign.attempt not in self.held:
+            self.held[assign.attempt] = Held(assign.job, [])
+            self._unrecorded[assign.attempt] = assign, self._contexts[assign.context]
+            self._loop.soon(self._flush)
+
+    def _on_acknowledge(self, attempts: list[int]) -> None:
+        for attempt in attempts:
+            held = self.held.pop(attempt, None)
+            if self.lease_s and held and held.finished:
+                self.on_forget(held.finished.outcome)
+        if self._spool:
+            self._records.append(Dropped(attempts))  # it can wait for the next write
+        self._patience.clear()
+        self._review()
+
+    def _stop(self, attempt: int, verb: m.Verb) -> None:
+        if self._unrecorded.pop(attempt, None):
+            self.report(m.Returned([attempt]))
+        else:
+            self._stages.stop(attempt, verb)
+
+    def report(self, report: m.Report | m.Returned) -> None:
+        if isinstance(report, m.Returned):
+            for attempt in report.attempts:
+                del self.held[attempt]
+            self._records.append(Dropped(report.attempts))
+        else:
+            held = self.held[report.attempt]
+            if type(report) is m.Signalled:
+                report.index = held.signals
+                held.signals += 1
+            elif held.reports and type(report) in (m.Stuck, m.Finished):
+                held.reports = [each for each in held.reports if type(each) is not m.Stuck]
+            held.reports.append(report)
+            self._records.append(report)
+        self.say(report)
+
+    def say(self, message: m.FromAgent) -> None:
+        """It goes after all that was reported before it."""
+        self._outbox.append(message)
+        self._loop.soon(self._flush)
+
+    def _flush(self) -> None:
+        starting = self._unrecorded
+        try:
+            if self._spool:
+                took = [Took([(each.attempt, each.job) for each, _ in starting.values()])]
+                self._spool.append(took * bool(starting) + self._records, self._everything)
+            self._records, self._unrecorded = [], {}
+        except OSError:
+            # Nothing starts. Reports go all the same: at worst, a crash makes their jobs lost.
+            starting = {}
+            self._retry.set(_RETRY_S, self._flush)
+        outbox, self._outbox = self._outbox, []
+        if outbox and self.peer:
+            self.peer.send(outbox)
+        for assign, context in starting.values():
+            self._stages.start(assign, context)
+        self._review()
+
+    def leave(
+        self, verb: Literal["drain", "cancel", "kill"], why: str, orderly: bool = True
+    ) -> None:
+        """A later call may be harsher. `orderly` is False if it only clears up after a death."""
+        if not self.leaving:
+            self.leaving, self._orderly = why, orderly
+            self.say(m.Leaving(why))
+        for attempt in list(self._unrecorded):
+            self._stop(attempt, "withdraw")
+        if verb == "kill" and not self._force:
+            self._force = True
+            if self._closing and self._clean is None:
+                self._stages.close(True, self._on_closed)
+        self._stages.stop_all("withdraw" if verb == "drain" else verb)
+        self._review()
+
+    def _review(self) -> None:
+        if self.leaving:
+            self._loop.soon(self._wind_up)
+
+    def _wind_up(self) -> None:
+        if not self._closing and self._stages.is_quiet():
+            self._closing = True
+            self._stages.close(self._force, self._on_closed)
+        elif self._clean is None or self._outbox:
+            return
+        elif not any(held.finished and held.is_over for held in self.held.values()):
+            self._go()
+        elif not self._patience.is_set:
+            hopeless = not self.peer and not self.lease_s
+            self._patience.set(_LOCAL_PATIENCE_S if hopeless else _PATIENCE_S, self._go)
+
+    def _on_closed(self, clean: bool) -> None:
+        self._clean = clean and not self._orphans
+        self._review()
+
+    def _go(self) -> None:
+        clean, self._clean = self._clean, None
+        if clean is not None:
+            self.say(m.Left(self._orderly or not clean))
+            self._flush()
+            self.on_left(clean)

@@ -1,0 +1,161 @@
+"""A node's slots: gives each lane one, keeps idle ones for reuse, and closes them all in the end.
+
+It never blocks on a child and runs no user code.
+"""
+
+import math
+import os
+import signal
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+
+from sexton.agent import environment
+from sexton.agent.command_slot import CommandSlot
+from sexton.agent.keeper import Site
+from sexton.agent.slot import Slot
+from sexton.agent.stages import FIRST_HOOK, Report
+from sexton.agent.worker_slot import WorkerSlot
+from sexton.contain.sweep import STUCK_AFTER_S
+from sexton.model.jobs import UNIT, Command, Context, Outcome, Stream
+from sexton.model.messages import Assign, Verb
+from sexton.model.units import printable
+from sexton.wire.loop import Timer
+from sexton.wire.transfer import read_values
+
+_LAST_WORDS = 300
+
+
+class Slots:
+    def __init__(self, site: Site, cpus: int) -> None:
+        self.site = site
+        self.failed_starts: dict[Hashable, int] = {}
+        self.report: Callable[[Report], None] = lambda report: None
+        self.deadline: float | None = None
+        self.all: set[Slot] = set()
+        self._most_workers = math.ceil(cpus / UNIT)
+        self._lanes: dict[int, Slot] = {}
+        self._idle: dict[Slot, None] = {}  # the longest idle first
+        self._closing: Callable[[bool], None] | None = None
+        self._force = False
+
+    def start(self, assign: Assign, context: Context) -> None:
+        if assign.devices or assign.hosts:
+            assign = environment.with_grant(assign, self.site.devices)
+        slot = self._lanes.get(assign.lane) or self._take_slot(assign)
+        slot.give(assign, context)
+
+    def _slot_of(self, assign: Assign) -> Slot | None:
+        slot = self._lanes.get(assign.lane)
+        return slot if slot and any(a.attempt == assign.attempt for a in slot.attempts) else None
+
+    def stop(self, assign: Assign, verb: Verb) -> None:
+        if slot := self._slot_of(assign):
+            slot.stop(assign.attempt, verb)
+
+    def signal(self, assign: Assign, signum: int) -> None:
+        if slot := self._slot_of(assign):
+            slot.signal(assign.attempt, signum)
+
+    def fence(self, deadline: float) -> None:
+        self.deadline = deadline
+        for slot in self.all:
+            slot.renew_fence()
+
+    def output_path(self, assign: Assign, stream: Stream) -> str | None:
+        slot = self._slot_of(assign)
+        is_running = slot and slot.attempts[0].attempt == assign.attempt
+        return slot.output_path(stream) if slot and is_running else None
+
+    def remains(self, attempt: int, outcome: Outcome) -> Outcome:
+        for stream in ("stdout", "stderr"):
+            with suppress(OSError):
+                name = f"{attempt}.{stream}"
+                setattr(outcome, stream, (name, os.path.getsize(f"{self.site.blobs}/{name}")))
+        return outcome
+
+    def last_words(self, outcome: Outcome) -> str:
+        value = outcome.stderr or outcome.stdout
+        size = len(value) if isinstance(value, bytes) else value[1]
+        tail = read_values(self.site.blobs, [value], max(0, size - _LAST_WORDS))
+        self.discard(outcome)
+        return printable(" ".join(tail.decode(errors="replace").strip().splitlines()[-3:]))
+
+    def discard(self, outcome: Outcome) -> None:
+        for name, _ in outcome.files():
+            with suppress(FileNotFoundError):
+                os.unlink(f"{self.site.blobs}/{name}")
+
+    def _take_slot(self, assign: Assign) -> Slot:
+        options = assign.options
+        is_command = isinstance(assign.task, Command)
+        fenced = self.deadline is not None and options.may_rerun
+        key: Hashable = (fenced, assign.attempt >= FIRST_HOOK)
+        if not is_command:
+            key = (fenced, assign.context, options.cpus, options.env, options.memory > 0)
+        for slot in reversed(self._idle):
+            if slot.key == key and slot.newest < assign.attempt:  # its tickets must rise
+                del self._idle[slot]
+                break
+        else:
+            if not is_command:
+                self._make_room()
+            slot = (CommandSlot if is_command else WorkerSlot)(self, key, fenced)
+            self.all.add(slot)
+        slot.lane = assign.lane
+        self._lanes[assign.lane] = slot
+        return slot
+
+    def _make_room(self) -> None:
+        """Idle workers of another environment give way, so that their number stays bounded."""
+        spare = [slot for slot in self._idle if isinstance(slot, WorkerSlot)]
+        busy = sum(isinstance(slot, WorkerSlot) for slot in self._lanes.values())
+        for slot in spare[: max(0, len(spare) + busy + 1 - self._most_workers)]:
+            slot.retire(force=False)
+
+    def review(self, slot: Slot) -> None:
+        if not slot.attempts and slot.lane is not None:
+            del self._lanes[slot.lane]
+            slot.lane = None
+        if slot.retiring:
+            self._idle.pop(slot, None)
+        elif not slot.attempts:
+            self._idle[slot] = None
+        if slot.closed:
+            self.all.discard(slot)
+        if self._closing:
+            self.site.loop.soon(self._wind_up)
+
+    def close(self, force: bool, then: Callable[[bool], None]) -> None:
+        """Call it once no attempt is left but stuck ones. `then` learns whether all is gone."""
+        self._closing = then
+        self._force |= force
+        for slot in list(self.all):
+            if not slot.attempts and (force or not slot.retiring):
+                slot.retire(self._force)
+        self.site.loop.soon(self._wind_up)
+
+    def _wind_up(self) -> None:
+        for slot in list(self._idle):
+            slot.retire(self._force)
+        if not self._closing or not all(slot.stuck for slot in self.all):
+            return
+        then, self._closing = self._closing, None
+        clean = not self.all
+        for slot in list(self.all):
+            slot.close()
+        family = self.site.family
+        family.dismiss()
+        patience = Timer(self.site.loop)
+
+        def check() -> None:
+            if not family.server_pids and patience.is_set:
+                patience.clear()
+                then(clean)
+
+        def give_up() -> None:
+            family.signal_servers(signal.SIGKILL)
+            then(False)
+
+        family.on_death[check] = None
+        patience.set(STUCK_AFTER_S, give_up)
+        check()

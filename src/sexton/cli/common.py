@@ -1,0 +1,103 @@
+"""What the commands that talk to a service have in common: flags, errors and output."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import Any
+
+import click
+import msgspec
+
+from sexton.cli import printer, status
+from sexton.client.remote import Remote, StateDirectory, StateError
+from sexton.model.units import printable
+
+View = dict[str, Any]
+
+state_flag = click.option(
+    "--state", metavar="DIR", help="The state directory.  [default: SEXTON_STATE, or the user's]"
+)
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+_ROWS = 1000
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        os._exit(status.CLOSED_PIPE)
+    except TimeoutError:
+        status.say("the time was up before the jobs had ended")
+        raise click.exceptions.Exit(status.TIMED_OUT) from None
+    except (StateError, ValueError, OSError) as error:
+        raise click.ClickException(str(error)) from None
+
+
+@contextmanager
+def service(state: str | None, timeout_s: float | None = None) -> Iterator[Remote]:
+    with plain_errors():
+        yield Remote(StateDirectory(state), timeout_s)
+
+
+def out(text: str) -> None:
+    printer.write(1, text.encode(errors="backslashreplace") + b"\n")
+
+
+def json_line(value: object) -> bytes:
+    return msgspec.json.encode(value) + b"\n"
+
+
+def print_json(value: object) -> None:
+    printer.write(1, json_line(value))
+
+
+def _batches(items: Iterable[Any]) -> Iterator[list[Any]]:
+    rest = iter(items)
+    while batch := list(islice(rest, _ROWS)):
+        yield batch
+
+
+def print_array(items: Iterable[object]) -> None:
+    """In flat memory, an item a line."""
+    opening = b"["
+    for batch in _batches(items):
+        printer.write(1, opening + b",\n ".join(map(msgspec.json.encode, batch)))
+        opening = b",\n "
+    printer.write(1, b"[]\n" if opening == b"[" else b"]\n")
+
+
+def cell(value: object) -> str:
+    if isinstance(value, list):
+        value = ",".join(map(str, value))
+    return "-" if value is None or value == "" else printable(str(value))
+
+
+def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Columns only grow, so that rows can be printed as they come. No rows, no heads."""
+    widths = [0] * len(heads)
+    for number, batch in enumerate(_batches(rows)):
+        cells = [list(map(cell, row)) for row in chain([heads] * (not number), batch)]
+        widths = [max(width, *(len(row[at]) for row in cells)) for at, width in enumerate(widths)]
+        out("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+
+
+def show(as_json: bool, items: Iterable[View], heads: str, row: Callable[[View], Any]) -> None:
+    if as_json:
+        print_array(items)
+    else:
+        print_table(heads.split(), map(row, items))
+
+
+def when(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def duration(seconds: float | None) -> str | None:
+    if seconds is None or seconds < 60:
+        return None if seconds is None else f"{seconds:.2f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"

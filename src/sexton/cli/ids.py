@@ -1,0 +1,37 @@
+"""Reads the ids and ranges by which users name jobs."""
+
+import re
+from collections.abc import Iterable
+
+from sexton.model.jobs import State
+from sexton.model.requests import Selection
+
+
+def ranges(words: Iterable[str]) -> list[tuple[int, int]]:
+    """Takes 7, 10-20 and 1,3. Raises ValueError."""
+    found = []
+    for word in (part for text in words for part in re.split(r"[,\s]+", text.strip())):
+        match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", word)
+        if not match:
+            raise ValueError(f"{word!r} is no job id; give a number, or a range such as 10-20")
+        first, last = int(match[1]), int(match[2] or match[1])
+        if first > last:
+            raise ValueError(f"the range {word} runs backwards; put the smaller id first")
+        found.append((first, last))
+    return found
+
+
+def one(word: str) -> int:
+    found = ranges([word])
+    if len(found) > 1 or found[0][0] != found[0][1]:
+        raise ValueError(f"{word!r} names several jobs, but one is needed")
+    return found[0][0]
+
+
+def selection(words: tuple[str, ...], every: bool, failed: bool) -> Selection:
+    if words and every:
+        raise ValueError("give ids or --all, not both")
+    if not (words or every or failed):
+        raise ValueError("name the jobs: ids, ranges such as 10-20, --all or --failed")
+    states: list[State] | None = ["failed"] if failed else None
+    return Selection(ranges(words) if words else None, states)

@@ -1,0 +1,129 @@
+"""Brings a service up and down."""
+
+import os
+import sys
+import time
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from sexton.client import kept, stack
+from sexton.client.remote import Remote
+from sexton.contain import instance
+from sexton.contain.process import Process, is_alive
+from sexton.contain.trees import containment
+from sexton.model.nodes import Settings
+from sexton.model.requests import Complete, Down
+from sexton.wire.directory import InUse, NoService, StateDirectory, StateError
+
+_TRIES = 5
+_LONGEST_LOG = 10 << 20
+
+
+def last_settings(directory: StateDirectory) -> Settings | None:
+    """Of a service that runs, or that died without a `down`."""
+    return directory.read("service.json", Settings)
+
+
+def _start(directory: StateDirectory, settings: Settings, *, closing: bool = False) -> None:
+    with suppress(OSError):
+        if os.path.getsize(directory.log) > _LONGEST_LOG:
+            os.replace(directory.log, f"{directory.log}.1")
+    log = os.open(directory.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    try:
+        process = kept.start_controller(directory, settings, (log, log), closing=closing)
+        process.returncode = 0  # it is not ours to wait for
+    finally:
+        os.close(log)
+
+
+def _reach(directory: StateDirectory, settings: Settings, *, closing: bool = False) -> Remote:
+    """Of two that start a controller at once, one loses and finds the other's."""
+    for _ in range(_TRIES):
+        with suppress(NoService):
+            return Remote(directory)
+        try:
+            _start(directory, settings, closing=closing)
+        except InUse:
+            with suppress(NoService):
+                return Remote(directory)
+            raise
+        if closing and directory.address() is None:
+            break
+    raise NoService(f"the controller does not start: {directory.last_words()}")
+
+
+def _refuse_private(directory: StateDirectory) -> None:
+    address = directory.address()
+    if address and address.client and is_alive(Process(*address.client)):
+        raise StateError(
+            f"the state directory {directory.path} is in use by the pool of pid {address.client[0]}"
+        )
+
+
+def up(directory: StateDirectory, settings: Settings) -> dict[str, Any]:
+    """Starts what is missing, and returns the service's status."""
+    containment()
+    directory.prepare()
+    _refuse_private(directory)
+    for tries_left in reversed(range(_TRIES)):
+        remote = _reach(directory, settings)
+        try:
+            status: dict[str, Any] | None = remote.ask(Complete(settings.setup), once=True)
+        except StateError:
+            if not tries_left or _is_running(directory):
+                raise
+            continue
+        if status:
+            return status
+        _see_out(remote)  # it was going down
+    raise StateError("the service keeps going down")
+
+
+def _is_running(directory: StateDirectory) -> bool:
+    with suppress(NoService):
+        directory.dial().close()
+        return True
+    return False
+
+
+def up_in_foreground(directory: StateDirectory, settings: Settings) -> NoReturn:
+    containment()
+    directory.prepare()
+    argv = stack.own_command(kept.controller_call(directory, settings, None))
+    sys.stdout.flush()
+    os.execv(argv[0], argv)
+
+
+def _see_out(remote: Remote) -> None:
+    address = remote.directory.address()
+    remote.wait_for_end()
+    if address and address.machine == instance.machine() and remote.farewell:
+        while is_alive(Process(address.pid, address.start)):
+            time.sleep(0.002)
+
+
+def down(directory: StateDirectory, timeout_s: float) -> str:
+    """Returns what may still be running. A controller that died is restarted, to end the rest."""
+    _refuse_private(directory)
+    deadline = time.monotonic() + timeout_s
+    remote = None
+    for _ in range(_TRIES):
+        settings = last_settings(directory)
+        try:
+            remote = _reach(directory, settings, closing=True) if settings else Remote(directory)
+        except NoService:
+            if (settings or remote) and directory.address() is None:
+                return ""
+            raise
+        with suppress(StateError):
+            remote.ask(Down(max(0, deadline - time.monotonic())), once=True)
+            _see_out(remote)
+        if remote.farewell:
+            _wait_for_lock(directory)
+            return remote.farewell.unsettled
+    raise StateError(f"the controller keeps dying: {directory.last_words()}")
+
+
+def _wait_for_lock(directory: StateDirectory) -> None:
+    while (address := directory.address()) and is_alive(Process(address.pid, address.start)):
+        time.sleep(0.002)

@@ -1,0 +1,115 @@
+"""A client's job handles, and what the controller's messages do to them."""
+
+import os
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from sexton.client import errors
+from sexton.client.job import Job
+from sexton.model.jobs import Context, Outcome, State
+from sexton.model.requests import Accepted, Changed, Final, Refused, Submit
+
+if TYPE_CHECKING:
+    from sexton.client.link import Link
+
+Submission = tuple[Job[Any], Context, Submit]
+
+
+class Tracker:
+    """Only the link's receiving thread changes it, but for `unaccepted` and `others` growing."""
+
+    def __init__(self, link: "Link", call_back: Callable[[Job[Any]], None]) -> None:
+        self._link = link
+        self._backend = link.backend
+        self._call_back = call_back
+        self.unaccepted: deque[Submission] = deque()
+        self.jobs: dict[int, Job[Any]] = {}
+        self.others: dict[int, list[Job[Any]]] = {}  # further handles of a job
+        self.active: dict[int, State] = {}
+        self.answered = 0  # submits
+        self.ended = 0  # of those
+        self.newest: int | None = None  # no submit that is yet unanswered has an id up to this
+
+    def on_accepted(self, message: Accepted) -> None:
+        found = set(message.found)
+        for job_id in message.jobs:
+            job = self.unaccepted.popleft()[0]
+            if self.jobs.setdefault(job_id, job) is not job:
+                self.others.setdefault(job_id, []).append(job)
+            if job_id in found:
+                job._found = True
+            else:
+                self.newest = job_id
+            job._accept(job_id, self._link)
+        self.answered += len(message.jobs)
+
+    def on_refused(self, message: Refused) -> None:
+        for _ in range(message.count):
+            job = self.unaccepted.popleft()[0]
+            error = errors.JobError(f"{job._title()} was refused: {message.why}")
+            job._settle("failed", None, Outcome(), None, error)
+            self._after(job)
+        self.answered += message.count
+
+    def on_changed(self, message: Changed) -> None:
+        if job := self.jobs.get(message.job):
+            job._change(message.state, message.pids)
+            if message.state in ("waiting", "queued"):
+                self.active.pop(message.job, None)
+            else:
+                self.active[message.job] = message.state
+        for other in self.others.get(message.job, ()):
+            other._change(message.state, message.pids)
+
+    def on_final(self, final: Final) -> None:
+        outcome, link = final.outcome, self._link
+        if job := self.jobs.pop(final.job, None):
+            self.active.pop(final.job, None)
+            if outcome.broken and final.state == "failed" and not job._found:
+                link.fail(*outcome.error.partition("\n")[::2])
+            if link.broken and final.state != "done":
+                reason = final.reason if outcome.broken else "lost"
+                job._settle("failed", reason, outcome, None, link.breakage())
+            else:
+                job._conclude(final, self._backend.blobs)
+            self._after(job)
+        if self.others:
+            with link.lock:
+                others = self.others.pop(final.job, [])
+            for other in others:
+                other._conclude(final, self._backend.blobs)
+                self._after(other)
+        if not self._backend.durable:
+            for name, _ in outcome.files():
+                with suppress(FileNotFoundError):
+                    os.unlink(f"{self._backend.blobs}/{name}")
+
+    def _after(self, job: Job[Any]) -> None:
+        self.ended += not job._looked_up
+        if job._done_callbacks:
+            self._call_back(job)
+
+    def handles(self) -> list[Job[Any]]:
+        return [*self.jobs.values(), *(job for jobs in list(self.others.values()) for job in jobs)]
+
+    def give_up(self) -> None:
+        """No more will be heard of any of them."""
+        link = self._link
+        for job in [*self.handles(), *(submission[0] for submission in self.unaccepted)]:
+            if job.state == "stuck":
+                pids = ", ".join(map(str, job.pids))
+                error = errors.JobError(f"{job._title()} is stuck: SIGKILL did not end pid {pids}")
+                job._settle("stuck", None, Outcome(), None, error)
+            elif not self._backend.private:
+                why = link.broken[0] if link.broken else "its pool was shut down"
+                gone = errors.broken(f"{job._title()} stays with the service: {why}")
+                job._let_go(gone)
+            elif link.broken:
+                job._settle("failed", "lost", Outcome(), None, link.breakage())
+            else:
+                job._settle("cancelled", "cancel", Outcome(), None, None)
+            self._after(job)
+        for each in (self.jobs, self.others, self.unaccepted, self.active):
+            each.clear()

@@ -1,0 +1,210 @@
+"""The controller's end of an agent's connection."""
+
+from collections import deque
+from functools import partial
+
+from msgspec import structs
+
+from sexton.controller.controller import Controller
+from sexton.core import nodes
+from sexton.core.events import NodeAway, NodeGone, NodeHeard, NodeJoined, NodeLeaving, SettledLate
+from sexton.model.jobs import Context, Outcome
+from sexton.model.messages import (
+    Acknowledge,
+    Census,
+    Cleaned,
+    Counted,
+    Define,
+    Exterminate,
+    Finished,
+    FromAgent,
+    Join,
+    Leave,
+    Leaving,
+    Left,
+    Order,
+    Peek,
+    Peeked,
+    Piece,
+    Ping,
+    Read,
+    Report,
+    Returned,
+    StopAttempt,
+    ToAgent,
+    Welcome,
+)
+from sexton.model.units import printable
+from sexton.wire.connection import Peer
+from sexton.wire.transfer import Fetcher, read_piece
+
+_MOST_CONTEXTS = 64
+
+
+class AgentEnd:
+    def __init__(self, controller: Controller, peer: Peer, lease_s: float | None) -> None:
+        """An agent with a lease is remote: its files are not ours."""
+        self._controller = controller
+        self._peer = peer
+        self._lease_s = lease_s
+        self.name = ""
+        self.closed = False
+        self.answers: dict[int, Peeked | Counted] = {}
+        self._outbox: list[ToAgent] = []
+        self._hurried = 0
+        self._acknowledged: list[int] = []
+        self._defined: set[int] = set()
+        # For each lane, the reports that wait for the first one's files, so that order is kept.
+        self._delayed: dict[int, deque[Report]] = {}
+        self._fetcher = Fetcher(controller.loop, controller.blobs.directory)
+        self._fetcher.connect(peer)
+
+    def order(
+        self, message: Order | Peek | Census | Exterminate, context: Context | None = None
+    ) -> None:
+        if context and context.id not in self._defined:
+            full = len(self._defined) >= _MOST_CONTEXTS
+            if full:
+                self._defined.clear()
+            self._defined.add(context.id)
+            self._outbox.append(Define(context, full))
+        self._outbox.append(message)
+        self._controller.unsent[self] = None
+
+    def flush(self) -> None:
+        if self._acknowledged:
+            self._outbox.append(Acknowledge(self._acknowledged))
+        outbox, self._outbox, self._acknowledged, self._hurried = self._outbox, [], [], 0
+        if outbox and not self.closed:
+            self._peer.send(outbox)
+
+    def hurry(self) -> None:
+        """Sends the orders to stop ahead of the commit. They go again after it, in their place."""
+        stops = [m for m in self._outbox[self._hurried :] if isinstance(m, StopAttempt | Leave)]
+        self._hurried = len(self._outbox)
+        if stops:
+            self._peer.send(stops)
+
+    def receive(self, messages: list[FromAgent]) -> None:
+        for message in messages:
+            if self.closed:
+                return
+            if not self.name:
+                self._join(message)
+            elif isinstance(message, _REPORTS):
+                self._on_report(message)
+            else:
+                self._on_other(message)
+
+    def _join(self, join: FromAgent) -> None:
+        controller = self._controller
+        if not isinstance(join, Join):
+            self.drop()
+        elif refusal := nodes.refusal(controller.world, join):
+            self._peer.send([refusal])
+            self.drop()
+        else:
+            if earlier := controller.agents.get(join.offer.name):
+                earlier.drop()
+            self.name = join.offer.name
+            controller.agents[self.name] = self
+            self._outbox.append(Welcome(self._lease_s))
+            controller.unsent[self] = None
+            controller.apply(NodeJoined(join, self._lease_s))
+            controller.plan_tick()
+            if controller.closing:
+                self.order(Leave(controller.closing))
+
+    def _on_other(self, message: FromAgent) -> None:
+        controller = self._controller
+        node = controller.world.nodes[self.name]
+        if isinstance(message, Returned):
+            controller.apply(Returned([each for each in message.attempts if each in node.attempts]))
+            for attempt in node.written_off.keys() & message.attempts:
+                controller.apply(SettledLate(self.name, attempt))
+        elif isinstance(message, Ping):
+            controller.apply(NodeHeard(self.name))
+            self._peer.send([message])
+        elif isinstance(message, Read):
+            self._peer.send([read_piece(controller.blobs.directory, message)])
+        elif isinstance(message, Piece):
+            self._fetcher.receive(message)
+        elif isinstance(message, Peeked | Counted):
+            self.answers[message.question] = message
+            controller.wake()
+        elif isinstance(message, Leaving):
+            controller.apply(NodeLeaving(self.name, printable(message.why)))
+        elif isinstance(message, Left):
+            self.drop()
+            controller.apply(NodeGone(self.name, message.orderly))
+        else:
+            self.drop()
+
+    def _on_report(self, report: Report) -> None:
+        attempt = self._controller.world.nodes[self.name].attempts.get(report.attempt)
+        if attempt is None:
+            self._take(report)
+        elif attempt.lane.id in self._delayed:
+            self._delayed[attempt.lane.id].append(report)
+        elif (
+            type(report) is Finished
+            and attempt.phase == "running"
+            and (self._lease_s or self._controller.history.durable)
+            and (files := report.outcome.files())
+        ):
+            self._delayed[attempt.lane.id] = deque([report])
+            then = partial(self._on_fetched, attempt.lane.id, report)
+            if any(not name.startswith(f"{attempt.id}.") for name, _ in files):
+                self.drop()
+            elif self._lease_s:
+                self._fetcher.fetch(files, then)
+            else:
+                then("")
+        else:
+            self._take(report)
+
+    def _on_fetched(self, lane: int, report: Finished, error: str) -> None:
+        controller = self._controller
+        then = partial(self._on_secured, lane, report)
+        if error or not controller.history.durable:
+            then(error)
+        else:
+            controller.loop.in_thread(
+                partial(controller.blobs.secure, report.outcome.files()), then
+            )
+
+    def _on_secured(self, lane: int, report: Finished, error: str) -> None:
+        if self.closed:
+            return
+        if error:
+            why = printable(f"node {self.name} lost its result or output: {error}")
+            report = structs.replace(report, outcome=Outcome(reason="lost", error=why))
+        _, *later = self._delayed.pop(lane)
+        self._take(report)
+        for each in later:
+            self._on_report(each)
+
+    def _take(self, report: Report) -> None:
+        controller = self._controller
+        node = controller.world.nodes[self.name]
+        if report.attempt in node.attempts:
+            controller.apply(report)
+        if (type(report) is Finished and not report.housekeeping) or type(report) is Cleaned:
+            if report.attempt in node.written_off:
+                controller.apply(SettledLate(self.name, report.attempt))
+            self._acknowledged.append(report.attempt)
+            controller.unsent[self] = None
+            controller.loop.soon(controller.settle)
+
+    def drop(self) -> None:
+        """Also called when the connection ends by itself."""
+        if not self.closed:
+            self.closed = True
+            self._peer.close()
+            self._fetcher.close()
+            if self.name:
+                del self._controller.agents[self.name]
+                self._controller.apply(NodeAway(self.name))
+
+
+_REPORTS = Report.__args__

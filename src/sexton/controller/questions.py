@@ -1,0 +1,246 @@
+"""Answers clients' questions. One that takes long, or waits, is a generator: see `Chore`."""
+
+import time
+from collections.abc import Callable
+from types import GeneratorType
+from typing import Any
+
+from sexton.controller import selections, upkeep, views
+from sexton.controller.controller import Chore, Controller
+from sexton.controller.history import JournalError
+from sexton.controller.selections import BadQuestion
+from sexton.core import explain, stock
+from sexton.core.events import DrainRequested, HousekeepingKilled, SignalRequested, StopRequested
+from sexton.core.state import Attempt
+from sexton.model import requests as r
+from sexton.model.messages import Peek, Peeked
+from sexton.wire.transfer import read_values
+
+_PEEK_S = 10.0
+
+
+def only_looks(question: r.Question) -> bool:
+    """Then it may be dropped with its client."""
+    stops = isinstance(question, r.AwaitJobs) and question.verb
+    return not (stops or isinstance(question, r.ForgetJobs | r.RetryJobs | r.Audit))
+
+
+def answer(controller: Controller, ask: r.Ask) -> Chore:
+    try:
+        value = _ANSWERS[type(ask.question)](controller, ask.question)
+        if isinstance(value, GeneratorType):
+            value = yield from value
+    except (BadQuestion, JournalError) as error:
+        return r.Answer(ask.id, None, str(error))
+    return r.Answer(ask.id, value)
+
+
+def answer_while_stalled(controller: Controller, ask: r.Ask) -> r.Answer:
+    question = ask.question
+    if isinstance(question, r.Status | r.Down | r.Explain):
+        return r.Answer(ask.id, _ANSWERS[type(question)](controller, question))
+    if isinstance(question, r.AwaitJobs) and question.verb:
+        controller.apply(
+            StopRequested(question.verb, selections.live(controller, question.selection))
+        )
+        why = f"the {question.verb} was sent, but is not recorded yet: {controller.stall}"
+        return r.Answer(ask.id, None, why)
+    return r.Answer(ask.id, None, controller.stall)
+
+
+def _list_jobs(controller: Controller, question: r.ListJobs) -> Chore:
+    if not question.after:
+        selections.check(controller, question.selection)
+    for page in selections.pages(controller, question.selection, question.after):
+        if page:
+            if question.in_full:
+                return [views.job_in_full(controller, row) for row in page]
+            return [views.job(controller.world, row) for row in page]
+        yield True
+    return []
+
+
+def _show_job(controller: Controller, question: r.ShowJob) -> views.View:
+    return views.job_in_full(controller, selections.one(controller, question.job))
+
+
+def _await_jobs(controller: Controller, question: r.AwaitJobs) -> Chore:
+    world = controller.world
+    selections.check(controller, question.selection)
+    ids = selections.live(controller, question.selection)
+    answer = {"live": selections.as_ranges(ids), "last": world.last_job}
+    if question.verb:
+        yield from controller.stop(question.verb, ids[:])
+        yield True
+    while True:
+        while ids and ids[-1] not in world.jobs:
+            ids.pop()
+        if ids and not question.patient and world.counts["stuck"]:
+            ids = [each for each in ids if each in world.jobs]
+            if all(world.jobs[each].state == "stuck" for each in ids):
+                return answer | {"stuck": ids}
+        if not ids:
+            return answer | {"stuck": []}
+        yield False
+
+
+def _signal_jobs(controller: Controller, question: r.SignalJobs) -> list[int]:
+    world = controller.world
+    selections.check(controller, question.selection)
+    signalled = []
+    for job_id in selections.live(controller, question.selection):
+        ranks = world.ranks(world.jobs[job_id])
+        if any(each.began and each.lane.node.presence == "connected" for each in ranks):
+            controller.apply(SignalRequested(job_id, question.signal))
+            signalled.append(job_id)
+    return signalled
+
+
+def _list_events(controller: Controller, question: r.ListEvents) -> Chore:
+    job, world = question.job, controller.world
+    if job is not None and not question.after:
+        selections.one(controller, job)
+    while not (found := controller.history.events(job, question.after)) and question.wait:
+        held = (each.job_id for each in world.attempts.values())
+        if job is not None and job not in world.jobs and job not in held:
+            break
+        yield False
+    return [views.event(*each) for each in found]
+
+
+def _read_output(controller: Controller, question: r.ReadOutput) -> Chore:
+    """A job that runs again begins its output anew."""
+    world = controller.world
+    while True:
+        row = selections.one(controller, question.job)
+        attempt = row.final.attempts if row.final else world.jobs[row.id].attempts
+        offset = question.offset if attempt == question.attempt else 0
+        answer = {"attempt": attempt, "offset": offset, "final": bool(row.final), "data": b""}
+        if row.final:
+            values = row.final.outcome.output(question.stream)
+            return answer | {"data": read_values(controller.blobs.directory, values, offset)}
+        job = world.jobs[row.id]
+        running = world.attempts.get(job.attempt or 0)
+        agent = running and running.began and controller.agents.get(running.lane.node.name)
+        if not running or not agent:
+            return answer
+        asked = id(question)
+        agent.order(Peek(asked, running.id, question.stream, offset))
+        controller.loop.soon(controller.settle)
+        deadline = controller.loop.time() + _PEEK_S
+        controller.wake(_PEEK_S)
+        while asked not in agent.answers and not agent.closed and controller.loop.time() < deadline:
+            yield False
+        peeked = agent.answers.pop(asked, None)
+        if job.id in world.jobs:
+            return answer | {"data": peeked.data if isinstance(peeked, Peeked) else b""}
+
+
+def _list_nodes(controller: Controller, _: r.ListNodes) -> list[views.View]:
+    world = controller.world
+    return [views.node(world, node) for _, node in sorted(world.nodes.items())]
+
+
+def _complete(controller: Controller, question: r.Complete) -> Chore:
+    """None if the service is going down."""
+    if controller.complete and not controller.closing:
+        yield from controller.complete(question.setup)
+    return None if controller.closing else views.status(controller)
+
+
+def _down(controller: Controller, question: r.Down) -> None:
+    controller.close_within(question.timeout_s)
+
+
+def _explain(controller: Controller, question: r.Explain) -> str | None:
+    return explain.why_never(controller.world, stock.need_of(question.options, question.python))
+
+
+def _check_node(controller: Controller, name: str) -> None:
+    if name not in controller.world.nodes:
+        names = ", ".join(sorted(controller.world.nodes)[:10]) or "none"
+        raise BadQuestion(f"there is no node {name!r}; there is {names}")
+
+
+def _drain(controller: Controller, question: r.Drain) -> views.View:
+    _check_node(controller, question.node)
+    controller.apply(DrainRequested(question.node, question.reason))
+    return views.node(controller.world, controller.world.nodes[question.node])
+
+
+def _list_housekeeping(controller: Controller, _: r.ListHousekeeping) -> list[views.View]:
+    grants: dict[int, list[Attempt]] = {}
+    for each in controller.world.attempts.values():
+        if each.phase != "running":
+            grants[each.gang.id if each.gang else each.id] = (
+                each.gang.ranks if each.gang else [each]
+            )
+
+    def nodes(ranks: list[Attempt], *phases: str) -> list[str]:
+        return [each.lane.node.name for each in ranks if each.phase in phases]
+
+    return [
+        {
+            "job": ranks[0].job_id,
+            "attempt": attempt,
+            "since": controller.history.facts(ranks[0].job_id).get("finish", time.time()),
+            "pending": nodes(ranks, "running", "housekeeping"),
+            "held": nodes(ranks, "clean"),
+            "released": nodes(ranks, "released"),
+        }
+        for attempt, ranks in grants.items()
+    ]
+
+
+def _kill_housekeeping(controller: Controller, question: r.KillHousekeeping) -> Chore:
+    if question.node is not None:
+        _check_node(controller, question.node)
+    if question.job is not None:
+        selections.one(controller, question.job)
+    chosen = [
+        each
+        for each in controller.world.attempts.values()
+        if each.phase == "housekeeping"
+        and question.job in (None, each.job_id)
+        and question.node in (None, each.lane.node.name)
+    ]
+    for each in chosen:
+        controller.apply(HousekeepingKilled(each.id))
+    while any(
+        each.phase == "housekeeping"
+        and each.lane.node.presence == "connected"
+        and each.id not in each.lane.node.stuck
+        for each in chosen
+    ):
+        yield False
+    return [
+        {"job": each.job_id, "node": each.lane.node.name, "ended": each.phase != "housekeeping"}
+        for each in chosen
+    ]
+
+
+def _audit(controller: Controller, question: r.Audit) -> Chore:
+    from sexton.controller import audit
+
+    return audit.run(controller, fix=question.fix)
+
+
+_ANSWERS: dict[type, Callable[[Controller, Any], Any]] = {
+    r.Status: lambda controller, _: views.status(controller),
+    r.ListJobs: _list_jobs,
+    r.ShowJob: _show_job,
+    r.AwaitJobs: _await_jobs,
+    r.SignalJobs: _signal_jobs,
+    r.RetryJobs: upkeep.retry,
+    r.ForgetJobs: upkeep.forget,
+    r.ListEvents: _list_events,
+    r.ReadOutput: _read_output,
+    r.ListNodes: _list_nodes,
+    r.Complete: _complete,
+    r.Down: _down,
+    r.Explain: _explain,
+    r.Drain: _drain,
+    r.ListHousekeeping: _list_housekeeping,
+    r.KillHousekeeping: _kill_housekeeping,
+    r.Audit: _audit,
+}

@@ -1,0 +1,92 @@
+"""Decides of each submit whether it is a new job, a job that exists, or refused."""
+
+from collections.abc import Callable
+
+from sexton.controller.controller import Controller
+from sexton.controller.history import JournalError
+from sexton.core.events import StopRequested, Submitted
+from sexton.model.jobs import Context, Outcome, inputs
+from sexton.model.requests import Accepted, Final, Refused, Submit
+
+MOST_LIVE_JOBS = 10_000_000
+
+
+class _Refusal(Exception):
+    pass
+
+
+def forgotten(job_id: int) -> Final:
+    return Final(job_id, "failed", "lost", 0, Outcome(error="it was forgotten, with its result"))
+
+
+def take(
+    controller: Controller,
+    owner: int,
+    serial: int,
+    context: Context,
+    submits: list[Submit],
+    tell: Callable[[Accepted | Refused], None],
+) -> int:
+    """Deals with as many of the first submits as are alike in this, and returns their number."""
+    world = controller.world
+    if why := _why_closed(controller, owner):
+        tell(Refused(len(submits), why))
+        return len(submits)
+    count, keys, spoilt = 0, set[str | None](), set[int]()
+    try:
+        for submit in submits:
+            options = submit.options
+            if options.key is not None or options.after:
+                if world.unsaved.finals and not controller.commit():
+                    raise _Refusal(controller.stall)
+                if options.key in keys or _find(controller, options.key):
+                    break
+                keys |= {options.key} - {None}
+                spoilt |= _spoilt(controller, options.after, world.last_job + count)
+            if controller.history.durable:
+                controller.blobs.adopt(inputs(submit.task, context))
+            count += 1
+    except (_Refusal, JournalError, OSError) as error:
+        if not count:
+            tell(Refused(1, str(error)))
+            return 1
+    if not count:
+        found: list[int] = []
+        while len(found) < len(submits) and (
+            job := _find(controller, submits[len(found)].options.key)
+        ):
+            found.append(job)
+        tell(Accepted(found, tuple(found)))
+        return len(found)
+    ids = list(range(world.last_job + 1, world.last_job + 1 + count))
+    tell(Accepted(ids))
+    private = controller.owner is not None
+    controller.apply(Submitted(owner, serial, context, submits[:count], private, frozenset(spoilt)))
+    if controller.closing and private:
+        controller.apply(StopRequested("cancel", ids))
+    return count
+
+
+def _why_closed(controller: Controller, owner: int) -> str:
+    if controller.owner not in (None, owner):
+        return "the state directory is in use by a private pool, which takes no jobs from others"
+    if len(controller.world.jobs) >= MOST_LIVE_JOBS:
+        return f"the queue is at its limit of {MOST_LIVE_JOBS:,} jobs"
+    return controller.trouble
+
+
+def _find(controller: Controller, key: str | None) -> int | None:
+    if key is None:
+        return None
+    return controller.world.keys.get(key) or controller.history.done_with_key(key)
+
+
+def _spoilt(controller: Controller, after: tuple[int, ...], newest: int) -> set[int]:
+    world = controller.world
+    over = {
+        each for each in after if each not in world.jobs and not world.last_job < each <= newest
+    }
+    outcomes = controller.history.outcomes(over)
+    if unknown := over - outcomes.keys():
+        raise _Refusal(f"it is to come after job {min(unknown)}, but there is no such job")
+    return {each for each, done in outcomes.items() if not done}

@@ -1,0 +1,91 @@
+"""What can be done with finished jobs: run them again, or forget them."""
+
+import os
+from typing import TYPE_CHECKING, cast
+
+from msgspec import structs
+
+from sexton.controller import selections, submits
+from sexton.controller.controller import Chore, Controller
+from sexton.controller.selections import BadQuestion
+from sexton.core.events import Noted
+from sexton.model.records import Entry
+from sexton.model.requests import Accepted, ForgetJobs, Refused, RetryJobs, Selection, Submit
+
+if TYPE_CHECKING:
+    from sexton.controller.journal import Journal
+
+
+def _journal(controller: Controller, selection: Selection, verb: str) -> "Journal":
+    if not controller.history.durable:
+        raise BadQuestion("this pool has no state directory")
+    selections.check(controller, selection)
+    for first, last in selection.ranges or ():
+        if first == last and (job := controller.world.jobs.get(first)):
+            raise BadQuestion(f"job {first} is {job.state}; {verb} takes only jobs that have ended")
+    return cast("Journal", controller.history)
+
+
+def retry(controller: Controller, question: RetryJobs) -> Chore:
+    """A final state never changes, so each runs again as a new job. Returns the pairs of ids.
+
+    Of a whole state, such as `failed`, only those are taken that were not retried before.
+    """
+    selection = question.selection
+    journal = _journal(controller, selection, "retry")
+    owner = int.from_bytes(os.urandom(7))
+    pairs: list[tuple[int, int]] = []
+    for page in selections.pages(controller, selection):
+        passed = {} if selection.ranges else journal.retried([row.id for row in page])
+        recent: dict[int, int] = {}
+        for row in page:
+            record = journal.job(row.id) if row.final and row.id not in passed else None
+            if record is None or row.final is None:
+                continue
+            options = record.spec.options
+            newer = journal.retried(options.after) | recent if options.after else {}
+            known = controller.world.jobs.keys() & options.after | {
+                *journal.outcomes(options.after)
+            }
+            options = structs.replace(
+                options,
+                after=tuple(newer.get(each, each) for each in options.after if each in known),
+                key=None if row.final.state == "done" else options.key,
+            )
+            verdicts: list[Accepted | Refused] = []
+            submit = Submit(record.spec.task, options, record.name)
+            submits.take(controller, owner, 0, record.context, [submit], verdicts.append)
+            if isinstance(verdicts[0], Refused):
+                before = f" ({len(pairs):,} before it were)" if pairs else ""
+                raise BadQuestion(f"job {row.id} was not retried{before}: {verdicts[0].why}")
+            recent[row.id] = verdicts[0].jobs[0]
+            controller.apply(Noted(Entry("retry", row.id, None, None, {"as": recent[row.id]})))
+        pairs += recent.items()
+        yield True
+    return pairs
+
+
+def forget(controller: Controller, question: ForgetJobs) -> Chore:
+    """A job whose grant is still held stays, for the ledger's sake."""
+    world = controller.world
+    journal = _journal(controller, question.selection, "forget")
+    forgotten = kept = 0
+    for page in selections.pages(controller, question.selection):
+        held = {each.job_id for each in world.attempts.values()}
+        finals = [row.final for row in page if row.final and row.id not in held]
+        if finals:
+            journal.forget(finals)
+        forgotten += len(finals)
+        kept += len(page) - len(finals)
+        yield True
+
+    def is_needed(name: str) -> bool:
+        stem = name.partition(".")[0]
+        return (stem.isdigit() and int(stem) in world.attempts) or journal.has_file(name)
+
+    for _ in controller.blobs.sweep(is_needed):
+        yield True
+    for _ in journal.shrink():
+        yield True
+    journal.restock()
+    return {"forgotten": forgotten, "kept": kept}

@@ -1,0 +1,147 @@
+"""Jobs, nodes and events as users see them: the objects that `--json` prints."""
+
+import os
+from collections import Counter
+from typing import Any
+
+from sexton.controller.controller import Controller
+from sexton.controller.history import Row
+from sexton.core import explain, stock
+from sexton.core.state import Node, World
+from sexton.model.jobs import STATES, Command, Outcome
+from sexton.model.records import Entry
+from sexton.model.units import printable
+
+View = dict[str, Any]
+_NOTHING = Outcome()
+
+
+def _text(data: bytes) -> str:
+    return data.decode(errors="backslashreplace")
+
+
+def job(world: World, row: Row) -> View:
+    final = row.final
+    if final:
+        state, reason, attempts, node = final.state, final.reason, final.attempts, final.node
+    else:
+        live = world.jobs[row.id]
+        ranks = world.ranks(live)
+        state, reason, attempts = live.state, None, live.attempts
+        node = ranks[0].lane.node.name if ranks and state != "queued" else None
+    outcome = final.outcome if final else _NOTHING
+    code = outcome.returncode
+    lines = outcome.error.splitlines() or [""]
+    ran = bool(final and final.attempts)
+    return {
+        "id": row.id,
+        "name": row.name,
+        "state": state,
+        "reason": reason,
+        "exit_code": code if code is not None and code >= 0 else None,
+        "signal": -code if code is not None and code < 0 else None,
+        "attempts": attempts,
+        "node": node,
+        "leftovers": outcome.leftovers,
+        # A function's own traceback ends with its exception. Our sentences come first.
+        "error": printable(lines[-1 if outcome.value is not None else 0][:500]) or None,
+        "wall_time": outcome.wall_s if ran else None,
+        "cpu_time": outcome.cpu_s if ran else None,
+        "peak_memory": outcome.peak_bytes if ran else None,
+    }
+
+
+def job_in_full(controller: Controller, row: Row) -> View:
+    world = controller.world
+    live = world.jobs.get(row.id)
+    record = None if live else controller.history.job(row.id)
+    spec, context = live or (record and record.spec), (live or record)
+    assert spec and context
+    task, options = spec.task, spec.options
+    why = live and explain.why_waiting(world, live)
+    if live and live.state == "queued" and live.attempt is None and controller.trouble:
+        why = f"waits because {controller.trouble}"
+    ranks = world.ranks(live) if live else []
+    facts = controller.history.facts(row.id)
+    view = job(world, row)
+    return view | {
+        "why": why,
+        "pids": [pid for each in ranks for pid in each.lane.node.stuck.get(each.id, ())],
+        "command": list(map(_text, task.argv)) if isinstance(task, Command) else None,
+        "cwd": _text(options.cwd or context.context.cwd),
+        "key": options.key,
+        "needs": stock.show_need(stock.need_of(options, None)) | {"nodes": options.nodes},
+        "priority": options.priority,
+        "after": options.after,
+        "timeout": options.timeout_s,
+        "retries": options.retries,
+        "reentrant": options.may_rerun,
+        "submitted": facts.get("submit"),
+        "started": facts.get("start"),
+        "ended": facts.get(view["state"]) if row.final else None,
+        "retried_as": facts.get("retried_as"),
+        "traceback": row.final.outcome.error
+        if row.final and view["reason"] == "exception"
+        else None,
+    }
+
+
+def node(world: World, node: Node) -> View:
+    state, reason = explain.node_state(world, node)
+    holders = [
+        {
+            "job": each.job_id,
+            "attempt": each.gang.id if each.gang else each.id,
+            "state": each.job.state
+            if each.job and each.phase == "running"
+            else _PHASES[each.phase],
+            "resources": stock.show_need(each.need),
+            "pids": node.stuck.get(each.id, ()),
+        }
+        for each in node.attempts.values()
+        if each.granted
+    ]
+    offer = node.offer
+    return {
+        "name": node.name,
+        "state": state,
+        "reason": reason,
+        "pid": offer.agent.pid,
+        "host": offer.agent.machine[0],
+        "containment": offer.containment,
+        "python": offer.python,
+        "local": node.local,
+        "connected": node.presence == "connected",
+        "pilot": offer.pilot,
+        "total": stock.show(node.total),
+        "free": stock.show(node.free),
+        "holders": holders,
+    }
+
+
+_PHASES = {"running": "ended", "housekeeping": "housekeeping", "clean": "held for the other nodes"}
+
+
+def event(seq: int, time: float, entry: Entry) -> View:
+    where = {"job": entry.job, "attempt": entry.attempt, "node": entry.node}
+    named = {name: value for name, value in where.items() if value is not None}
+    return {"seq": seq, "time": time, "type": entry.type} | named | (entry.detail or {})
+
+
+def status(controller: Controller) -> View:
+    world, ended = controller.world, controller.history.ended
+    states = Counter(explain.node_state(world, each)[0] for each in world.nodes.values())
+    return {
+        "controller": {
+            "pid": os.getpid(),
+            "private": controller.owner is not None,
+            "closing": bool(controller.closing),
+            "trouble": controller.trouble or None,
+        },
+        "jobs": {
+            state: ended[state] if state in ("done", "failed", "cancelled") else world.counts[state]
+            for state in STATES
+        },
+        "nodes": dict(states),
+        "audit": controller.last_audit,
+    }

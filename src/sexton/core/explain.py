@@ -1,0 +1,118 @@
+"""Says in words why a job is not running, and why a node takes none."""
+
+from sexton.core import nodes, placement, stock
+from sexton.core.state import Job, Node, World
+from sexton.model.jobs import UNIT
+from sexton.model.records import Need
+from sexton.model.units import show_amount, show_size
+
+
+def node_state(world: World, node: Node) -> tuple[str, str | None]:
+    if node.presence in ("lost", "left"):
+        stuck = ", ".join(str(pid) for each in node.stuck.values() for pid in each)
+        return node.presence, f"pid {stuck} outlived SIGKILL" if stuck else node.note or None
+    reasons = [] if node.drain is None else [node.drain]
+    for attempt_id, pids in node.stuck.items():
+        job_id = node.attempts[attempt_id].job_id
+        reasons.append(f"job {job_id} is stuck: pid {', '.join(map(str, pids))} outlived SIGKILL")
+    if node.leaving:
+        reasons.append(f"leaving: {node.note}")
+    if node.written_off:
+        reasons.append("it is ending attempts that were written off")
+    if node.resized:
+        reasons.append("it is shrinking")
+    busy = node.attempts or node.written_off
+    state = "up" if not reasons else "draining" if busy else "drained"
+    if node.presence == "away":
+        left_s = (node.lease_s or 0) - nodes.silent_s(world, node)
+        lease = f"; its lease ends in {left_s:.0f} s" if node.lease_s else ""
+        reasons.append(f"not connected{lease}")
+    return state, "; ".join(reasons) or None
+
+
+def _amounts(need: Need) -> list[tuple[str, int]]:
+    return [("CPUs", need.cpus), *([("GPUs", need.gpus)] if need.gpus else []), *need.counts]
+
+
+def _words(name: str, amount: int) -> str:
+    if name == "memory":
+        return f"{show_size(amount)} of memory"
+    if name in ("CPUs", "GPUs"):
+        return f"{show_amount(amount)} {name[:3] if amount == UNIT else name}"
+    return f"{show_amount(amount)} of {name!r}"
+
+
+def _has(node: Node, name: str) -> int:
+    total = node.total
+    return {"CPUs": total.cpus, "GPUs": sum(total.devices)}.get(name, total.counts.get(name, 0))
+
+
+def _all_of(need: Need) -> str:
+    each = f" on each of {need.nodes} nodes" if need.nodes > 1 else ""
+    return ", ".join(_words(*amount) for amount in _amounts(need)) + each
+
+
+def _candidates(world: World, need: Need) -> list[Node] | str:
+    """The nodes that could run it if they were open and empty, or why there are too few."""
+    found = [node for node in world.nodes.values() if node.presence in ("connected", "away")]
+    if need.node is not None:
+        names = ", ".join(node.name for node in found[:5]) or "none"
+        found = [node for node in found if node.name == need.node]
+        if not found:
+            return f"needs the node {need.node!r}, but there is no such node; there is {names}"
+    if not found:
+        return "needs a node, but none has joined"
+    for name, amount in _amounts(need):
+        most = max(_has(node, name) for node in found)
+        if amount > most:
+            shown = show_size(most) if name == "memory" else show_amount(most)
+            has = f"the largest node has {shown}" if most else "no node has any"
+            return f"needs {_words(name, amount)}, but {has}"
+    found = [node for node in found if stock.fits(need, node.total)]
+    if not found:
+        return f"needs {_all_of(need)}, but no node has all of that"
+    loading = [node for node in found if node.local or need.python in (None, node.offer.python)]
+    if not loading:
+        theirs = " or ".join(sorted({node.offer.python for node in found}))
+        return f"needs Python {need.python} for its function, but the nodes have Python {theirs}"
+    found = [node for node in loading if placement.suits(world, need, node)]
+    if not found:
+        return f"needs {need.time_s:g} s for its timeout, but no pilot has that much time left"
+    if len(found) < need.nodes:
+        return f"needs {need.nodes} nodes, but only {len(found)} can run it"
+    return found
+
+
+def why_never(world: World, need: Need) -> str | None:
+    found = _candidates(world, need)
+    return found if isinstance(found, str) else None
+
+
+def why_parked(world: World, need: Need) -> str | None:
+    found = _candidates(world, need)
+    if isinstance(found, str):
+        return found
+    if sum(node.open for node in found) >= need.nodes:
+        return None
+    closed = next(node for node in found if not node.open)
+    return f"waits for node {closed.name}, which takes no jobs: {node_state(world, closed)[1]}"
+
+
+def why_waiting(world: World, job: Job) -> str | None:
+    if job.state == "waiting":
+        live = [str(each) for each in job.options.after if each in world.jobs]
+        return f"waits for job {', '.join(live[:10])}{' and more' * (len(live) > 10)}"
+    if job.state != "queued":
+        return None
+    if ranks := world.ranks(job):
+        return f"is starting on node {ranks[0].lane.node.name}"
+    if why := why_parked(world, job.need):
+        return why
+    found = _candidates(world, job.need)
+    assert not isinstance(found, str)
+    if sum(node.open and stock.fits(job.need, node.free) for node in found) >= job.need.nodes:
+        return "waits its turn: what is free is saved for a job ahead of it"
+    held = [each for node in found[:10] for each in node.attempts.values() if each.granted]
+    names = [f"{each.job_id}{' (housekeeping)' * (each.phase != 'running')}" for each in held]
+    holders = f"{', '.join(names[:5])}{' and more' * (len(names) > 5)}"
+    return f"waits for {_all_of(job.need)}, held by job {holders}"

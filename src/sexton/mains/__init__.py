@@ -1,0 +1,1 @@
+"""The main functions of sexton's own processes, which put controllers and agents together."""

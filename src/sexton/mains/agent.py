@@ -1,0 +1,165 @@
+"""An agent with a process of its own: on its controller's machine, or joining over the network."""
+
+import os
+import shutil
+import signal
+import socket
+from collections.abc import Callable
+from functools import partial
+from typing import NoReturn
+
+import msgspec
+
+from sexton.agent import recovery
+from sexton.agent.dialer import Dialer, GiveUp, Opener
+from sexton.agent.node import Node
+from sexton.agent.spool import Spool, SpoolError
+from sexton.contain import instance
+from sexton.contain.process import Process
+from sexton.contain.startup import say, start_clean
+from sexton.model.nodes import Setup
+from sexton.wire.directory import NoService, StateDirectory, StateError, default_home
+from sexton.wire.loop import Loop
+from sexton.wire.stream import Stream
+from sexton.wire.watch import watch
+
+_CONNECT_S = 5.0
+
+
+class _Agent:
+    def __init__(
+        self, spool: Spool, service: str, setup: Setup, blobs: str | None, captures: bool
+    ) -> None:
+        """With no `blobs` to share with the controller, it is remote."""
+        self.loop = Loop()
+        self.status = 0
+        self._spool = spool
+        self._remote = blobs is None
+        instance.clear_abandoned()
+        self.directory, _ = instance.create()
+        succession = recovery.Succession(spool, service, self.directory, setup)
+        if blobs is None:
+            blobs = f"{spool.directory}/blobs"
+            os.makedirs(blobs, 0o700, exist_ok=True)
+        self.node = Node(
+            self.loop, setup, succession.agent, self.directory, blobs, spool=spool,
+            earlier=succession.records, remote=self._remote, captures=captures,
+        )  # fmt: skip
+        self.session = session = self.node.session
+        session.replaces, session.on_left = succession.replaces, self._on_left
+        recovery.tidy(spool.directory, set(session.held))
+        session.recover(succession.survivors)
+        if succession.survivors:
+            self.loop.in_thread(succession.wait_for_survivors, session.recover)
+        self._signalled = False
+        self.loop.on_signal(signal.SIGTERM, partial(self._on_signal, signal.SIGTERM))
+        self.loop.on_signal(signal.SIGINT, partial(self._on_signal, signal.SIGINT))
+
+    def _on_signal(self, signum: signal.Signals) -> None:
+        """Only Ctrl-C kills when repeated: engines send their SIGTERM more than once."""
+        force = signum == signal.SIGINT and self._signalled
+        self._signalled = True
+        self.session.leave("kill" if force else "cancel", f"its agent got {signum.name}")
+
+    def hang_up(self) -> None:
+        self._on_signal(signal.SIGHUP)
+
+    def _on_left(self, clean: bool) -> None:
+        self._clean = clean
+        self.loop.stop()
+
+    def run(self, reach: Callable[[], Opener], longest_pause_s: float) -> NoReturn:
+        dialer = Dialer(self.loop, self.node, reach, longest_pause_s, quiet=not self._remote)
+        self.loop.run()
+        dialer.finish()
+        recovery.tidy(self._spool.directory, set(self.session.held))
+        if self._clean:
+            shutil.rmtree(self.directory, ignore_errors=True)
+            if self._remote and not self.session.held:
+                recovery.remove(self._spool.directory)
+        os._exit(2 if dialer.gave_up else 0 if self._clean else instance.STUCK_STATUS)
+
+
+def local(path: str, name: str, setup: bytes, client: tuple[int, int] | None) -> NoReturn:
+    """With no setup, it only settles what the last agent of that name left."""
+    start_clean([])
+    directory = StateDirectory(path)
+    given: Setup | None = msgspec.json.decode(setup, type=Setup | None)
+    try:
+        spool = Spool(f"{directory.spools}/{name}", wait_s=5)
+        chosen = given or (spool.earlier.setup if spool.earlier else Setup())
+        chosen.name = name
+        agent = _Agent(spool, "local", chosen, directory.blobs, captures=client is None)
+    except (SpoolError, OSError) as error:
+        say(str(error))
+        os._exit(2)
+    agent.loop.on_signal(signal.SIGHUP, lambda: None)
+    if client:
+        watch(agent.loop, Process(*client), lambda: agent.session.leave("cancel", "its pool died"))
+    if given is None:
+        agent.session.after_joining = lambda: agent.session.leave("drain", _DIED, orderly=False)
+
+    def reach() -> Opener:
+        try:
+            address = directory.address()
+            if not os.path.exists(f"{spool.directory}/lock"):
+                raise GiveUp(f"the state directory {path} was removed")
+            if address and address.machine != instance.machine() and agent.session.has_joined:
+                raise GiveUp(f"the service has moved to {address.machine[0]}")
+            return partial(Stream, agent.loop, directory.dial())
+        except (NoService, StateError) as error:
+            raise OSError(str(error)) from None
+
+    agent.run(reach, 0.2)
+
+
+_DIED = "its agent died; `sexton up` starts another"
+
+
+def remote(access_path: str, setup: Setup, spool_path: str | None) -> NoReturn:
+    """Raises ValueError."""
+    from sexton.wire import tls
+
+    access_path = os.path.abspath(access_path)
+    access = tls.read_access(access_path)
+    setup.name = setup.name or instance.node_name()
+    spool_path = spool_path or f"{default_home()}/spools/{access.service}-{setup.name}"
+    spool_path = os.path.abspath(spool_path)
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    start_clean([])
+    for signum in (signal.SIGTTOU, signal.SIGTTIN):
+        signal.signal(signum, lambda *_: None)
+    try:
+        agent = _Agent(Spool(spool_path, wait_s=1), access.service, setup, None, captures=True)
+    except (SpoolError, OSError) as error:
+        raise ValueError(str(error)) from None
+    try:
+        context = tls.context(
+            access.agent, access.controller_certificate, server=False,
+            private_directory=agent.directory,
+        )  # fmt: skip
+    except (OSError, ValueError) as error:
+        shutil.rmtree(agent.directory)
+        raise ValueError(f"the keys in {access_path} are damaged: {error}") from None
+    agent.loop.on_signal(signal.SIGHUP, (lambda: None) if under_nohup else agent.hang_up)
+    hosts = access.hosts
+
+    def reach() -> Opener:
+        """The file is read again, as the next controller may listen elsewhere."""
+        nonlocal access, hosts
+        try:
+            newer = tls.read_access(access_path)
+            if newer.service == access.service and newer != access:
+                access, hosts = newer, newer.hosts
+        except ValueError:
+            pass
+        for host in list(hosts):
+            try:
+                sock = socket.create_connection((host, access.port), _CONNECT_S)
+            except (OSError, UnicodeError) as error:
+                cause = getattr(error, "strerror", None) or error
+            else:
+                return partial(tls.TlsStream, agent.loop, sock, context)
+        raise OSError(f"cannot reach {' or '.join(hosts)}, port {access.port}: {cause}")
+
+    agent.run(reach, 5.0)

@@ -1,0 +1,197 @@
+"""The controller of a state directory: of a service, or of a private pool that keeps a journal."""
+
+import os
+import resource
+import shutil
+import signal
+import sys
+import time
+from contextlib import suppress
+
+import msgspec
+
+from sexton import core
+from sexton.contain import instance
+from sexton.contain.process import Process, identify, is_alive
+from sexton.contain.startup import say, start_clean
+from sexton.controller import audit, listening
+from sexton.controller.blobs import Blobs
+from sexton.controller.controller import Controller
+from sexton.controller.doors import Doors
+from sexton.controller.history import JournalError
+from sexton.controller.journal import Journal
+from sexton.core.events import Abandoned
+from sexton.mains.warden import Warden
+from sexton.model.nodes import Settings
+from sexton.wire.directory import IN_USE, Address, InUse, StateDirectory, StateError
+from sexton.wire.loop import Loop, Timer
+from sexton.wire.watch import watch
+
+DOWN_TIMEOUT_S = 30.0
+# After a kill, an agent that has not left in this time is frozen.
+_FROZEN_S = 12.0
+_FIRST_AUDIT_S = 60.0
+_AUDIT_S = 900.0
+# How long a private pool whose client died may take to wind up, before we say that it is in use.
+_SUCCESSION_S = 60.0
+
+
+def _take_lock(directory: StateDirectory) -> int:
+    began = time.monotonic()
+    while (lock := directory.lock()) is None:
+        address, waited_s = directory.address(), time.monotonic() - began
+        here = address and address.machine == instance.machine()
+        alive = address and (not here or is_alive(Process(address.pid, address.start)))
+        orphaned = here and address and address.client and not is_alive(Process(*address.client))
+        if address and alive and not (orphaned and waited_s < _SUCCESSION_S):
+            who = f"the pool of pid {address.client[0]}" if address.client else "a service"
+            where = "" if here else f" on {address.machine[0]}"
+            raise InUse(f"the state directory {directory.path} is in use by {who}{where}")
+        if waited_s > _SUCCESSION_S:
+            raise InUse(f"the state directory {directory.path} is in use")
+        time.sleep(0.02)
+    return lock
+
+
+class _Service:
+    def __init__(self, directory: StateDirectory, settings: Settings, closing: bool) -> None:
+        self._directory = directory
+        self._settings = settings
+        self._lock = _take_lock(directory)
+        if (earlier := directory.address()) and earlier.machine == instance.machine():
+            instance.remove(os.path.dirname(earlier.socket))
+        self.loop = loop = Loop()
+        self._world = world = core.World(settings.release_after_s)
+        self._journal = Journal(world, directory.journal)
+        blobs = Blobs(directory.blobs, directory.incoming)
+        self._controller = controller = Controller(loop, world, self._journal, blobs)
+        controller.owner, controller.log = settings.owner, say
+        controller.apply(self._journal.restore())
+        self._abandoned = self._abandon_dead_pools()
+        controller.ready = not settings.client
+        controller.closing = "cancel" if closing else None
+        self._books = audit.Books()
+        self._timer, self._auditor = Timer(loop), Timer(loop)
+
+        self._home, _ = instance.create(short=True)
+        try:
+            self._open_doors()
+        except BaseException:
+            shutil.rmtree(self._home)
+            raise
+        self._warden = Warden(controller, directory, settings)
+        controller.complete, controller.close_within = self._warden.complete, self._close_within
+        controller.observers.append(self._review)
+        for signum in (signal.SIGTERM, signal.SIGINT):
+            loop.on_signal(signum, self._on_signal)
+        loop.on_signal(signal.SIGHUP, lambda: None)
+        if closing:
+            self._close_within(DOWN_TIMEOUT_S)
+        else:
+            self._warden.start()
+        if settings.client:
+            watch(loop, Process(*settings.client), lambda: self._close_within(None))
+        else:
+            self._auditor.set(_FIRST_AUDIT_S, self._audit)
+
+    def _abandon_dead_pools(self) -> list[int]:
+        jobs, owner = self._world.jobs.values(), self._settings.owner
+        if owner is not None and (count := sum(not job.private for job in jobs)):
+            raise StateError(
+                f"{self._directory.path} holds {count:,} unfinished jobs of a service, which a "
+                "private pool would cancel; use `sexton up`, or another directory"
+            )
+        ids = [job.id for job in jobs if job.private and job.owner != owner]
+        self._controller.apply(Abandoned(ids))
+        return [each for each in ids if each in self._world.jobs]
+
+    def _open_doors(self) -> None:
+        directory, settings = self._directory, self._settings
+        doors = Doors(self._controller, settings.lease_s)
+        if settings.listen:
+            host, port = settings.listen
+            settings.listen = host, listening.listen(doors, directory.path, host, port, self._home)
+        path = f"{self._home}/socket"
+        doors.open_local(path)
+        if not settings.client:
+            with suppress(OSError):  # a full disk
+                directory.write("service.json", settings)
+        me = identify(os.getpid())
+        directory.publish(self._lock, Address(path, *me, instance.machine(), settings.client))
+
+    def _audit(self) -> None:
+        if self._controller.commit():
+            self._controller.add_chore(audit.in_passing(self._controller, self._books))
+        self._auditor.set(_AUDIT_S, self._audit)
+
+    def _on_signal(self) -> None:
+        self._close_within(0 if self._controller.closing else DOWN_TIMEOUT_S)
+
+    def _close_within(self, timeout_s: float | None) -> None:
+        if self._controller.closing == "kill":
+            return
+        self._controller.close("kill" if timeout_s == 0 else "cancel")
+        if timeout_s == 0:
+            self._timer.set(_FROZEN_S, self._give_up)
+        elif timeout_s is not None:
+            self._timer.set(timeout_s, lambda: self._close_within(0))
+
+    def _give_up(self) -> None:
+        self._warden.kill_all()
+        for agent in list(self._controller.agents.values()):
+            agent.drop()
+
+    def _review(self) -> None:
+        controller, world = self._controller, self._world
+        if self._warden.failed:
+            say("the pool's agent does not start")
+            os._exit(1)
+        if not controller.ready and self._warden.is_ready():
+            # Until the dead pool's jobs have ended, their keys would find them.
+            ranks = (
+                world.ranks(world.jobs[each]) for each in self._abandoned if each in world.jobs
+            )
+            nodes = [rank.lane.node for each in ranks for rank in each]
+            if not any(node.local and not node.stuck for node in nodes):
+                controller.ready = True
+                for client in list(controller.clients.values()):
+                    client.resume()
+        if controller.has_closed and not self._warden.has_agents:
+            awaited = any(
+                node.presence == "away" and node.attempts for node in world.nodes.values()
+            )
+            if controller.closing == "kill" or self._settings.client or not awaited:
+                controller.dismiss_clients()
+                self.loop.stop()
+
+    def finish(self) -> None:
+        for client in self._controller.clients.values():
+            client.finish()
+        self._journal.close()
+        self._directory.remove("service.json")
+        self._directory.publish(self._lock, None)
+        shutil.rmtree(self._home, ignore_errors=True)
+
+
+def main(path: str, settings: bytes, verdict: int | None, closing: bool) -> None:
+    """`verdict` is a pipe, which is closed once clients can connect, or gets the reason why not."""
+    start_clean([] if verdict is None else [verdict])
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    decoded = msgspec.json.decode(settings, type=Settings)
+    try:
+        service = _Service(StateDirectory(path), decoded, closing)
+    except (StateError, JournalError, OSError) as error:
+        if verdict is None:
+            say(str(error))
+        else:
+            os.write(verdict, str(error).encode(errors="backslashreplace"))
+        sys.stderr.flush()
+        os._exit(IN_USE if isinstance(error, InUse) else 2)
+    if decoded.listen:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    if verdict is not None:
+        os.close(verdict)
+    service.loop.run()
+    service.finish()
+    os._exit(0)

@@ -1,0 +1,83 @@
+"""The process behind a private pool with no state directory: a controller and an agent in one.
+
+It ends when its client does. It is in a session of its own, so a terminal's signals reach the
+client alone.
+"""
+
+import os
+import shutil
+import signal
+import socket
+
+import msgspec
+
+from sexton import core
+from sexton.agent.node import Node, this_agent
+from sexton.contain import instance
+from sexton.contain.process import Process, is_alive
+from sexton.contain.startup import say, start_clean
+from sexton.controller.agents import AgentEnd
+from sexton.controller.blobs import Blobs
+from sexton.controller.controller import Controller
+from sexton.controller.doors import Doors
+from sexton.controller.history import History
+from sexton.model.nodes import Settings
+from sexton.wire.connection import Direct
+from sexton.wire.loop import Loop
+from sexton.wire.watch import watch
+
+
+class _Stack:
+    def __init__(self, connection: int, directory: str, settings: Settings) -> None:
+        assert settings.client and settings.setup
+        self.loop = loop = Loop()
+        self.clean: bool | None = None
+        world = core.World()
+        self._controller = controller = Controller(loop, world, History(world), Blobs(directory))
+        controller.owner, controller.log = settings.owner, say
+        controller.close_within = lambda timeout_s: self._quit(force=timeout_s == 0)
+        controller.observers.append(self._review)
+
+        node = Node(loop, settings.setup, this_agent("private"), directory, directory)
+        up, down = Direct(loop.soon), Direct(loop.soon)
+        up.deliver, down.deliver = AgentEnd(controller, down, None).receive, node.session.receive
+        node.session.on_left = self._on_left
+        node.connect(up)
+        loop.run_soon()  # so that the node has joined before the client is heard
+
+        doors = Doors(controller, settings.lease_s)
+        self.stream = doors.admit(socket.socket(fileno=connection), self._abandon).stream
+        for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            loop.on_signal(signum, lambda: self._quit(force=bool(controller.closing)))
+        watch(loop, Process(*settings.client), self._abandon)
+
+    def _abandon(self) -> None:
+        self.stream.close()
+        for client in list(self._controller.clients.values()):
+            client.drop()
+        self._quit(force=False)
+
+    def _quit(self, force: bool) -> None:
+        self._controller.close("kill" if force else "cancel")
+
+    def _on_left(self, clean: bool) -> None:
+        self.clean = clean
+
+    def _review(self) -> None:
+        if self._controller.has_closed:
+            self._controller.dismiss_clients()
+            self.loop.stop()
+
+
+def main(connection: int, lock: int, directory: str, settings: bytes) -> None:
+    start_clean([connection, lock])
+    instance.clear_abandoned()
+    decoded = msgspec.json.decode(settings, type=Settings)
+    assert decoded.client
+    client = Process(*decoded.client)
+    stack = _Stack(connection, directory, decoded)
+    stack.loop.run()
+    # A client that lives may have results yet to read, so it removes the directory itself.
+    if not stack.stream.finish(lambda: is_alive(client)) and stack.clean:
+        shutil.rmtree(directory, ignore_errors=True)
+    os._exit(0 if stack.clean else instance.STUCK_STATUS)

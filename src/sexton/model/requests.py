@@ -1,0 +1,211 @@
+"""What clients and the controller say to each other."""
+
+from typing import Any
+
+from sexton.model.jobs import Context, Data, Id, Options, Outcome, Reason, State, Stream, Task
+from sexton.model.messages import Verb
+from sexton.model.nodes import Setup
+
+
+class Hello(Data, tag=5):
+    """A client numbers its submits, so that one which it sends again is recognized."""
+
+    owner: Id
+    serial: Id = 0  # of the next submit
+    since: Id | None = None  # on a new connection: no job up to this id is a submit that follows
+
+
+class Use(Data, tag=1):
+    """The submits that follow on this connection have this context."""
+
+    context: Context
+
+
+class Submit(Data, tag=2):
+    task: Task
+    options: Options
+    name: str = ""
+
+
+class Stop(Data, tag=3):
+    verb: Verb
+    jobs: list[Id] | None = None  # None means all that this client submitted
+
+
+class Quit(Data, tag=4):
+    """Ends a private pool, and whatever still runs in it."""
+
+    force: bool
+
+
+class Watch(Data, tag=6):
+    """Asks for the state of these jobs, now and as it changes."""
+
+    jobs: list[Id]
+    own: bool = False
+
+
+class Selection(Data):
+    ranges: list[tuple[Id, Id]] | None = None  # with both ends; None means all
+    states: list[State] | None = None
+    lenient: bool = False  # an id that names no job is no error
+
+
+class Status(Data, tag=1):
+    pass
+
+
+class ListJobs(Data, tag=2):
+    """One page, and where the next begins."""
+
+    selection: Selection
+    after: Id = 0
+    in_full: bool = False
+
+
+class ShowJob(Data, tag=3):
+    job: Id
+
+
+class AwaitJobs(Data, tag=4):
+    """Answered once they are final."""
+
+    selection: Selection
+    verb: Verb | None = None  # what to do to them first
+    patient: bool = False  # it waits for those that are stuck too
+
+
+class SignalJobs(Data, tag=5):
+    selection: Selection
+    signal: int
+
+
+class RetryJobs(Data, tag=6):
+    selection: Selection
+
+
+class ForgetJobs(Data, tag=7):
+    selection: Selection
+
+
+class ListEvents(Data, tag=8):
+    job: Id | None
+    after: Id
+    wait: bool  # until there is one
+
+
+class ReadOutput(Data, tag=9):
+    job: Id
+    stream: Stream
+    offset: Id
+    attempt: int  # the number of the one that the offset is in
+
+
+class ListNodes(Data, tag=10):
+    pass
+
+
+class Complete(Data, tag=11):
+    """Starts the local agent if it is missing. Answered once it is ready."""
+
+    setup: Setup | None = None
+
+
+class Down(Data, tag=12):
+    timeout_s: float
+
+
+class Explain(Data, tag=13):
+    """Why no node could run such a job, if so."""
+
+    options: Options
+    python: str | None
+
+
+class Drain(Data, tag=14):
+    node: str
+    reason: str | None  # None undrains
+
+
+class ListHousekeeping(Data, tag=15):
+    pass
+
+
+class KillHousekeeping(Data, tag=16):
+    job: Id | None
+    node: str | None
+
+
+class Audit(Data, tag=17):
+    fix: bool
+
+
+Question = (
+    Status | ListJobs | ShowJob | AwaitJobs | SignalJobs | RetryJobs | ForgetJobs | ListEvents
+    | ReadOutput | ListNodes | Complete | Down | Explain | Drain | ListHousekeeping
+    | KillHousekeeping | Audit
+)  # fmt: skip
+# A controller that died may have acted on these, so they are not put to the next one.
+ONCE = (SignalJobs, RetryJobs)
+
+
+class Ask(Data, tag=7):
+    id: int
+    question: Question
+
+
+FromClient = Hello | Use | Submit | Stop | Quit | Watch | Ask
+
+
+class Greeted(Data, tag=13):
+    last_job: int
+
+
+class Accepted(Data, tag=10):
+    """The ids of the client's next submits, in order. They are in the journal."""
+
+    jobs: list[int]
+    found: tuple[int, ...] = ()  # those among them that were there already, under their keys
+
+
+class Refused(Data, tag=14):
+    """The client's next so many submits are no jobs."""
+
+    count: int
+    why: str
+
+
+class Changed(Data, tag=11):
+    job: int
+    state: State
+    pids: tuple[int, ...] = ()  # those that make it stuck
+
+
+class Final(Data, tag=12):
+    job: int
+    state: State
+    reason: Reason | None
+    attempts: int
+    outcome: Outcome
+    node: str | None = None
+
+
+class Answer(Data, tag=15):
+    id: int
+    value: Any
+    error: str = ""
+
+
+class Stalled(Data, tag=16):
+    """A private pool has jobs that nothing can run until somebody acts. Empty once that is over."""
+
+    why: str
+
+
+class Farewell(Data, tag=17):
+    """The controller is ending as it was asked to."""
+
+    unsettled: str = ""  # what may still be running
+
+
+ToClient = Greeted | Accepted | Refused | Changed | Final | Answer | Stalled | Farewell

@@ -1,0 +1,102 @@
+"""Messages over a stream, once the two sides have greeted each other."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from sexton.model.jobs import Data
+from sexton.wire import frames, greetings
+from sexton.wire.loop import Callback
+from sexton.wire.stream import Stream
+
+_FINISH_S = 5.0
+
+
+class Peer(Protocol):
+    @property
+    def backlog(self) -> int: ...
+
+    def send(self, messages: Sequence[Data]) -> None: ...
+
+    def close(self) -> None: ...
+
+    def finish(self) -> None:
+        """Writes what is left, for a while, once the loop has stopped."""
+
+
+# What a connection's messages may be, who takes them, and who learns of its end.
+Handlers = tuple[Any, Callable[[list[Any]], None], Callback]
+
+
+class Connection:
+    """`greeted` gets the other side's role. `failed` learns of an earlier end, or bad frame."""
+
+    def __init__(
+        self,
+        open_stream: Callable[[Callable[[bytearray], None], Callback], Stream],
+        role: str,
+        greeted: Callable[["Connection", str], Handlers],
+        failed: Callable[[Exception | None], None],
+    ) -> None:
+        self._greeted = greeted
+        self._failed = failed
+        self._decoder: frames.Decoder[Any] | None = None
+        self._ended: Callback = lambda: failed(self.stream.error)
+        self.stream = open_stream(self._received, lambda: self._ended())
+        self.stream.write(greetings.line(role))
+
+    @property
+    def backlog(self) -> int:
+        return self.stream.backlog
+
+    def _received(self, buffer: bytearray) -> None:
+        try:
+            if self._decoder is None:
+                if (role := greetings.take(buffer)) is None:
+                    return
+                kinds, self._deliver, self._ended = self._greeted(self, role)
+                self._decoder = frames.Decoder(kinds)
+            messages = self._decoder.take(buffer)
+        except frames.BadFrame as error:
+            self.close()
+            self._failed(error)
+            if self._decoder:
+                self._ended()
+        else:
+            if messages:
+                self._deliver(messages)
+
+    def send(self, messages: Sequence[Data]) -> None:
+        self.stream.write(frames.encode(messages))
+
+    def close(self) -> None:
+        self.stream.flush()
+        self.stream.close()
+
+    def finish(self) -> None:
+        deadline = time.monotonic() + _FINISH_S
+        self.stream.finish(lambda: time.monotonic() < deadline)
+
+
+class Direct:
+    """One direction between a controller and an agent that share a process."""
+
+    backlog = 0
+
+    def __init__(self, soon: Callable[[Callback], None]) -> None:
+        self._soon = soon
+        self._queue: list[Any] = []
+        self.deliver: Callable[[list[Any]], None] = lambda messages: None
+
+    def send(self, messages: Sequence[Data]) -> None:
+        self._queue += messages
+        self._soon(self._deliver)
+
+    def _deliver(self) -> None:
+        messages, self._queue = self._queue, []
+        self.deliver(messages)
+
+    def close(self) -> None:
+        pass
+
+    finish = close

@@ -1,0 +1,141 @@
+"""Mutual TLS between a controller and its remote agents.
+
+Each state directory has two self-signed certificates, one for its controller and one for its
+agents, and each side trusts only the other's. Nothing is decoded before the handshake has ended.
+"""
+
+import os
+import socket
+import ssl
+import tempfile
+from collections.abc import Callable
+
+import msgspec
+
+from sexton.wire.loop import Callback, Loop
+from sexton.wire.stream import Stream
+
+
+class Identity(msgspec.Struct):
+    certificate: str
+    key: str
+
+
+class Keys(msgspec.Struct):
+    controller: Identity
+    agent: Identity
+
+
+class Access(msgspec.Struct):
+    """The contents of `access.json`."""
+
+    service: str
+    hosts: list[str]
+    port: int
+    controller_certificate: str
+    agent: Identity
+
+
+def _new_identity(name: str) -> Identity:
+    from datetime import datetime
+
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key = ec.generate_private_key(ec.SECP256R1())
+    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
+    # Valid for good, so that no clock matters. To revoke it, remove the keys.
+    times = datetime(1970, 1, 2), datetime(9999, 12, 31)
+    certificate = (
+        x509.CertificateBuilder(subject, subject, key.public_key(), x509.random_serial_number())
+        .not_valid_before(times[0])
+        .not_valid_after(times[1])
+        .sign(key, hashes.SHA256())
+    )
+    pem, pkcs8 = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    secret = key.private_bytes(pem, pkcs8, serialization.NoEncryption())
+    return Identity(certificate.public_bytes(pem).decode(), secret.decode())
+
+
+def new_keys() -> Keys:
+    return Keys(_new_identity("sexton controller"), _new_identity("sexton agent"))
+
+
+def context(own: Identity, trusted: str, *, server: bool, private_directory: str) -> ssl.SSLContext:
+    made = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    made.check_hostname = False
+    made.verify_mode = ssl.CERT_REQUIRED
+    made.minimum_version = ssl.TLSVersion.TLSv1_3
+    made.load_verify_locations(cadata=trusted)
+    if server:
+        made.num_tickets = 0
+    with tempfile.NamedTemporaryFile("w", dir=private_directory) as file:  # ssl reads only files
+        file.write(own.key + own.certificate)
+        file.flush()
+        made.load_cert_chain(file.name)
+    return made
+
+
+def read_access(path: str) -> Access:
+    """Raises ValueError."""
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            if os.fstat(file.fileno()).st_mode & 0o007 and os.path.isfile(path):
+                raise ValueError(f"the access file {path} is open to all users; chmod 600 it")
+            return msgspec.json.decode(file.read(1 << 20), type=Access)
+    except OSError as error:
+        raise ValueError(f"cannot read the access file {path}: {error.strerror}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        hint = "`sexton up --listen` writes one, access.json"
+        raise ValueError(f"{path} is no access file ({error}); {hint}") from None
+
+
+class TlsStream(Stream):
+    def __init__(
+        self,
+        loop: Loop,
+        sock: socket.socket,
+        tls: ssl.SSLContext,
+        received: Callable[[bytearray], None],
+        ended: Callback,
+    ) -> None:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        super().__init__(loop, sock, self._decrypt, ended)
+        self._take = received
+        self._in, self._out = ssl.MemoryBIO(), ssl.MemoryBIO()
+        server = tls.protocol == ssl.PROTOCOL_TLS_SERVER
+        self._tls = tls.wrap_bio(self._in, self._out, server_side=server)
+        self._plain = bytearray()
+        self._early: bytearray | None = bytearray()  # what was written before the handshake ended
+        self._decrypt(bytearray())
+
+    def write(self, data: bytes) -> None:
+        if self._early is not None:
+            self._early += data
+        elif not self.closed:
+            self._tls.write(data)
+            super().write(self._out.read())
+
+    def _decrypt(self, buffer: bytearray) -> None:
+        self._in.write(buffer)
+        buffer.clear()
+        try:
+            if self._early is not None:
+                self._tls.do_handshake()
+                early, self._early = self._early, None
+                self._tls.write(early)
+            while data := self._tls.read(1 << 16):
+                self._plain += data
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLError as error:
+            self.error = error
+        if self._out.pending:
+            super().write(self._out.read())
+        if self.error:
+            self.flush()
+            self.close()
+            self._ended()
+        elif self._plain:
+            self._take(self._plain)

@@ -1,0 +1,39 @@
+"""The time and memory of each call."""
+
+import os
+import resource
+import time
+from contextlib import suppress
+
+from sexton.contain.keeper import MAXRSS_BYTES
+
+# A shorter call cannot have waited for a child, or touched much memory.
+_SHORT_S = 0.0005
+
+
+class Meter:
+    def __init__(self) -> None:
+        self._cpu_s = time.process_time()
+        self._children_s = 0.0
+        self._resident = 0
+        self.read(_SHORT_S)
+
+    def read(self, wall_s: float) -> tuple[float, float, int]:
+        """Wall time, CPU time and peak memory since the last reading."""
+        was, self._cpu_s = self._cpu_s, time.process_time()
+        if wall_s < _SHORT_S:
+            return wall_s, self._cpu_s - was, self._resident
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        before, self._children_s = self._children_s, children.ru_utime + children.ru_stime
+        peak = _peak()
+        if peak > self._resident:
+            with suppress(OSError):  # Linux alone can start the count anew
+                fd = os.open("/proc/self/clear_refs", os.O_WRONLY)
+                os.write(fd, b"5")
+                os.close(fd)
+            self._resident = _peak()
+        return wall_s, self._cpu_s - was + self._children_s - before, peak
+
+
+def _peak() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * MAXRSS_BYTES
