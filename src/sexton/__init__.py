@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         OutOfMemory,
     )
     from sexton.client.job import Job
+    from sexton.client.pilot import Pilot
     from sexton.client.pool import Pool, connect
     from sexton.worker.cancelled import Cancelled
 
@@ -28,6 +29,7 @@ __all__ = [
     "JobLost",
     "JobTimeout",
     "OutOfMemory",
+    "Pilot",
     "Pool",
     "connect",
 ]
@@ -35,6 +37,7 @@ __all__ = [
 _HOMES = {
     "Cancelled": "worker.cancelled",
     "Job": "client.job",
+    "Pilot": "client.pilot",
     "Pool": "client.pool",
     "connect": "client.pool",
 }

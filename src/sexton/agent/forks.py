@@ -112,6 +112,10 @@ class Family:
         self.server_pids.add(server.pid)
         return server
 
+    def spare(self, pid: int) -> None:
+        """A child that the controller in this process has started."""
+        self._strangers.add(pid)
+
     def spared(self) -> set[int]:
         """The children that are no stray of a killed keeper."""
         return self.server_pids | self.keeper_pids | self._strangers

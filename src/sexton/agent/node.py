@@ -20,8 +20,11 @@ from sexton.model import messages as m
 from sexton.model.jobs import UNIT, Context
 from sexton.model.nodes import Agent, Offer, Setup
 from sexton.wire.connection import Peer
-from sexton.wire.loop import Loop
+from sexton.wire.loop import Loop, Timer
 from sexton.wire.transfer import Fetcher, read_piece, read_values
+
+_TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
+_MOMENT_S = 0.2
 
 
 def this_agent(spool: str) -> Agent:
@@ -75,6 +78,7 @@ class Node:
             loop, family, self.offer.name, directory, blobs, subreaper, devices, remote,
             bool(spool), logs,
         )  # fmt: skip
+        self.spare = family.spare
         self._slots = Slots(self._site, self.offer.cpus)
         self._fetcher = Fetcher(loop, blobs)
         env = {k: v for k, v in os.environb.items() if not k.startswith(MARK_PREFIX.encode())}
@@ -84,6 +88,25 @@ class Node:
         self.session = Session(loop, self.offer, spool, self._stages, earlier or [])
         self.session.on_other = self._on_other
         self.session.on_forget = self._slots.discard
+
+    def expect_engine_signals(self) -> None:
+        """Slurm signals a job and its agent alike, in no set order. It is not the job's failure."""
+        deliver = self._slots.report
+
+        def after_a_moment(finished: m.Finished) -> None:
+            if self.session.leaving:
+                deliver(m.Stopping(finished.attempt, "cancel"))
+            deliver(finished)
+
+        def report(message: m.Report | m.Returned) -> None:
+            if isinstance(message, m.Finished) and message.outcome.returncode in _TERMINATED:
+                Timer(self._loop).set(
+                    _MOMENT_S * (not self.session.leaving), partial(after_a_moment, message)
+                )
+            else:
+                deliver(message)
+
+        self._slots.report = report
 
     def connect(self, peer: Peer) -> None:
         self.session.connect(peer)

@@ -31,7 +31,7 @@ def plain_errors() -> Iterator[None]:
     except BrokenPipeError:
         os._exit(status.CLOSED_PIPE)
     except TimeoutError:
-        status.say("the time was up before the jobs had ended")
+        status.say("the time was up before all had ended")
         raise click.exceptions.Exit(status.TIMED_OUT) from None
     except (StateError, ValueError, OSError) as error:
         raise click.ClickException(str(error)) from None

@@ -157,7 +157,9 @@ def logs_command(job: str, wait: bool, state: str | None, as_json: bool) -> None
     with common.service(state) as remote:
         remote.patient = wait
         kept: dict[Stream, list[bytes]] = {"stdout": [], "stderr": []}
-        for stream, data in follow(remote.ask, ids.one(job), list(kept), wait=wait):
+        for stream, data in follow(
+            remote.ask, ids.one(job), dict.fromkeys(kept, (0, 0)), wait=wait
+        ):
             if as_json:
                 kept[stream].append(data)
             else:

@@ -15,6 +15,7 @@ _MODULES = {
     "run": "run",
     "service": "up down agent",
     "submit": "submit",
+    "pilots": "pilot",
     "looking": "status list show logs events",
     "acting": "wait cancel kill signal retry forget",
     "nodes": "nodes drain undrain housekeeping audit",

@@ -12,16 +12,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from sexton.cli import flags, printer, status
+from sexton.cli import flags, pilot_flags, printer, status
 from sexton.cli.feeder import Feeder
 from sexton.cli.inputs import InputError, Plan
 from sexton.cli.summary import Summary
-from sexton.client import setups
+from sexton.client import pilot_options, setups
 from sexton.client.batch import Batch, Report
 from sexton.client.commands import Commands
 from sexton.contain import capacity
 from sexton.model import units
 from sexton.model.nodes import Settings
+from sexton.model.pilots import Request
 
 if TYPE_CHECKING:
     from sexton.cli.progress import Bar
@@ -43,6 +44,8 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 @click.option("--max-fails", metavar="N", help="Cancel the rest once N jobs have failed.")
 @click.option("--state", metavar="DIR", help="Keep a journal, and run only what is not done.")
 @click.option("--offer", metavar="NAME=N", multiple=True, help="The pool's memory, gpus or other.")
+@click.option("--pilot", metavar="ENGINE", help="Run on slurm, ray or ssh; and here only with -j.")
+@pilot_flags.pilot_flags("pilot-")
 @flags.hook_flags
 @flags.job_flags
 def run_command(
@@ -52,6 +55,7 @@ def run_command(
     max_fails: str | None,
     state: str | None,
     offer: tuple[str, ...],
+    pilot: str | None,
     **job_flags: Any,
 ) -> int:
     """Run a command once for each input, in parallel.
@@ -69,22 +73,27 @@ def run_command(
     with status.bad_input(InputError, ValueError, OSError, RuntimeError):
         most_fails = None if max_fails is None else units.count("--max-fails", max_fails, least=1)
         plan = flags.take_plan(job_flags)
+        hooks = {name: job_flags.pop(name) for name in ("prolog", "housekeeping", "hook_timeout")}
+        request = _pilot(pilot, pilot_flags.take(job_flags), hooks)
+        cpus = flags.cpus(jobs, least=0 if pilot else 1) or (0 if pilot else capacity.cpus())
         named = flags.pairs("--offer", offer)
-        setup = setups.check(
-            flags.cpus(jobs, least=1) or capacity.cpus(),
-            memory=named.pop("memory", None),
-            gpus=named.pop("gpus", None),
-            resources=named,
-            **{name: job_flags.pop(name) for name in ("prolog", "housekeeping", "hook_timeout")},
-        )
+        offered = {name: named.pop(name, None) for name in ("memory", "gpus")}
+        setup = setups.check(cpus, resources=named, **offered, **hooks) if cpus else None
         if state is None and (job_flags["key"] or job_flags["after"]):
             raise ValueError("--key and --after refer to earlier jobs, so they need --state")
         given = flags.options(job_flags)
         commands = Commands(given, several=not plan.once, resumable=state is not None)
-        commands.check_program(plan.program)
-        batch = Batch(commands, Settings(setup), state)
+        if pilot in (None, "local"):  # other machines may have what this one lacks
+            commands.check_program(plan.program)
+        batch = Batch(commands, Settings(setup), state, request)
         run = _Run(plan, batch, keep_order, tag, most_fails)
     return run.finish()
+
+
+def _pilot(engine: str | None, given: dict[str, Any], hooks: dict[str, Any]) -> Request | None:
+    if given and engine is None:
+        raise ValueError("the --pilot- flags need --pilot ENGINE")
+    return None if engine is None else pilot_options.request(engine, given | hooks)
 
 
 class _Run:

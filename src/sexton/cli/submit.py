@@ -33,7 +33,7 @@ def submit_command(state: str | None, as_json: bool, **job_flags: Any) -> None:
     with status.bad_input(InputError), common.service(state) as remote:
         plan = flags.take_plan(job_flags)
         commands = Commands(flags.options(job_flags), several=not plan.once, resumable=False)
-        nodes_elsewhere = remote.directory.has("access.json")
+        nodes_elsewhere = remote.directory.has("keys.json")
         if not nodes_elsewhere:  # which may have what this machine lacks
             commands.check_program(plan.program)
         if why := remote.ask(Explain(commands.options, None)):

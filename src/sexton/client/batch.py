@@ -14,11 +14,13 @@ from sexton.client.job import Job
 from sexton.client.link import Link
 from sexton.client.stack import private_backend
 from sexton.contain.channel import write_all
-from sexton.model.jobs import Outcome, Reason, State, Stream, Value
+from sexton.model.jobs import UNIT, Outcome, Reason, State, Stream, Value
 from sexton.model.nodes import Settings
-from sexton.model.requests import Explain, Final
+from sexton.model.pilots import Request
+from sexton.model.requests import AddPilot, Explain, Final
 
 _PIECE_BYTES = 1 << 18
+_LARGE_NODE = 128 * UNIT  # what is assumed of a node whose size is left to its engine
 
 
 class Report(NamedTuple):
@@ -41,11 +43,13 @@ class _Reporting(Job[None]):
         self._report = report
         self._problem = ""
         self.followed = False
+        self.final: Final | None = None
 
     def _conclude(self, final: Final, directory: str) -> None:
         if final.state != "done":
             self._problem = outcomes.describe(final)
         assert self._link
+        self.final = final if self.followed else None
         for name, _ in () if self._link.backend.durable else final.outcome.files():
             os.rename(f"{directory}/{name}", f"{directory}/{name}.kept")
         super()._conclude(final, directory)
@@ -66,23 +70,27 @@ class _Reporting(Job[None]):
         )
         if isinstance(error, BrokenExecutor):
             problem = "lost"  # `breakage` says why, once for all
-        streams = (
-            ([], []) if self.followed else (outcome.output("stdout"), outcome.output("stderr"))
-        )
+        shown = Outcome() if self.followed else outcome
+        streams = shown.output("stdout"), shown.output("stderr")
         leftovers = 0 if self._found else self.leftovers
         what = (self._ticket, self._title(), state, problem, leftovers)
         self._report(Report(*what, *streams, self._found))
 
 
 class Batch:
-    def __init__(self, commands: Commands, settings: Settings, state: str | None) -> None:
+    def __init__(
+        self, commands: Commands, settings: Settings, state: str | None, pilot: Request | None
+    ) -> None:
         """Nothing starts yet."""
-        assert settings.setup and settings.setup.cpus
+        self._pilot = pilot
         self._commands = commands
         self._settings = settings
         self._state = state
         self._follower: threading.Thread | None = None
-        self.at_once = max(1, settings.setup.cpus // commands.options.cpus)
+        cpus = (settings.setup and settings.setup.cpus) or 0
+        if pilot:
+            cpus += pilot.most * pilot.nodes * (pilot.agent.cpus or _LARGE_NODE)
+        self.at_once = max(1, cpus // commands.options.cpus)
         self.grace_s = commands.options.grace_s
 
     def start(self, report: Callable[[Report], None], output: tuple[int, int]) -> None:
@@ -92,7 +100,10 @@ class Batch:
         """
         self._report = report
         self._link = link = Link(private_backend(self._settings, self._state, output))
-        self._output = (os.dup(output[0]), os.dup(output[1])) if link.backend.durable else None
+        is_followed = link.backend.durable or self._pilot
+        self._output = (os.dup(output[0]), os.dup(output[1])) if is_followed else None
+        if self._pilot:
+            link.ask(AddPilot(self._pilot))
         if self._commands.has_needs and (why := link.ask(Explain(self._commands.options, None))):
             link.close(0)
             raise ValueError(f"each job {why}")
@@ -109,13 +120,23 @@ class Batch:
             self._follower = threading.Thread(target=self._follow, args=[job], daemon=True)
             self._follower.start()
 
-    def _follow(self, job: Job[None]) -> None:
-        """Output that is also to be kept is read back as it comes."""
+    def _follow(self, job: _Reporting) -> None:
+        """Output that is kept, or is on another machine, is read back as it comes."""
         assert self._output
         fds: dict[Stream, int] = {"stdout": self._output[0], "stderr": self._output[1]}
-        with suppress(CancelledError, Exception):  # the pool's end is reported with its job
-            for stream, data in follow(self._link.ask, job.id, list(fds), wait=True):
+        places = dict.fromkeys(fds, (0, 0))
+        # Without a journal, a job that has ended is unknown. A pool's end is reported with its job.
+        with suppress(CancelledError, Exception):
+            for stream, data in follow(self._link.ask, job.id, places, wait=True):
                 write_all(fds[stream], data)
+        job.wait()
+        for stream, (offset, attempt) in places.items() if job.final else ():
+            assert job.final
+            skip = offset if attempt == job.final.attempts else 0
+            with suppress(OSError):
+                for piece in self.read(job.final.outcome.output(stream)):
+                    write_all(fds[stream], piece[skip:])
+                    skip = max(0, skip - len(piece))
 
     def read(self, output: list[Value]) -> Iterator[bytes]:
         """A report's stdout or stderr, in pieces. It can be read once."""

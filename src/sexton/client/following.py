@@ -11,10 +11,12 @@ _LOOK_S = 0.1
 
 
 def follow(
-    ask: Callable[[Question], Any], job: int, streams: list[Stream], *, wait: bool
+    ask: Callable[[Question], Any], job: int, places: dict[Stream, tuple[int, int]], *, wait: bool
 ) -> Iterator[tuple[Stream, bytes]]:
-    """With `wait`, until the job is final. Each new attempt's output follows the last one's."""
-    places = dict.fromkeys(streams, (0, 0))
+    """With `wait`, until the job is final. Each new attempt's output follows the last one's.
+
+    `places` has an offset and an attempt for each stream that is not yet read to its end.
+    """
     while places:
         idle = True
         for stream, place in list(places.items()):

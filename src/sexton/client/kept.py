@@ -152,8 +152,8 @@ class KeptStack(Service):
         returncode = self._process.wait()
         address = self.directory.address()
         if address and address.client == self._settings.client:
-            assert self._settings.setup
-            name = self._settings.setup.name or instance.node_name()
+            setup = self._settings.setup
+            name = (setup and setup.name) or instance.node_name()
             self._end(self.directory.local_agent(name))
             for path in [*self.directory.instances(name), os.path.dirname(address.socket)]:
                 instance.clear_own(path)

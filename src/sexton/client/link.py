@@ -17,12 +17,14 @@ from typing import Any
 
 from sexton.client import errors, exits, outcomes
 from sexton.client.job import Job
+from sexton.client.roster import Roster
 from sexton.client.stack import Backend
 from sexton.client.tracker import Submission, Tracker
 from sexton.contain.sweep import STUCK_AFTER_S
 from sexton.model import requests as r
 from sexton.model.jobs import Context, Data
 from sexton.model.messages import Verb
+from sexton.model.pilots import PilotVerb
 from sexton.wire import frames, greetings
 
 _LARGEST_BATCH = 1024
@@ -42,6 +44,7 @@ class Link:
         self.lock = threading.RLock()
         self.broken: tuple[str, str] | None = None  # a message, and a traceback
         self.stall = ""  # why the controller can run nothing that is queued
+        self.roster = Roster()
         self._pid = os.getpid()
         self._outbox: SimpleQueue[Submission | Data | socket.socket | None] = SimpleQueue()
         self._callbacks: SimpleQueue[Job[Any] | None] = SimpleQueue()
@@ -76,6 +79,9 @@ class Link:
 
     def stop(self, verb: Verb, jobs: list[int] | None) -> None:
         self._outbox.put(r.Stop(verb, jobs))
+
+    def stop_pilot(self, verb: PilotVerb, pilot: int) -> None:
+        self._outbox.put(r.StopPilot(verb, pilot))
 
     def handle_of(self, job_id: int) -> Job[Any] | None:
         return self._tracker.jobs.get(job_id)
@@ -234,6 +240,8 @@ class Link:
             self._standing[message.id] = message
         elif isinstance(message, r.Stop) and message.jobs is None:
             self._standing[message.verb] = message
+        elif isinstance(message, r.StopPilot):
+            self._standing[message.verb, message.pilot] = message
         elif isinstance(message, r.Quit):
             self._standing["quit", message.force] = message
 
@@ -327,6 +335,10 @@ class Link:
             self.backend.abandon()
         elif isinstance(message, r.Stalled):
             self.stall = message.why
+            if message.for_good:
+                self.fail(f"a job {message.why}")
+        elif isinstance(message, r.PilotsChanged):
+            self.roster.update(message.views)
         else:
             self._dismissed = True
 
@@ -358,6 +370,7 @@ class Link:
             if isinstance(item := self._outbox.get(), tuple):
                 self._tracker.unaccepted.append(item)
         self._tracker.give_up()
+        self.roster.close()
         for asker in list(self._askers.values()):
             asker.put(r.Answer(0, None))
         exits.forget(self)

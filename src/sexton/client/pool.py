@@ -4,21 +4,24 @@ import copy
 import os
 import shlex
 import subprocess
+import time
 import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 from functools import partial
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
-from sexton.client import errors, mapping, options, outcomes, parcels, setups
+from sexton.client import errors, mapping, options, outcomes, parcels, pilot_options, setups
 from sexton.client.context import Surroundings
 from sexton.client.job import Job, StoredJob
 from sexton.client.link import Link
 from sexton.client.parcels import Parcel
 from sexton.client.pickling import Pickler
+from sexton.client.pilot import Pilot, end_all
 from sexton.client.stack import Backend, private_backend
 from sexton.contain import capacity
 from sexton.model import requests as r
@@ -52,7 +55,8 @@ class Pool(Executor):
     """Runs functions and commands in processes of its own, and leaves none of them behind.
 
     It takes the arguments of `ProcessPoolExecutor`. `max_workers` is the number of CPUs to offer,
-    by default those that affinity and cgroup allow. `mp_context` is accepted and unused.
+    by default those that affinity and cgroup allow; with 0, jobs run on pilots only.
+    `mp_context` is accepted and unused.
 
     state: a directory for a journal, with which jobs that have a `key` are not run twice.
     memory, gpus, resources: what to offer, in place of what is detected.
@@ -81,13 +85,13 @@ class Pool(Executor):
             max_workers = capacity.cpus()
         # Dask and others read the size of an executor from this name.
         self._max_workers = units.count(
-            "max_workers", max_workers, least=1, most=options.MOST_WORKERS
+            "max_workers", max_workers, least=0, most=options.MOST_WORKERS
         )
         setup = setups.check(
             self._max_workers, memory=memory, gpus=gpus, resources=resources, prolog=prolog,
             housekeeping=housekeeping, hook_timeout=hook_timeout,
         )  # fmt: skip
-        start = partial(private_backend, Settings(setup), state)
+        start = partial(private_backend, Settings(setup if self._max_workers else None), state)
         self._open(start, initializer, initargs, max_tasks_per_child)
 
     def _open(
@@ -156,7 +160,7 @@ class Pool(Executor):
         """A private pool will not grow. A service may."""
         wanted = self._options
         needs = tuple(getattr(wanted, name) for name in options.NEEDS)
-        if needs in self._possible:
+        if needs in self._possible or (self._link.backend.private and not self._max_workers):
             return
         if why := self._link.ask(r.Explain(wanted, None)):
             if self._link.backend.private:
@@ -283,6 +287,31 @@ class Pool(Executor):
         """Compares journal, ledger and nodes. Returns what it found, so nothing if all is well."""
         return list(self._link.ask(r.Audit(bool(fix))))
 
+    def add_pilot(self, engine: str, **given: Unpack[pilot_options.Given]) -> Pilot:
+        """Requests machines from "slurm", "ray", "ssh" or "local", and returns at once.
+
+        nodes, time: how many, and for how long.
+        cpus, memory, gpus, resources: of each node.
+        hosts: for ssh, one for each node. address: for ray.
+        args: for sbatch or ssh. setup: shell lines to run first, such as "module load x".
+        python: the nodes' interpreter, if it is not where this one is.
+        prolog, housekeeping, hook_timeout: as for a pool.
+        auto: request such pilots while jobs wait, up to `max`, and give them back after `idle`.
+        """
+        self._link.check()
+        number = self._link.ask(r.AddPilot(pilot_options.request(engine, given)))["id"]
+        roster = self._link.roster
+        with roster.changed:
+            roster.changed.wait_for(lambda: number in roster.views or roster.closed)
+        roster.own.append(number)
+        return Pilot(self._link, number)
+
+    def pilots(self) -> list[Pilot]:
+        """By id, also those of other clients and those that automatic requests made."""
+        with suppress(RuntimeError):  # the pool has ended, and the last word stands
+            self._link.ask(r.Status())
+        return [Pilot(self._link, number) for number in sorted(self._link.roster.views)]
+
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """As in the standard library. `cancel_futures` touches only jobs that have not begun."""
         self._link.shutdown()
@@ -292,8 +321,16 @@ class Pool(Executor):
             self._link.join()
 
     def close(self, timeout: float | str | None = None) -> None:
-        """Cancels every job, kills what is left at the timeout, and returns once all is gone."""
-        self._link.close(None if timeout is None else units.seconds("timeout", timeout))
+        """Cancels its jobs and pilots, kills them at the timeout, and returns once all is gone."""
+        link = self._link
+        timeout_s = None if timeout is None else units.seconds("timeout", timeout)
+        began = time.monotonic()
+        try:
+            if link.roster.own and not link.backend.private:
+                link.stop("cancel", None)
+                end_all([Pilot(link, number) for number in link.roster.own], timeout_s)
+        finally:
+            link.close(timeout_s and max(0, timeout_s - (time.monotonic() - began)))
 
     def __exit__(
         self,

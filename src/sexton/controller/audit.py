@@ -141,6 +141,9 @@ def run(controller: Controller, *, fix: bool, books: Books | None = None) -> Cho
         each._asdict() | {"fixed": fix and _mend(controller, each, counted.get(each.node))}
         for each in findings
     ]
+    if world.pilots:
+        for kind, engine, text, fixed in (yield from controller.need_fleet().census(fix)):
+            shown.append(Finding(kind, engine, text)._asdict() | {"fixed": fixed})
     left = sum(not each["fixed"] for each in shown)
     controller.last_audit = {"time": time.time(), "findings": left}
     return shown[:_MOST_SHOWN]

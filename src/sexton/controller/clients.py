@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from sexton.controller import questions, submits
 from sexton.controller.controller import Chore, Controller
 from sexton.controller.history import JournalError
+from sexton.core import pilots
+from sexton.core.events import PilotStopRequested
 from sexton.model.jobs import Context
 from sexton.model.requests import (
     Accepted,
@@ -19,9 +21,11 @@ from sexton.model.requests import (
     FromClient,
     Greeted,
     Hello,
+    PilotsChanged,
     Quit,
     Refused,
     Stop,
+    StopPilot,
     Submit,
     ToClient,
     Use,
@@ -109,6 +113,8 @@ class ClientEnd:
         controller.clients[self.owner] = self
         self._peer.send([Greeted(controller.history.last_job)])
         self._inbox.append(hello)
+        if controller.world.pilots:
+            self.tell(PilotsChanged(list(map(pilots.view, controller.world.pilots.values()))))
 
     def resume(self) -> None:
         inbox, controller = self._inbox, self._controller
@@ -137,6 +143,8 @@ class ClientEnd:
             elif isinstance(message, Stop):
                 ids = self._own() if message.jobs is None else message.jobs
                 controller.add_chore(controller.stop(message.verb, ids))
+            elif isinstance(message, StopPilot):
+                controller.apply(PilotStopRequested(message.verb, [message.pilot]))
             elif isinstance(message, Watch):
                 self._watch(message.jobs, message.own)
             elif isinstance(message, Ask):

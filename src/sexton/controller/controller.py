@@ -11,17 +11,27 @@ from typing import TYPE_CHECKING, Any, Literal
 from sexton import core
 from sexton.controller.blobs import Blobs
 from sexton.controller.history import History, JournalError
-from sexton.core import explain, nodes, records
-from sexton.core.events import Discard, Event, Notice, Order, Place, StopRequested, Tick
+from sexton.core import explain, nodes, pilots, records, stalls
+from sexton.core.events import (
+    Discard,
+    Event,
+    Notice,
+    Order,
+    PilotStopRequested,
+    Place,
+    StopRequested,
+    Tick,
+)
 from sexton.model.jobs import Outcome
 from sexton.model.messages import Leave, Verb
 from sexton.model.nodes import Setup
-from sexton.model.requests import Farewell, Final, Stalled
+from sexton.model.requests import Farewell, Final, PilotsChanged
 from sexton.wire.loop import Callback, Loop, Timer
 
 if TYPE_CHECKING:
     from sexton.controller.agents import AgentEnd
     from sexton.controller.clients import ClientEnd
+    from sexton.controller.fleet import Fleet
 
 # Long work is done a step at a time, so that heartbeats and kills go on. A step sees all committed.
 # It yields True to go on in the next turn, or False to sleep until something has happened.
@@ -40,6 +50,7 @@ class Controller:
         self.owner: int | None = None  # of the private pool that this is
         self.ready = True  # until then, clients wait
         self.closing: Literal["cancel", "kill"] | None = None
+        self.out_of_time = False  # it no longer waits for engines to confirm
         self.stall = ""  # why the last commit failed
         self.clients: dict[int, ClientEnd] = {}
         self.agents: dict[str, AgentEnd] = {}
@@ -49,6 +60,8 @@ class Controller:
         self.last_audit: dict[str, Any] | None = None
         self.close_within: Callable[[float | None], None] = lambda timeout_s: None
         self.complete: Callable[[Setup | None], Chore] | None = None  # starts the local agent
+        self.fleet: Fleet | None = None
+        self.make_fleet: Callable[[], Fleet] | None = None
         self.log: Callable[[str], None] = lambda text: None
         self._discards: list[Outcome] = []
         self._chores: dict[Chore, None] = {}
@@ -92,6 +105,12 @@ class Controller:
                 for client in self.watchers.pop(message.job):
                     client.watched.pop(message.job, None)
 
+    def need_fleet(self) -> "Fleet":
+        """It is made when the first pilot is, as it needs keys and much that is slow to import."""
+        assert self.make_fleet
+        self.fleet = self.fleet or self.make_fleet()
+        return self.fleet
+
     def commit(self) -> bool:
         """Returns whether the history now has all that the world has."""
         if records.is_saved(self.world):
@@ -108,6 +127,10 @@ class Controller:
         for entry in self.world.unsaved.entries if self.world.unsaved.nodes else ():
             if entry.type in ("drain", "lost", "bug") and entry.detail:
                 self.log(f"node {entry.node}: {entry.type}: {', '.join(entry.detail.values())}")
+        if changed := list(self.world.unsaved.pilots.values()):
+            self.need_fleet().on_committed(changed)
+            for client in self.clients.values():
+                client.tell(PilotsChanged(list(map(pilots.view, changed))))
         records.mark_saved(self.world)
         return True
 
@@ -156,14 +179,10 @@ class Controller:
         self.plan_tick()
 
     def _report_stall(self) -> None:
-        """A private pool's client may have nobody else to tell it that it waits in vain."""
-        world, why = self.world, ""
-        if not (world.attempts or world.heads) and any(n.drain for n in world.nodes.values()):
-            whys = (explain.why_parked(world, bucket.need) for bucket in world.parked)
-            why = next(filter(None, whys), "")
-        if why != self._stalled and (client := self.clients.get(self.owner or 0)):
-            self._stalled = why
-            client.tell(Stalled(why))
+        stalled = stalls.find(self.world)
+        if stalled.why != self._stalled and (client := self.clients.get(self.owner or 0)):
+            self._stalled = stalled.why
+            client.tell(stalled)
 
     def add_chore(self, chore: Chore) -> None:
         self._chores[chore] = None
@@ -209,6 +228,7 @@ class Controller:
         self.closing = verb
         if self.owner is not None:
             self.add_chore(self.stop(verb, list(self.world.jobs)))
+        self.apply(PilotStopRequested(verb, list(self.world.live_pilots)))
         for agent in self.agents.values():
             agent.order(Leave(verb))
         self.loop.soon(self.settle)
@@ -220,13 +240,17 @@ class Controller:
             f"{' and more' * (len(node.attempts) > 1)} ({explain.node_state(self.world, node)[1]})"
             for node in busy[:5]
         )
+        if live := ", ".join(map(str, self.world.live_pilots)):
+            unsettled += (
+                f"{'; ' * bool(unsettled)}the engine has not confirmed the end of pilot {live}"
+            )
         for client in self.clients.values():
             client.say_last(Farewell(unsettled))
 
     @property
     def has_closed(self) -> bool:
         """No agent is left, and no job that was to be cancelled."""
-        if not self.closing or self.agents:
+        if not self.closing or self.agents or (self.world.live_pilots and not self.out_of_time):
             return False
         queued = self.world.counts["queued"] + self.world.counts["waiting"]
         return self.owner is None or bool(self.stall) or not (queued and self._chores)

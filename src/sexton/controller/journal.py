@@ -23,6 +23,7 @@ from sexton.core import records
 from sexton.core.events import Restored
 from sexton.core.state import World
 from sexton.model.jobs import FINAL, Context, State, inputs
+from sexton.model.pilots import Pilot
 from sexton.model.records import AttemptRecord, Changes, Entry, JobRecord, NodeRecord, Spec, Tally
 from sexton.model.requests import Final
 
@@ -97,7 +98,9 @@ class Journal(History):
             database.trust(self._db)
 
         nodes, attempts = every("nodes", NodeRecord), every("attempts", AttemptRecord)
-        return Restored(self.last_job, self._last_attempt, nodes, live_jobs(), attempts)
+        return Restored(
+            self.last_job, self._last_attempt, nodes, live_jobs(), attempts, every("pilots", Pilot)
+        )
 
     def _job_record(self, row: Any, contexts: dict[int, Context]) -> JobRecord:
         job_id, owner, serial, name, context, spec, state, record = row
@@ -201,6 +204,9 @@ class Journal(History):
         many("REPLACE INTO attempts VALUES (?, ?)", [(a.id, seal(a)) for a in changes.attempts])
         many("DELETE FROM attempts WHERE id = ?", [(each,) for each in changes.attempts_over])
         many("REPLACE INTO nodes VALUES (?, ?)", [(n.offer.name, seal(n)) for n in changes.nodes])
+        many("DELETE FROM nodes WHERE name = ?", [(name,) for name in changes.nodes_over])
+        many("REPLACE INTO pilots VALUES (?, ?)", [(p.id, seal(p)) for p in changes.pilots])
+        many("DELETE FROM pilots WHERE id = ?", [(each,) for each in changes.pilots_over])
         many(
             "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)",
             [

@@ -5,12 +5,18 @@ from collections.abc import Callable
 from types import GeneratorType
 from typing import Any
 
-from sexton.controller import selections, upkeep, views
+from sexton.controller import pilot_questions, selections, upkeep, views
 from sexton.controller.controller import Chore, Controller
 from sexton.controller.history import JournalError
 from sexton.controller.selections import BadQuestion
 from sexton.core import explain, stock
-from sexton.core.events import DrainRequested, HousekeepingKilled, SignalRequested, StopRequested
+from sexton.core.events import (
+    DrainRequested,
+    HousekeepingKilled,
+    PilotStopRequested,
+    SignalRequested,
+    StopRequested,
+)
 from sexton.core.state import Attempt
 from sexton.model import requests as r
 from sexton.model.messages import Peek, Peeked
@@ -39,6 +45,9 @@ def answer_while_stalled(controller: Controller, ask: r.Ask) -> r.Answer:
     question = ask.question
     if isinstance(question, r.Status | r.Down | r.Explain):
         return r.Answer(ask.id, _ANSWERS[type(question)](controller, question))
+    if isinstance(question, r.AwaitPilots):
+        ids = question.pilots or list(controller.world.live_pilots)
+        controller.apply(PilotStopRequested(question.verb, ids))
     if isinstance(question, r.AwaitJobs) and question.verb:
         controller.apply(
             StopRequested(question.verb, selections.live(controller, question.selection))
@@ -153,6 +162,8 @@ def _down(controller: Controller, question: r.Down) -> None:
 
 
 def _explain(controller: Controller, question: r.Explain) -> str | None:
+    if controller.world.live_pilots and controller.owner is not None:
+        return None  # a private pool would refuse the job, but this one may grow
     return explain.why_never(controller.world, stock.need_of(question.options, question.python))
 
 
@@ -243,4 +254,5 @@ _ANSWERS: dict[type, Callable[[Controller, Any], Any]] = {
     r.ListHousekeeping: _list_housekeeping,
     r.KillHousekeeping: _kill_housekeeping,
     r.Audit: _audit,
+    **pilot_questions.ANSWERS,
 }

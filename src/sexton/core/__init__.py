@@ -8,7 +8,18 @@ changes gathers in the world until `records.pending` hands it to the journal.
 from collections.abc import Callable
 from typing import Any
 
-from sexton.core import attempts, events, grants, nodes, placement, records, repairs, requests
+from sexton.core import (
+    attempts,
+    events,
+    grants,
+    nodes,
+    pilots,
+    placement,
+    records,
+    repairs,
+    requests,
+    scaling,
+)
 from sexton.core.state import World
 from sexton.model import messages
 
@@ -20,10 +31,10 @@ _HANDLERS: dict[type, Callable[[World, Any], None]] = {
     events.StopRequested: requests.on_stop_requested,
     events.Abandoned: requests.on_abandoned,
     events.SignalRequested: requests.on_signal_requested,
-    events.NodeJoined: nodes.on_joined,
+    events.NodeJoined: pilots.on_node_joined,
     events.NodeHeard: nodes.on_heard,
     events.NodeAway: nodes.on_away,
-    events.NodeLeaving: nodes.on_leaving,
+    events.NodeLeaving: pilots.on_node_leaving,
     events.NodeGone: nodes.on_gone,
     events.DrainRequested: nodes.on_drain_requested,
     events.SettledLate: nodes.on_settled_late,
@@ -32,6 +43,12 @@ _HANDLERS: dict[type, Callable[[World, Any], None]] = {
     events.Noted: repairs.on_noted,
     events.Recounted: repairs.on_recounted,
     events.Reclaimed: repairs.on_reclaimed,
+    events.PilotAdded: pilots.on_added,
+    events.PilotHandedOver: pilots.on_handed_over,
+    events.PilotRefused: pilots.on_refused,
+    events.PilotSeen: pilots.on_seen,
+    events.PilotStopRequested: pilots.on_stop_requested,
+    events.Scale: scaling.on_scale,
     events.Place: placement.on_place,
     messages.Started: attempts.on_started,
     messages.Stopping: attempts.on_stopping,

@@ -7,6 +7,7 @@ from msgspec import Struct
 from sexton.model import messages
 from sexton.model.jobs import Context, Outcome
 from sexton.model.messages import Join, Report, Returned, Verb
+from sexton.model.pilots import Pilot, PilotVerb, Request, Sighting
 from sexton.model.records import AttemptRecord, Entry, JobRecord, NodeRecord
 from sexton.model.requests import Changed, Final, Submit
 
@@ -101,6 +102,35 @@ class Reclaimed(Struct):
     attempt: int
 
 
+class PilotAdded(Struct):
+    request: Request
+    owner: int | None
+
+
+class PilotHandedOver(Struct):
+    pilot: int
+    door: tuple[str, int]
+
+
+class PilotRefused(Struct):
+    pilot: int
+    why: str
+
+
+class PilotSeen(Struct):
+    pilot: int
+    sighting: Sighting
+
+
+class PilotStopRequested(Struct):
+    verb: PilotVerb
+    pilots: list[int]
+
+
+class Scale(Struct):
+    """Automatic requests look at the queue. It is due now and then while there are any."""
+
+
 class Tick(Struct):
     """Time has passed. It is due every `tick_s`."""
 
@@ -117,12 +147,14 @@ class Restored(Struct):
     nodes: list[NodeRecord]
     jobs: Iterable[JobRecord]
     attempts: list[AttemptRecord]
+    pilots: list[Pilot] = []
 
 
 Event = (
     Submitted | StopRequested | Abandoned | SignalRequested | NodeJoined | NodeHeard | NodeAway
     | NodeLeaving | NodeGone | DrainRequested | HousekeepingKilled | Tick | Place | Restored
     | SettledLate | Noted | Recounted | Reclaimed | Report | Returned
+    | PilotAdded | PilotHandedOver | PilotRefused | PilotSeen | PilotStopRequested | Scale
 )  # fmt: skip
 
 

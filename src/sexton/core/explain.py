@@ -61,7 +61,9 @@ def _candidates(world: World, need: Need) -> list[Node] | str:
         if not found:
             return f"needs the node {need.node!r}, but there is no such node; there is {names}"
     if not found:
-        return "needs a node, but none has joined"
+        pilot = next(iter(world.live_pilots.values()), None)
+        coming = f"; pilot {pilot.id} is {pilot.state}" if pilot else ""
+        return f"needs a node, but none has joined{coming}"
     for name, amount in _amounts(need):
         most = max(_has(node, name) for node in found)
         if amount > most:

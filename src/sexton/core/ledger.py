@@ -19,6 +19,7 @@ def _detail(need: Need, devices: tuple[int, ...]) -> dict[str, Any]:
 def grant(world: World, attempt: Attempt) -> None:
     assert stock.fits(attempt.need, attempt.lane.node.free)
     hold(world, attempt)
+    attempt.lane.node.grants += 1
     world.tell("grant", attempt, _detail(attempt.need, attempt.devices))
 
 

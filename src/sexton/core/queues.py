@@ -71,6 +71,12 @@ def first(world: World, bucket: Bucket) -> Job | None:
     return None
 
 
+def has_jobs(world: World, bucket: Bucket) -> bool:
+    while bucket.orders and bucket.orders[0] & _MASK not in world.jobs:
+        heappop(bucket.orders)
+    return bool(bucket.orders)
+
+
 def serve(world: World, bucket: Bucket) -> None:
     world.turn = heappop(bucket.orders) >> _BITS & _MASK
 

@@ -5,6 +5,7 @@ from sexton.core.events import Restored
 from sexton.core.requests import Maker
 from sexton.core.state import Attempt, Gang, Job, Lane, Node, Unsaved, World
 from sexton.core.transitions import move
+from sexton.model.pilots import FINAL_PILOT
 from sexton.model.records import AttemptRecord, Changes, JobRecord, NodeRecord, Spec, Tally
 
 # The fields that an attempt and its record have alike.
@@ -13,7 +14,7 @@ _COPIED = [name for name in AttemptRecord.__struct_fields__[5:] if name not in (
 
 def is_saved(world: World) -> bool:
     unsaved = world.unsaved
-    return not (unsaved.entries or unsaved.attempts or unsaved.nodes)
+    return not (unsaved.entries or unsaved.attempts or unsaved.nodes or unsaved.pilots)
 
 
 def pending(world: World) -> Changes:
@@ -29,7 +30,10 @@ def pending(world: World) -> Changes:
         unsaved.finals,
         [_attempt_record(each) for each in unsaved.attempts.values() if each.id in live],
         [each for each in unsaved.attempts if each not in live],
-        [_node_record(node) for node in unsaved.nodes.values()],
+        [_node_record(node) for node in unsaved.nodes.values() if node.name in world.nodes],
+        [name for name in unsaved.nodes if name not in world.nodes],
+        [pilot for pilot in unsaved.pilots.values() if pilot.id in world.pilots],
+        [each for each in unsaved.pilots if each not in world.pilots],
     )
 
 
@@ -75,6 +79,8 @@ def on_restored(world: World, event: Restored) -> None:
         node.presence = "away" if saved.presence == "connected" else saved.presence
         node.written_off = saved.written_off
         world.nodes[node.name] = node
+    world.pilots = {pilot.id: pilot for pilot in sorted(event.pilots, key=lambda each: each.id)}
+    world.live_pilots = {k: v for k, v in world.pilots.items() if v.state not in FINAL_PILOT}
     make = Maker().make
     for each in event.jobs:
         what = (each.name, each.context, each.spec.task, each.spec.options, each.spec.private)

@@ -15,6 +15,7 @@ from msgspec import Struct, field
 from sexton.core.events import Effect
 from sexton.model.jobs import Context, Options, Outcome, Reason, State, Task
 from sexton.model.nodes import Offer
+from sexton.model.pilots import Pilot
 from sexton.model.records import Entry, Need, Phase, Presence
 from sexton.model.requests import Final
 
@@ -50,6 +51,7 @@ class Node(Struct, eq=False):
     written_off: dict[int, int] = {}
     resized: Offer | None = None  # it becomes the total once what is held fits into it
     open: bool = False  # it takes new attempts
+    grants: int = 0  # since this controller started
 
 
 class Lane(Struct, eq=False):
@@ -121,6 +123,15 @@ class Owner(Struct, eq=False):
     live: int = 0
 
 
+class Scaler(Struct):
+    """What an automatic request has learnt since this controller started."""
+
+    total: Stock | None = None  # of one of its nodes
+    idle: dict[int, tuple[int, float]] = {}  # for each pilot, its grants, and since when
+    not_before: float = 0.0
+    words: str = ""  # on the last failure
+
+
 class Unsaved(Struct):
     """What has changed since the last commit."""
 
@@ -130,6 +141,7 @@ class Unsaved(Struct):
     finals: list[Final] = []
     attempts: dict[int, Attempt] = {}
     nodes: dict[str, Node] = {}
+    pilots: dict[int, Pilot] = {}
 
 
 class World(Struct):
@@ -151,6 +163,11 @@ class World(Struct):
     hungry: dict[Shape, dict[Lane, None]] = {}  # lanes that may have room, in turn
     pace_s: dict[Shape, float] = {}  # how long such jobs have lately taken
     holding: dict[int, Gang] = {}  # gangs whose clean nodes wait for the rest
+    pilots: dict[int, Pilot] = {}
+    live_pilots: dict[int, Pilot] = {}
+    scalers: dict[int, Scaler] = {}
+    ended_children: list[Pilot] = []  # that their automatic requests have yet to hear of
+    comings_and_goings: int = 0  # rises with any news of a node
     last_job: int = 0
     last_attempt: int = 0
     now: float = 0.0
@@ -169,6 +186,7 @@ class World(Struct):
     def tell_of_node(self, kind: str, node: Node, detail: dict[str, Any] | None = None) -> None:
         self.unsaved.entries.append(Entry(kind, None, None, node.name, detail))
         self.unsaved.nodes[node.name] = node
+        self.comings_and_goings += 1
 
     def ranks(self, job: Job) -> list[Attempt]:
         """The job's attempts that have not finished."""

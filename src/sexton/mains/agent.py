@@ -10,16 +10,16 @@ from typing import NoReturn
 
 import msgspec
 
-from sexton.agent import recovery
+from sexton.agent import allocation, lifetime, recovery
 from sexton.agent.dialer import Dialer, GiveUp, Opener
 from sexton.agent.node import Node
 from sexton.agent.spool import Spool, SpoolError
 from sexton.contain import instance
-from sexton.contain.process import Process
+from sexton.contain.process import Process, identify
 from sexton.contain.startup import say, start_clean
 from sexton.model.nodes import Setup
 from sexton.wire.directory import NoService, StateDirectory, StateError, default_home
-from sexton.wire.loop import Loop
+from sexton.wire.loop import Loop, Timer
 from sexton.wire.stream import Stream
 from sexton.wire.watch import watch
 
@@ -28,7 +28,13 @@ _CONNECT_S = 5.0
 
 class _Agent:
     def __init__(
-        self, spool: Spool, service: str, setup: Setup, blobs: str | None, captures: bool
+        self,
+        spool: Spool,
+        service: str,
+        setup: Setup,
+        blobs: str | None,
+        captures: bool,
+        pilot: int | None = None,
     ) -> None:
         """With no `blobs` to share with the controller, it is remote."""
         self.loop = Loop()
@@ -43,7 +49,7 @@ class _Agent:
             os.makedirs(blobs, 0o700, exist_ok=True)
         self.node = Node(
             self.loop, setup, succession.agent, self.directory, blobs, spool=spool,
-            earlier=succession.records, remote=self._remote, captures=captures,
+            earlier=succession.records, remote=self._remote, captures=captures, pilot=pilot,
         )  # fmt: skip
         self.session = session = self.node.session
         session.replaces, session.on_left = succession.replaces, self._on_left
@@ -52,14 +58,27 @@ class _Agent:
         if succession.survivors:
             self.loop.in_thread(succession.wait_for_survivors, session.recover)
         self._signalled = False
+        self._kill_wait_s: float | None = None
         self.loop.on_signal(signal.SIGTERM, partial(self._on_signal, signal.SIGTERM))
         self.loop.on_signal(signal.SIGINT, partial(self._on_signal, signal.SIGINT))
 
     def _on_signal(self, signum: signal.Signals) -> None:
         """Only Ctrl-C kills when repeated: engines send their SIGTERM more than once."""
         force = signum == signal.SIGINT and self._signalled
+        if self._kill_wait_s is not None and not self._signalled:
+            Timer(self.loop).set(self._kill_wait_s / 2, self.force)
         self._signalled = True
         self.session.leave("kill" if force else "cancel", f"its agent got {signum.name}")
+
+    def mind_allocation(self, left_s: float | None, kill_wait_s: float | None) -> None:
+        self._kill_wait_s = kill_wait_s
+        if left_s is not None:
+            lifetime.end_in_time(self.loop, self.session, max(left_s, 0))
+        if "SLURM_JOB_ID" in os.environ:
+            self.node.expect_engine_signals()
+
+    def force(self) -> None:
+        self.session.leave("kill", "its pilot was killed")
 
     def hang_up(self) -> None:
         self._on_signal(signal.SIGHUP)
@@ -120,6 +139,8 @@ def remote(access_path: str, setup: Setup, spool_path: str | None) -> NoReturn:
     """Raises ValueError."""
     from sexton.wire import tls
 
+    allocation.complete(setup)
+    left_s = allocation.left_s()
     access_path = os.path.abspath(access_path)
     access = tls.read_access(access_path)
     setup.name = setup.name or instance.node_name()
@@ -142,6 +163,7 @@ def remote(access_path: str, setup: Setup, spool_path: str | None) -> NoReturn:
         shutil.rmtree(agent.directory)
         raise ValueError(f"the keys in {access_path} are damaged: {error}") from None
     agent.loop.on_signal(signal.SIGHUP, (lambda: None) if under_nohup else agent.hang_up)
+    agent.mind_allocation(left_s, allocation.kill_wait_s())
     hosts = access.hosts
 
     def reach() -> Opener:
@@ -153,13 +175,62 @@ def remote(access_path: str, setup: Setup, spool_path: str | None) -> NoReturn:
                 access, hosts = newer, newer.hosts
         except ValueError:
             pass
-        for host in list(hosts):
-            try:
-                sock = socket.create_connection((host, access.port), _CONNECT_S)
-            except (OSError, UnicodeError) as error:
-                cause = getattr(error, "strerror", None) or error
-            else:
-                return partial(tls.TlsStream, agent.loop, sock, context)
-        raise OSError(f"cannot reach {' or '.join(hosts)}, port {access.port}: {cause}")
+        return partial(tls.TlsStream, agent.loop, _connect(hosts, access.port), context)
 
+    agent.run(reach, 5.0)
+
+
+def _connect(hosts: list[str], port: int) -> socket.socket:
+    """The host that answers is tried first from then on."""
+    causes: dict[str, Exception] = {}
+    for host in list(hosts):
+        try:
+            sock = socket.create_connection((host, port), _CONNECT_S)
+        except (OSError, UnicodeError) as error:
+            causes[host] = error
+        else:
+            hosts.insert(0, hosts.pop(hosts.index(host)))
+            return sock
+    first = causes[hosts[0]]
+    kind = ConnectionRefusedError if isinstance(first, ConnectionRefusedError) else OSError
+    cause = getattr(first, "strerror", None) or first
+    raise kind(f"cannot reach {' or '.join(hosts)}, port {port}: {cause}")
+
+
+def pilot(home: str, rank: int, salvaging: bool, guard: int) -> NoReturn:
+    """One node of a pilot. When `salvaging`, it only settles what the last agent left."""
+    from sexton.wire import tls
+    from sexton.wire.tickets import Ticket
+
+    guardian = identify(guard)
+    start_clean([])
+    with open(f"{home}/ticket", "rb") as file:
+        ticket = msgspec.json.decode(file.read(), type=Ticket)
+    setup, access = ticket.setup, ticket.access
+    setup.name = f"{instance.node_name()[:80]}.p{ticket.pilot}" + (f".{rank}" if rank else "")
+    allocation.complete(setup)
+    limits = [each for each in (allocation.left_s(), ticket.time_s) if each is not None]
+    agent = _Agent(Spool(f"{home}/spool", 1), access.service, setup, None, True, ticket.pilot)
+    loop, session = agent.loop, agent.session
+    agent.mind_allocation(min(limits, default=None), None)
+    loop.on_signal(signal.SIGHUP, agent.hang_up)
+    loop.on_signal(signal.SIGUSR1, lambda: None)
+    loop.on_signal(signal.SIGUSR2, agent.force)
+    watch(loop, guardian, lambda: session.leave("cancel", "its guard died"))
+    if salvaging:
+        session.after_joining = lambda: session.leave("drain", "its agent died", orderly=False)
+    trusted = access.controller_certificate
+    context = tls.context(access.agent, trusted, server=False, private_directory=home)
+    closed = False
+
+    def reach() -> Opener:
+        nonlocal closed
+        try:
+            sock, closed = _connect(access.hosts, access.port), False
+        except OSError as error:
+            closed = isinstance(error, ConnectionRefusedError)
+            raise
+        return partial(tls.TlsStream, loop, sock, context)
+
+    lifetime.Abandonment(loop, session, ticket.lease_s, ticket.closed_s, lambda: closed)
     agent.run(reach, 5.0)

@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
@@ -14,13 +15,14 @@ from sexton import core
 from sexton.contain import instance
 from sexton.contain.process import Process, identify, is_alive
 from sexton.contain.startup import say, start_clean
-from sexton.controller import audit, listening
+from sexton.controller import audit
 from sexton.controller.blobs import Blobs
 from sexton.controller.controller import Controller
 from sexton.controller.doors import Doors
 from sexton.controller.history import JournalError
 from sexton.controller.journal import Journal
-from sexton.core.events import Abandoned
+from sexton.core.events import Abandoned, PilotStopRequested
+from sexton.mains import fleets
 from sexton.mains.warden import Warden
 from sexton.model.nodes import Settings
 from sexton.wire.directory import IN_USE, Address, InUse, StateDirectory, StateError
@@ -69,7 +71,6 @@ class _Service:
         controller.apply(self._journal.restore())
         self._abandoned = self._abandon_dead_pools()
         controller.ready = not settings.client
-        controller.closing = "cancel" if closing else None
         self._books = audit.Books()
         self._timer, self._auditor = Timer(loop), Timer(loop)
 
@@ -101,16 +102,31 @@ class _Service:
                 f"{self._directory.path} holds {count:,} unfinished jobs of a service, which a "
                 "private pool would cancel; use `sexton up`, or another directory"
             )
+        pilots = self._world.live_pilots.values()
+        if owner is not None and any(pilot.owner is None for pilot in pilots):
+            raise StateError(
+                f"{self._directory.path} holds a service's pilots; `sexton down` ends them"
+            )
+        dead = [pilot.id for pilot in pilots if pilot.owner not in (None, owner)]
         ids = [job.id for job in jobs if job.private and job.owner != owner]
         self._controller.apply(Abandoned(ids))
+        self._controller.apply(PilotStopRequested("cancel", dead))
         return [each for each in ids if each in self._world.jobs]
 
     def _open_doors(self) -> None:
         directory, settings = self._directory, self._settings
         doors = Doors(self._controller, settings.lease_s)
         if settings.listen:
+            from sexton.controller import listening
+
             host, port = settings.listen
             settings.listen = host, listening.listen(doors, directory.path, host, port, self._home)
+        home = self._home
+        self._controller.make_fleet = partial(
+            fleets.make, self._controller, doors, settings, directory.path, home
+        )
+        if self._world.live_pilots:
+            self._controller.need_fleet()
         path = f"{self._home}/socket"
         doors.open_local(path)
         if not settings.client:
@@ -138,6 +154,8 @@ class _Service:
 
     def _give_up(self) -> None:
         self._warden.kill_all()
+        self._controller.out_of_time = True
+        self.loop.soon(self._controller.settle)
         for agent in list(self._controller.agents.values()):
             agent.drop()
 
@@ -152,7 +170,10 @@ class _Service:
                 world.ranks(world.jobs[each]) for each in self._abandoned if each in world.jobs
             )
             nodes = [rank.lane.node for each in ranks for rank in each]
-            if not any(node.local and not node.stuck for node in nodes):
+            if not any(
+                (node.local or node.offer.pilot in world.live_pilots) and not node.stuck
+                for node in nodes
+            ):
                 controller.ready = True
                 for client in list(controller.clients.values()):
                     client.resume()
@@ -168,6 +189,8 @@ class _Service:
         for client in self._controller.clients.values():
             client.finish()
         self._journal.close()
+        if self._controller.fleet:
+            self._controller.fleet.close()
         self._directory.remove("service.json")
         self._directory.publish(self._lock, None)
         shutil.rmtree(self._home, ignore_errors=True)

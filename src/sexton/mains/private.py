@@ -8,6 +8,7 @@ import os
 import shutil
 import signal
 import socket
+from functools import partial
 
 import msgspec
 
@@ -21,6 +22,7 @@ from sexton.controller.blobs import Blobs
 from sexton.controller.controller import Controller
 from sexton.controller.doors import Doors
 from sexton.controller.history import History
+from sexton.mains import fleets
 from sexton.model.nodes import Settings
 from sexton.wire.connection import Direct
 from sexton.wire.loop import Loop
@@ -29,23 +31,27 @@ from sexton.wire.watch import watch
 
 class _Stack:
     def __init__(self, connection: int, directory: str, settings: Settings) -> None:
-        assert settings.client and settings.setup
+        assert settings.client
         self.loop = loop = Loop()
-        self.clean: bool | None = None
+        self.clean = True
         world = core.World()
         self._controller = controller = Controller(loop, world, History(world), Blobs(directory))
         controller.owner, controller.log = settings.owner, say
         controller.close_within = lambda timeout_s: self._quit(force=timeout_s == 0)
         controller.observers.append(self._review)
 
-        node = Node(loop, settings.setup, this_agent("private"), directory, directory)
-        up, down = Direct(loop.soon), Direct(loop.soon)
-        up.deliver, down.deliver = AgentEnd(controller, down, None).receive, node.session.receive
-        node.session.on_left = self._on_left
-        node.connect(up)
-        loop.run_soon()  # so that the node has joined before the client is heard
-
         doors = Doors(controller, settings.lease_s)
+        controller.make_fleet = partial(fleets.make, controller, doors, settings, None, directory)
+        if settings.setup:
+            node = Node(loop, settings.setup, this_agent("private"), directory, directory)
+            up, down = Direct(loop.soon), Direct(loop.soon)
+            up.deliver = AgentEnd(controller, down, None).receive
+            down.deliver = node.session.receive
+            node.session.on_left = self._on_left
+            node.connect(up)
+            loop.run_soon()  # so that the node has joined before the client is heard
+            controller.make_fleet = partial(controller.make_fleet, on_child=node.spare)
+
         self.stream = doors.admit(socket.socket(fileno=connection), self._abandon).stream
         for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             loop.on_signal(signum, lambda: self._quit(force=bool(controller.closing)))
@@ -66,6 +72,8 @@ class _Stack:
     def _review(self) -> None:
         if self._controller.has_closed:
             self._controller.dismiss_clients()
+            if self._controller.fleet:
+                self._controller.fleet.close()
             self.loop.stop()
 
 

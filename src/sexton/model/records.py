@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from sexton.model.jobs import Context, Data, Options, Outcome, Reason, Task
 from sexton.model.nodes import Offer
+from sexton.model.pilots import Pilot
 from sexton.model.requests import Final
 
 # running ─► housekeeping ─► clean ─► released. Only the last has let go of its grant.
@@ -104,3 +105,6 @@ class Changes(Data):
     attempts: list[AttemptRecord]
     attempts_over: list[int]
     nodes: list[NodeRecord]
+    nodes_over: list[str]
+    pilots: list[Pilot]
+    pilots_over: list[int]

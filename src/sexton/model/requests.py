@@ -5,6 +5,7 @@ from typing import Any
 from sexton.model.jobs import Context, Data, Id, Options, Outcome, Reason, State, Stream, Task
 from sexton.model.messages import Verb
 from sexton.model.nodes import Setup
+from sexton.model.pilots import PilotVerb, Request
 
 
 class Hello(Data, tag=5):
@@ -140,13 +141,32 @@ class Audit(Data, tag=17):
     fix: bool
 
 
+class AddPilot(Data, tag=18):
+    request: Request
+
+
+class ListPilots(Data, tag=19):
+    pass
+
+
+class AwaitPilots(Data, tag=20):
+    """Stops them, and is answered once they are final."""
+
+    verb: PilotVerb
+    pilots: list[Id] | None
+
+
+class ReadPilotLog(Data, tag=21):
+    pilot: Id
+
+
 Question = (
     Status | ListJobs | ShowJob | AwaitJobs | SignalJobs | RetryJobs | ForgetJobs | ListEvents
     | ReadOutput | ListNodes | Complete | Down | Explain | Drain | ListHousekeeping
-    | KillHousekeeping | Audit
+    | KillHousekeeping | Audit | AddPilot | ListPilots | AwaitPilots | ReadPilotLog
 )  # fmt: skip
 # A controller that died may have acted on these, so they are not put to the next one.
-ONCE = (SignalJobs, RetryJobs)
+ONCE = (SignalJobs, RetryJobs, AddPilot)
 
 
 class Ask(Data, tag=7):
@@ -154,7 +174,12 @@ class Ask(Data, tag=7):
     question: Question
 
 
-FromClient = Hello | Use | Submit | Stop | Quit | Watch | Ask
+class StopPilot(Data, tag=8):
+    verb: PilotVerb
+    pilot: Id
+
+
+FromClient = Hello | Use | Submit | Stop | StopPilot | Quit | Watch | Ask
 
 
 class Greeted(Data, tag=13):
@@ -199,7 +224,12 @@ class Answer(Data, tag=15):
 class Stalled(Data, tag=16):
     """A private pool has jobs that nothing can run until somebody acts. Empty once that is over."""
 
-    why: str
+    why: str  # completes "a job ..."
+    for_good: bool = False
+
+
+class PilotsChanged(Data, tag=18):
+    views: list[dict[str, Any]]
 
 
 class Farewell(Data, tag=17):
@@ -208,4 +238,6 @@ class Farewell(Data, tag=17):
     unsettled: str = ""  # what may still be running
 
 
-ToClient = Greeted | Accepted | Refused | Changed | Final | Answer | Stalled | Farewell
+ToClient = (
+    Greeted | Accepted | Refused | Changed | Final | Answer | Stalled | Farewell | PilotsChanged
+)

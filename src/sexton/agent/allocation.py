@@ -1,0 +1,51 @@
+"""What an agent learns from the Slurm allocation that it runs in, if any."""
+
+import os
+import re
+import subprocess
+import time
+
+from sexton.model.jobs import UNIT
+from sexton.model.nodes import Setup
+
+_DEFAULT_KILL_WAIT_S = 30.0
+
+
+def _number(name: str) -> int | None:
+    text = os.environ.get(name, "")
+    return int(text) if re.fullmatch("[0-9]+", text) else None
+
+
+def _ask(*argv: str) -> str:
+    env = os.environ | {"SLURM_TIME_FORMAT": "%s"}
+    try:
+        return subprocess.run(argv, capture_output=True, text=True, env=env, timeout=20).stdout
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return ""
+
+
+def complete(setup: Setup) -> None:
+    """Fills in what was not given. GPUs are found through CUDA_VISIBLE_DEVICES."""
+    if cpus := _number("SLURM_CPUS_ON_NODE"):
+        setup.cpus = setup.cpus or cpus * UNIT
+        megabytes = _number("SLURM_MEM_PER_NODE") or (_number("SLURM_MEM_PER_CPU") or 0) * cpus
+        setup.memory = setup.memory or megabytes << 20 or None
+        if setup.gpus is None and "CUDA_VISIBLE_DEVICES" not in os.environ:
+            setup.gpus = 0  # the node's devices belong to other jobs
+
+
+def left_s() -> float | None:
+    if not (job := os.environ.get("SLURM_JOB_ID")):
+        return None
+    end = os.environ.get("SLURM_JOB_END_TIME") or _ask("squeue", "-h", "-j", job, "-o", "%e")
+    return int(end) - time.time() if re.fullmatch(r"[0-9]+\s*", end) else None
+
+
+def kill_wait_s() -> float | None:
+    """From Slurm's SIGTERM to its SIGKILL."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return None
+    if (known := _number("SEXTON_KILL_WAIT")) is not None:
+        return known
+    found = re.search(r"^KillWait\s*=\s*(\d+)", _ask("scontrol", "show", "config"), re.MULTILINE)
+    return int(found[1]) if found else _DEFAULT_KILL_WAIT_S

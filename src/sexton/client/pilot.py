@@ -1,0 +1,95 @@
+"""A Pilot, as its user holds it."""
+
+import time
+from contextlib import suppress
+from typing import Any
+
+from sexton.client.link import Link
+from sexton.model.pilots import FINAL_PILOT, PilotState, PilotVerb
+
+_KILL_S = 40.0  # more than Slurm's usual time from SIGTERM to SIGKILL
+
+
+class Pilot:
+    """An allocation from an engine, with an agent on each of its nodes."""
+
+    __module__ = "sexton"
+
+    def __init__(self, link: Link, pilot_id: int) -> None:
+        self._link = link
+        self._id = pilot_id
+
+    def __repr__(self) -> str:
+        reason = f" ({self.reason})" if self.reason else ""
+        return f"<sexton.Pilot {self._id} on {self._view['engine']}: {self.state}{reason}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pilot) and (other._link, other._id) == (self._link, self._id)
+
+    def __hash__(self) -> int:
+        return self._id
+
+    @property
+    def _view(self) -> dict[str, Any]:
+        return self._link.roster.views[self._id]
+
+    @property
+    def id(self) -> int:
+        return self._id
+
+    @property
+    def state(self) -> PilotState:
+        state: PilotState = self._view["state"]
+        return state
+
+    @property
+    def reason(self) -> str | None:
+        """Why it waits, is stopping or has ended, often in the engine's words."""
+        reason: str | None = self._view["reason"]
+        return reason
+
+    def cancel(self, *, drain: bool = False) -> bool:
+        """Asks its agents to cancel their jobs, or with `drain` to let them finish, and to leave.
+
+        Never blocks, and never turns into a kill. Returns False if the pilot had already ended.
+        """
+        return self._stop("drain" if drain else "cancel")
+
+    def kill(self) -> bool:
+        """Ends it by force, also in the middle of a cancel."""
+        return self._stop("kill")
+
+    def _stop(self, verb: PilotVerb) -> bool:
+        if is_live := self.state not in FINAL_PILOT:
+            self._link.stop_pilot(verb, self._id)
+        return is_live
+
+    def wait(self, timeout: float | None = None) -> PilotState:
+        """Returns the final state, once the engine says that the allocation is gone."""
+        roster = self._link.roster
+        with roster.changed:
+            roster.changed.wait_for(lambda: self.state in FINAL_PILOT or roster.closed, timeout)
+        if self.state in FINAL_PILOT:
+            return self.state
+        if roster.closed:
+            raise RuntimeError(f"the pool has ended, and pilot {self._id} was last {self.state}")
+        raise TimeoutError(f"pilot {self._id} is still {self.state}")
+
+
+def end_all(pilots: list[Pilot], timeout_s: float | None) -> None:
+    """Cancels them, and kills what is left at the timeout or at a Ctrl-C."""
+
+    def wait(limit_s: float | None) -> None:
+        deadline = None if limit_s is None else time.monotonic() + limit_s
+        with suppress(TimeoutError, RuntimeError):
+            for pilot in pilots:
+                pilot.wait(deadline and max(0, deadline - time.monotonic()))
+
+    try:
+        for pilot in pilots:
+            pilot.cancel()
+        wait(timeout_s)
+    finally:
+        for pilot in pilots:
+            pilot.kill()
+        wait(_KILL_S)

@@ -1,0 +1,112 @@
+"""Checks a pilot's options, as users give them."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict
+
+from sexton.client import options, setups
+from sexton.contain import launch
+from sexton.contain.trees import MARK_PREFIX
+from sexton.model import units
+from sexton.model.pilots import Request
+
+_MOST_AUTO = 1000
+
+
+class Given(TypedDict, total=False):
+    nodes: int
+    cpus: int
+    time: float | str
+    memory: int | str
+    gpus: int
+    resources: Mapping[str, float]
+    hosts: str | Iterable[str]
+    host: str | Iterable[str]
+    address: str
+    args: Iterable[str]
+    setup: str | Iterable[str]
+    python: str
+    prolog: setups.Hook
+    housekeeping: setups.Hook
+    hook_timeout: float | str
+    auto: bool
+    max: int
+    idle: float | str
+
+
+def _texts(what: str, given: Any) -> list[bytes]:
+    single = isinstance(given, str | bytes | os.PathLike)
+    texts = [options.os_text(what, each) for each in ([given] if single else given)]
+    options.check_size(what, texts)
+    return texts
+
+
+def _hosts(engine: str, given: Mapping[str, Any]) -> list[str]:
+    named = [*_texts("a host", given.get("hosts", ())), *_texts("a host", given.get("host", ()))]
+    hosts = [os.fsdecode(each).strip() for each in named]
+    if engine == "ssh":  # Slurm has lists of its own, such as n[1,3]
+        hosts = [part for each in hosts for part in re.split(r"\s*,\s*", each)]
+    for host in hosts:
+        if not re.fullmatch(r"[^\s-]\S*", host) or not host.isprintable():
+            raise ValueError(f"{host!r} is no host name")
+    if engine == "ssh" and not hosts:
+        raise ValueError("an ssh pilot needs at least one host")
+    if hosts and engine in ("local", "ray"):
+        raise ValueError(f"a {engine} pilot takes no hosts")
+    return hosts
+
+
+def request(engine: str, given: Mapping[str, Any]) -> Request:
+    """Raises ValueError or TypeError."""
+    from sexton import engines
+
+    given = {name: value for name, value in given.items() if value is not None}
+    for name in given.keys() - Given.__annotations__.keys():
+        raise TypeError(
+            f"{name!r} is no option of a pilot; they are {', '.join(Given.__annotations__)}"
+        )
+    if not isinstance(engine, str) or not engines.is_known(engine):
+        raise ValueError(f"there is no engine {engine!r}; there are {', '.join(engines.names())}")
+    most = options.MOST_WORKERS
+    hosts = _hosts(engine, given)
+    nodes = units.count("nodes", given.get("nodes", len(hosts) or 1), least=1, most=most)
+    if engine == "ssh" and nodes != len(hosts):
+        raise ValueError(
+            f"nodes is {nodes}, but an ssh pilot has one for each of its {len(hosts)} hosts"
+        )
+    if "address" in given and engine in ("local", "slurm", "ssh"):
+        raise ValueError(f"a {engine} pilot takes no address")
+    if not given.get("auto") and given.keys() & {"max", "idle"}:
+        raise ValueError("max and idle are for a pilot with auto")
+    shared = ("memory", "resources", "prolog", "housekeeping", "hook_timeout")
+    agent = setups.check(
+        units.count("cpus", given["cpus"], least=1, most=most) if "cpus" in given else None,
+        gpus=units.count("gpus", given["gpus"]) if "gpus" in given else None,
+        **{name: given[name] for name in shared if name in given},
+    )
+    if "python" in given:
+        command = [options.os_text("python", given["python"]), b"-m", b"sexton.mains.pilot"]
+    else:
+        path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+        words = launch.command(sys.executable, [], path, "sexton.mains.pilot.main()")
+        command = list(map(os.fsencode, words))
+    return Request(
+        engine,
+        nodes,
+        units.seconds("time", given["time"], zero=False) if "time" in given else None,
+        agent,
+        hosts,
+        units.printable(str(given["address"])) if "address" in given else None,
+        _texts("an argument", given.get("args", ())),
+        _texts("a set-up line", given.get("setup", ())),
+        command,
+        "{}.{}".format(*sys.version_info),
+        {k: v for k, v in os.environb.items() if not k.startswith(MARK_PREFIX.encode())},
+        os.getcwdb(),
+        bool(given.get("auto")),
+        units.count("max", given.get("max", 1), least=1, most=_MOST_AUTO),
+        units.seconds("idle", given.get("idle", 60)),
+        "python" not in given,
+    )

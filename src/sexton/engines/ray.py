@@ -1,0 +1,179 @@
+"""Pilots as actors that reserve CPUs and GPUs on a running Ray cluster.
+
+A driver owns the actors, so they end with it. Ray gives no grace and kills an actor's children with
+it. So the actor starts the node's command through a double fork, tied to it by a pipe alone, and
+the command is always asked to end before the actor is.
+"""
+
+import os
+import sys
+import threading
+import time
+from importlib.util import find_spec
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from sexton.contain import launch
+from sexton.engines import Allocation, EngineError
+from sexton.engines.local import script
+from sexton.engines.tended import Tended
+from sexton.model.jobs import UNIT
+
+_CONNECT_S = 20
+_LOST = 255
+
+
+class Ray(Tended):
+    def commands(self, allocation: Allocation) -> list[list[str]]:
+        request, agent = allocation.request, allocation.request.agent
+        if not find_spec("ray"):
+            raise EngineError("Ray is not installed; install sexton[ray]")
+        if request.arguments:
+            raise EngineError("the ray engine takes no arguments")
+        bundle = {"CPU": (agent.cpus or UNIT) // UNIT, "GPU": agent.gpus, "memory": agent.memory}
+        bundle = {name: amount for name, amount in bundle.items() if amount}
+        if request.own_python:  # that of Ray's workers, which may lie elsewhere than ours
+            request.command = [
+                b"/bin/sh",
+                b"-c",
+                b'exec "$SEXTON_PYTHON" -Pm sexton.mains.pilot "$@"',
+                b"sh",
+            ]
+        scripts = [script(request, rank) for rank in range(request.nodes)]
+        arguments = (request.address or "auto", allocation.name, bundle, scripts)
+        call = f"sexton.engines.ray.drive{arguments!a}"
+        return [launch.command(sys.executable, [], sys.path, call)]
+
+
+def _actor_class() -> type:
+    """Made here so that it travels by value: a node that lacks sexton must be able to say so."""
+
+    class Node:
+        def start(self, text: str, cpus: int, ticket: bytes) -> None:
+            import os
+            import subprocess
+            import sys
+
+            self.status, status_end = os.pipe()
+            # The outer shell exits at once. The inner one waits, to pass the status on.
+            outer = (
+                f'exec 9<&0; (/bin/sh -c "$0" <&9 9<&- 8>&-; echo $? >&8) 8>/dev/fd/{status_end} &'
+            )
+            self.shell = subprocess.Popen(
+                ["/bin/sh", "-c", outer, text],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                bufsize=0,
+                pass_fds=[status_end],
+                start_new_session=True,
+                env=os.environ | {"SEXTON_PYTHON": sys.executable, "SEXTON_PILOT_CPUS": str(cpus)},
+            )
+            os.close(status_end)
+            self.shell.wait()
+            self.tell(ticket)
+
+        def tell(self, data: bytes) -> None:
+            from contextlib import suppress
+
+            with suppress(OSError):
+                self.shell.stdin.write(data)  # type: ignore[union-attr]
+
+        def listen(self) -> bytes | int:
+            """More of its output, or in the end its status."""
+            import os
+            import select
+
+            output = self.shell.stdout.fileno()  # type: ignore[union-attr]
+            ready = select.select([output, self.status], [], [])[0]
+            data = os.read(output, 1 << 16) if output in ready else b""
+            return data or int(os.read(self.status, 16) or 255)
+
+    return Node
+
+
+def _leave(status: int, text: str = "") -> None:
+    if text:
+        print(text, flush=True)
+    os._exit(status)
+
+
+def drive(address: str, name: str, bundle: dict[str, int], scripts: list[str]) -> None:
+    ticket = sys.stdin.buffer.readline()
+    words: SimpleQueue[bytes] = SimpleQueue()
+    placed = threading.Event()
+
+    def hear() -> None:
+        for word in sys.stdin.buffer:
+            if not placed.is_set():
+                _leave(0)  # Ray takes back what a dead driver asked for
+            words.put(word)
+        _leave(_LOST)
+
+    threading.Thread(target=hear, daemon=True).start()
+    # Ray itself tries for many minutes.
+    complaint = f"no Ray cluster answered at {address} in {_CONNECT_S} s"
+    watchdog = threading.Timer(_CONNECT_S, _leave, (1, complaint))
+    watchdog.start()
+    ray: Any = __import__("ray")
+    try:
+        ray.init(address=address, log_to_driver=False, logging_level="ERROR")
+        watchdog.cancel()
+        status = _run(ray, name, bundle, scripts, ticket, words, placed)
+    except Exception as error:
+        _leave(_LOST if placed.is_set() else 1, f"Ray says: {' '.join(str(error).split())}")
+    _leave(status)
+
+
+def _run(
+    ray: Any,
+    name: str,
+    bundle: dict[str, int],
+    scripts: list[str],
+    ticket: bytes,
+    words: SimpleQueue[bytes],
+    placed: threading.Event,
+) -> int:
+    offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    room = [min(offer.get(key, 0) // amount for key, amount in bundle.items()) for offer in offers]
+    if sum(room) < len(scripts):
+        raise EngineError(f"the cluster could hold {sum(room):g} of {bundle}, not {len(scripts)}")
+    spread = "STRICT_SPREAD" if sum(map(bool, room)) >= len(scripts) else "SPREAD"
+    group = ray.util.placement_group([bundle] * len(scripts), spread, name)
+    ray.get(group.ready())
+    strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
+    kind = ray.remote(_actor_class())
+    needs = {"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0), "max_concurrency": 2}
+    actors = [
+        kind.options(scheduling_strategy=strategy(group, rank), **needs).remote()
+        for rank in range(len(scripts))
+    ]
+    placed.set()
+    ray.get(
+        [a.start.remote(s, bundle["CPU"], ticket) for a, s in zip(actors, scripts, strict=True)]
+    )
+    listening = {actor.listen.remote(): actor for actor in actors}
+    statuses = [0]
+    while listening:
+        try:
+            word = words.get_nowait()
+            for actor in listening.values():
+                actor.tell.remote(word)
+        except Empty:
+            pass
+        for done in ray.wait(list(listening), timeout=0.1)[0]:
+            actor = listening.pop(done)
+            try:
+                heard = ray.get(done)
+            except ray.exceptions.RayError as error:
+                print(f"Ray says: {' '.join(str(error).split())}", flush=True)
+                heard = _LOST
+            if isinstance(heard, bytes):
+                os.write(1, heard)
+                listening[actor.listen.remote()] = actor
+            else:
+                statuses.append(heard)
+    ray.util.remove_placement_group(group)
+    while ray.util.placement_group_table(group)["state"] != "REMOVED":
+        time.sleep(0.02)
+    return max(statuses)

@@ -1,0 +1,138 @@
+"""The base of engines whose allocation is a few processes on this machine, such as `ssh`.
+
+A tender starts them and holds their stdin, on which it passes the ticket, and then `cancel` or
+`kill`. It is detached, so it outlives a controller, and holds a lock that tells the next one so.
+"""
+
+import fcntl
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from abc import ABC, abstractmethod
+from contextlib import suppress
+
+import msgspec
+
+from sexton.contain import launch
+from sexton.engines import Allocation, Sighting
+from sexton.model.units import show_returncode
+
+# After `kill`, a process that has not ended in this time is out of touch with its node.
+_KILL_S = 6.0
+_LOOK_S = 0.02
+_OUT_OF_TOUCH = 255  # ssh's status, and that of the others when they lose a node
+
+
+class Tended(ABC):
+    fastest_s = 0.05
+    slowest_s = 2.0
+
+    @abstractmethod
+    def commands(self, allocation: Allocation) -> list[list[str]]: ...
+
+    def submit(self, allocation: Allocation) -> str:
+        directory, request = allocation.directory, allocation.request
+        commands = self.commands(allocation)
+        call = f"sexton.engines.tended.tend({directory!a}, {commands!a})"
+        os.mkfifo(f"{directory}/control", 0o600)
+        with (
+            open(f"{directory}/control", "r+b", buffering=0) as control,
+            open(f"{directory}/lock", "wb") as lock,
+            open(f"{directory}/log", "ab") as log,
+        ):
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            tender = subprocess.Popen(
+                launch.command(sys.executable, ["-S"], sys.path, call),
+                stdin=control,
+                stdout=log,
+                stderr=log,
+                pass_fds=[lock.fileno()],
+                env=request.env,
+                cwd=request.cwd if os.path.isdir(request.cwd) else "/",
+                start_new_session=True,
+            )
+            lock.write(b"%d" % tender.pid)
+        return str(tender.pid)  # subprocess reaps it, on some later call
+
+    def poll(self, prefix: str, allocations: list[Allocation]) -> dict[str, Sighting]:
+        subprocess._cleanup()  # type: ignore[attr-defined]
+        found = {}
+        for each in allocations:
+            with suppress(FileNotFoundError), open(f"{each.directory}/lock", "r+") as lock:
+                pid = lock.read()
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    found[each.name] = Sighting(pid, "running")
+                else:
+                    found[each.name] = _end_of(each, pid)
+        return found
+
+    def cancel(self, allocations: list[Allocation]) -> None:
+        _tell(allocations, b"cancel\n")
+
+    def kill(self, allocations: list[Allocation]) -> None:
+        _tell(allocations, b"kill\n")
+
+
+def _end_of(allocation: Allocation, pid: str) -> Sighting:
+    try:
+        with open(f"{allocation.directory}/statuses", "rb") as file:
+            statuses = msgspec.json.decode(file.read(), type=list[int])
+    except (FileNotFoundError, msgspec.DecodeError):
+        return Sighting(pid, "gone", "its tender was killed", certain=False)
+    worst = max(statuses, key=abs)
+    words = f"{allocation.request.engine} ended with {show_returncode(worst)}"
+    return Sighting(pid, "gone", words, all(0 <= each < _OUT_OF_TOUCH for each in statuses))
+
+
+def _tell(allocations: list[Allocation], word: bytes) -> None:
+    for each in allocations:
+        with suppress(OSError):  # nobody reads it any more
+            fd = os.open(f"{each.directory}/control", os.O_WRONLY | os.O_NONBLOCK)
+            try:
+                os.write(fd, word)
+            finally:
+                os.close(fd)
+
+
+def tend(directory: str, commands: list[list[str]]) -> None:
+    wakeup, wakeup_end = os.pipe()
+    os.set_blocking(wakeup_end, False)
+    signal.set_wakeup_fd(wakeup_end)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    children: list[subprocess.Popen[bytes]] = []
+    statuses = []
+    for argv in commands:
+        try:
+            children.append(subprocess.Popen(argv, stdin=subprocess.PIPE, bufsize=0))
+        except OSError as error:
+            print(f"cannot run {argv[0]}: {error.strerror}", flush=True)
+            statuses.append(127)
+
+    def pass_on(data: bytes) -> None:
+        for child in children:
+            with suppress(OSError):
+                assert child.stdin
+                child.stdin.write(data)
+
+    with open(f"{directory}/ticket", "rb") as ticket:
+        pass_on(ticket.read())
+    deadline = None
+    while any([child.poll() is None for child in children]):  # noqa: C419 (each is to be reaped)
+        if deadline and time.monotonic() > deadline:
+            for child in children:
+                child.kill()
+        for fd in select.select([0, wakeup], [], [], deadline and _LOOK_S)[0]:
+            data = os.read(fd, 4096)
+            if fd == 0:
+                pass_on(data)
+            if fd == 0 and b"kill" in data and not deadline:
+                deadline = time.monotonic() + _KILL_S
+                for child in children:
+                    child.send_signal(signal.SIGCONT)
+    with open(f"{directory}/statuses", "wb") as file:
+        file.write(msgspec.json.encode(statuses + [child.returncode for child in children]))

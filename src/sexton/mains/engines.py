@@ -1,0 +1,53 @@
+"""The process in which a controller's engines run, so that none can block it or bring it down."""
+
+import os
+import socket
+import threading
+from functools import cache
+
+from sexton import engines
+from sexton.contain.startup import start_clean
+from sexton.model.pilots import Call, Reply
+from sexton.wire import frames
+
+_load = cache(engines.load)
+
+
+def _carry_out(call: Call) -> Reply:
+    reply = Reply(call.id)
+    try:
+        engine = _load(call.allocations[0].request.engine)
+        reply.fastest_s, reply.slowest_s = engine.fastest_s, engine.slowest_s
+        if call.verb == "submit":
+            reply.engine_id = str(engine.submit(call.allocations[0]))
+        elif call.verb == "poll":
+            reply.sightings = engine.poll(call.prefix, call.allocations)
+        else:
+            getattr(engine, call.verb)(call.allocations)
+    except Exception as error:
+        known = isinstance(error, engines.EngineError | OSError)
+        text = str(error) if known else f"{type(error).__name__}: {error}"
+        reply.error = text[:2000].encode(errors="backslashreplace").decode() or "it failed"
+    return reply
+
+
+def main(fd: int) -> None:
+    start_clean([fd])
+    sock = socket.socket(fileno=fd)
+    decoder, buffer, lock = frames.Decoder[Call](Call), bytearray(), threading.Lock()
+
+    def serve(call: Call) -> None:
+        frame = frames.encode([_carry_out(call)])
+        with lock:
+            try:
+                sock.sendall(frame)
+            except OSError:
+                return
+
+    try:
+        while data := sock.recv(1 << 16):
+            buffer += data
+            for call in decoder.take(buffer):
+                threading.Thread(target=serve, args=[call], daemon=True).start()
+    finally:
+        os._exit(0)

@@ -1,0 +1,132 @@
+"""What an engine starts on each node: a small guard over the node's agent.
+
+The agent may be frozen, and an engine may give little time. The guard turns whatever reaches it
+into an orderly end or a forced one, and exits only when the agent and all that it ran are gone.
+
+    SIGTERM               cancel, and force in time for the engine's SIGKILL
+    "cancel" on stdin     cancel
+    SIGUSR2, "kill" on stdin, or the end of a stdin that brought the ticket: force
+"""
+
+import os
+import shutil
+import signal
+import sys
+from contextlib import suppress
+
+import msgspec
+
+from sexton.agent import allocation, spool
+from sexton.contain import instance, launch
+from sexton.contain.startup import say, start_clean
+from sexton.model.jobs import UNIT
+from sexton.wire.directory import write_private
+from sexton.wire.loop import Loop, Timer
+from sexton.wire.tickets import Ticket
+
+# An agent that is forced has this long to report, before it is killed itself.
+_FORCE_S = 1.0
+
+
+class _Guard:
+    def __init__(self, ticket: Ticket, rank: int, tie: int | None) -> None:
+        self.loop = loop = Loop()
+        self.status = 1
+        self._home, _ = instance.create()
+        write_private(f"{self._home}/ticket", msgspec.json.encode(ticket))
+        self._rank = rank
+        self._forced = self._salvaging = False
+        self._timer = Timer(loop)
+        for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            loop.on_signal(signum, self._on_term)
+        loop.on_signal(signal.SIGUSR2, self._force)
+        loop.on_signal(signal.SIGUSR1, lambda: None)
+        loop.on_signal(signal.SIGCHLD, self._reap)
+        if tie is not None:
+            loop.watch(tie, lambda: self._on_word(tie))
+        self._start()
+
+    def _start(self) -> None:
+        arguments = (self._home, self._rank, self._salvaging, os.getpid())
+        argv = launch.command(
+            sys.executable, [], sys.path, f"sexton.mains.agent.pilot{arguments!a}"
+        )
+        self._pid = os.posix_spawn(argv[0], argv, os.environ)
+
+    def _signal(self, *signals: int) -> None:
+        for signum in signals:
+            os.kill(self._pid, signum)  # our child, and not yet reaped
+
+    def _on_word(self, tie: int) -> None:
+        word = os.read(tie, 4096)
+        if not word:
+            self.loop.watch(tie, None)
+        if not word or b"kill" in word:
+            self._force()
+        else:
+            self._signal(signal.SIGTERM)
+
+    def _on_term(self) -> None:
+        self._signal(signal.SIGTERM, signal.SIGCONT)
+        if not self._timer.is_set and (wait_s := allocation.kill_wait_s()) is not None:
+            self._timer.set(max(wait_s / 2, wait_s - 3 * _FORCE_S), self._force)
+
+    def _force(self) -> None:
+        if not self._forced:
+            self._forced = True
+            self._signal(signal.SIGUSR2, signal.SIGCONT)
+            self._timer.set(_FORCE_S, lambda: self._signal(signal.SIGKILL))
+
+    def _reap(self) -> None:
+        pid, status = os.waitpid(self._pid, os.WNOHANG) if self._pid else (0, 0)
+        if not pid:
+            return
+        returncode = os.waitstatus_to_exitcode(status)
+        if not self._salvaging:
+            self.status = returncode if returncode >= 0 else 128 - returncode
+        header = spool.read_header(f"{self._home}/spool")
+        if returncode < 0 and header and not (self._forced or self._salvaging):
+            say(f"the agent was killed by signal {-returncode}")
+            self._salvaging = True
+            self._start()
+            return
+        for path in header.instances if header else ():
+            if pids := instance.clear_own(path):
+                say(f"pid {', '.join(map(str, pids))} outlived SIGKILL")
+        shutil.rmtree(self._home, ignore_errors=True)
+        os._exit(self.status)
+
+
+def _read_line(fd: int) -> bytes:
+    """Not a byte more, as orders follow it."""
+    line = bytearray()
+    while not line.endswith(b"\n") and (byte := os.read(fd, 1)):
+        line += byte
+    return bytes(line)
+
+
+def main() -> None:
+    rank, path = int(sys.argv[-2]), sys.argv[-1]
+    tie = os.dup(0) if path == "-" else None
+    try:
+        with open(tie or path, "rb", closefd=not tie) as file:
+            ticket = msgspec.json.decode(_read_line(file.fileno()), type=Ticket)
+    except OSError as error:
+        say(f"cannot read {path}: {error.strerror}; the nodes must share that directory")
+        sys.exit(2)
+    except msgspec.DecodeError as error:
+        say(f"the ticket is not for this version of sexton: {error}")
+        sys.exit(2)
+    version = "{}.{}".format(*sys.version_info)
+    if version != ticket.python:
+        where = f"{sys.executable} on {os.uname().nodename}"
+        say(f"{where} is Python {version}, but the pilot was added with Python {ticket.python}")
+        sys.exit(2)
+    start_clean([])
+    with suppress(KeyError):
+        ticket.setup.cpus = ticket.setup.cpus or int(os.environ["SEXTON_PILOT_CPUS"]) * UNIT
+    _Guard(ticket, rank, tie).loop.run()
+
+
+if __name__ == "__main__":
+    main()

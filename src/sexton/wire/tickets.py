@@ -1,0 +1,17 @@
+"""A ticket: all that the agents of one pilot need to know. It holds their key, so it is secret."""
+
+import msgspec
+
+from sexton.model.nodes import Setup
+from sexton.wire.tls import Access
+
+
+class Ticket(msgspec.Struct):
+    access: Access
+    pilot: int
+    setup: Setup
+    python: str
+    time_s: float | None
+    lease_s: float
+    # How long a controller's port may be closed before it is taken to be gone for good.
+    closed_s: float | None
