@@ -72,7 +72,8 @@ class Dialer:
             self._timer.set(min(_GREETING_S, lease_s / 2), lambda: self._lose("no answer"))
 
     def _on_greeted(self, connection: Connection, _: str) -> Handlers:
-        self._timer.clear()
+        if self._quiet or self._session.lease_s:  # or else nothing would notice a link that died
+            self._timer.clear()
         self._node.connect(connection)
         return ToAgent, self._receive, lambda: self._lose("the connection closed")
 
@@ -93,6 +94,7 @@ class Dialer:
             self._on_refused(messages[0])
             return
         if self._said != "joined" and any(isinstance(each, Welcome) for each in messages):
+            self._timer.clear()
             self._say(f"joined as {self._node.offer.name}")
             self._said, self._pause_s = "joined", _FIRST_PAUSE_S
         self._session.receive(messages)
@@ -103,7 +105,11 @@ class Dialer:
             instance.clear_abandoned()
             self._session.replaces = holder.spool
             self._lose("the last agent of this name is dead")
-        elif refuse.for_now or self._session.has_joined:
+        elif (
+            refuse.for_now
+            or self._session.has_joined
+            or (holder and recovery.may_predate_boot(holder))
+        ):
             self._lose(refuse.why)
         else:
             self._give_up(refuse.why)

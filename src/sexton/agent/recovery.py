@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 
 from sexton.agent.node import this_agent
-from sexton.agent.spool import FORMAT, Header, Record, Spool
+from sexton.agent.spool import FORMAT, PRINTED, Header, Record, Spool
 from sexton.contain import instance
 from sexton.contain.process import Process, is_alive
 from sexton.model.nodes import Agent, Setup
@@ -16,10 +16,14 @@ _RETRY_S = 2.0
 
 def is_dead(agent: Agent) -> bool:
     """Only if that can be proven from here."""
-    here = instance.machine()
-    if list(agent.machine) == here:
-        return not is_alive(Process(agent.pid, agent.start))
-    return agent.machine[0] == here[0] and agent.machine[1] != here[1]
+    is_here = list(agent.machine) == instance.machine()
+    return is_here and not is_alive(Process(agent.pid, agent.start))
+
+
+def may_predate_boot(agent: Agent) -> bool:
+    """It proves nothing, as two machines may have one host name."""
+    host, boot, _ = instance.machine()
+    return agent.machine[0] == host and agent.machine[1] != boot
 
 
 class Succession:
@@ -53,10 +57,10 @@ class Succession:
 
 def tidy(spool: str, held: set[int]) -> None:
     """Removes the files that no held attempt owns."""
-    for name in os.listdir(spool):
-        if name.endswith((".stdout", ".stderr")):
-            os.unlink(f"{spool}/{name}")
     with suppress(FileNotFoundError):
+        for name in os.listdir(spool):
+            if PRINTED.fullmatch(name):
+                os.unlink(f"{spool}/{name}")
         for name in os.listdir(f"{spool}/blobs"):
             stem = name.partition(".")[0]
             if not (stem.isdigit() and int(stem) in held):

@@ -6,6 +6,7 @@ of one machine, and gets a new name otherwise. Its lock admits one agent at a ti
 
 import fcntl
 import os
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,6 +20,10 @@ from sexton.model.nodes import Agent, Setup
 
 FORMAT = 1
 _COMPACT_BYTES = 1 << 20
+_HEAD_BYTES = 16
+# What a worker prints gathers in such a file.
+PRINTED = re.compile(r"[0-9a-f]+\.std(out|err)")
+_OWN_NAMES = {"lock", "agent", "log", "new", "blobs"}
 
 
 class Took(Data, tag=1):
@@ -42,30 +47,55 @@ class Header(msgspec.Struct):
     setup: Setup
 
 
+class _AnyHeader(msgspec.Struct):
+    format: int
+
+
 class SpoolError(Exception):
     """Its text is for the user."""
 
 
 def read_header(directory: str) -> Header | None:
+    """Raises SpoolError."""
     try:
         with open(f"{directory}/agent", "rb") as file:
-            return msgspec.msgpack.decode(file.read(), type=Header)
-    except (FileNotFoundError, msgspec.DecodeError):
+            data = file.read()
+        if msgspec.msgpack.decode(data, type=_AnyHeader).format > FORMAT:
+            raise SpoolError(f"the spool {directory} is from a newer sexton; upgrade this one")
+        return msgspec.msgpack.decode(data, type=Header)
+    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
         return None
 
 
+def _checked(data: bytes) -> bytes:
+    return data + crc32(data).to_bytes(4)
+
+
 def _frame(records: list[Record]) -> bytes:
+    """The length has a checksum too, or damage to it would pass for a write that was cut short."""
     body = msgspec.msgpack.encode(records)
-    return len(body).to_bytes(8) + crc32(body).to_bytes(4) + body
+    return _checked(len(body).to_bytes(8) + crc32(body).to_bytes(4)) + body
+
+
+def _prepare(directory: str) -> None:
+    """An agent overwrites and removes files here, so it takes no directory that is another's."""
+    os.makedirs(directory, 0o700, exist_ok=True)
+    found = os.stat(directory)
+    if found.st_uid != os.geteuid():
+        raise SpoolError(f"the spool {directory} belongs to another user")
+    names = set(os.listdir(directory)) - {"lost+found"}
+    others = [name for name in names - _OWN_NAMES if not PRINTED.fullmatch(name)]
+    if names and (others or "lock" not in names) and not read_header(directory):
+        raise SpoolError(f"{directory} holds other files; give --spool a new or empty directory")
+    if found.st_mode & 0o077:
+        os.chmod(directory, 0o700)
 
 
 class Spool:
+    """It is read, then claimed, and only then written to."""
+
     def __init__(self, directory: str, wait_s: float) -> None:
         self.directory = directory
-        os.makedirs(directory, 0o700, exist_ok=True)
-        if os.stat(directory).st_uid != os.geteuid():
-            raise SpoolError(f"the spool {directory} belongs to another user")
-        self._lock = os.open(f"{directory}/lock", os.O_RDWR | os.O_CREAT, 0o600)
         deadline = time.monotonic() + wait_s
         while not self._try_lock():
             if time.monotonic() > deadline:
@@ -73,44 +103,66 @@ class Spool:
                 who = f" (pid {header.agent.pid} on {header.agent.machine[0]})" if header else ""
                 raise SpoolError(
                     f"the spool {directory} is in use by another agent{who}; "
-                    "give this one another --name"
+                    "give this one another --name, or --spool"
                 )
             time.sleep(0.02)
-        self.earlier = read_header(directory)
-        if self.earlier and self.earlier.format > FORMAT:
-            raise SpoolError(f"the spool {directory} is from a newer sexton; upgrade this one")
-        self.whole = os.path.exists(f"{directory}/log")
-        self._log = os.open(f"{directory}/log", os.O_RDWR | os.O_CREAT, 0o600)
+        self._log = -1
+        try:
+            self.earlier = read_header(directory)
+        except SpoolError:
+            self.close()
+            raise
+        self.whole = True
         self._size = 0
         self._limit = _COMPACT_BYTES
 
     def _try_lock(self) -> bool:
-        try:
+        """Opened anew each time, as an agent that leaves removes its spool, lock and all."""
+        _prepare(self.directory)
+        path = f"{self.directory}/lock"
+        self._lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        with suppress(BlockingIOError, FileNotFoundError):
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
+            if os.path.samestat(os.fstat(self._lock), os.stat(path)):
+                return True
+        os.close(self._lock)
+        return False
 
     def read(self) -> list[Record]:
         """A last frame that is cut short was being written by an agent that was killed."""
-        with open(f"{self.directory}/log", "rb") as file:
-            data = file.read()
+        try:
+            with open(f"{self.directory}/log", "rb") as file:
+                data = file.read()
+        except FileNotFoundError:
+            data, self.whole = b"", False
         records: list[Record] = []
-        while (end := self._size + 12 + int.from_bytes(data[self._size :][:8])) <= len(data):
-            body = data[self._size + 12 : end]
-            if not body or crc32(body).to_bytes(4) != data[self._size + 8 : self._size + 12]:
+        while (start := self._size + _HEAD_BYTES) <= len(data):
+            head = data[self._size : start]
+            end = start + int.from_bytes(head[:8])
+            sound = head == _checked(head[:12])
+            if sound and end > len(data):
+                break
+            if not sound or crc32(data[start:end]).to_bytes(4) != head[8:12]:
                 self.whole = False
                 break
-            records += msgspec.msgpack.decode(body, type=list[Record])
+            records += msgspec.msgpack.decode(data[start:end], type=list[Record])
             self._size = end
-        os.ftruncate(self._log, self._size)
         return records
 
     def clear(self) -> None:
-        os.ftruncate(self._log, 0)
+        with suppress(FileNotFoundError):
+            os.unlink(f"{self.directory}/log")
 
     def claim(self, header: Header) -> None:
+        """A broken log is mended only once the header has a new name for it."""
         os.close(self._replace("agent", msgspec.msgpack.encode(header)))
+        self._log = os.open(f"{self.directory}/log", os.O_RDWR | os.O_CREAT, 0o600)
+        os.ftruncate(self._log, self._size)
+
+    def close(self) -> None:
+        if self._log >= 0:
+            os.close(self._log)
+        os.close(self._lock)
 
     def _replace(self, name: str, data: bytes) -> int:
         fd = os.open(f"{self.directory}/new", os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)

@@ -9,6 +9,7 @@ import socket
 import ssl
 import tempfile
 from collections.abc import Callable
+from typing import Annotated
 
 import msgspec
 
@@ -29,9 +30,9 @@ class Keys(msgspec.Struct):
 class Access(msgspec.Struct):
     """The contents of `access.json`."""
 
-    service: str
-    hosts: list[str]
-    port: int
+    service: Annotated[str, msgspec.Meta(pattern=r"\A\w{1,64}\Z")]  # it names the spool
+    hosts: Annotated[list[str], msgspec.Meta(min_length=1)]
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
     controller_certificate: str
     agent: Identity
 
@@ -81,8 +82,8 @@ def read_access(path: str) -> Access:
     """Raises ValueError."""
     try:
         with open(path, encoding="utf-8-sig") as file:
-            if os.fstat(file.fileno()).st_mode & 0o007 and os.path.isfile(path):
-                raise ValueError(f"the access file {path} is open to all users; chmod 600 it")
+            if os.fstat(file.fileno()).st_mode & 0o077 and os.path.isfile(path):
+                raise ValueError(f"the access file {path} is open to other users; chmod 600 it")
             return msgspec.json.decode(file.read(1 << 20), type=Access)
     except OSError as error:
         raise ValueError(f"cannot read the access file {path}: {error.strerror}") from None
