@@ -42,7 +42,9 @@ def _await(verb: Verb | None, timeout: str | None, flags: dict[str, Any]) -> int
         timeout_s = None if timeout is None else units.seconds("--timeout", timeout)
     with common.service(flags["state"], timeout_s) as remote:
         remote.patient = True
-        answer = remote.ask(r.AwaitJobs(selection, verb, patient=timeout is not None))
+        # While the journal cannot be written, jobs die but do not become final.
+        probe = r.AwaitJobs(r.Selection([]), verb) if verb else None
+        answer = remote.ask(r.AwaitJobs(selection, verb, timeout is not None), probe=probe)
         remote.deadline = None
         if selection.ranges is None and answer["last"]:
             selection.ranges = [(1, answer["last"])]  # not those that were submitted meanwhile

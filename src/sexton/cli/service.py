@@ -99,7 +99,7 @@ def up_command(
         if earlier and earlier != settings:
             _check_unchanged(directory, earlier, settings)
         if foreground:
-            service.up_in_foreground(directory, settings)
+            service.up_in_foreground(directory, settings, as_json)
         report = service.up(directory, settings)
         if as_json:
             common.print_json(report)

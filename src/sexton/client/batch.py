@@ -16,7 +16,7 @@ from sexton.client.stack import private_backend
 from sexton.contain.channel import write_all
 from sexton.model.jobs import Outcome, Reason, State, Stream, Value
 from sexton.model.nodes import Settings
-from sexton.model.requests import Explain, Final
+from sexton.model.requests import Drain, Explain, Final, ListNodes, ShowJob
 
 _PIECE_BYTES = 1 << 18
 
@@ -96,6 +96,16 @@ class Batch:
         if self._commands.has_needs and (why := link.ask(Explain(self._commands.options, None))):
             link.close(0)
             raise ValueError(f"each job {why}")
+        try:
+            for job_id in self._commands.options.after[-1:]:
+                link.ask(ShowJob(job_id))
+        except ValueError:
+            link.close(0)
+            raise
+        # A run has no `undrain`, so the failure of an earlier run's script must not outlast it.
+        for node in link.ask(ListNodes()) if link.backend.durable else ():
+            if node["local"] and (node["reason"] or "").startswith(("for job ", "after job ")):
+                link.ask(Drain(node["name"], None))
 
     def submit(self, argv: list[str], name: str, tag: str, ticket: Any, *, stream: bool) -> None:
         """Raises ValueError for a command that is too long, and RuntimeError once it is closed."""

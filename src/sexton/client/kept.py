@@ -25,9 +25,13 @@ _DEATHS_S = 10.0
 
 
 def controller_call(
-    directory: StateDirectory, settings: Settings, verdict: int | None, closing: bool = False
+    directory: StateDirectory,
+    settings: Settings,
+    verdict: int | None,
+    closing: bool = False,
+    as_json: bool = False,
 ) -> str:
-    arguments = (directory.path, msgspec.json.encode(settings), verdict, closing)
+    arguments = (directory.path, msgspec.json.encode(settings), verdict, closing, as_json)
     return f"sexton.mains.controller.main{arguments!a}"
 
 

@@ -249,6 +249,8 @@ class Pool(Executor):
         try:
             return self._handles([self._link.ask(r.ShowJob(number))])[0]
         except ValueError as error:
+            # This raises again if the fault is the journal's, and the job may well exist.
+            self._link.ask(r.ListJobs(r.Selection([(number, number)], lenient=True)))
             raise errors.NoSuchJob(str(error)) from None
 
     def jobs(self) -> list[Job[Any]]:
@@ -264,7 +266,8 @@ class Pool(Executor):
         link = self._link
         jobs = [link.handle_of(view["id"]) for view in views]
         if link.backend.durable:
-            jobs = [job or _stored(link, view) for job, view in zip(jobs, views, strict=True)]
+            pairs = zip(jobs, views, strict=True)
+            jobs = [job or _stored(link, view, self._pickler) for job, view in pairs]
             link.watch([job for job in jobs if job and job._looked_up])
         return list(filter(None, jobs))
 
@@ -311,10 +314,11 @@ class Pool(Executor):
             raise
 
 
-def _stored(link: Link, view: dict[str, Any]) -> Job[Any]:
+def _stored(link: Link, view: dict[str, Any], pickler: Pickler) -> Job[Any]:
+    """Until it ends it holds the pickler, so a pool that nobody else holds stays connected."""
     argv = view["command"]
     reader = partial(outcomes.read_command, argv) if argv else outcomes.read_call
-    job = StoredJob(link, view["name"], reader, None)
+    job = StoredJob(link, view["name"], reader, pickler)
     job._id = view["id"]
     return job
 

@@ -1,5 +1,6 @@
 """A plain connection to a service, for the command line: one thing at a time, and no threads."""
 
+import select
 import socket
 import time
 from collections import deque
@@ -19,6 +20,7 @@ T = TypeVar("T")
 
 # How long a command that was cut off waits for the next controller.
 _ABSENT_S = 10.0
+_PROBE_S = 1.0
 
 
 class Remote:
@@ -97,13 +99,29 @@ class Remote:
                 if self.deadline and time.monotonic() > self.deadline:
                     raise TimeoutError from None
 
-    def ask(self, question: r.Question, *, once: bool = False) -> Any:
+    def _is_silent(self) -> bool:
+        if self._inbox or (self.deadline and self.deadline < time.monotonic() + _PROBE_S):
+            return False
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return not poll.poll(_PROBE_S * 1000)
+
+    def ask(
+        self, question: r.Question, *, once: bool = False, probe: r.Question | None = None
+    ) -> Any:
+        """`probe` is asked whenever all is silent, and an error in its answer ends the wait."""
+
         def exchange() -> r.Answer:
             number = next(self._questions)
             self._send([r.Ask(number, question)])
-            while not (isinstance(message := self._next(), r.Answer) and message.id == number):
-                pass
-            return message
+            while True:
+                if probe and self._is_silent():
+                    self._send([r.Ask(next(self._questions), probe)])
+                message = self._next()
+                if isinstance(message, r.Answer) and (
+                    message.id == number or (message.id > number and message.error)
+                ):
+                    return message
 
         answer = self._despite_crashes(exchange, once=once or isinstance(question, r.ONCE))
         if answer.error:

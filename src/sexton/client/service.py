@@ -1,6 +1,7 @@
 """Brings a service up and down."""
 
 import os
+import signal
 import sys
 import time
 from contextlib import suppress
@@ -9,7 +10,7 @@ from typing import Any, NoReturn
 from sexton.client import kept, stack
 from sexton.client.remote import Remote
 from sexton.contain import instance
-from sexton.contain.process import Process, is_alive
+from sexton.contain.process import Process, is_alive, send
 from sexton.contain.trees import containment
 from sexton.model.nodes import Settings
 from sexton.model.requests import Complete, Down
@@ -17,6 +18,8 @@ from sexton.wire.directory import InUse, NoService, StateDirectory, StateError
 
 _TRIES = 5
 _LONGEST_LOG = 10 << 20
+# A controller that has not ended this long after it was to kill its jobs is frozen.
+_FROZEN_S = 30.0
 
 
 def last_settings(directory: StateDirectory) -> Settings | None:
@@ -86,10 +89,12 @@ def _is_running(directory: StateDirectory) -> bool:
     return False
 
 
-def up_in_foreground(directory: StateDirectory, settings: Settings) -> NoReturn:
+def up_in_foreground(
+    directory: StateDirectory, settings: Settings, as_json: bool = False
+) -> NoReturn:
     containment()
     directory.prepare()
-    argv = stack.own_command(kept.controller_call(directory, settings, None))
+    argv = stack.own_command(kept.controller_call(directory, settings, None, as_json=as_json))
     sys.stdout.flush()
     os.execv(argv[0], argv)
 
@@ -115,13 +120,55 @@ def down(directory: StateDirectory, timeout_s: float) -> str:
             if (settings or remote) and directory.address() is None:
                 return ""
             raise
-        with suppress(StateError):
-            remote.ask(Down(max(0, deadline - time.monotonic())), once=True)
-            _see_out(remote)
+        except InUse:
+            raise
+        except StateError:
+            _end_agents(directory, deadline)
+            raise
+        address = directory.address()
+        here = address and address.machine == instance.machine()
+        controller = [Process(address.pid, address.start)] if address and here else []
+        remote.deadline = max(deadline, time.monotonic()) + _FROZEN_S
+        _send(controller, signal.SIGCONT)
+        try:
+            with suppress(StateError):
+                remote.ask(Down(max(0, deadline - time.monotonic())), once=True)
+                _see_out(remote)
+        except TimeoutError:
+            _send(controller, signal.SIGKILL)
+            _outlast(controller, time.monotonic() + _FROZEN_S)
         if remote.farewell:
             _wait_for_lock(directory)
             return remote.farewell.unsettled
     raise StateError(f"the controller keeps dying: {directory.last_words()}")
+
+
+def _send(processes: list[Process], signum: int) -> None:
+    for process in processes:
+        send(process, signum)
+
+
+def _outlast(processes: list[Process], deadline: float) -> None:
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.002)
+
+
+def _end_agents(directory: StateDirectory, deadline: float) -> None:
+    """No controller can start, but what runs on this machine can be ended without one."""
+    names = directory.local_names()
+    agents = list(filter(None, map(directory.local_agent, names)))
+    _send(agents, signal.SIGCONT)
+    # To an agent, SIGINT after another signal means kill.
+    for signum, until in (
+        (signal.SIGTERM, deadline),
+        (signal.SIGINT, None),
+        (signal.SIGKILL, None),
+    ):
+        _send(agents, signum)
+        _outlast(agents, max(until or time.monotonic() + _FROZEN_S, time.monotonic() + 0.1))
+    for name in names:
+        for path in directory.instances(name):
+            instance.clear_own(path)
 
 
 def _wait_for_lock(directory: StateDirectory) -> None:

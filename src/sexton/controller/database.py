@@ -17,6 +17,7 @@ FORMAT = 1
 _APPLICATION = 0x53585430
 # A larger file is not read whole at the start, which would take as long as its history.
 _CHECKED_BYTES = 16 << 20
+_SMALLEST_PAGE = 512
 
 _SCHEMA = f"""
 BEGIN;
@@ -91,10 +92,15 @@ def connect(path: str, commits: int) -> sqlite3.Connection:
     size = os.path.getsize(path) if os.path.exists(path) else 0
     if commits and not size:
         raise Damaged("it is empty or missing")
+    if size % _SMALLEST_PAGE and not os.path.exists(f"{path}-wal"):  # SQLite would pad it
+        raise Damaged("it ends in the middle of a page")
+    os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))  # its log gets the same mode
     db = sqlite3.connect(path, isolation_level=None, timeout=0)
     _never_closed.append(db)
     db.execute("PRAGMA locking_mode = EXCLUSIVE")  # before WAL, which then needs no shared memory
     version = db.execute("PRAGMA user_version").fetchone()[0]
+    if version and db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
+        raise Damaged("it does not hold sexton's tables")
     if version > FORMAT:
         raise JournalError(
             f"the journal {path} has format {version}, from a newer sexton, but this one reads "

@@ -114,11 +114,15 @@ class Journal(History):
         try:
             disk = os.statvfs(os.path.dirname(self.path))
             size = min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 16)
+            free = (disk.f_bavail if os.geteuid() else disk.f_bfree) * disk.f_frsize
+            if disk.f_blocks and not free:
+                self.short_of_room = True
+                return
             if not os.path.exists(path) or os.path.getsize(path) < size:
-                if disk.f_bavail * disk.f_frsize < 2 * size:
+                if free < 2 * size:
                     self.short_of_room = True
                     return
-                with open(path, "wb") as file:
+                with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                     file.write(os.urandom(1 << 16) * (size >> 16))  # zeros might be compressed
                     file.write(bytes(size & 0xFFFF))
             self.short_of_room = False
@@ -130,7 +134,7 @@ class Journal(History):
         with suppress(OSError):
             os.unlink(f"{self.path}.reserve")
 
-    def _transact(self, write: Callable[[], None], counters: dict[str, int]) -> None:
+    def _transact(self, write: Callable[[], object], counters: dict[str, int]) -> None:
         counters["commits"] = self._commits + 1
 
         def attempt() -> None:
@@ -310,8 +314,9 @@ class Journal(History):
             first = min(first + _SCANNED, self.last_job)
             yield
         self._contexts.clear()
-        for key in unused:
-            self._rows("DELETE FROM contexts WHERE id = ?", key)
+        if unused:
+            delete = partial(self._db.executemany, "DELETE FROM contexts WHERE id = ?")
+            self._transact(lambda: delete([(key,) for key in unused]), {})
         while self._rows("PRAGMA freelist_count")[0][0]:
             with self._guard():
                 self._db.executescript("PRAGMA incremental_vacuum(1000)")

@@ -26,6 +26,21 @@ def _journal(controller: Controller, selection: Selection, verb: str) -> "Journa
     return cast("Journal", controller.history)
 
 
+def _latest(journal: "Journal", ids: tuple[int, ...], recent: dict[int, int]) -> tuple[int, ...]:
+    """Each job that was retried is stood for by its last retry."""
+    while True:
+        newer = journal.retried(ids) | {each: recent[each] for each in ids if each in recent}
+        latest = tuple(dict.fromkeys(max(each, newer.get(each, each)) for each in ids))
+        if latest == ids:
+            return ids
+        ids = latest
+
+
+def _not_retried(job_id: int, earlier: int, why: str) -> BadQuestion:
+    before = f" ({earlier:,} before it were)" if earlier else ""
+    return BadQuestion(f"job {job_id} was not retried{before}: {why}")
+
+
 def retry(controller: Controller, question: RetryJobs) -> Chore:
     """A final state never changes, so each runs again as a new job. Returns the pairs of ids.
 
@@ -43,21 +58,22 @@ def retry(controller: Controller, question: RetryJobs) -> Chore:
             if record is None or row.final is None:
                 continue
             options = record.spec.options
-            newer = journal.retried(options.after) | recent if options.after else {}
-            known = controller.world.jobs.keys() & options.after | {
-                *journal.outcomes(options.after)
-            }
+            after = _latest(journal, options.after, recent)
+            known = controller.world.jobs.keys() & after | {*journal.outcomes(after)}
+            # A job that began has seen them all done. Of one that did not, nobody can tell now.
+            if not row.final.attempts and (unknown := set(after) - known):
+                why = f"it is to come after job {min(unknown)}, which was forgotten"
+                raise _not_retried(row.id, len(pairs) + len(recent), why)
             options = structs.replace(
                 options,
-                after=tuple(newer.get(each, each) for each in options.after if each in known),
+                after=tuple(each for each in after if each in known),
                 key=None if row.final.state == "done" else options.key,
             )
             verdicts: list[Accepted | Refused] = []
             submit = Submit(record.spec.task, options, record.name)
             submits.take(controller, owner, 0, record.context, [submit], verdicts.append)
             if isinstance(verdicts[0], Refused):
-                before = f" ({len(pairs):,} before it were)" if pairs else ""
-                raise BadQuestion(f"job {row.id} was not retried{before}: {verdicts[0].why}")
+                raise _not_retried(row.id, len(pairs) + len(recent), verdicts[0].why)
             recent[row.id] = verdicts[0].jobs[0]
             controller.apply(Noted(Entry("retry", row.id, None, None, {"as": recent[row.id]})))
         pairs += recent.items()

@@ -1,5 +1,6 @@
 """The controller of a state directory: of a service, or of a private pool that keeps a journal."""
 
+import math
 import os
 import resource
 import shutil
@@ -14,12 +15,13 @@ from sexton import core
 from sexton.contain import instance
 from sexton.contain.process import Process, identify, is_alive
 from sexton.contain.startup import say, start_clean
-from sexton.controller import audit, listening
+from sexton.controller import audit, listening, views
 from sexton.controller.blobs import Blobs
-from sexton.controller.controller import Controller
+from sexton.controller.controller import Chore, Controller
 from sexton.controller.doors import Doors
 from sexton.controller.history import JournalError
 from sexton.controller.journal import Journal
+from sexton.controller.selections import BadQuestion
 from sexton.core.events import Abandoned
 from sexton.mains.warden import Warden
 from sexton.model.nodes import Settings
@@ -32,6 +34,7 @@ DOWN_TIMEOUT_S = 30.0
 _FROZEN_S = 12.0
 _FIRST_AUDIT_S = 60.0
 _AUDIT_S = 900.0
+_ROUND_S = 1.0
 # How long a private pool whose client died may take to wind up, before we say that it is in use.
 _SUCCESSION_S = 60.0
 
@@ -57,6 +60,7 @@ class _Service:
     def __init__(self, directory: StateDirectory, settings: Settings, closing: bool) -> None:
         self._directory = directory
         self._settings = settings
+        self.status = 0
         self._lock = _take_lock(directory)
         if (earlier := directory.address()) and earlier.machine == instance.machine():
             instance.remove(os.path.dirname(earlier.socket))
@@ -71,7 +75,9 @@ class _Service:
         controller.ready = not settings.client
         controller.closing = "cancel" if closing else None
         self._books = audit.Books()
-        self._timer, self._auditor = Timer(loop), Timer(loop)
+        self._timer, self._auditor, self._rounds = Timer(loop), Timer(loop), Timer(loop)
+        self._kill_at = math.inf
+        self._rounds.set(_ROUND_S, self._look_at_directory)
 
         self._home, _ = instance.create(short=True)
         try:
@@ -124,6 +130,36 @@ class _Service:
             self._controller.add_chore(audit.in_passing(self._controller, self._books))
         self._auditor.set(_AUDIT_S, self._audit)
 
+    def _look_at_directory(self) -> None:
+        """Nobody could reach a service whose directory is gone, so it ends."""
+        if not self._directory.holds(self._lock):
+            self._close_within(DOWN_TIMEOUT_S)
+            return
+        if not self._controller.trouble:
+            self._journal.restock()
+            if self._controller.trouble:
+                self.loop.soon(self._controller.settle)
+        self._rounds.set(_ROUND_S, self._look_at_directory)
+
+    def announce(self, as_json: bool) -> None:
+        """In the foreground, says what `up` says, once it is ready."""
+
+        def chore() -> Chore:
+            try:
+                yield from self._warden.complete(None)
+            except BadQuestion as error:
+                say(str(error))
+                self.status = 2
+                self._close_within(0)
+                return
+            if as_json:
+                with suppress(OSError):
+                    os.write(1, msgspec.json.encode(views.status(self._controller)) + b"\n")
+            else:
+                say(f"up in {self._directory.path}, with pid {os.getpid()}")
+
+        self._controller.add_chore(chore())
+
     def _on_signal(self) -> None:
         self._close_within(0 if self._controller.closing else DOWN_TIMEOUT_S)
 
@@ -132,8 +168,10 @@ class _Service:
             return
         self._controller.close("kill" if timeout_s == 0 else "cancel")
         if timeout_s == 0:
+            self._warden.wake_all()
             self._timer.set(_FROZEN_S, self._give_up)
-        elif timeout_s is not None:
+        elif timeout_s is not None and self.loop.time() + timeout_s < self._kill_at:
+            self._kill_at = self.loop.time() + timeout_s
             self._timer.set(timeout_s, lambda: self._close_within(0))
 
     def _give_up(self) -> None:
@@ -167,13 +205,17 @@ class _Service:
     def finish(self) -> None:
         for client in self._controller.clients.values():
             client.finish()
-        self._journal.close()
-        self._directory.remove("service.json")
+        # Another service may have taken the path, and SQLite removes its log by name.
+        if self._directory.holds(self._lock):
+            self._journal.close()
+            self._directory.remove("service.json")
         self._directory.publish(self._lock, None)
         shutil.rmtree(self._home, ignore_errors=True)
 
 
-def main(path: str, settings: bytes, verdict: int | None, closing: bool) -> None:
+def main(
+    path: str, settings: bytes, verdict: int | None, closing: bool, as_json: bool = False
+) -> None:
     """`verdict` is a pipe, which is closed once clients can connect, or gets the reason why not."""
     start_clean([] if verdict is None else [verdict])
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -186,12 +228,14 @@ def main(path: str, settings: bytes, verdict: int | None, closing: bool) -> None
         else:
             os.write(verdict, str(error).encode(errors="backslashreplace"))
         sys.stderr.flush()
-        os._exit(IN_USE if isinstance(error, InUse) else 2)
+        os._exit(IN_USE if isinstance(error, InUse) and verdict is not None else 2)
     if decoded.listen:
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    if verdict is not None:
+    if verdict is None:
+        service.announce(as_json)
+    else:
         os.close(verdict)
     service.loop.run()
     service.finish()
-    os._exit(0)
+    os._exit(service.status)

@@ -13,10 +13,12 @@ from functools import partial
 import msgspec
 
 from sexton.contain import instance, launch
-from sexton.contain.process import Process, identify, send
+from sexton.contain.process import Process, identify, is_alive, send
 from sexton.controller.controller import Chore, Controller
 from sexton.controller.selections import BadQuestion
 from sexton.core.events import NodeGone
+from sexton.core.state import Node
+from sexton.model.messages import Leave
 from sexton.model.nodes import Settings, Setup
 from sexton.wire.directory import StateDirectory
 from sexton.wire.loop import Timer
@@ -32,6 +34,9 @@ class Warden:
         self._settings = settings
         self._agents: dict[str, Process] = {}  # those that live
         self._failures: dict[str, int] = {}  # in a row, before joining
+        self._sweepers: set[str] = set()  # those among them that will not stay
+        self._wanted = False  # one that stays was asked for, and is yet to be started
+        self._relieved: object = None
         self.failed = False
         for node in list(controller.world.nodes.values()):
             agent = node.offer.agent
@@ -55,10 +60,13 @@ class Warden:
 
     def is_ready(self) -> bool:
         node = self._controller.world.nodes.get(self._name or "")
-        return not self._name or bool(node and node.presence == "connected" and not node.leaving)
+        if not node or node.presence != "connected" or node.leaving or node.name in self._sweepers:
+            return not self._name
+        return not node.local or is_alive(Process(node.offer.agent.pid, node.offer.agent.start))
 
     def start(self) -> None:
-        if self._name and self._name not in self._agents:
+        self._wanted = self._name in self._agents
+        if self._name and not self._wanted:
             self._spawn(self._name, self._settings.setup)
 
     def complete(self, setup: Setup | None) -> Chore:
@@ -71,9 +79,23 @@ class Warden:
             if self._failures.get(self._name or "", 0) >= _MOST_FAILURES:
                 raise BadQuestion(f"the agent does not start: {self._directory.last_words()}")
             self.start()
+            self._relieve()
             yield False
+        self._wanted = False
+
+    def _relieve(self) -> None:
+        """An agent that stays only for its housekeeping hands that on, or `up` would wait."""
+        node = self._controller.world.nodes.get(self._name or "")
+        agent = node and node.local and node.leaving and self._controller.agents.get(node.name)
+        phases = {each.phase for each in node.attempts.values()} if node else set()
+        if agent and agent is not self._relieved and phases - {"clean"} == {"housekeeping"}:
+            self._relieved = agent
+            agent.order(Leave("kill"))
+            self._controller.loop.soon(self._controller.settle)
 
     def _spawn(self, name: str, setup: Setup | None) -> None:
+        if setup is None:
+            self._sweepers.add(name)
         arguments = (self._directory.path, name, msgspec.json.encode(setup), self._settings.client)
         call = f"sexton.mains.agent.local{arguments!a}"
         argv = launch.command(sys.executable, ["-S"], sys.path, call)
@@ -93,22 +115,40 @@ class Warden:
                 Timer(controller.loop).set(0.002, partial(self._on_death, name, process))
             return
         self._agents.pop(name, None)
+        self._sweepers.discard(name)
         if process:
             with suppress(ChildProcessError):
                 os.waitpid(process.pid, os.WNOHANG)
         node = controller.world.nodes.get(name)
         joined = node and process and node.offer.agent.pid == process.pid
         self._failures[name] = 0 if joined else self._failures.get(name, 0) + 1
-        if node and node.presence == "away":
+        if node and self._is_beyond_recall(node):
+            controller.apply(NodeGone(name, False, "its agent and its spool are gone", True))
+        elif node and node.presence == "away":
             controller.apply(NodeGone(name, False, "its agent died; `sexton up` starts another"))
         private = self._settings.client and name == self._name and not controller.closing
         if self._failures[name] >= _MOST_FAILURES:
             self.failed = bool(private)
-        elif private:
+        elif private or (self._wanted and name == self._name and not controller.closing):
             self.start()
         elif node and node.presence == "lost" and node.attempts:
-            self._spawn(name, None)
+            # After a kill no agent would do the housekeeping, and one would follow another.
+            running = any(each.phase == "running" for each in node.attempts.values())
+            if running or controller.closing != "kill":
+                self._spawn(name, None)
         controller.loop.soon(controller.settle)
+
+    def _is_beyond_recall(self, node: Node) -> bool:
+        """After a power cut, or in a copy of the directory, no agent could prove its succession."""
+        agent = node.offer.agent
+        elsewhere = node.local and list(agent.machine) != instance.machine()
+        has_spool = self._directory.has_spool_of(node.name, agent)
+        return bool(node.attempts) and elsewhere and not has_spool
+
+    def wake_all(self) -> None:
+        """One that was stopped can then end its jobs in order."""
+        for process in self._agents.values():
+            send(process, signal.SIGCONT)
 
     def kill_all(self) -> None:
         self._failures = dict.fromkeys(self._agents, _MOST_FAILURES)

@@ -69,7 +69,7 @@ class StateDirectory:
         if path is not None and not os.fspath(path):
             raise StateError("the state directory's name is empty")
         chosen = path or os.environ.get("SEXTON_STATE") or f"{default_home()}/service"
-        self.path = os.path.abspath(os.path.expanduser(chosen))
+        self.path = os.path.abspath(os.path.expanduser(os.fsdecode(chosen)))
         self.journal = f"{self.path}/journal.db"
         self.blobs = f"{self.path}/blobs"
         self.incoming = f"{self.path}/incoming"
@@ -106,6 +106,15 @@ class StateDirectory:
             os.close(fd)
             return None
         return fd
+
+    def holds(self, lock: int) -> bool:
+        """False once the directory that was locked has been removed or moved."""
+        try:
+            return os.path.samestat(os.stat(f"{self.path}/lock"), os.fstat(lock))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError:  # a network file system may be back soon
+            return True
 
     def read(self, name: str, kind: type[T]) -> T | None:
         try:
@@ -150,20 +159,31 @@ class StateDirectory:
                 return line.decode(errors="replace").removeprefix("sexton: ")
         return f"see {self.log}"
 
-    def _header(self, name: str) -> _SpoolHeader | None:
+    def _any_header(self, name: str) -> _SpoolHeader | None:
         with (
             suppress(OSError, msgspec.DecodeError),
             open(f"{self.spools}/{name}/agent", "rb") as file,
         ):
-            header = msgspec.msgpack.decode(file.read(), type=_SpoolHeader)
-            if list(header.agent.machine) == instance.machine():
-                return header
+            return msgspec.msgpack.decode(file.read(), type=_SpoolHeader)
         return None
+
+    def _header(self, name: str) -> _SpoolHeader | None:
+        header = self._any_header(name)
+        return header if header and list(header.agent.machine) == instance.machine() else None
+
+    def has_spool_of(self, name: str, agent: Agent) -> bool:
+        header = self._any_header(name)
+        return header is not None and header.agent.spool == agent.spool
 
     def local_agent(self, name: str) -> Process | None:
         header = self._header(name)
         process = header and Process(header.agent.pid, header.agent.start)
         return process if process and is_alive(process) else None
+
+    def local_names(self) -> list[str]:
+        with suppress(OSError):
+            return os.listdir(self.spools)
+        return []
 
     def instances(self, name: str) -> list[str]:
         """Where the local agents of that name keep the records of their processes."""
