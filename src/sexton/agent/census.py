@@ -5,22 +5,36 @@ from collections.abc import Collection
 
 from sexton.contain import instance
 from sexton.contain.process import Process, is_alive, table
+from sexton.contain.trees import containment
 from sexton.model.messages import Stray
 
-Marked = tuple[Process, str, int | None]  # with the slot's mark, and the job that it names
+# With the job that it names, and the mark of the slot that it may be in.
+Marked = tuple[Process, str | None, int | None]
+
+
+def _is_outside(pid: int) -> bool:
+    """It is provably no descendant. A parent that dies during the walk proves nothing."""
+    while pid > 1 and pid != os.getpid():
+        if (entry := table.read(pid)) is None:
+            return False
+        pid = entry.parent
+    return pid != os.getpid()
 
 
 def scan(directory: str) -> list[Marked]:
     """It reads the whole process table, so it is for a thread."""
     prefix = f"{instance.mark_name(directory)}=".encode()
-    found = []
+    found: list[Marked] = []
+    subreaper = containment() == "subreaper"
     for entry in table.everyone():
         variables = table.environment(entry.process.pid)
         marks = [text.removeprefix(prefix) for text in variables if text.startswith(prefix)]
         jobs = [text[11:] for text in variables if text.startswith(b"SEXTON_JOB=")]
         if marks and not entry.dead and entry.process.pid != os.getpid():
             job = int(jobs[0]) if jobs and jobs[0].isdigit() and len(jobs[0]) < 19 else None
-            found.append((entry.process, marks[0].decode(errors="replace"), job))
+            # A slot serves many jobs under one mark, which so must not vouch for an outsider.
+            outside = subreaper and _is_outside(entry.process.pid)
+            found.append((entry.process, None if outside else marks[0].decode("latin-1"), job))
     return found
 
 

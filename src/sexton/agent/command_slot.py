@@ -1,5 +1,6 @@
 """A slot whose keeper runs one command after another."""
 
+import os
 from collections.abc import Hashable
 
 from sexton.agent import environment
@@ -33,6 +34,8 @@ class CommandSlot(Slot):
             )
         env = {b"SEXTON_JOB": b"%d" % assign.job, b"SEXTON_ATTEMPT": b"%d" % assign.number}
         cwd = options.cwd or context.cwd
+        if self._host.site.remote and not options.cwd and not os.path.isdir(cwd):
+            cwd = environment.far_from_home(context, self._host.site.instance).cwd
         launch = (assign.attempt, task.argv, task.input, cwd, env, options.grace_s, task.capture)
         return ("run", base, *launch, self._host.site.live)
 

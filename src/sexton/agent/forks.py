@@ -108,6 +108,8 @@ class Family:
         for unused in [key for key, server in self._servers.items() if not server.keepers]:
             self._servers.pop(unused).close()
         argv = launch.command(python, flags, path, call)
+        # Our client may itself be a job, and an audit must not take our keepers for its leftovers.
+        env = {name: value for name, value in env.items() if name != b"SEXTON_JOB"}
         server = self._servers[key] = Server(self._loop, argv, env | self._marks)
         self.server_pids.add(server.pid)
         return server

@@ -91,7 +91,7 @@ class Slots:
         fenced = self.deadline is not None and options.may_rerun
         key: Hashable = (fenced, assign.attempt >= FIRST_HOOK)
         if not is_command:
-            key = (fenced, assign.context, options.cpus, options.env, options.memory > 0)
+            key = (fenced, assign.context, options.cpus, options.env, options.memory)
         for slot in reversed(self._idle):
             if slot.key == key and slot.newest < assign.attempt:  # its tickets must rise
                 del self._idle[slot]

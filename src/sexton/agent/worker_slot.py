@@ -13,7 +13,7 @@ from sexton.contain.channel import Frame
 from sexton.contain.keeper import WORKER, Ended
 from sexton.model.jobs import DEFAULT_GRACE_S, Call, Context, Outcome, Reason, Value
 from sexton.model.jobs import Stream as Which
-from sexton.model.messages import Assign, Stopping
+from sexton.model.messages import Assign, Stopping, Verb
 from sexton.model.units import show_returncode
 from sexton.wire.stream import Stream
 
@@ -40,7 +40,7 @@ class WorkerSlot(Slot):
             # Only the end of its process is sure to free a device.
             most = 1 if assign.devices else context.max_tasks
             logs = site.logs and (self.output_path("stdout"), self.output_path("stderr"))
-            self._worker.write(channel.pack((env, *setup, most, logs)))
+            self._worker.write(channel.pack((env, *setup, most, assign.options.memory, logs)))
             fds = [self._line.open(), theirs.fileno()]
             return Keeper(site, self, server, assign.options.grace_s, fds)
 
@@ -49,6 +49,16 @@ class WorkerSlot(Slot):
         assert isinstance(call, Call)
         named = (assign.attempt, assign.job, assign.number)
         return (*named, call.function, call.arguments, call.reusable, assign.options.cwd)
+
+    def stop(self, attempt: int, verb: Verb) -> None:
+        """The initializer may have opened a device, so its grant lasts as long as the worker."""
+        if self.attempts[0].devices:
+            if verb == "withdraw":
+                return
+            if unbegun := self._line.take_back():
+                self.attempts.extend(unbegun)
+                self._held = self._held or Outcome(reason=verb)
+        super().stop(attempt, verb)
 
     def _interrupt(self, attempt: int, grace_s: float) -> None:
         self._dismiss(grace_s)
@@ -172,7 +182,7 @@ class WorkerSlot(Slot):
             ended.returncode,
             leftovers=ended.leftovers,
         )
-        if self._ready:
+        if self._ready or self._held:
             self._end(self._held or crash)
         else:
             crash.broken = True

@@ -15,7 +15,7 @@ def _use(node: View, name: str) -> str | None:
     used = round(total - node["free"][name], 4) if total else None
     if name == "memory" and total:
         return f"{show_size(used or 0)}/{show_size(total)}".replace(" ", "")
-    return f"{used:g}/{total:g}" if total else None
+    return f"{used:.12g}/{total:.12g}" if total else None
 
 
 def _node_row(node: View) -> list[object]:

@@ -51,12 +51,15 @@ def memory(root: str = "") -> int:
     return min(limits)
 
 
+def _is_device(name: str) -> bool:
+    return name.isdigit() or name.startswith(("GPU-", "MIG-"))
+
+
 def gpus() -> tuple[str, ...]:
     """As CUDA_VISIBLE_DEVICES names them."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         # CUDA stops at the first entry that is no device, such as -1 or Slurm's NoDevFiles.
-        entries = (entry.strip() for entry in visible.split(","))
-        return tuple(takewhile(lambda e: e.isdigit() or e.startswith(("GPU-", "MIG-")), entries))
+        return tuple(dict.fromkeys(takewhile(_is_device, map(str.strip, visible.split(",")))))
     if not (program := shutil.which("nvidia-smi")):
         return ()
     import subprocess
@@ -67,4 +70,4 @@ def gpus() -> tuple[str, ...]:
         done = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True)
     except (OSError, ValueError, subprocess.SubprocessError):
         return ()
-    return tuple(filter(None, map(str.strip, done.stdout.splitlines())))
+    return tuple(filter(_is_device, map(str.strip, done.stdout.splitlines())))

@@ -184,9 +184,17 @@ class Keeper:
 
     def _measure(self, limit: int) -> int:
         """Pages that processes share are sorted out only if that may save the job."""
-        pids = [entry.process.pid for entry in self._tree()]
-        total = sum(map(table.resident_bytes, pids))
-        return sum(map(table.own_bytes, pids)) if 0 < limit < total and len(pids) > 1 else total
+        sizes = {}
+        for entry in self._tree():
+            size = table.resident_bytes(entry.process.pid)
+            # Between `vfork` and `exec`, a child shows all of its parent's memory as its own.
+            if entry.parent not in sizes or size != table.resident_bytes(entry.parent):
+                sizes[entry.process.pid] = size
+        total = sum(sizes.values())
+        for _ in range(2):  # a sharer that exits during one pass inflates the shares of the rest
+            if 0 < limit < total and len(sizes) > 1:
+                total = sum(map(table.own_bytes, sizes))
+        return total
 
     def _sent(self, signum: int, pids: list[int]) -> None:
         if self._tenant:

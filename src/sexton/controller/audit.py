@@ -4,9 +4,10 @@ It does its own sums, and shares no code with the ledger. The first two views ar
 commit. A node's view is later, so what it lacks counts only if the ledger still has it by then.
 """
 
+import os
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Generator, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from sexton.controller.controller import Chore, Controller
@@ -21,7 +22,9 @@ if TYPE_CHECKING:
 
 _STEP = 5000
 _CENSUS_S = 10.0
+_DYING_S = 2.0  # how long stray processes are given to die of SIGKILL
 _MOST_SHOWN = 1000
+_OF_THE_JOURNAL = ("double_release", "unreleased_grant", "unrecorded_grant")
 
 Grant = tuple[int, int, str]  # job, attempt and node
 
@@ -60,12 +63,14 @@ def _ledger(world: World) -> dict[Grant, int]:
 
 def _is_balanced(world: World, node: Node) -> bool:
     left = Counter({"cpus": node.total.cpus - node.free.cpus})
-    left["gpus"] = sum(node.total.devices) - sum(node.free.devices)
+    for index, (total, free) in enumerate(zip(node.total.devices, node.free.devices, strict=True)):
+        left[f"gpu {index}"] = total - free
     for name, total in node.total.counts.items():
         left[f"count {name}"] = total - node.free.counts.get(name, 0)
     for each in node.attempts.values():
         if each.granted and each.id in world.attempts:
-            left.subtract({"cpus": each.need.cpus, "gpus": each.need.gpus})
+            left["cpus"] -= each.need.cpus
+            left.subtract({f"gpu {i}": each.need.gpus // len(each.devices) for i in each.devices})
             left.subtract({f"count {name}": amount for name, amount in each.need.counts})
     return not any(left.values())
 
@@ -93,6 +98,8 @@ def _against_journal(
         again = Books()
         again.add(journal.ledger_lines(0, books.seq, grant[0]))
         balance = books.balance[grant] = again.balance[grant]
+        if not balance:
+            del books.balance[grant]
         job, attempt, node = grant
         if balance < 0:
             yield Finding("double_release", node, "it was released more than once", job, attempt)
@@ -104,19 +111,41 @@ def _against_journal(
             yield Finding("unrecorded_grant", node, text, job, attempt)
 
 
+class _Census:
+    """Asks these nodes at once."""
+
+    def __init__(self, controller: Controller, names: Collection[str]) -> None:
+        self._loop = controller.loop
+        self._agents = {name: end for name, end in controller.agents.items() if name in names}
+        # Never used twice, or a late answer to an earlier audit would pass for the present state.
+        self._question = int.from_bytes(os.urandom(7))
+        for agent in self._agents.values():
+            agent.order(Census(self._question))
+        controller.loop.soon(controller.settle)
+        self._deadline = controller.loop.time() + _CENSUS_S
+        controller.wake(_CENSUS_S)
+
+    def answers(self) -> Generator[bool, None, dict[str, Counted]]:
+        agents, question = self._agents, self._question
+        while self._loop.time() < self._deadline and any(
+            question not in agent.answers and not agent.closed for agent in agents.values()
+        ):
+            yield False
+        counts = {name: agent.answers.pop(question, None) for name, agent in agents.items()}
+        return {name: count for name, count in counts.items() if isinstance(count, Counted)}
+
+
 def run(controller: Controller, *, fix: bool, books: Books | None = None) -> Chore:
     world = controller.world
     books = books or Books()
     ledger, last_event = _ledger(world), controller.history.last_event
     findings = list(_within_ledger(world))
-    agents, question = dict(controller.agents), id(ledger)
-    absent = [n for n in world.nodes.values() if n.name not in agents]
-    unasked = [node.name for node in absent if node.presence == "away" or node.attempts]
-    for agent in agents.values():
-        agent.order(Census(question))
-    controller.loop.soon(controller.settle)
-    deadline = controller.loop.time() + _CENSUS_S
-    controller.wake(_CENSUS_S)
+    names = [
+        node.name
+        for node in world.nodes.values()
+        if node.presence in ("connected", "away") or node.attempts
+    ]
+    census = _Census(controller, set(names))
 
     if controller.history.durable:
         journal = cast("Journal", controller.history)
@@ -127,32 +156,24 @@ def run(controller: Controller, *, fix: bool, books: Books | None = None) -> Cho
             yield True
         findings += _against_journal(journal, books, ledger)
 
-    while controller.loop.time() < deadline and any(
-        question not in agent.answers and not agent.closed for agent in agents.values()
-    ):
-        yield False
-    counts = {name: agent.answers.pop(question, None) for name, agent in agents.items()}
-    counted = {name: count for name, count in counts.items() if isinstance(count, Counted)}
-    for name in [*unasked, *(counts.keys() - counted.keys())]:
-        findings.append(Finding("unreachable", name, "the node could not be asked"))
+    counted = yield from census.answers()
+    for node in (world.nodes[name] for name in names if name not in counted):
+        if node.presence != "left" or node.attempts:  # one that left meanwhile has settled up
+            findings.append(Finding("unreachable", node.name, "the node could not be asked"))
     findings += _against_nodes(world, ledger, counted)
 
-    shown = [
-        each._asdict() | {"fixed": fix and _mend(controller, each, counted.get(each.node))}
-        for each in findings
-    ]
-    left = sum(not each["fixed"] for each in shown)
-    controller.last_audit = {"time": time.time(), "findings": left}
-    return shown[:_MOST_SHOWN]
+    fixed = (yield from _repair(controller, findings, counted)) if fix else [False] * len(findings)
+    controller.last_audit = {"time": time.time(), "findings": fixed.count(False)}
+    shown = zip(findings[:_MOST_SHOWN], fixed, strict=False)
+    return [each._asdict() | {"fixed": mended} for each, mended in shown]
 
 
 def in_passing(controller: Controller, books: Books) -> Chore:
     """The audit that a service runs by itself. It reads only the events since the last."""
     try:
         for finding in (yield from run(controller, fix=False, books=books)):
-            controller.log(
-                f"audit: node {finding['node']}, job {finding['job']}: {finding['text']}"
-            )
+            job = f", job {finding['job']}" if finding["job"] else ""
+            controller.log(f"audit: node {finding['node']}{job}: {finding['text']}")
     except JournalError as error:
         controller.log(str(error))
 
@@ -174,33 +195,85 @@ def _against_nodes(
             yield Finding("stray_processes", name, text, job_id, None, pids)
 
 
-def _mend(controller: Controller, finding: Finding, counted: Counted | None) -> bool:
-    """Frees only what the node itself has just said to be unused."""
-    kind, node, _, job, attempt, pids = finding
-    known = controller.world.nodes.get(node)
-    gone = known is None or (known.presence in ("lost", "left") and not known.attempts)
-    unused = gone or (
-        counted is not None
-        and attempt not in counted.holds
-        and all(each.job != job for each in counted.strays)
-    )
+def _repair(
+    controller: Controller, findings: list[Finding], counted: dict[str, Counted]
+) -> Generator[bool, None, list[bool]]:
+    """Returns which are mended. Processes come first, as their grants are in use until then.
 
-    def note(entry_type: str, **detail: Any) -> None:
-        controller.apply(Noted(Entry(entry_type, job, attempt, node, detail | {"by": "audit"})))
+    The world has moved on, and another audit may have been here, so each is judged anew.
+    """
+    strays = [each for each in findings if each.kind == "stray_processes"]
+    for each in strays:
+        _note(controller, each, "signal", signal=9, pids=each.pids)
+    pending = {each.node for each in strays}
+    deadline = controller.loop.time() + _DYING_S
+    while pending and controller.loop.time() < deadline:
+        for name in pending & controller.agents.keys():
+            doomed = [(each.pid, each.start) for each in counted[name].strays]
+            controller.agents[name].order(Exterminate(doomed))
+        again = yield from _Census(controller, pending).answers()
+        counted |= again
+        pending = {name for name, count in again.items() if count.strays}
+    fixed = {}
+    for each in findings:
+        if each.kind not in _OF_THE_JOURNAL:
+            fixed[each] = _mend_ledger(controller, each, counted.get(each.node))
+    for each in findings:
+        if each.kind in _OF_THE_JOURNAL:
+            yield True  # so that journal and ledger are at one commit
+            fixed[each] = _mend_journal(controller, each, counted.get(each.node))
+    return [fixed[each] for each in findings]
 
-    if kind in ("imbalance", "job_without_grant"):
-        controller.apply(Recounted(node))
-    elif kind == "double_release":
-        note("void_release")
-    elif kind == "unrecorded_grant":
-        note("grant")
-    elif kind == "unreleased_grant" and unused:
-        note("release", final=True)
-    elif kind in ("vanished", "grant_without_job") and unused and attempt:
-        controller.apply(Reclaimed(attempt))
-    elif kind == "stray_processes" and counted and (agent := controller.agents.get(node)):
-        note("signal", signal=9, pids=pids)
-        agent.order(Exterminate([(each.pid, each.start) for each in counted.strays]))
-    else:
+
+def _note(controller: Controller, finding: Finding, kind: str, **detail: Any) -> None:
+    where = finding.job, finding.attempt, finding.node
+    controller.apply(Noted(Entry(kind, *where, detail | {"by": "audit"})))
+
+
+def _is_unused(
+    node: Node | None, counted: Counted | None, job: int | None, attempts: Iterable[int]
+) -> bool:
+    """Only on the node's own word, unless it is gone and all that it held was written off."""
+    if counted is None:
+        return node is None or (node.presence in ("lost", "left") and not node.attempts)
+    return set(counted.holds).isdisjoint(attempts) and all(s.job != job for s in counted.strays)
+
+
+def _mend_ledger(controller: Controller, finding: Finding, counted: Counted | None) -> bool:
+    world = controller.world
+    node = world.nodes[finding.node]
+    if finding.kind == "stray_processes":
+        return _is_unused(node, counted, finding.job, ())
+    if finding.kind in ("imbalance", "job_without_grant"):
+        # A recount frees what is missing from either list of attempts.
+        listed = {key: each for key, each in world.attempts.items() if each.lane.node is node}
+        for key, each in (listed | node.attempts).items():
+            dropped = each.granted and not (key in listed and key in node.attempts)
+            if dropped and not _is_unused(node, counted, each.job_id, [key]):
+                return False
+        controller.apply(Recounted(node.name))
+        return _is_balanced(world, node)
+    if finding.attempt and _is_unused(node, counted, finding.job, [finding.attempt]):
+        controller.apply(Reclaimed(finding.attempt))
+        return True
+    return False
+
+
+def _mend_journal(controller: Controller, finding: Finding, counted: Counted | None) -> bool:
+    assert finding.job is not None and finding.attempt is not None
+    world, journal = controller.world, cast("Journal", controller.history)
+    grant = finding.job, finding.attempt, finding.node
+    books = Books()
+    books.add(journal.ledger_lines(0, journal.last_event, finding.job))
+    record, held = journal.job(finding.job), grant in _ledger(world)
+    excess = books.balance[grant] - held
+    # The ranks of a job on several nodes have consecutive ids, and its events name the first.
+    ranks = range(finding.attempt, finding.attempt + (record.spec.options.nodes if record else 1))
+    node = world.nodes.get(finding.node)
+    if excess > 0 and not held and not _is_unused(node, counted, finding.job, ranks):
         return False
+    for _ in range(excess):
+        _note(controller, finding, "release", final=not held)
+    for _ in range(-excess):
+        _note(controller, finding, "void_release" if finding.kind == "double_release" else "grant")
     return True

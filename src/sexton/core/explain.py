@@ -67,6 +67,8 @@ def _candidates(world: World, need: Need) -> list[Node] | str:
         if amount > most:
             shown = show_size(most) if name == "memory" else show_amount(most)
             has = f"the largest node has {shown}" if most else "no node has any"
+            if need.node is not None:
+                has = f"node {need.node} has {shown if most else 'none'}"
             return f"needs {_words(name, amount)}, but {has}"
     found = [node for node in found if stock.fits(need, node.total)]
     if not found:
@@ -112,7 +114,8 @@ def why_waiting(world: World, job: Job) -> str | None:
     assert not isinstance(found, str)
     if sum(node.open and stock.fits(job.need, node.free) for node in found) >= job.need.nodes:
         return "waits its turn: what is free is saved for a job ahead of it"
-    held = [each for node in found[:10] for each in node.attempts.values() if each.granted]
+    full = [node for node in found if node.open and not stock.fits(job.need, node.free)]
+    held = [each for node in full[:10] for each in node.attempts.values() if each.granted]
     names = [f"{each.job_id}{' (housekeeping)' * (each.phase != 'running')}" for each in held]
     holders = f"{', '.join(names[:5])}{' and more' * (len(names) > 5)}"
     return f"waits for {_all_of(job.need)}, held by job {holders}"

@@ -1,7 +1,8 @@
 """A worker: claims calls one by one, and reports on each.
 
 From the agent                                        To the agent
-  ENV CWD PATH ARGV INITIALIZER MAX_TASKS LOGS, once    ready, or broken TRACEBACK
+  ENV CWD PATH ARGV INITIALIZER MAX_TASKS MEMORY        ready, or broken TRACEBACK
+    LOGS, once
   TICKET JOB NUMBER FUNCTION ARGUMENTS REUSABLE CWD     result TICKET USAGE OK VALUE ERROR LEFTOVERS
                                                           LAST PRINTED
 
@@ -134,14 +135,14 @@ class _Worker:
         os._exit(code if isinstance(code, int) else 1)
 
     def _set_up(self, *setup: Any) -> bool:
-        *surroundings, self._calls_left, logs = setup
+        *surroundings, self._calls_left, memory, logs = setup
         self._logs = Logs(logs, self._blobs) if logs else None
         ok, error = self._guard(self._initialize, *surroundings)
         _flush()
         if self._terminated:
             self._die()
         if ok:
-            self._meter = Meter()
+            self._meter = Meter(memory)
             self._channel.send("ready")
         else:
             self._channel.send("broken", _describe(error))
@@ -183,6 +184,7 @@ class _Worker:
         last = bool(leftovers) or self._calls_left == 0 or self._terminated or not restored
         printed = self._logs.take(ticket) if self._logs else None
         usage = self._meter.read(time.monotonic() - began)
+        last = last or self._meter.is_bloated()
         self._channel.send("result", ticket, usage, ok, stored, error, leftovers, last, printed)
         return not last
 
