@@ -4,8 +4,9 @@ way, so a kill or a heartbeat never waits behind more than those."""
 import os
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
-from sexton.model.jobs import File, Value
+from sexton.model.jobs import File, Outcome, Value
 from sexton.model.messages import Piece, Read
 from sexton.wire.connection import Peer
 from sexton.wire.loop import Loop, Timer
@@ -77,6 +78,29 @@ class Fetcher:
         """Nobody waits for it any more."""
         if download := self._downloads.get(name):
             download.waiters.clear()
+            self._end(download, "")
+
+    def cut_short(self, outcome: Outcome) -> None:
+        """For a killed attempt: its output ends with what has arrived, and its result goes."""
+        ended = []
+        for field in ("value", "stdout", "stderr"):
+            value = getattr(outcome, field)
+            if type(value) is not tuple or not (download := self._downloads.get(value[0])):
+                continue
+            path = f"{self._directory}/{download.name}"
+            setattr(outcome, field, None if field == "value" else b"")
+            with suppress(OSError):
+                if field == "value":
+                    os.unlink(f"{path}.part")
+                else:
+                    os.rename(f"{path}.part", path)
+                    setattr(outcome, field, (download.name, download.have))
+            if field == "value":
+                outcome.reason = outcome.reason or "kill"
+            else:
+                outcome.error = outcome.error or "its output was cut short by the kill"
+            ended.append(download)
+        for download in ended:
             self._end(download, "")
 
     def lacks(self, files: list[File]) -> list[File]:
