@@ -26,6 +26,7 @@ _PING = 0.1
 _REDIAL = 0.4
 _FENCE = 0.8
 _LONGEST_PING_S = 15.0
+_WELCOME_S = 30.0  # for the first answer, before which it knows no lease
 _RETRY_S = 0.5
 # How long an agent that is leaving waits for a sign that its last reports are being taken.
 _PATIENCE_S = 10.0
@@ -41,6 +42,14 @@ class Held(Struct, gc=False):
     job: int
     reports: list[m.Report]
     signals: int = 0
+
+    def add(self, report: m.Report) -> None:
+        """Pids that are no longer stuck must not be said again."""
+        if type(report) is m.Signalled:
+            self.signals += 1
+        elif self.reports and type(report) in (m.Stuck, m.Finished):
+            self.reports = [each for each in self.reports if type(each) is not m.Stuck]
+        self.reports.append(report)
 
     @property
     def finished(self) -> m.Finished | None:
@@ -94,8 +103,7 @@ class Session:
             for attempt in record.attempts:
                 self.held.pop(attempt, None)
         elif held := self.held.get(record.attempt):
-            held.reports.append(record)
-            held.signals += isinstance(record, m.Signalled)
+            held.add(record)
 
     def _everything(self) -> list[Record]:
         took = Took([(attempt, held.job) for attempt, held in self.held.items()])
@@ -123,9 +131,10 @@ class Session:
         self._plan_ping()
 
     def disconnect(self) -> None:
+        if self.peer:  # a dial that failed is no reason to wait anew
+            self._patience.clear()
         self.peer = None
         self._pinger.clear()
-        self._patience.clear()
         self._review()
 
     def receive(self, messages: list[m.ToAgent]) -> None:
@@ -150,8 +159,8 @@ class Session:
             elif isinstance(message, m.Welcome):
                 self.lease_s = message.lease_s
                 self._renew(self._joined_at)
-                self._plan_ping()
                 self.has_joined = True
+                self._plan_ping()
                 self.after_joining()
             elif isinstance(message, m.Ping):
                 self._renew(message.sent_at)
@@ -174,6 +183,10 @@ class Session:
     def _plan_ping(self) -> None:
         if self.lease_s:
             self._pinger.set(min(_PING * self.lease_s, _LONGEST_PING_S), self._ping)
+        elif self._stages.is_remote and not self.has_joined:
+            self._pinger.set(_WELCOME_S, self.on_silence)
+        else:
+            self._pinger.clear()
 
     def _ping(self) -> None:
         if self._is_silent():
@@ -215,10 +228,7 @@ class Session:
             held = self.held[report.attempt]
             if type(report) is m.Signalled:
                 report.index = held.signals
-                held.signals += 1
-            elif held.reports and type(report) in (m.Stuck, m.Finished):
-                held.reports = [each for each in held.reports if type(each) is not m.Stuck]
-            held.reports.append(report)
+            held.add(report)
             self._records.append(report)
         self.say(report)
 

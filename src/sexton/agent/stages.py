@@ -71,6 +71,7 @@ class Stages:
         self._runner = runner
         runner.report = self._on_report
         self._files = files
+        self.is_remote = files is not None
         self._setup = setup
         self._hook_context = hook_context
         self.report: Callable[[Report], None] = lambda report: None
@@ -223,6 +224,8 @@ class Stages:
                 problem = f"timed out after {self._setup.hook_timeout_s:g} s"
             elif outcome.reason:
                 problem = f"failed: {outcome.error or show_returncode(outcome.returncode or 0)}"
+            elif work.stuck and work.stage == "prolog":  # a stuck job cannot go back to running
+                problem = "left processes that SIGKILL did not end in time"
             said = f": {words}" if words else ""
             self._on_hook_end(attempt, work, problem and f"the {work.stage} {problem}{said}")
 

@@ -36,9 +36,12 @@ from sexton.model.messages import (
 )
 from sexton.model.units import printable
 from sexton.wire.connection import Peer
+from sexton.wire.loop import Timer
 from sexton.wire.transfer import Fetcher, read_piece
 
 _MOST_CONTEXTS = 64
+# How long the files of a killed attempt may take to arrive.
+_AFTER_KILL_S = 5.0
 
 
 class AgentEnd:
@@ -70,6 +73,15 @@ class AgentEnd:
             self._outbox.append(Define(context, full))
         self._outbox.append(message)
         self._controller.unsent[self] = None
+        if self._delayed and type(message) is StopAttempt:
+            self._bound_transfer(message.attempt)
+
+    def _bound_transfer(self, attempt_id: int) -> None:
+        attempt = self._controller.world.attempts.get(attempt_id)
+        reports = attempt and attempt.killed and self._delayed.get(attempt.lane.id)
+        if reports and type(first := reports[0]) is Finished and first.attempt == attempt_id:
+            cut = partial(self._fetcher.cut_short, first.outcome)
+            Timer(self._controller.loop).set(_AFTER_KILL_S, cut)
 
     def flush(self) -> None:
         if self._acknowledged:
@@ -158,6 +170,7 @@ class AgentEnd:
                 self.drop()
             elif self._lease_s:
                 self._fetcher.fetch(files, then)
+                self._bound_transfer(attempt.id)
             else:
                 then("")
         else:

@@ -64,6 +64,8 @@ class ClientEnd:
         saturated = owner and owner.live - len(world.attempts) > _SATURATED
         if self.closed or not self._outbox or (saturated and self._pause.is_set):
             return
+        if self._known:  # a new id, heard before these older ones, would spoil its next `since`
+            return
         outbox, self._outbox = self._outbox, []
         self._peer.send(outbox)
         if saturated:

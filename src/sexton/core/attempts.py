@@ -10,6 +10,7 @@ from sexton.core.state import Attempt, Gang, Job, World
 from sexton.core.transitions import move
 from sexton.model.jobs import Outcome, Reason
 from sexton.model.messages import (
+    Cleaned,
     Finished,
     Returned,
     Signalled,
@@ -72,6 +73,9 @@ def on_finished(world: World, event: Finished) -> None:
     if attempt := _running(world, event.attempt):
         _begin(world, attempt)
         finish(world, attempt, event.outcome, housekeeping=event.housekeeping)
+    elif not event.housekeeping:
+        # From a later agent that has no housekeeping, and whose spool missed the first report.
+        grants.on_cleaned(world, Cleaned(event.attempt))
 
 
 def finish(world: World, attempt: Attempt, outcome: Outcome, *, housekeeping: bool) -> None:
@@ -118,6 +122,8 @@ def _unstick(world: World, attempt: Attempt, job: Job) -> None:
         others = attempt.gang.ranks if attempt.gang else []
         if not any(each.id in each.lane.node.stuck and not each.outcome for each in others):
             move(world, job, "unstick")
+            if others:  # the other ranks may take long, and a client gives up on a stuck job
+                jobs.announce(world, job)
 
 
 def _finish_rank(

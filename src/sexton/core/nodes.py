@@ -43,7 +43,7 @@ def _awake_s(world: World) -> float:
 
 
 def silent_s(world: World, node: Node) -> float:
-    return _awake_s(world) - node.heard_at
+    return max(0.0, _awake_s(world) - node.heard_at)
 
 
 def refusal(world: World, join: Join) -> Refuse | None:
@@ -70,11 +70,13 @@ def on_joined(world: World, event: NodeJoined) -> None:
     else:
         node.offer = type(offer)(offer.name, offer.agent, was.cpus, was.gpus, was.counts)
         node.resized = offer
+    # Until it hears of a shorter lease, its keepers go by the one before.
+    excess_s = (node.lease_s or 0) - (event.lease_s or 0) if node.attempts else 0
+    node.heard_at = max(_awake_s(world), node.heard_at + excess_s)
     node.lease_s, node.local = event.lease_s, event.lease_s is None
     node.leaving = event.join.leaving
     node.note = node.note if node.leaving else ""
     node.ends_at = None if event.join.left_s is None else world.now + event.join.left_s
-    node.heard_at = _awake_s(world)
     detail = {"pid": offer.agent.pid, "host": offer.agent.machine[0]}
     world.tell_of_node("join", node, detail | {"total": stock.show(node.total)})
 
@@ -171,7 +173,7 @@ def on_tick(world: World, _: Tick) -> None:
     frozen = [node for node in world.nodes.values() if node.lease_s and step_s > node.lease_s / 4]
     world.awake_s, world.ticked_at = world.awake_s + step_s, world.now
     for node in frozen:
-        node.heard_at = min(node.heard_at + step_s, world.awake_s)
+        node.heard_at = max(node.heard_at, min(node.heard_at + step_s, world.awake_s))
     for node in world.nodes.values():
         if node.lease_s and _leased(node) and silent_s(world, node) >= node.lease_s:
             why = f"it was silent for its lease of {node.lease_s:g} s"
