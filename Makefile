@@ -1,12 +1,13 @@
 # Each target sets itself up in $(VENV). Another Python: make test PYTHON=python3.13 VENV=.venv313
 PYTHON ?= python3
 VENV ?= .venv
+SEEDS ?= 1000-3000
 BIN := $(VENV)/bin
 # Where root may make namespaces, tests get process ids and a network of their own.
 ISOLATE := $(shell tests/bin/offline true 2>/dev/null && echo tests/bin/offline)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test simulate lint bench
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/base
@@ -14,6 +15,9 @@ demo: $(VENV)/base
 
 test: $(VENV)/with-test
 	$(ISOLATE) $(BIN)/python -m pytest -q $(ARGS)
+
+simulate: $(VENV)/base
+	$(BIN)/python tests/simulator $(SEEDS)
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .

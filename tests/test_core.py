@@ -24,6 +24,10 @@ from sexton.model.nodes import Agent, Offer
 from sexton.model.requests import Final, Submit
 
 CONTEXT = Context(1, b"/", {}, b"python", [], [], [])
+EXTRAS = [
+    {}, {}, {}, {"gpus": UNIT // 4}, {"gpus": UNIT // 2}, {"gpus": 2 * UNIT}, {"memory": 600},
+    {"resources": (("licence", UNIT),)}, {"gpus": UNIT, "memory": 400},
+]  # fmt: skip
 picks = st.integers(0, 1000)
 
 
@@ -33,7 +37,7 @@ class Books:
     def __init__(self):
         self.world = core.World()
         self.total = {}
-        self.use = Counter()
+        self.use = defaultdict(Counter)  # by node, of each resource and each GPU
         self.held = {}
         self.grants = Counter()
         self.releases = Counter()
@@ -42,9 +46,11 @@ class Books:
         self.lanes = defaultdict(deque)
         self.orders = []
 
-    def join(self, name, cpus):
-        self.total[name] = cpus
-        self.apply(NodeJoined(Join(Offer(name, Agent(name, 1, 1, ("", "", "")), cpus), []), None))
+    def join(self, name, cpus, gpus=0, memory=0, licence=0):
+        counts = {"memory": memory, "licence": licence}
+        self.total[name] = Counter(dict.fromkeys(range(gpus), UNIT), cpus=cpus, **counts)
+        offer = Offer(name, Agent(name, 1, 1, ("", "", "")), cpus, gpus, counts)
+        self.apply(NodeJoined(Join(offer, []), None))
 
     def submit(self, count=1, owner=1, **options):
         submits = [Submit(Command([b"true"]), Options(**options))] * count
@@ -71,12 +77,16 @@ class Books:
     def enter(self, entry):
         if entry.type == "grant":
             self.grants[entry.attempt] += 1
-            self.held[entry.attempt] = entry.detail["resources"]["cpus"] * UNIT
-            self.use[entry.node] += self.held[entry.attempt]
+            amounts, devices = dict(entry.detail["resources"]), entry.detail.get("devices", ())
+            gpus = amounts.pop("gpus", 0)
+            amounts |= {index: gpus / len(devices) for index in devices}
+            held = {name: n * (1 if name == "memory" else UNIT) for name, n in amounts.items()}
+            self.held[entry.attempt] = held
+            self.use[entry.node].update(held)
         else:
             self.releases[entry.attempt] += 1
-            self.use[entry.node] -= self.held[entry.attempt]
-        assert 0 <= self.use[entry.node] <= self.total[entry.node]
+            self.use[entry.node].subtract(self.held[entry.attempt])
+        assert Counter() <= self.use[entry.node] <= self.total[entry.node]
         assert self.releases[entry.attempt] <= self.grants[entry.attempt] <= 1
 
     def busy(self):
@@ -103,18 +113,21 @@ class Machine(RuleBasedStateMachine):
     def lane(self, pick):
         return self.books.busy()[pick % len(self.books.busy())]
 
-    @rule(cpus=st.sampled_from([UNIT, 3 * UNIT]))
-    def join(self, cpus):
-        self.books.join(f"node{len(self.books.total)}", cpus)
+    @rule(cpus=st.sampled_from([UNIT, 3 * UNIT]), gpus=st.integers(0, 2), licence=st.integers(0, 2))
+    def join(self, cpus, gpus, licence):
+        self.books.join(f"node{len(self.books.total)}", cpus, gpus, 1000, licence * UNIT)
 
     @rule(
         count=st.integers(1, 8),
         owner=st.integers(1, 2),
         cpus=st.sampled_from([UNIT // 2, UNIT, UNIT, 2 * UNIT, 3 * UNIT]),
         retries=st.integers(0, 1),
+        priority=st.integers(-1, 1),
+        more=st.sampled_from(EXTRAS),
     )
-    def submit(self, count, owner, cpus, retries):
-        for job in self.books.submit(count, owner, cpus=cpus, retries=retries):
+    def submit(self, count, owner, cpus, retries, priority, more):
+        options = {"cpus": cpus, "retries": retries, "priority": priority, **more}
+        for job in self.books.submit(count, owner, **options):
             self.retries[job] = retries
 
     @rule()
@@ -163,7 +176,8 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def the_ledger_agrees_with_its_entries(self):
         for name, node in self.books.world.nodes.items():
-            assert node.total.cpus - node.free.cpus == self.books.use[name]
+            free = Counter(dict(enumerate(node.free.devices)), cpus=node.free.cpus)
+            assert free + Counter(node.free.counts) + self.books.use[name] == self.books.total[name]
 
     @invariant()
     def a_job_has_one_attempt_at_a_time_and_none_once_final(self):
@@ -172,7 +186,7 @@ class Machine(RuleBasedStateMachine):
         assert not self.books.finals.keys() & jobs
 
     def teardown(self):
-        self.join(3 * UNIT)
+        self.join(3 * UNIT, 2, 1)
         self.place()
         while self.books.busy():
             self.finish(0, None)

@@ -1,0 +1,347 @@
+"""One checker for each promise. They judge the journal and the clients' news by what really ran.
+
+The promises have limits, and `Limits` is the one place that knows them.
+"""
+
+from collections import Counter, defaultdict
+
+from sexton import core
+from sexton.core.attempts import MOST_RERUNS
+from sexton.model import messages as m
+from sexton.model import requests as r
+from sexton.model.jobs import UNIT
+from simulator.disk import MemoryJournal
+
+
+class Broken(AssertionError):
+    pass
+
+
+def token(task):
+    """Tells one submit from all others."""
+    return task.argv[0]
+
+
+class Limits:
+    def __init__(self):
+        self.written_off = set()  # attempts, given up with their node
+        self.forgotten = set()  # attempts, whose node lost its spool
+        self.unspooled = set()  # attempts, whose end met a full spool
+
+    def on_written_off(self, attempts):
+        self.written_off.update(attempts)
+
+    def on_forgot(self, machine):
+        self.forgotten.update(machine.assigned)
+
+    def on_unspooled(self, records):
+        self.unspooled.update(each.attempt for each in records if type(each) is m.Finished)
+
+    def is_repeat(self, tree):
+        """An agent that cannot know that housekeeping was done, does it again."""
+        attempt = tree.assign.attempt
+        is_unknown = attempt in self.forgotten or attempt in self.unspooled
+        return tree.kind == "housekeeping" and is_unknown
+
+    def may_linger(self, tree):
+        """Whether it may live on although the controller is done with its attempt."""
+        attempt = tree.assign.attempt
+        if attempt in self.written_off:
+            fenced = tree.kind == "job" and tree.assign.options.may_rerun
+            return not fenced or tree.sigkilled or tree.unguarded
+        return (attempt in self.forgotten and tree.sigkilled) or self.is_repeat(tree)
+
+
+class Checker:
+    promise = ""
+
+    def __init__(self, world, limits):
+        self.world, self.limits = world, limits
+
+    def demand(self, holds, *what):
+        if not holds:
+            raise Broken(f"{self.promise}: {' '.join(map(str, what))}")
+
+    def trees(self, job):
+        """Those that are alive, and have no excuse."""
+        living = (tree for machine in self.world.machines for tree in machine.trees)
+        return [t for t in living if t.assign.job == job and not self.limits.may_linger(t)]
+
+
+class EndedMeansGone(Checker):
+    promise = "ended means gone"
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._final = set()
+
+    def on_committed(self, changes, state):
+        for final in changes.finals:
+            self._final.add(final.job)
+            for tree in self.trees(final.job):
+                self.demand(tree.kind == "housekeeping", tree, "outlives its job")
+
+    def on_started(self, tree):
+        if tree.assign.job in self._final and tree.kind != "housekeeping":
+            self.demand(self.limits.may_linger(tree), tree, "starts after its job has ended")
+        held = tree.keeper.runner.session.held[tree.assign.attempt]
+        is_stuck = tree.kind == "job" and any(type(report) is m.Stuck for report in held.reports)
+        self.demand(not is_stuck, tree, "starts while its attempt is said to be stuck")
+
+
+class FreedMeansFree(Checker):
+    promise = "freed means free"
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._held, self._released = set(), set()
+        self._dirty = {}  # grants under which something ran, and no housekeeping since
+
+    def _grant(self, tree):
+        return tree.assign.attempt - tree.assign.rank, tree.machine.name
+
+    def on_started(self, tree):
+        machine, use = tree.machine, Counter()
+        if tree.kind == "housekeeping":
+            self._dirty.pop(self._grant(tree), None)
+        elif tree.keeper.runner.stages._setup.housekeeping:
+            self._dirty[self._grant(tree)] = tree
+        # An agent that finds a dead one's lane in the spool keeps house for all of it at once.
+        users = {t.assign.lane if t.kind == "housekeeping" else t: t for t in machine.trees}
+        for each in users.values():
+            if not (each.assign.attempt in self.limits.forgotten or self.limits.is_repeat(each)):
+                options = each.assign.options
+                use.update(dict(options.resources), cpus=options.cpus, memory=options.memory)
+                use.update(dict.fromkeys(each.assign.devices, min(options.gpus, UNIT)))
+        total = {"cpus": machine.cpus, **machine.counts, **dict.fromkeys(range(machine.gpus), UNIT)}
+        self.demand(use <= Counter(total), machine.trees, "use", use, "of", total)
+
+    def on_reconfigured(self, machine):
+        self._dirty = {key: tree for key, tree in self._dirty.items() if key[1] != machine.name}
+
+    def on_committed(self, changes, state):
+        for entry in changes.entries:
+            grant = entry.attempt, entry.node
+            self.demand(entry.type != "bug", entry)
+            if entry.type == "grant":
+                self.demand(grant not in self._held | self._released, grant, "is granted again")
+                self._held.add(grant)
+            elif entry.type == "release":
+                self._release(entry, grant)
+
+    def _release(self, entry, grant):
+        self.demand(grant in self._held, grant, "is released, but not held")
+        self._held.remove(grant)
+        self._released.add(grant)
+        for tree in self.trees(entry.job):
+            self.demand(self._grant(tree) != grant, tree, "outlives its grant")
+        if (tree := self._dirty.get(grant)) and tree.machine.hooks[1]:
+            attempt, limits = tree.assign.attempt, self.limits
+            excused = attempt in limits.written_off or attempt in limits.forgotten
+            self.demand(excused or self.world.seen["StopHousekeeping"], tree, "had no housekeeping")
+        is_last = all(attempt != entry.attempt for attempt, _ in self._held)
+        self.demand(entry.detail["final"] == is_last, entry, "is wrongly marked")
+
+    def on_answered(self, question, answer):
+        if isinstance(question, r.Audit) and not answer.error:
+            alarms = [each for each in answer.value if each["kind"] != "unreachable"]
+            self.demand(not alarms, "the audit found", alarms)
+
+    def on_rest(self):
+        self.demand(not self._held, self._held, "are never released")
+
+
+class NothingIsLost(Checker):
+    promise = "nothing is lost"
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._jobs, self._finals, self._ends = {}, {}, {}
+        self._results = {}  # by attempt, those that reached a spool
+        self._stopped = set()
+
+    def on_committed(self, changes, state):
+        self._jobs |= {job.id: job.spec for job in changes.jobs}
+        for final in changes.finals:
+            self.world.note(f"{final.state} ({final.reason})", final.job)
+            self.demand(final.job not in self._finals, "job", final.job, "ends twice")
+            self._finals[final.job] = final
+            if final.state == "done":
+                tree = self._ends[int(final.outcome.value)]
+                self.demand(tree.assign.job == final.job, final, "has the result of", tree)
+                self.demand(tree.returncode == 0, tree, "failed, but its job is done")
+
+    def on_accepted(self, submit, job):
+        self.demand(job in self._jobs, "job", job, "is acknowledged, but not in the journal")
+        spec, key = self._jobs[job], submit.options.key
+        same = token(spec.task) == token(submit.task) or (key and key == spec.options.key)
+        self.demand(same, "job", job, "is not what was submitted")
+
+    def on_refused(self, submit):
+        taken = any(token(spec.task) == token(submit.task) for spec in self._jobs.values())
+        self.demand(not taken, submit, "was refused, but is a job")
+
+    def on_shown(self, final):
+        self.demand(final == self._finals.get(final.job), final, "is not in the journal")
+
+    def on_ended(self, tree):
+        self._ends[tree.pid] = tree
+
+    def on_asked_to_stop(self, stop):
+        self._stopped.update(stop.jobs)
+
+    def on_spooled(self, records):
+        for record in records:
+            if type(record) is m.Stopping and record.cause:
+                self._results[record.attempt] = None
+            elif type(record) is m.Finished and not record.outcome.reason:
+                self._results.setdefault(record.attempt, self._ends[int(record.outcome.value)])
+
+    def on_rest(self):
+        self.demand(self._finals.keys() == self._jobs.keys(), "some job has no final state")
+        for attempt in self._results.keys() - self.limits.written_off - self.limits.forgotten:
+            tree = self._results[attempt]
+            if tree and not tree.assign.hosts and tree.assign.job not in self._stopped:
+                final = self._finals[tree.assign.job]
+                self.demand(final.outcome.value == b"%d" % tree.pid, tree, "succeeded:", final)
+                self.demand(final.state == "done", tree, "succeeded:", final)
+
+
+class OnlyOurs(Checker):
+    """Here that means: no order ever hits a bystander."""
+
+    promise = "only ours"
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._asked, self._signals = set(), Counter()
+
+    def on_asked_to_stop(self, stop):
+        self._asked.update((job, stop.verb) for job in stop.jobs)
+
+    def on_asked_to_signal(self, job):
+        self._signals[job] += 1
+
+    def on_signalled(self, tree):
+        self._signals[tree] += 1
+        self.demand(self._signals[tree] <= self._signals[tree.assign.job], tree, "is signalled")
+
+    def on_stopped(self, tree, cause):
+        assign = tree.assign
+        self.demand(
+            cause == "timeout"
+            or tree.kind == "housekeeping"
+            or (assign.job, cause) in self._asked
+            or (assign.hosts and cause == "cancel")
+            or assign.attempt in self.limits.written_off
+            or tree.machine.agent.session.leaving,
+            tree, "gets a", cause, "that nobody asked for",
+        )  # fmt: skip
+
+
+class AtMostOnce(Checker):
+    promise = "at most once"
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._runs = defaultdict(list)
+        self._tokens, self._keys, self._states = set(), {}, {}
+
+    def on_committed(self, changes, state):
+        self._states |= {final.job: final.state for final in changes.finals}
+        for job in changes.jobs:
+            self.demand(token(job.spec.task) not in self._tokens, "a submit makes a second job")
+            self._tokens.add(token(job.spec.task))
+            if key := job.spec.options.key:
+                earlier = self._states.get(self._keys[key]) if key in self._keys else "failed"
+                self.demand(earlier in ("failed", "cancelled"), key, "makes a second job")
+                self._keys[key] = job.id
+
+    def on_started(self, tree):
+        if tree.kind != "job":
+            return
+        assign, options = tree.assign, tree.assign.options
+        runs = self._runs[token(assign.task), assign.rank]
+        runs.append(tree)
+        # Each planned stop of a node allows another.
+        most = 1 + options.retries + MOST_RERUNS + self.world.seen["Leaving"]
+        self.demand(len(runs) <= (most if options.may_rerun else 1), tree, "runs again")
+        for other in self.trees(assign.job):
+            same = other.assign.attempt - other.assign.rank == assign.attempt - assign.rank
+            self.demand(same or other.kind == "housekeeping", tree, "overlaps", other)
+        for earlier in options.after:
+            self.demand(self._states.get(earlier) == "done", tree, "does not wait for", earlier)
+
+
+class JournalIsWhole(Checker):
+    promise = "the journal restores the live state"
+
+    def on_committed(self, changes, state):
+        # A restart ends the wait of clean nodes, as the rest are unreachable at that moment.
+        if self.world.chance(0.03) and not state.holding:
+            live, restored = summary(state), summary(restore(self.world.service.disk, state))
+            for key in live.keys() | restored.keys():
+                self.demand(
+                    live.get(key) == restored.get(key), key, live.get(key), restored.get(key)
+                )
+
+
+def restore(disk, state):
+    fresh = core.World(state.release_after_s)
+    core.apply(fresh, MemoryJournal(fresh, disk).restore(), state.now)
+    return fresh
+
+
+def summary(state):
+    def shown(job):
+        # Once a rank was stuck, its job stays `stopping` even if the others run on undisturbed.
+        ranks = state.ranks(job)
+        undisturbed = ranks and ranks[0].gang and not any(r.cause for r in ranks[0].gang.ranks)
+        return "running" if undisturbed and job.state == "stopping" else job.state
+
+    jobs = {
+        ("job", job.id): (
+            shown(job),
+            job.attempt,
+            job.attempts,
+            job.failures,
+            job.losses,
+            job.waits,
+        )
+        for job in state.jobs.values()
+    }
+    attempts = {
+        ("attempt", a.id): (a.phase, a.granted, a.devices, a.cause, a.stopped_by, a.killed, a.began)
+        for a in state.attempts.values()
+    }
+    nodes = {
+        ("node", n.name): (repr(n.free), repr(n.total), n.drain, n.stuck, n.written_off)
+        for n in state.nodes.values()
+    }
+    return jobs | attempts | nodes | {"keys": state.keys}
+
+
+def make(world):
+    limits = Limits()
+    kinds = EndedMeansGone, FreedMeansFree, NothingIsLost, OnlyOurs, AtMostOnce, JournalIsWhole
+    return [limits, *(kind(world, limits) for kind in kinds)]
+
+
+def unrest(world):
+    """What is not yet at rest, with every node back at full capacity."""
+    state = world.service.controller.world
+    found = [f"job {job.id} is {job.state}" for job in state.jobs.values()]
+    found += [f"attempt {each.id} is {each.phase}" for each in state.attempts.values()]
+    for machine in world.machines:
+        node, agent = state.nodes.get(machine.name), machine.agent
+        found += [f"{tree} lives" for tree in machine.trees]
+        found += [f"{machine.name} holds attempt {each}" for each in agent.session.held]
+        is_up = agent.is_whole and agent.party.alive and not agent.session.leaving and agent.end
+        if not (is_up and node and node.open and repr(node.free) == repr(node.total)):
+            found.append(f"{machine.name} is not at full capacity")
+    found += [
+        f"{client.party.name} waits"
+        for client in world.clients
+        if client.open or client.unaccepted or client.questions
+    ]
+    return found

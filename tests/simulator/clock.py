@@ -1,0 +1,114 @@
+"""Simulated time, and the event loop of a process that can be frozen or killed at any step."""
+
+import heapq
+from functools import partial
+from itertools import count
+
+
+class Killed(BaseException):
+    """Unwinds a party from the step at which it dies."""
+
+
+class Clock:
+    def __init__(self):
+        self.now = 1000.0
+        self._events = []
+        self._order = count()
+
+    def at(self, when, callback, *arguments):
+        heapq.heappush(self._events, (max(when, self.now), next(self._order), callback, arguments))
+
+    def after(self, delay_s, callback, *arguments):
+        self.at(self.now + delay_s, callback, *arguments)
+
+    def run_for(self, span_s):
+        end, events = self.now + span_s, self._events
+        for _ in range(500_000):
+            if not events or events[0][0] > end:
+                self.now = end
+                return
+            self.now, _, callback, arguments = heapq.heappop(events)
+            callback(*arguments)
+        raise AssertionError("something spins")
+
+
+class Party:
+    """Stands in for `wire.loop.Loop`."""
+
+    def __init__(self, world, name, on_death):
+        self.world = world
+        self.name = name
+        self.alive = True
+        self.frozen = False
+        self.fuse = None  # it dies after so many more steps
+        self.ends = []
+        self._on_death = on_death
+        self._soon = {}
+        self._missed = []
+        self._turn_is_ending = False
+
+    def time(self):
+        return self.world.clock.now
+
+    def soon(self, callback):
+        self._soon[callback] = None
+
+    def unsoon(self, callback):
+        self._soon.pop(callback, None)
+
+    def wake_at(self, when, timer):
+        # A little late, as on a real clock, or a timer set for at once would stop time.
+        self.world.clock.at(when + 1e-5, self.run, timer.wake, when)
+
+    def in_thread(self, work, then):
+        self.later(self.world.delay(), lambda: then(work()))
+
+    def later(self, delay_s, callback, *arguments):
+        self.world.clock.after(delay_s, self.run, callback, *arguments)
+
+    def run(self, callback, *arguments):
+        """What arrives within a moment shares a turn, and so a batch."""
+        if not self.alive:
+            return
+        if self.frozen:
+            self._missed.append(partial(callback, *arguments))
+            return
+        try:
+            callback(*arguments)
+        except Killed:
+            self.kill()
+        if self._soon and not self._turn_is_ending:
+            self._turn_is_ending = True
+            self.later(self.world.random.choice([0, 0, 0.0005]), self._end_turn)
+
+    def _end_turn(self):
+        while self._soon and self.alive:
+            callback = next(iter(self._soon))
+            del self._soon[callback]
+            callback()
+        self._turn_is_ending = False
+
+    def step(self, what):
+        """Called on both sides of whatever the rest of the world can see."""
+        if self.fuse is not None:
+            self.fuse -= 1
+            if self.fuse < 0:
+                self.world.note(f"killed {what}", self.name)
+                raise Killed
+
+    def freeze(self, span_s):
+        if not self.frozen:
+            self.frozen = True
+            self.world.clock.after(span_s, self.thaw)
+
+    def thaw(self):
+        self.frozen, missed, self._missed = False, self._missed, []
+        for callback in missed:
+            self.run(callback)
+
+    def kill(self):
+        if self.alive:
+            self.alive = False
+            for end in self.ends[:]:
+                end.close()
+            self._on_death()

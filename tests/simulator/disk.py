@@ -1,0 +1,128 @@
+"""The journal's SQLite in memory, and a spool in a list. Both outlive their process, and fill."""
+
+import sqlite3
+
+import msgspec
+
+from sexton.agent.spool import Record
+from sexton.controller import database
+from sexton.controller.journal import Journal
+from sexton.core import records
+
+_RECORDS = msgspec.msgpack.Decoder(list[Record])
+
+
+class Database:
+    """Stands in for the journal's connection."""
+
+    def __init__(self):
+        self.db = database.connect(":memory:", 0)
+        database.trust(self.db)
+        self.room = "plenty"  # or "reserve", which is enough to commit, or "none"
+
+    def __getattr__(self, name):
+        return getattr(self.db, name)
+
+    def execute(self, statement, values=()):
+        if statement == "COMMIT" and self.room == "none":
+            error = sqlite3.OperationalError("database or disk is full")
+            error.sqlite_errorcode = sqlite3.SQLITE_FULL
+            raise error
+        return self.db.execute(statement, values)
+
+
+class MemoryJournal(Journal):
+    def __init__(self, world, disk, step=lambda what: None, on_commit=lambda changes: None):
+        self._disk, self._step, self._on_commit = disk, step, on_commit
+        super().__init__(world, "simulated", lambda: 0.0)
+
+    def _open(self):
+        database._never_closed.append(self._disk)  # as `connect` does; `restore` takes it out
+        return self._disk
+
+    def _note_commits(self, commits):
+        pass
+
+    def restock(self):
+        self.short_of_room = self._disk.room != "plenty"
+
+    def _give_up_reserve(self):
+        self.short_of_room = True
+
+    def commit(self):
+        changes = records.pending(self._world)
+        self._step("before a commit")
+        super().commit()
+        self._on_commit(changes)
+        self._step("after a commit")
+
+
+class Blobs:
+    """Large values have names here, but no contents."""
+
+    directory = "/nonexistent"
+
+    def secure(self, files):
+        return ""
+
+    def adopt(self, files):
+        pass
+
+    def before_commit(self):
+        pass
+
+    def discard(self, outcome):
+        pass
+
+
+class Transfers:
+    """Stands in for both sides' fetching of files, which takes time, and can fail."""
+
+    def __init__(self, party, may_fail=False):
+        self._party, self._may_fail = party, may_fail
+
+    def fetch(self, files, then):
+        world = self._party.world
+        if files:
+            error = "cut short" if self._may_fail and world.mishap(0.1) else ""
+            self._party.later(world.random.choice([0.002, 0.05, 1.5]), then, error)
+        else:
+            then("")
+
+    get = fetch
+
+    def let_go(self, files):
+        pass
+
+    def cut_short(self, outcome):
+        pass
+
+    def close(self):
+        pass
+
+
+class Spool:
+    def __init__(self, world, name):
+        self.world = world
+        self.name = name
+        self.party = None  # the agent that has it
+        self.full = False
+        self.frames = []
+
+    def read(self):
+        return [record for frame in self.frames for record in _RECORDS.decode(frame)]
+
+    def append(self, records, everything):
+        if not records:
+            return
+        if self.full:
+            self.world.note("spool write failed", self.party.name)
+            self.world.check("unspooled", records)
+            raise OSError("the disk is full")
+        self.party.step("before a spool write")
+        if self.world.chance(0.1):
+            self.frames = [msgspec.msgpack.encode(everything())]
+        else:
+            self.frames.append(msgspec.msgpack.encode(records))
+        self.world.check("spooled", records)
+        self.party.step("after a spool write")

@@ -1,0 +1,144 @@
+"""A machine, and the agents that run on it one after another.
+
+Session and stages are real. This file does for them what `mains.agent`, `agent.recovery` and
+`agent.dialer` do.
+"""
+
+from sexton.agent.session import Session
+from sexton.agent.stages import Stages
+from sexton.model import messages as m
+from sexton.model.jobs import UNIT, Context
+from sexton.model.nodes import Agent, Offer, Setup
+from sexton.wire.loop import Timer
+from simulator import network
+from simulator.clock import Party
+from simulator.disk import Spool, Transfers
+from simulator.processes import Runner
+
+CONTEXT = Context(1, b"/", {}, b"python", [], [], [])
+
+
+class Machine:
+    def __init__(self, world, name, remote):
+        self.world, self.name, self.remote = world, name, remote
+        self.cpus = world.random.choice([2, 2, 4]) * UNIT
+        self.gpus = world.random.choice([0, 1, 2])
+        self.counts = {"memory": 1000, "licence": world.random.choice([0, 1, 2]) * UNIT}
+        self.hooks = [world.chance(world.hooked / 2), world.chance(world.hooked)]
+        self.route = network.Route()
+        self.host, self.boot = name, 0
+        self.trees = []
+        self.assigned = {}
+        self.spool = self.replaces = self.agent = None
+
+    def start_agent(self):
+        if not (self.agent and self.agent.party.alive):
+            self.world.note("agent starts", self.name)
+            for tree in self.trees[:]:
+                tree.stop(0)
+                if not tree.is_stuck:
+                    tree.vanish()
+            self.spool = self.spool or Spool(self.world, f"spool{next(self.world.numbers)}")
+            self.agent = Running(self)
+
+    def lose_spool(self):
+        self.agent.party.kill()
+        self.spool = self.replaces = None
+        self.world.check("forgot", self)
+
+    def reboot(self):
+        """The spool is not synced, so it keeps only some of what was written."""
+        self.agent.party.kill()
+        for tree in self.trees[:]:
+            tree.vanish()
+        self.boot += 1
+        self.world.check("forgot", self)
+        if spool := self.spool:
+            del spool.frames[self.world.random.randint(0, len(spool.frames)) :]
+            self.replaces = self.replaces or spool.name
+            spool.name = f"spool{next(self.world.numbers)}"
+
+
+class Running:
+    """One agent process."""
+
+    def __init__(self, machine):
+        self.machine, self.world = machine, (world := machine.world)
+        self.party = party = Party(world, machine.name, self._on_death)
+        self.runner = Runner(machine, party)
+        prolog, housekeeping = machine.hooks
+        setup = Setup(
+            prolog=(b"prolog",) * prolog,
+            housekeeping=(b"housekeeping",) * housekeeping,
+            hook_timeout_s=6,
+        )
+        files = Transfers(party, may_fail=True) if machine.remote else None
+        self.runner.stages = stages = Stages(self.runner, files, setup, CONTEXT)
+        place = machine.host, str(machine.boot), ""
+        me = Agent(machine.spool.name, next(world.numbers), 1, place)
+        cpus = UNIT if world.mishap(0.1) else machine.cpus
+        self.is_whole = cpus == machine.cpus
+        offer = Offer(machine.name, me, cpus, machine.gpus, machine.counts)
+        offer.hooks = prolog or housekeeping
+        machine.spool.party = party
+        self.session = session = Session(party, offer, machine.spool, stages, machine.spool.read())
+        self.runner.session = session
+        session.replaces, machine.replaces = machine.replaces, None
+        session.on_silence, session.on_other = self._lose, self._on_other
+        session.on_left = lambda clean: party.kill()
+        self.end = None
+        self._timer = Timer(party)
+        self._survivors = machine.trees[:] if session.held else []
+        party.run(session.recover, tuple(tree.pid for tree in self._survivors))
+        if self._survivors:
+            party.later(1, self._wait_for_survivors)
+        party.run(self._lose)
+
+    def _wait_for_survivors(self):
+        if any(tree.alive for tree in self._survivors):
+            self.party.later(1, self._wait_for_survivors)
+        else:
+            self.session.recover(())
+
+    def _on_death(self):
+        self.world.note("agent ends", self.machine.name)
+        for keeper in self.runner.keepers.values():
+            self.world.clock.after(0.0001, keeper.orphan)
+        self.world.restart(self.machine.start_agent)
+
+    def _dial(self):
+        self.end = self.world.service.admit_agent(self.party, self.machine)
+        if self.end:
+            self.end.receive, self.end.ended = self._receive, self._lose
+            self.session.connect(self.end)
+        else:
+            self._lose()
+
+    def _lose(self):
+        if self.end:
+            self.end.close()
+        self.end = None
+        self.session.disconnect()
+        self._timer.set(self.world.random.uniform(0.01, 0.9), self._dial)
+
+    def _receive(self, messages):
+        if isinstance(messages[0], m.Refuse):
+            self.world.note("refused", self.machine.name)
+            if messages[0].holder.machine[0] == self.machine.host:  # so it can be proven dead
+                self.session.replaces = messages[0].holder.spool
+            self._lose()
+        else:
+            self.machine.assigned |= {a.attempt: a for a in messages if type(a) is m.Assign}
+            self.session.receive(messages)
+
+    def _on_other(self, message):
+        def count(_):
+            self.session.say(m.Counted(message.question, list(self.session.held), []))
+
+        if isinstance(message, m.Census):
+            self.party.in_thread(list, count)
+
+    def repeat_reports(self):
+        for held in self.session.held.values():
+            for report in held.reports:
+                self.session.say(report)

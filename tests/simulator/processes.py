@@ -1,0 +1,268 @@
+"""Fake process trees and keepers. They are the ground truth: what really ran, where and when.
+
+They live on the world's clock, so they go on while their agent is frozen or dead.
+"""
+
+import math
+from collections import deque
+
+from sexton.agent.slot import PATIENCE_S
+from sexton.agent.stages import FIRST_HOOK
+from sexton.model import messages as m
+from sexton.model.jobs import Outcome
+
+STUCK_AFTER_S = 2.0
+
+
+class Tree:
+    """All the processes of one run of a job, prolog or housekeeping."""
+
+    def __init__(self, keeper, own, assign, kind):
+        self.world = world = keeper.world
+        self.keeper, self.machine = keeper, keeper.machine
+        self.own = own  # what the keeper was given, which for a hook is not the job's assignment
+        self.assign, self.kind = assign, kind
+        self.pid = next(world.numbers)
+        self.began = world.clock.now
+        self.alive = True
+        self.returncode = None
+        self.signalled = self.sigkilled = False
+        self.unguarded = False  # its keeper was killed, and no agent has swept it yet
+        self.stubborn = world.chance(0.3)
+        self.unkillable_s = world.random.choice([3, 8, 25]) if world.mishap(0.08) else 0
+        if kind == "job":
+            wall_s, flaky = float(assign.task.argv[1]), assign.task.argv[2] == b"flaky"
+            fails = flaky and world.chance(0.5)
+        else:
+            wall_s = 30 if world.mishap(0.04) else world.random.choice([0.001, 0.1, 1.5])
+            fails = world.mishap(0.04)
+        self.machine.trees.append(self)
+        world.note(f"{kind} starts", self)
+        world.check("started", self)
+        world.clock.after(wall_s, self._exit, int(fails), wall_s > 0.01 and world.mishap(0.15))
+
+    def __repr__(self):
+        where = f"attempt {self.assign.attempt} on {self.machine.name}"
+        return f"the {self.kind} tree of job {self.assign.job}, {where}"
+
+    @property
+    def is_stuck(self):
+        return self.alive and self.sigkilled and self.unkillable_s > 0
+
+    def _exit(self, returncode, leaves_others):
+        if self.alive and self.returncode is None:
+            self.returncode = returncode
+            if leaves_others:
+                self.keeper.tell(m.Stopping(self.own.attempt, None))
+                self.stop(self.own.options.grace_s)
+            else:
+                self.vanish()
+
+    def stop(self, grace_s):
+        if self.alive and grace_s and not self.signalled:
+            self._signal(15)
+            self.world.clock.after(grace_s, self.stop, 0)
+            if not self.stubborn:
+                self.world.clock.after(self.world.delay(), self.vanish, -15)
+        elif self.alive and not grace_s and not self.sigkilled:
+            self._signal(9)
+            self.sigkilled, self.returncode = True, self._code(-9)
+            self.world.clock.after(self.unkillable_s or 0.001, self.vanish)
+            self.world.clock.after(STUCK_AFTER_S, self._stick)
+
+    def _code(self, otherwise):
+        return otherwise if self.returncode is None else self.returncode
+
+    def _signal(self, signum):
+        self.signalled = True
+        self.keeper.tell(m.Signalled(self.own.attempt, signum, (self.pid,)))
+
+    def _stick(self):
+        if self.alive:
+            self.keeper.tell(m.Stuck(self.own.attempt, (self.pid,)))
+
+    def vanish(self, returncode=-9):
+        if self.alive:
+            self.alive, self.returncode = False, self._code(returncode)
+            self.machine.trees.remove(self)
+            self.world.note(f"{self.kind} ends", self)
+            self.world.check("ended", self)
+            self.keeper.on_empty(self)
+
+
+class Keeper:
+    """Works through the tickets of one lane."""
+
+    def __init__(self, runner, fenced):
+        self.runner, self.world, self.machine = runner, runner.world, runner.machine
+        self.fenced = fenced
+        self.attempts = deque()  # as the agent knows them
+        self.tickets = deque()  # those not yet claimed
+        self.tree = None
+        self.announced = 0
+        self.deadline = math.inf
+        self.dead = False
+        self._told = deque()
+
+    def tell(self, report):
+        self._told.append(report)
+        self.runner.party.later(0.0001, lambda: self.runner.hear(self, self._told.popleft()))
+
+    def fence(self, deadline):
+        if self.fenced:
+            self.deadline = deadline
+            self.world.clock.at(deadline, self._mind_the_fence)
+
+    def _mind_the_fence(self):
+        if self.world.clock.now >= self.deadline and not self.dead and self.attempts:
+            self.world.note("fenced", self.tree)
+            self.orphan()
+
+    def claim(self):
+        self._mind_the_fence()
+        if self.tickets and not (self.tree or self.dead):
+            self.tree = Tree(self, *self.tickets.popleft())
+
+    def orphan(self):
+        if not self.dead:
+            self.dead = True
+            if self.tree:
+                self.tree.stop(0)
+            else:
+                self.tell(None)
+
+    def kill(self):
+        if self.tree and not self.dead:
+            self.dead = self.tree.unguarded = True
+            self.runner.party.later(0.001, self.tree.stop, 0)
+        self.orphan()
+
+    def on_empty(self, tree):
+        self.tree = None
+        if self.dead:
+            self.tell(None)
+            return
+        attempt, code = tree.own.attempt, tree.returncode
+        reason = None if not code else "exit" if code > 0 else "signal"
+        outcome = Outcome(self.world.clock.now - tree.began, b"%d" % tree.pid, reason=reason)
+        outcome.returncode = code
+        if self.world.chance(0.15):
+            outcome.stdout = (f"{attempt}.stdout", 1 << 20)
+        self.tell(m.Finished(attempt, outcome))
+        self.claim()
+
+
+class Runner:
+    """Stands in for `agent.slots.Slots`."""
+
+    def __init__(self, machine, party):
+        self.machine, self.party, self.world = machine, party, machine.world
+        self.report = self.stages = self.session = None
+        self.keepers = {}
+        self._deadline = None
+
+    def start(self, assign, context):
+        keeper = self.keepers.get(assign.lane)
+        if keeper is None:
+            fenced = self._deadline is not None and assign.options.may_rerun
+            keeper = self.keepers[assign.lane] = Keeper(self, fenced)
+            keeper.fence(self._deadline)
+        if assign.attempt >= FIRST_HOOK:
+            served = self.machine.assigned[self.stages._hooks[assign.attempt]]
+            ticket = assign, served, assign.task.argv[0].decode()
+        else:
+            ticket = assign, assign, "job"
+        self.party.step("before a start")
+        keeper.attempts.append(assign)
+        keeper.tickets.append(ticket)
+        if self.world.chance(0.5):
+            keeper.claim()
+        self.world.clock.after(self.world.delay(), keeper.claim)
+        self.party.step("after a start")
+        self.party.later(0.0002, self._announce, keeper)
+        if len(keeper.attempts) > 1:
+            self.party.later(PATIENCE_S, self._lose_patience, keeper, assign)
+
+    def _announce(self, keeper):
+        if keeper.attempts and (head := keeper.attempts[0]).attempt > keeper.announced:
+            keeper.announced = head.attempt
+            self.report(m.Started(head.attempt))
+            if head.options.timeout_s is not None:
+                self.party.later(head.options.timeout_s, self._time_out, keeper, head)
+
+    def _lose_patience(self, keeper, assign):
+        if assign in list(keeper.attempts)[1:]:
+            self._hand_back(keeper)
+
+    def _time_out(self, keeper, assign):
+        if keeper.tree and keeper.tree.own is assign and not keeper.tree.signalled:
+            self._interrupt(keeper, assign, "timeout")
+
+    def _hand_back(self, keeper):
+        unbegun = [keeper.attempts.pop().attempt for _ in keeper.tickets]
+        keeper.tickets.clear()
+        self._review(keeper)
+        if unbegun:
+            self.report(m.Returned(unbegun[::-1]))
+
+    def _review(self, keeper):
+        if not keeper.attempts:
+            self.keepers = {lane: k for lane, k in self.keepers.items() if k is not keeper}
+
+    def _interrupt(self, keeper, assign, cause):
+        self._hand_back(keeper)
+        if keeper.attempts and keeper.attempts[-1] is assign:
+            self.report(m.Stopping(assign.attempt, cause))
+            if keeper.tree:
+                self.world.check("stopped", keeper.tree, cause)
+                keeper.tree.stop(0 if cause == "kill" else assign.options.grace_s)
+
+    def stop(self, assign, verb):
+        keeper = self.keepers.get(assign.lane)
+        if keeper and assign in keeper.attempts:
+            if verb == "withdraw":
+                self._hand_back(keeper)
+            else:
+                self._interrupt(keeper, assign, verb)
+
+    def signal(self, assign, signum):
+        keeper = self.keepers.get(assign.lane)
+        if keeper and keeper.tree and keeper.tree.own is assign:
+            self.world.check("signalled", keeper.tree)
+            keeper.tell(m.Signalled(assign.attempt, signum, (keeper.tree.pid,)))
+
+    def hear(self, keeper, report):
+        """None means that the keeper is dead, and its tree empty."""
+        if not keeper.attempts:
+            return
+        if report is None or type(report) is m.Stuck:
+            self._hand_back(keeper)
+        if report is None and keeper.attempts:
+            lost = Outcome(reason="lost", error="its keeper was killed")
+            report = m.Finished(keeper.attempts[0].attempt, lost)
+        if type(report) is m.Finished:
+            keeper.attempts.popleft()
+            self._review(keeper)
+            self.party.later(0.0002, self._announce, keeper)
+        if report:
+            self.report(report)
+
+    def fence(self, deadline):
+        self._deadline = deadline
+        for keeper in self.keepers.values():
+            keeper.fence(deadline)
+
+    def remains(self, attempt, outcome):
+        return outcome
+
+    def last_words(self, outcome):
+        return "oops"
+
+    def close(self, force, then):
+        def wind_up():
+            if all(keeper.tree and keeper.tree.is_stuck for keeper in self.keepers.values()):
+                then(not self.keepers)
+            else:
+                self.party.later(0.5, wind_up)
+
+        self.party.later(0.001, wind_up)

@@ -1,0 +1,72 @@
+"""The real controller with its journal and connections, put together as `mains.controller` does."""
+
+from sexton import core
+from sexton.controller.agents import AgentEnd
+from sexton.controller.clients import ClientEnd
+from sexton.controller.controller import Controller
+from sexton.core.events import Tick
+from sexton.model.messages import FromAgent, ToAgent
+from sexton.model.requests import FromClient, ToClient
+from simulator import network
+from simulator.clock import Party
+from simulator.disk import Blobs, Database, MemoryJournal, Transfers
+
+LEASE_S = 10.0
+
+
+class _ClientEnd(ClientEnd):
+    def __init__(self, controller, peer):
+        super().__init__(controller, peer)
+        self._number = next(controller.loop.world.numbers)
+
+    def __hash__(self):
+        """They are kept in sets, whose order must not follow their addresses."""
+        return self._number
+
+
+class _Controller(Controller):
+    def apply(self, event):
+        nodes = self.world.nodes.values() if type(event) is Tick else ()
+        before = [(node, set(node.written_off)) for node in nodes]
+        super().apply(event)
+        for node, earlier in before:
+            if attempts := node.written_off.keys() - earlier:
+                self.loop.world.note("written off", node.name)
+                self.loop.world.check("written_off", attempts)
+
+
+class Service:
+    def __init__(self, world):
+        self.world = world
+        self.disk = Database()
+        self.release_after_s = world.random.choice([0, 0, 1, 5])
+        self.party = self.controller = None
+
+    def start(self):
+        if self.party and self.party.alive:
+            return
+        world = self.world
+        world.note("controller starts", "")
+        self.party = party = Party(world, "controller", lambda: world.restart(self.start))
+        state = core.World(self.release_after_s)
+        journal = MemoryJournal(
+            state, self.disk, party.step, lambda changes: world.check("committed", changes, state)
+        )
+        self.controller = controller = _Controller(party, state, journal, Blobs())
+        controller.observers.append(lambda: controller.has_closed and party.kill())
+        party.run(controller.apply, journal.restore())
+
+    def admit_agent(self, caller, machine):
+        near = network.connect(caller, ToAgent, self.party, FromAgent, machine.route)
+        if near:
+            end = AgentEnd(self.controller, near.other, LEASE_S if machine.remote else None)
+            end._fetcher = Transfers(self.party)
+            near.other.receive, near.other.ended = end.receive, end.drop
+        return near
+
+    def admit_client(self, caller):
+        near = network.connect(caller, ToClient, self.party, FromClient, network.Route())
+        if near:
+            end = _ClientEnd(self.controller, near.other)
+            near.other.receive, near.other.ended = end.receive, end.drop
+        return near

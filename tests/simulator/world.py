@@ -1,0 +1,119 @@
+"""One run: work and faults for a while, then calm, in which everything must come to rest.
+
+All chance comes from one generator, and all time from one clock, so a seed replays exactly.
+"""
+
+from collections import Counter, defaultdict
+from itertools import count
+from random import Random
+from zlib import crc32
+
+from sexton.model import requests as r
+from simulator import checkers, faults
+from simulator.clients import Client
+from simulator.clock import Clock
+from simulator.machines import Machine
+from simulator.service import Service
+
+STORM_S = 40
+LONGEST_CALM_S = 3000
+
+
+class World:
+    def __init__(self, seed, show=None, only=None):
+        """`only` names the faults, which are otherwise the seed's choice."""
+        self.random = Random(seed)
+        self.clock = Clock()
+        self.numbers = count(1)
+        self.stormy = True
+        self.digest = 0  # of all that happened
+        self.seen = Counter()
+        self._show, self._only = show, only
+        self.hooked = self.random.choice([0, 0.5, 1])
+        self.service = Service(self)
+        self.machines = [
+            Machine(self, f"n{index}", remote=index > 0 or self.chance(0.4))
+            for index in range(self.random.randint(1, 4))
+        ]
+        self.clients = []
+        self._listeners = defaultdict(list)
+        for checker in checkers.make(self):
+            for name in dir(checker):
+                if name.startswith("on_"):
+                    self._listeners[name[3:]].append(getattr(checker, name))
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def mishap(self, probability):
+        return self.stormy and self.chance(probability)
+
+    def delay(self):
+        return self.random.choice([0.0001, 0.0003, 0.001, 0.004, 0.02])
+
+    def restart(self, start):
+        self.clock.after(self.random.choice([0.01, 0.2, 1, 3, 13] if self.stormy else [0.2]), start)
+
+    def note(self, what, detail):
+        self.seen[what] += 1
+        self.digest = crc32(f"{self.clock.now} {what}".encode(), self.digest)
+        if self._show:
+            self._show(f"{self.clock.now:9.4f} {what}: {detail}")
+
+    def say(self, sender, receiver, messages):
+        for message in messages:
+            self.note(type(message).__name__, self._show and f"{sender} > {receiver} {message}")
+
+    def check(self, what, *facts):
+        for listener in self._listeners[what]:
+            listener(*facts)
+
+    def run(self):
+        try:
+            self._storm()
+            self._calm()
+        finally:
+            self.service.disk.close()
+        return self
+
+    def _storm(self):
+        random = self.random
+        self.service.start()
+        for machine in self.machines:
+            machine.start_agent()
+        self.clients += [Client(self) for _ in range(random.randint(1, 3))]
+        deeds = [Client.submit] * 4 + [Client.stop] * 2 + [Client.operate] * 2 + [Client.signal]
+        enabled = random.sample(faults.ALL, random.choice([1, 2, 4, 8, len(faults.ALL)]))
+        share, end = random.choice([0.15, 0.3, 0.5]), self.clock.now + STORM_S
+        while self.clock.now < end:
+            if self.chance(share):
+                fault = random.choice(self._only or enabled)
+                self.note(fault.__name__, "a fault")
+                fault(self)
+            else:
+                client = random.choice(self.clients)
+                client.party.run(random.choice(deeds), client)
+            self.clock.run_for(random.choice([0, 0.001, 0.005, 0.03, 0.5, 1, 3]))
+
+    def _calm(self):
+        self.note("calm", "")
+        self.stormy = False
+        for each in (self.service, *self.clients, *(each.agent for each in self.machines)):
+            each.party.fuse = None
+        for machine in self.machines:
+            machine.route.lag_s = 0
+        self.clock.run_for(20)
+        operator, end = Client(self), self.clock.now + LONGEST_CALM_S
+        while unrest := checkers.unrest(self):
+            assert self.clock.now < end, f"no convergence: {unrest}"
+            for machine in self.machines:
+                if not machine.agent.is_whole:
+                    machine.agent.party.run(machine.agent.session.leave, "drain", "to grow")
+                node = self.service.controller.world.nodes.get(machine.name)
+                if node and node.drain is not None:
+                    operator.party.run(operator.ask, r.Drain(machine.name, None))
+            self.clock.run_for(3)
+        operator.party.run(operator.ask, r.Audit(fix=False))
+        self.clock.run_for(2)
+        assert not operator.questions and operator.answer.value == [], operator.answer
+        self.check("rest")
