@@ -76,14 +76,17 @@ class Output:
             with suppress(OSError):
                 os.unlink(self._path)
 
-    def finish(self) -> Stored:
-        """Called once the tree is empty. A stranger that was handed the pipe is not waited for."""
+    def finish(self, *, keep: bool = False) -> Stored:
+        """Called once the tree is empty. A stranger that was handed the pipe is not waited for.
+
+        `keep` leaves even a small file, for an agent that will get no report.
+        """
         for _ in range(64):  # more than the largest pipe holds
             if not self.pump():
                 break
         os.close(self.fd)
         os.close(self.write_end)
-        self._close_file(remove=self._size <= _INLINE_BYTES)
+        self._close_file(remove=self._size <= _INLINE_BYTES and not keep)
         if self._file is None:
             return self._held
         size = os.fstat(self._file).st_size

@@ -288,7 +288,7 @@ class Keeper:
         self._tenant = None
         for output in tenant.outputs:
             self._poll.unregister(output.fd)
-        streams = [output.finish() for output in tenant.outputs]
+        streams = [output.finish(keep=self._orphaned) for output in tenant.outputs]
         errors = [output.error for output in tenant.outputs if output.error]
         cause = f"cannot keep its output in {self._post.blobs}: {errors[0]}" if errors else ""
         leftovers = len(tenant.sweep.met) if tenant.sweep and tenant.left_others else 0
