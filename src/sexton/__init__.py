@@ -16,9 +16,11 @@ if TYPE_CHECKING:
         OutOfMemory,
     )
     from sexton.client.job import Job
+    from sexton.client.nested import current_pool
     from sexton.client.pilot import Pilot
     from sexton.client.pool import Pool, connect
     from sexton.worker.cancelled import Cancelled
+    from sexton.worker.current import report
 
 __all__ = [
     "Cancelled",
@@ -32,6 +34,8 @@ __all__ = [
     "Pilot",
     "Pool",
     "connect",
+    "current_pool",
+    "report",
 ]
 
 _HOMES = {
@@ -40,6 +44,8 @@ _HOMES = {
     "Pilot": "client.pilot",
     "Pool": "client.pool",
     "connect": "client.pool",
+    "current_pool": "client.nested",
+    "report": "worker.current",
 }
 
 if not TYPE_CHECKING:

@@ -36,6 +36,8 @@ class CommandSlot(Slot):
         cwd = options.cwd or context.cwd
         if self._host.site.remote and not options.cwd and not os.path.isdir(cwd):
             cwd = environment.far_from_home(context, self._host.site.instance).cwd
+        own = os.fsencode(f"{self._host.site.instance}/scratch-{self.mark}")
+        env[b"SEXTON_SCRATCH"] = cwd if options.files or options.fetch else own
         launch = (assign.attempt, task.argv, task.input, cwd, env, options.grace_s, task.capture)
         return ("run", base, *launch, self._host.site.live)
 

@@ -7,6 +7,8 @@ import sys
 
 from msgspec import structs
 
+from sexton.contain.startup import say
+from sexton.model import units
 from sexton.model.jobs import UNIT, Context, Options
 from sexton.model.messages import Assign
 from sexton.model.units import show_amount
@@ -18,11 +20,20 @@ _OTHERS = (b"NUMEXPR_NUM_THREADS", b"NUMBA_NUM_THREADS", b"VECLIB_MAXIMUM_THREAD
 # Names the thread variables that are our choice, which a job's own pool may choose anew.
 _CHOSEN = b"SEXTON_THREAD_VARIABLES"
 _DEVICES = b"CUDA_VISIBLE_DEVICES"
-_OF_A_GRANT = [b"SEXTON_RANK", b"SEXTON_HOSTS"]
+_OF_A_GRANT = [b"SEXTON_RANK", b"SEXTON_HOSTS", b"SEXTON_SCRATCH"]
 # These describe a machine or an allocation, so on another machine the agent's own hold.
 _OF_A_NODE = (b"SLURM_", b"SLURMD_", b"HOSTNAME", b"TMPDIR", b"XDG_RUNTIME_DIR", b"SSH_")
 # Read only while an interpreter starts, so a worker needs a fork server that started with them.
 _AT_STARTUP = (b"PYTHON", b"LD_", b"DYLD_", b"LC_", b"LANG", b"MALLOC_", b"GLIBC_", b"HOME")
+
+
+def seconds(name: str, default: float) -> float:
+    """A setting of the agent's own. One that is no time is passed over, with a word."""
+    try:
+        return units.seconds(name, os.environ.get(name) or default)
+    except ValueError as error:
+        say(str(error))
+        return default
 
 
 def for_jobs(context: Context, options: Options, node: str, remote: bool) -> dict[bytes, bytes]:
@@ -53,9 +64,9 @@ def with_grant(assign: Assign, devices: tuple[str, ...]) -> Assign:
     return structs.replace(assign, options=structs.replace(assign.options, env=tuple(env.items())))
 
 
-def far_from_home(context: Context, fallback: str) -> Context:
+def far_from_home(context: Context, fallback: str, *, own_path: bool = True) -> Context:
     """On another machine, workers use the agent's interpreter, and so its standard library."""
-    own = list(map(os.fsencode, sys.path))
+    own = list(map(os.fsencode, sys.path)) if own_path else []
     library = re.compile(rb"/python3\.?\d+t?(\.zip|/lib-dynload)?/?\Z")
     theirs = [entry for entry in context.path if entry in own or not library.search(entry)]
     cwd = context.cwd

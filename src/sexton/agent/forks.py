@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from sexton.agent import environment
 from sexton.contain import forkserver, instance, launch
-from sexton.contain.process import table
+from sexton.contain.process import Process, table
 from sexton.contain.trees import MARK_WIDTH, become_subreaper, marks
 from sexton.model.jobs import Context
 from sexton.wire.loop import Callback, Loop
@@ -35,6 +35,7 @@ class Server:
         self._waiting: deque[tuple[bytes, list[int]]] = deque()
         self._unanswered = 0
         self.keepers = 0
+        self.process: Process | None = None
 
     @property
     def closed(self) -> bool:
@@ -83,15 +84,19 @@ class Family:
         loop.on_signal(signal.SIGCHLD, self._on_sigchld)
 
     def for_commands(self) -> Server:
-        call = "sexton.contain.forkserver.serve" + self._arguments
+        call = f"sexton.contain.forkserver.serve{self._arguments}"
         return self._server(None, sys.executable, ["-S"], sys.path, call, dict(os.environb))
 
     def for_workers(self, context: Context, env: dict[bytes, bytes]) -> Server:
         python = os.fsdecode(context.python)
         flags = list(map(os.fsdecode, context.flags))
         path = [*map(os.fsdecode, context.path), *sys.path]
-        key = (python, tuple(flags), environment.at_startup(env))
-        call = "sexton.worker.main.serve_forks" + self._arguments
+        key: tuple[Hashable, ...] = (python, tuple(flags), environment.at_startup(env))
+        preload = None
+        if context.preload:  # what is imported reads the environment, such as its threads
+            key += (context.preload, context.pool, frozenset(env.items()))
+            preload = (context.preload, context.cwd, context.path)
+        call = f"sexton.worker.main.serve_forks({self._arguments}, {preload!a})"
         return self._server(key, python, flags, path, call, env)
 
     def _server(
@@ -132,6 +137,11 @@ class Family:
         self.reap()
         for callback in list(self.on_death):
             callback()
+
+    def kill(self, server: object) -> None:
+        if isinstance(server, Server) and server.pid in self.server_pids:
+            os.kill(server.pid, signal.SIGKILL)
+            server.close()
 
     def dismiss(self) -> None:
         """Each server exits when its last keeper has."""

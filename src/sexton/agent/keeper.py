@@ -4,11 +4,12 @@ import os
 import signal
 import socket
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple, Protocol
 
-from sexton.agent.forks import Family, Server
+from sexton.agent.forks import Family
 from sexton.agent.salvage import Salvage
-from sexton.contain import channel, instance
+from sexton.contain import channel, instance, scratch
 from sexton.contain.keeper import Ended, Post
 from sexton.contain.process import Process, send
 from sexton.contain.sweep import STUCK_AFTER_S
@@ -56,16 +57,31 @@ class Listener(Protocol):
         """The keeper and its whole tree are gone."""
 
 
+class Source(Protocol):
+    """Where a keeper comes from."""
+
+    keepers: int
+    process: Process | None  # the keeper, if it is a process that offered itself
+
+    def fork(self, mark: str, grace_s: float, fds: list[int]) -> None: ...
+
+
 class Keeper:
     def __init__(
-        self, site: Site, listener: Listener, server: Server, grace_s: float, fds: list[int]
+        self,
+        site: Site,
+        listener: Listener,
+        server: Source,
+        grace_s: float,
+        fds: list[int],
+        external: bool = False,
     ) -> None:
         """The keeper gets copies of the descriptors."""
         self._site = site
         self._listener = listener
         self._server = server
         mark = listener.mark
-        self._post = Post(site.instance, site.blobs, mark, site.subreaper)
+        self._post = Post(site.instance, site.blobs, mark, site.subreaper and not external)
         self._process: Process | None = None
         self._backstop = Timer(site.loop)
         self._given_up = False
@@ -84,6 +100,10 @@ class Keeper:
         if not self.stuck and (grace_s == 0 or not self._backstop.is_set):
             self._backstop.set(grace_s + _SILENT_S, self.give_up)
 
+    @property
+    def has_started(self) -> bool:
+        return self._process is not None
+
     def tell(self, *frame: object) -> None:
         if not self._given_up:
             self.stream.write(channel.pack(frame))
@@ -97,7 +117,7 @@ class Keeper:
             if self.stream.closed:
                 return
             if kind == "hello":
-                self._process = Process(*fields)
+                self._process = self._server.process or Process(*fields)
                 self._site.family.keeper_pids.add(self._process.pid)
                 self._listener.on_hello()
             elif kind == "sweeping":
@@ -136,6 +156,7 @@ class Keeper:
 
     def _on_swept(self) -> None:
         self.stuck = False
+        self._site.loop.in_thread(partial(scratch.remove, self._post.scratch), lambda _: None)
         self._listener.on_lost()
 
     def close(self) -> None:

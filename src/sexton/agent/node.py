@@ -7,8 +7,10 @@ from functools import partial
 
 from sexton.agent import census
 from sexton.agent.cache import Cache
+from sexton.agent.door import Door
 from sexton.agent.forks import Family
 from sexton.agent.keeper import Site
+from sexton.agent.scratches import Scratches
 from sexton.agent.session import Session
 from sexton.agent.slots import Slots
 from sexton.agent.spool import Record, Spool
@@ -84,10 +86,20 @@ class Node:
         env = {k: v for k, v in os.environb.items() if not k.startswith(MARK_PREFIX.encode())}
         hook_context = Context(0, setup.cwd, env, b"", [], [], [])
         cache = Cache(self._fetcher, blobs) if remote else None
-        self._stages = Stages(self._slots, cache, setup, hook_context)
+        self._stages = Stages(Scratches(self._slots), cache, setup, hook_context)
         self.session = Session(loop, self.offer, spool, self._stages, earlier or [])
         self.session.on_other = self._on_other
         self.session.on_forget = self._slots.discard
+        self._slots.progress = self._on_progress
+        self._progress: dict[int, m.Progress] = {}
+        self._door = Door(self._slots, self.session, self._stages.running)
+
+    def _on_progress(self, progress: m.Progress) -> None:
+        """The last of each is kept, for the next controller."""
+        if progress.attempt not in self._progress:
+            self._progress = {k: v for k, v in self._progress.items() if self._stages.running(k)}
+        self._progress[progress.attempt] = progress
+        self.session.say(progress)
 
     def expect_engine_signals(self) -> None:
         """Slurm signals a job and its agent alike, in no set order. It is not the job's failure."""
@@ -111,10 +123,13 @@ class Node:
     def connect(self, peer: Peer) -> None:
         self.session.connect(peer)
         self._fetcher.connect(peer)
+        for progress in self._progress.values():
+            self.session.say(progress)
 
     def disconnect(self) -> None:
         self.session.disconnect()
         self._fetcher.connect(None)
+        self._door.disconnect()
 
     def _on_other(self, message: m.ToAgent) -> None:
         if isinstance(message, m.Piece):
@@ -123,6 +138,19 @@ class Node:
             self.session.say(read_piece(self._site.blobs, message))
         elif isinstance(message, m.Peek):
             self.session.say(m.Peeked(message.question, self._peek(message)))
+        elif isinstance(message, m.Tunnel):
+            self._door.receive(message)
+        elif isinstance(message, m.Warm) and not self.session.leaving:
+            self._slots.warm(message.context)
+        elif isinstance(message, m.Retire):
+            self._slots.retire(message.pool)
+        elif isinstance(message, m.SetCpus):
+            self.offer.cpus = message.cpus
+            self._slots.resize(message.cpus)
+            self.session.say(m.Resized(message.cpus))
+        elif isinstance(message, m.AskWorkers):
+            views = sorted(slot.view() for slot in self._slots.workers())
+            self.session.say(m.Workers(message.question, [each for each in views if each[1]]))
         elif isinstance(message, m.Census):
             scan = partial(census.scan, self._site.instance)
             self._loop.in_thread(scan, partial(self._count, message.question))

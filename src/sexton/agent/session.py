@@ -11,7 +11,7 @@ Clock, spool, connection and processes are all handed in, so the simulator runs 
 from collections.abc import Callable
 from typing import Literal, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from sexton.agent.spool import Dropped, Record, Took
 from sexton.agent.stages import Stages
@@ -125,7 +125,9 @@ class Session:
         self._outbox.clear()
         self._joined_at = now = self._loop.time()
         left_s = None if self.ends_at is None else self.ends_at - now
-        join = m.Join(self._offer, list(self.held), bool(self.leaving), self.replaces, left_s)
+        join = m.Join(
+            structs.replace(self._offer), list(self.held), bool(self.leaving), self.replaces, left_s
+        )
         reports = [report for held in self.held.values() for report in held.reports]
         peer.send([join, *([m.Leaving(self.leaving)] if self.leaving else []), *reports])
         self._plan_ping()

@@ -20,6 +20,7 @@ from sexton.model.jobs import Stream as Which
 from sexton.model.messages import (
     Assign,
     Finished,
+    Progress,
     Returned,
     Signalled,
     Started,
@@ -50,6 +51,8 @@ class Host(Protocol):
     failed_starts: dict[Hashable, int]
     deadline: float | None
     report: Callable[[Report], None]
+    progress: Callable[[Progress], None]
+    is_closing: bool
 
     def remains(self, attempt: int, outcome: Outcome) -> Outcome: ...
 
@@ -121,6 +124,10 @@ class Slot(ABC):
         self.newest = assign.attempt
         self._line.add(assign, self._frame(assign, context))
         self._loop.soon(self._advance)
+        self.open(assign, context)
+
+    def open(self, assign: Assign, context: Context) -> None:
+        """Starts what it takes to run such an attempt, unless that is done."""
         if not self._keeper:
             try:
                 self._keeper = self._open(assign, context)

@@ -11,18 +11,23 @@ from contextlib import suppress
 
 from sexton.agent import environment
 from sexton.agent.command_slot import CommandSlot
+from sexton.agent.external_slot import ExternalSlot, Offer
 from sexton.agent.keeper import Site
 from sexton.agent.slot import Slot
 from sexton.agent.stages import FIRST_HOOK, Report
 from sexton.agent.worker_slot import WorkerSlot
 from sexton.contain.sweep import STUCK_AFTER_S
-from sexton.model.jobs import UNIT, Command, Context, Outcome, Stream
-from sexton.model.messages import Assign, Verb
+from sexton.model.jobs import UNIT, Call, Command, Context, Options, Outcome, Stream
+from sexton.model.messages import Assign, Progress, Verb
 from sexton.model.units import printable
 from sexton.wire.loop import Timer
 from sexton.wire.transfer import read_values
 
 _LAST_WORDS = 300
+# So many workers are started ahead of need, and stay however long they are idle.
+RESERVE = 2
+IDLE_S = environment.seconds("SEXTON_IDLE_TIMEOUT", 10)
+_COSTLY = 30  # one that has run an initializer may be idle this many times as long
 
 
 class Slots:
@@ -34,14 +39,18 @@ class Slots:
         self.all: set[Slot] = set()
         self._most_workers = math.ceil(cpus / UNIT)
         self._lanes: dict[int, Slot] = {}
-        self._idle: dict[Slot, None] = {}  # the longest idle first
+        self._idle: dict[Slot, float] = {}  # and since when; the longest first
+        self._externals: set[ExternalSlot] = set()
+        self._thinning = Timer(site.loop)
+        self.progress: Callable[[Progress], None] = lambda progress: None
+        self.is_closing = False
         self._closing: Callable[[bool], None] | None = None
         self._force = False
 
     def start(self, assign: Assign, context: Context) -> None:
         if assign.devices or assign.hosts:
             assign = environment.with_grant(assign, self.site.devices)
-        slot = self._lanes.get(assign.lane) or self._take_slot(assign)
+        slot = self._lanes.get(assign.lane) or self._take_slot(assign, context)
         slot.give(assign, context)
 
     def _slot_of(self, assign: Assign) -> Slot | None:
@@ -85,17 +94,22 @@ class Slots:
             with suppress(FileNotFoundError):
                 os.unlink(f"{self.site.blobs}/{name}")
 
-    def _take_slot(self, assign: Assign) -> Slot:
+    def _key(self, assign: Assign) -> tuple[Hashable, bool]:
+        """What a slot must have been set up for, and whether it is fenced."""
         options = assign.options
-        is_command = isinstance(assign.task, Command)
         fenced = self.deadline is not None and options.may_rerun
-        key: Hashable = (fenced, assign.attempt >= FIRST_HOOK)
-        if not is_command:
-            key = (fenced, assign.context, options.cpus, options.env, options.memory)
-        for slot in reversed(self._idle):
-            if slot.key == key and slot.newest < assign.attempt:  # its tickets must rise
-                del self._idle[slot]
-                break
+        if isinstance(assign.task, Command):
+            return (fenced, assign.attempt >= FIRST_HOOK), fenced
+        return (fenced, assign.context, options.cpus, options.env, options.memory), fenced
+
+    def _take_slot(self, assign: Assign, context: Context) -> Slot:
+        key, fenced = self._key(assign)
+        is_command = isinstance(assign.task, Command)
+        slot = None if is_command or not self._externals else self._take_external(assign, context)
+        # A slot's tickets must rise.
+        usable = (s for s in reversed(self._idle) if s.key == key and s.newest < assign.attempt)
+        if slot := slot or next(usable, None):
+            del self._idle[slot]
         else:
             if not is_command:
                 self._make_room()
@@ -105,12 +119,71 @@ class Slots:
         self._lanes[assign.lane] = slot
         return slot
 
-    def _make_room(self) -> None:
+    def _take_external(self, assign: Assign, context: Context) -> Slot | None:
+        """They come first, as whoever started one wants it used."""
+        key, fenced = self._key(assign)
+        idle = [s for s in self._externals if s in self._idle and s.python == context.version]
+        for slot in idle:
+            if slot.key == key and slot.newest < assign.attempt:
+                return slot
+        for slot in idle:
+            if slot.key is None:
+                slot.bind(key, fenced, assign, context)
+                return slot
+        for slot in idle[:1]:
+            slot.retire(force=False)  # it comes back unbound
+        return None
+
+    def admit(self, offer: Offer) -> None:
+        try:
+            slot = ExternalSlot(self, offer)
+        except OSError:
+            offer.dismiss(again=False)
+            return
+        self.all.add(slot)
+        self._externals.add(slot)
+        self.review(slot)
+
+    def warm(self, context: Context) -> None:
+        likely = Assign(0, 0, 0, 0, context.id, Call(b"", b""), Options())
+        for _ in range(min(RESERVE, self._most_workers) - len(self.workers())):
+            slot = WorkerSlot(self, *self._key(likely))
+            self.all.add(slot)
+            slot.open(likely, context)
+            self.review(slot)
+
+    def workers(self) -> list[WorkerSlot]:
+        return [slot for slot in self.all if isinstance(slot, WorkerSlot) and not slot.retiring]
+
+    def retire(self, pool: int) -> None:
+        for slot in self.workers():
+            if slot.pool == pool and slot in self._idle:
+                slot.retire(force=False)
+
+    def resize(self, cpus: int) -> None:
+        self._most_workers = math.ceil(cpus / UNIT)
+        self._make_room(wanted=0)
+
+    def _make_room(self, wanted: int = 1) -> None:
         """Idle workers of another environment give way, so that their number stays bounded."""
-        spare = [slot for slot in self._idle if isinstance(slot, WorkerSlot)]
-        busy = sum(isinstance(slot, WorkerSlot) for slot in self._lanes.values())
-        for slot in spare[: max(0, len(spare) + busy + 1 - self._most_workers)]:
+        spare = [slot for slot in self._idle if type(slot) is WorkerSlot]
+        busy = sum(type(slot) is WorkerSlot for slot in self._lanes.values())
+        for slot in spare[: max(0, len(spare) + busy + wanted - self._most_workers)]:
             slot.retire(force=False)
+
+    def _thin(self) -> None:
+        """Retires what has been idle for long, but for a reserve of each kind."""
+        self._make_room(wanted=0)
+        now, waits = self.site.loop.time(), []
+        for kind in (WorkerSlot, CommandSlot):
+            for slot in [each for each in self._idle if type(each) is kind][:-RESERVE]:
+                is_costly = isinstance(slot, WorkerSlot) and slot.is_costly
+                waits.append(self._idle[slot] + IDLE_S * (_COSTLY if is_costly else 1) - now)
+                if waits[-1] <= 0:
+                    waits.pop()
+                    slot.retire(force=False)
+        if waits:
+            self._thinning.set(min(waits), self._thin)
 
     def review(self, slot: Slot) -> None:
         if not slot.attempts and slot.lane is not None:
@@ -119,15 +192,18 @@ class Slots:
         if slot.retiring:
             self._idle.pop(slot, None)
         elif not slot.attempts:
-            self._idle[slot] = None
+            self._idle[slot] = self.site.loop.time()
+            if len(self.all) > min(RESERVE, self._most_workers) and not self._thinning.is_set:
+                self._thinning.set(min(IDLE_S, 1.0), self._thin)
         if slot.closed:
             self.all.discard(slot)
+            self._externals.discard(slot)
         if self._closing:
             self.site.loop.soon(self._wind_up)
 
     def close(self, force: bool, then: Callable[[bool], None]) -> None:
         """Call it once no attempt is left but stuck ones. `then` learns whether all is gone."""
-        self._closing = then
+        self._closing, self.is_closing = then, True
         self._force |= force
         for slot in list(self.all):
             if not slot.attempts and (force or not slot.retiring):

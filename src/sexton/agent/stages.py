@@ -96,7 +96,10 @@ class Stages:
             self._begin(assign.attempt, work)
         else:
             self._fetching.setdefault(assign.lane, deque()).append(assign.attempt)
-            self._files.get(inputs(assign.task, context), partial(self._on_fetched, assign, work))
+            self._files.get(
+                inputs(assign.task, context, assign.options),
+                partial(self._on_fetched, assign, work),
+            )
 
     def _on_fetched(self, assign: m.Assign, work: _Work, error: str) -> None:
         work.fetched = True
@@ -262,5 +265,5 @@ class Stages:
     def _drop(self, attempt: int) -> None:
         work = self._work.pop(attempt)
         if self._files and work.assign and work.context:
-            self._files.let_go(inputs(work.assign.task, work.context))
+            self._files.let_go(inputs(work.assign.task, work.context, work.assign.options))
         self.on_change()

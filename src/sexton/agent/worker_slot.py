@@ -4,51 +4,111 @@ import os
 import socket
 from collections.abc import Hashable
 from contextlib import suppress
+from functools import partial
+from itertools import count
 
 from sexton.agent import environment
-from sexton.agent.keeper import Keeper
+from sexton.agent.keeper import Keeper, Source
 from sexton.agent.slot import Host, Slot, reason_for
 from sexton.contain import channel
-from sexton.contain.channel import Frame
+from sexton.contain.channel import Frame, Setup
 from sexton.contain.keeper import WORKER, Ended
 from sexton.model.jobs import DEFAULT_GRACE_S, Call, Context, Outcome, Reason, Value
 from sexton.model.jobs import Stream as Which
-from sexton.model.messages import Assign, Stopping, Verb
+from sexton.model.messages import Assign, Progress, Stopping, Verb
 from sexton.model.units import show_returncode
+from sexton.wire.loop import Timer
 from sexton.wire.stream import Stream
 
 _STREAMS: tuple[Which, ...] = ("stdout", "stderr")
+# A worker that has not spoken in this time never will. Its initializer may take any time.
+START_S = environment.seconds("SEXTON_START_TIMEOUT", 120)
+_numbers = count(1)
 
 
 class WorkerSlot(Slot):
+    external = False
+
     def __init__(self, host: Host, key: Hashable, fenced: bool) -> None:
         super().__init__(host, key, fenced)
+        self.pool = 0
+        self.is_costly = False  # to replace
+        self._number = next(_numbers)
+        self._pid: int | None = None
+        self._code = f"{host.site.blobs}/{self.mark}.zip"
+        self._registration = Timer(host.site.loop)
         self._cpu_s = 0.0  # that its calls have accounted for
         self._worker: Stream | None = None
         self._held: Outcome | None = None  # known, but not final until the tree is empty
 
     def _open(self, assign: Assign, context: Context) -> Keeper:
         site = self._host.site
-        env = environment.for_jobs(context, assign.options, site.node, site.remote)
-        if site.remote:
-            context = environment.far_from_home(context, site.instance)
+        env, context = self._surroundings(assign, context)
         server = site.family.for_workers(context, env)
+        keeper = self._fork(server, assign.options.grace_s)
+        self._set_up(assign, env, context)
+        return keeper
+
+    def _surroundings(self, assign: Assign, context: Context) -> tuple[dict[bytes, bytes], Context]:
+        site = self._host.site
+        env = environment.for_jobs(context, assign.options, site.node, site.remote)
+        if site.remote or self.external:
+            context = environment.far_from_home(context, site.instance, own_path=not self.external)
+        return env, context
+
+    def _fork(self, source: Source, grace_s: float) -> Keeper:
         ours, theirs = socket.socketpair()
         with theirs:
             self._worker = Stream(self._loop, ours, self._on_frames, self._on_hangup)
-            setup = (context.cwd, context.path, context.argv, context.initializer)
-            # Only the end of its process is sure to free a device.
-            most = 1 if assign.devices else context.max_tasks
-            logs = site.logs and (self.output_path("stdout"), self.output_path("stderr"))
-            self._worker.write(channel.pack((env, *setup, most, assign.options.memory, logs)))
+            self._registration.set(START_S, partial(self._on_unregistered, source))
             fds = [self._line.open(), theirs.fileno()]
-            return Keeper(site, self, server, assign.options.grace_s, fds)
+            return Keeper(self._host.site, self, source, grace_s, fds, self.external)
+
+    def _set_up(self, assign: Assign, env: dict[bytes, bytes], context: Context) -> None:
+        assert self._worker
+        site, path = self._host.site, context.path
+        self.pool, self.is_costly = context.pool, bool(context.initializer)
+        if site.remote and context.code:  # a name of its own, as the cache may drop the file
+            with suppress(OSError):
+                os.link(f"{site.blobs}/{context.code[0]}", self._code)
+                path = [*path, os.fsencode(self._code)]
+        setup = Setup(
+            env,
+            context.cwd,
+            path,
+            context.argv,
+            context.initializer,
+            context.preload,
+            1 if assign.devices else context.max_tasks,  # only a process's end frees a device
+            assign.options.memory,
+            (self._log_path("stdout"), self._log_path("stderr")) if site.logs else None,
+        )
+        self._worker.write(channel.pack(tuple(setup)))
+
+    def _on_unregistered(self, source: Source) -> None:
+        """It, its keeper or its fork server hangs. Its jobs go to the next one."""
+        assert self._keeper
+        if not self._keeper.has_started:
+            self._host.site.family.kill(source)
+        self._keeper.give_up()
+
+    def view(self) -> tuple[int, int | None, str, int | None, bool]:
+        busy = self._ready and self.attempts
+        state = "busy" if busy else "idle" if self._ready or self.is_unbound else "starting"
+        return self._number, self._pid, state, self.attempts[0].job if busy else None, self.external
+
+    @property
+    def is_unbound(self) -> bool:
+        """It has registered, and is not yet set up for anything."""
+        return self.key is None and self._pid is not None
 
     def _frame(self, assign: Assign, context: Context) -> Frame:
         call = assign.task
         assert isinstance(call, Call)
         named = (assign.attempt, assign.job, assign.number)
-        return (*named, call.function, call.arguments, call.reusable, assign.options.cwd)
+        options = assign.options
+        in_scratch = bool(options.files or options.fetch)
+        return (*named, call.function, call.arguments, call.reusable, options.cwd, in_scratch)
 
     def stop(self, attempt: int, verb: Verb) -> None:
         """The initializer may have opened a device, so its grant lasts as long as the worker."""
@@ -76,8 +136,10 @@ class WorkerSlot(Slot):
         return True
 
     def output_path(self, stream: Which) -> str | None:
-        logs = self._host.site.logs
-        return logs and f"{logs}/{self.mark}.{stream}"
+        return self._host.site.logs and self._log_path(stream)
+
+    def _log_path(self, stream: Which) -> str:
+        return f"{self._host.site.logs}/{self.mark}.{stream}"
 
     def _with_remains(self, attempt: int, outcome: Outcome) -> Outcome:
         for stream in _STREAMS:
@@ -117,6 +179,11 @@ class WorkerSlot(Slot):
         for frame in frames:
             if frame[0] == "result":
                 self._on_result(*frame[2:])
+            elif frame[0] == "report":
+                self._host.progress(Progress(*frame[1:]))
+            elif frame[0] == "hello":
+                self._pid = frame[1]
+                self._registration.clear()
             elif frame[0] == "ready":
                 self._become_ready(self._worker)
             else:
@@ -199,7 +266,8 @@ class WorkerSlot(Slot):
     def close(self) -> None:
         if self._worker:
             self._worker.close()
-        for path in filter(None, map(self.output_path, _STREAMS)):
+        self._registration.clear()
+        for path in filter(None, [self._code, *map(self.output_path, _STREAMS)]):
             with suppress(FileNotFoundError):
                 os.unlink(path)
         super().close()

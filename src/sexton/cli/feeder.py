@@ -46,9 +46,7 @@ class Feeder:
                 with self._lock:
                     if self.finished:
                         return
-                    self._batch.submit(
-                        item.argv, item.name, item.tag, item, stream=bool(self.single)
-                    )
+                    self._batch.submit(item, stream=bool(self.single))
                     self.submitted += 1
             self.total = self.submitted
         except (InputError, ValueError, RuntimeError, OSError) as error:

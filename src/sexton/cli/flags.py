@@ -38,6 +38,8 @@ _OPTIONS = [
     click.option("--after", metavar="IDS", multiple=True, help="Jobs that must be done first."),
     click.option("--node", metavar="NAME", help="The one node to run on."),
     click.option("--nodes", metavar="N", help="Start each job on N nodes at once."),
+    click.option("--send", metavar="PATH", multiple=True, help="Copy it to a scratch directory."),
+    click.option("--fetch", metavar="PATTERN", multiple=True, help="Bring it back from there."),
 ]
 _HOOKS = [
     click.option("--prolog", metavar="CMD", help="A shell command to run before each attempt."),
@@ -85,14 +87,16 @@ def options(flags: dict[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in flags.items() if value not in (None, ())}
     if "resource" in given:
         given["resources"] = pairs("--resource", given.pop("resource"))
+    if "send" in given:
+        given["files"] = given.pop("send")
     if "after" in given:
         spans = ids.ranges(given["after"])
         given["after"] = (each for first, last in spans for each in range(first, last + 1))
     return given | {"env": pairs("--env", flags["env"])}
 
 
-def cpus(text: str | None, least: int) -> int | None:
-    return None if text is None else units.count("-j", text, least=least, most=MOST_WORKERS)
+def cpus(text: str | None, least: int, name: str = "-j") -> int | None:
+    return None if text is None else units.count(name, text, least=least, most=MOST_WORKERS)
 
 
 def setup(flags: dict[str, Any], least: int) -> Setup:

@@ -15,6 +15,7 @@ _MODULES = {
     "run": "run",
     "service": "up down agent",
     "submit": "submit",
+    "workers": "workers worker resize",
     "pilots": "pilot",
     "looking": "status list show logs events",
     "acting": "wait cancel kill signal retry forget",

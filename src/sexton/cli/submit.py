@@ -33,6 +33,7 @@ def submit_command(state: str | None, as_json: bool, **job_flags: Any) -> None:
     with status.bad_input(InputError), common.service(state) as remote:
         plan = flags.take_plan(job_flags)
         commands = Commands(flags.options(job_flags), several=not plan.once, resumable=False)
+        commands.send_to(remote.directory.incoming, remote.directory.blobs, durable=True)
         nodes_elsewhere = remote.directory.has("keys.json")
         if not nodes_elsewhere:  # which may have what this machine lacks
             commands.check_program(plan.program)
@@ -57,7 +58,7 @@ def _submit(remote: Remote, commands: Commands, plan: Plan) -> Iterator[list[int
     def read() -> None:
         try:
             for item in plan.items:
-                queue.put(commands.submit(item.argv, item.name, item.tag))
+                queue.put(commands.submit(item)[0])
             queue.put(None)
         except Exception as error:
             queue.put(error)

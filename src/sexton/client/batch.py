@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from sexton.client import outcomes
-from sexton.client.commands import Commands
+from sexton.client.commands import Commands, Item
 from sexton.client.following import follow
 from sexton.client.job import Job
 from sexton.client.link import Link
@@ -100,6 +100,7 @@ class Batch:
         """
         self._report = report
         self._link = link = Link(private_backend(self._settings, self._state, output))
+        self._commands.send_to(link.backend.incoming, link.backend.blobs, link.backend.durable)
         is_followed = link.backend.durable or self._pilot
         self._output = (os.dup(output[0]), os.dup(output[1])) if is_followed else None
         if self._pilot:
@@ -118,12 +119,13 @@ class Batch:
             if node["local"] and (node["reason"] or "").startswith(("for job ", "after job ")):
                 link.ask(Drain(node["name"], None))
 
-    def submit(self, argv: list[str], name: str, tag: str, ticket: Any, *, stream: bool) -> None:
+    def submit(self, item: Item, *, stream: bool) -> None:
         """Raises ValueError for a command that is too long, and RuntimeError once it is closed."""
         followed = stream and self._output is not None
         direct = stream and not followed and self._commands.options.nodes == 1
-        submit = self._commands.submit(argv, name, tag, capture=not direct)
-        job = _Reporting(self._link, submit.name, ticket, self._report)
+        submit, held = self._commands.submit(item, capture=not direct)
+        job = _Reporting(self._link, submit.name, item, self._report)
+        job._holds = held
         job.followed = followed
         self._link.submit(job, self._commands.context, submit)
         if followed:

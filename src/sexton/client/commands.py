@@ -4,14 +4,28 @@ import os
 from _blake2 import blake2b
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
 from sexton.client import options
 from sexton.client.context import Surroundings
+from sexton.client.sending import Sender
 from sexton.model.jobs import Command, Options
 from sexton.model.requests import Submit
+
+
+class Item(Protocol):
+    @property
+    def argv(self) -> list[str]: ...
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def tag(self) -> str: ...
+
+    def expand(self, word: str) -> list[str]: ...
 
 
 class Commands:
@@ -20,6 +34,8 @@ class Commands:
         self.options = options.combine(Options(), given)
         self.context = Surroundings().now()
         self.has_needs = not options.NEEDS.isdisjoint(given)
+        self._files = options.paths("--send", given.get("files"))
+        self._sender: Sender | None = None
         self._several = several
         self._resumable = resumable
         self._seen: Counter[str] = Counter()
@@ -30,7 +46,10 @@ class Commands:
         if not os.path.isdir(cwd):
             cause = "is not a directory" if os.path.exists(cwd) else "does not exist"
             raise ValueError(f"cwd is {os.fsdecode(cwd)!r}, which {cause}")
-        if program is None:
+        for path in self._files:
+            if b"{" not in path and not os.path.exists(os.path.join(cwd, path)):
+                raise ValueError(f"cannot send {os.fsdecode(path)!r}: there is no such file")
+        if program is None or (self._files and "/" in program):
             return
         path = (self.context.env | dict(self.options.env)).get(b"PATH", os.defpath.encode())
         folders = [b""] if "/" in program else path.split(b":")
@@ -43,9 +62,12 @@ class Commands:
                 f"cannot run {program!r}: {'it is not executable' if files else cause}{hint}"
             )
 
-    def submit(self, argv: list[str], name: str, tag: str, *, capture: bool = True) -> Submit:
-        """Raises ValueError for a command that is too long."""
-        words = list(map(os.fsencode, argv))
+    def send_to(self, incoming: str, blobs: str, durable: bool) -> None:
+        self._sender = Sender(incoming, blobs, durable)
+
+    def submit(self, item: Item, *, capture: bool = True) -> tuple[Submit, object]:
+        """Also returns what keeps its files. Raises ValueError or OSError."""
+        words, name, tag = list(map(os.fsencode, item.argv)), item.name, item.tag
         given = self.options
         name = given.name or options.short_name(name)
         options.check_size(name, words)
@@ -54,13 +76,25 @@ class Commands:
             given = self._keyed(f"{given.key}/{text if len(text) <= 200 else _digest(text)}")
         elif given.key is None and self._resumable:
             given = self._keyed(_digest([words, given.cwd or self.context.cwd, given.env]))
-        return Submit(Command(words, None, capture), given, name)
+        held = None
+        if given.fetch:
+            given = options.combine(given, {"fetch": _expanded(item, given.fetch)})
+        if self._files:
+            assert self._sender
+            paths = options.paths("--send", _expanded(item, self._files))
+            files, held = self._sender.gather(paths, given.cwd or self.context.cwd)
+            given = msgspec.structs.replace(given, files=files)
+        return Submit(Command(words, None, capture), given, name), held
 
     def _keyed(self, key: str) -> Options:
         """An input that is given twice runs twice."""
         self._seen[key] += 1
         repeat = f"#{self._seen[key]}" if self._seen[key] > 1 else ""
         return msgspec.structs.replace(self.options, key=key + repeat)
+
+
+def _expanded(item: Item, words: tuple[bytes, ...]) -> list[str]:
+    return [each for word in words for each in item.expand(os.fsdecode(word))]
 
 
 def _digest(value: object) -> str:

@@ -4,23 +4,24 @@ import os
 import subprocess
 import sys
 from _blake2 import blake2b  # hashlib loads OpenSSL, which takes longer than a first job
+from typing import Any
 
 import msgspec
 
 from sexton.contain.trees import MARK_PREFIX
-from sexton.model.jobs import Context, Value
+from sexton.model.jobs import Context
 
 _environ: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 
 
 class Surroundings:
-    def __init__(
-        self, initializer: Value | None = None, max_tasks: int | None = None, pool: int = 0
-    ) -> None:
-        self._pool = pool
-        self._initializer = initializer
-        self._max_tasks = max_tasks
+    def __init__(self, **fixed: Any) -> None:
+        """`fixed` are the fields of the context that do not follow the process."""
+        self._fixed = fixed
         self._seen: tuple[bytes, dict[bytes, bytes], list[str], Context] | None = None
+
+    def add(self, **fixed: Any) -> None:
+        self._fixed, self._seen = self._fixed | fixed, None
 
     def now(self) -> Context:
         """The same object for as long as nothing has changed."""
@@ -43,10 +44,8 @@ class Surroundings:
             flags=list(map(os.fsencode, flags)),
             path=[os.path.abspath(os.fsencode(entry)) for entry in path if isinstance(entry, str)],
             argv=list(map(os.fsencode, map(str, sys.argv))),
-            initializer=self._initializer,
-            max_tasks=self._max_tasks,
             version="{}.{}".format(*sys.version_info),
-            pool=self._pool,
+            **self._fixed,
         )
         digest = blake2b(msgspec.msgpack.encode(context), digest_size=8).digest()
         context.id = int.from_bytes(digest, signed=True)

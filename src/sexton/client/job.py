@@ -5,7 +5,7 @@ enters the first when `cancel` or `kill` returns True, and the second when its p
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, Future
 from concurrent.futures._base import CANCELLED, CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -37,6 +37,7 @@ class Job(Future[T]):
     _asked: Verb | None = None
     _pids: tuple[int, ...] = ()
     _leftovers = 0
+    _progress: bytes | None = None
     _found = False  # under its key, so an earlier submit made it
     _looked_up = False  # by its id, so its pool does not wait for it
 
@@ -80,6 +81,21 @@ class Job(Future[T]):
     def leftovers(self) -> int:
         """How many processes the job left running, which were swept."""
         return self._leftovers
+
+    @property
+    def progress(self) -> Any:
+        """The last value that the job gave to `sexton.report`, or None."""
+        if self._progress is None:
+            return None
+        from sexton.wire import values
+
+        return values.load(self._progress, "", values.KEEP_OWN_CLASSES)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        """Cancelling the task that awaits it cancels the job."""
+        import asyncio
+
+        return asyncio.wrap_future(self).__await__()
 
     def cancel(self) -> bool:
         """SIGTERM to all of the job's processes, then SIGKILL after its grace period.
@@ -129,10 +145,14 @@ class Job(Future[T]):
 
     def wait(self, timeout: float | None = None) -> State:
         """Returns the final state, once every process of the job is gone."""
+        link = self._link
+        if not (link.wait(self._wait, timeout) if link else self._wait(timeout)):
+            raise TimeoutError(f"{self._title()} is still {self._job_state}")
+        return self._job_state
+
+    def _wait(self, timeout: float | None) -> bool:
         with self._condition:
-            if self._state not in _OVER and not self._condition.wait_for(self._is_over, timeout):
-                raise TimeoutError(f"{self._title()} is still {self._job_state}")
-            return self._job_state
+            return self._state in _OVER or self._condition.wait_for(self._is_over, timeout)
 
     def _is_over(self) -> bool:
         return self._state in _OVER

@@ -10,12 +10,15 @@ import selectors
 import socket
 import threading
 import time
+import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from sexton.client import errors, exits, outcomes
+from sexton.client.events import Events
 from sexton.client.job import Job
 from sexton.client.roster import Roster
 from sexton.client.stack import Backend
@@ -39,12 +42,16 @@ NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # the client may have restored 
 
 
 class Link:
+    sends_code = True  # its own modules, if its calls may run on other machines
+
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.lock = threading.RLock()
         self.broken: tuple[str, str] | None = None  # a message, and a traceback
         self.stall = ""  # why the controller can run nothing that is queued
         self.roster = Roster()
+        self._readers = weakref.WeakSet[Events]()
+        self._last_event = 0
         self._pid = os.getpid()
         self._outbox: SimpleQueue[Submission | Data | socket.socket | None] = SimpleQueue()
         self._callbacks: SimpleQueue[Job[Any] | None] = SimpleQueue()
@@ -79,6 +86,28 @@ class Link:
 
     def stop(self, verb: Verb, jobs: list[int] | None) -> None:
         self._outbox.put(r.Stop(verb, jobs))
+
+    def send(self, message: Data) -> None:
+        self._outbox.put(message)
+
+    def wait(self, wait: Callable[[float | None], bool], timeout_s: float | None) -> bool:
+        """Every wait for a job goes through here."""
+        return wait(timeout_s)
+
+    def events(self) -> Events:
+        events = Events()
+        with self.lock:
+            self._check_open()
+            self._readers.add(events)
+            self._outbox.put(r.Subscribe(0))
+        last = self.ask(r.Status())["last_event"]
+        self._last_event = self._last_event or last
+        return events
+
+    def leave(self) -> None:
+        """Ends the connection, whatever is open on it."""
+        self._let_go(force=True)
+        self.join()
 
     def stop_pilot(self, verb: PilotVerb, pilot: int) -> None:
         self._outbox.put(r.StopPilot(verb, pilot))
@@ -227,7 +256,7 @@ class Link:
                 item = self._outbox.get()
             del item
             if batch and sock:
-                _write(sock, frames.encode(batch))
+                self._write(sock, batch)
             if self._shut and not self._quit:
                 with self.lock:
                     if self._outbox.empty() and self._tracker.ended == self._submitted:
@@ -252,6 +281,8 @@ class Link:
         messages: list[Data] = [r.Hello(self.backend.owner, tracker.answered, since)]
         with self.lock:
             handles = tracker.handles()
+        if self._last_event:
+            messages.append(r.Subscribe(self._last_event))
         for own in (True, False):
             ids = [job.id for job in handles if job._looked_up != own]
             messages += (r.Watch(ids[at : at + 1000], own) for at in range(0, len(ids), 1000))
@@ -268,7 +299,10 @@ class Link:
                 messages.append(message)
         _write(sock, greetings.line("client"))
         for at in range(0, len(messages), _LARGEST_BATCH):
-            _write(sock, frames.encode(messages[at : at + _LARGEST_BATCH]))
+            self._write(sock, messages[at : at + _LARGEST_BATCH])
+
+    def _write(self, sock: socket.socket, messages: list[Data]) -> None:
+        _write(sock, frames.encode(messages))
 
     def _receive(self) -> None:
         try:
@@ -337,6 +371,13 @@ class Link:
             self.stall = message.why
             if message.for_good:
                 self.fail(f"a job {message.why}")
+        elif isinstance(message, r.Progressed):
+            self._tracker.on_progress(message)
+        elif isinstance(message, r.Happened):
+            self._last_event = message.events[-1]["seq"]
+            with self.lock:
+                for reader in self._readers:
+                    reader.add(message.events)
         elif isinstance(message, r.PilotsChanged):
             self.roster.update(message.views)
         else:
@@ -371,6 +412,8 @@ class Link:
                 self._tracker.unaccepted.append(item)
         self._tracker.give_up()
         self.roster.close()
+        for reader in self._readers:
+            reader.end()
         for asker in list(self._askers.values()):
             asker.put(r.Answer(0, None))
         exits.forget(self)

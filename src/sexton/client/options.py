@@ -38,6 +38,8 @@ class Given(TypedDict, total=False):
     after: "Job[Any] | int | Iterable[Job[Any] | int] | None"
     node: str | None
     nodes: int
+    files: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
+    fetch: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 
 
 def short_name(text: str) -> str:
@@ -128,6 +130,28 @@ def _after(given: Any, origin: str) -> tuple[int, ...]:
     return tuple(sorted(ids))
 
 
+def paths(what: str, given: Any) -> tuple[bytes, ...]:
+    single = isinstance(given, str | bytes | os.PathLike)
+    if isinstance(given, Mapping) or not (single or given is None or isinstance(given, Iterable)):
+        raise TypeError(
+            f"{what} is {short_name(repr(given))}, but must be a path or a list of paths"
+        )
+    found = [os_text(f"a path in {what}", each) for each in ([given] if single else given or ())]
+    if not all(found):
+        raise ValueError(f"a path in {what} is empty")
+    check_size(what, found)
+    return tuple(found)
+
+
+def _fetch(given: Any) -> tuple[bytes, ...]:
+    patterns = paths("fetch", given)
+    for pattern in patterns:
+        if os.path.isabs(pattern) or b".." in pattern.split(b"/"):
+            shown = os.fsdecode(pattern)
+            raise ValueError(f"fetch has {shown!r}, which leads outside the scratch directory")
+    return patterns
+
+
 def combine(base: Options, given: Mapping[str, Any], origin: str = "") -> Options:
     options = structs.replace(base)
     for key, value in given.items():
@@ -164,6 +188,10 @@ def combine(base: Options, given: Mapping[str, Any], origin: str = "") -> Option
             options.after = _after(value, origin)
         elif key == "node":
             options.node = None if value is None else units.label(key, value)
+        elif key == "files":
+            continue  # they are read at each submit; see `sending`
+        elif key == "fetch":
+            options.fetch = _fetch(value)
         elif key == "nodes":
             options.nodes = units.count(key, value, least=1, most=MOST_WORKERS)
         else:

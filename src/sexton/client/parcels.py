@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 
 from sexton.client.stack import Backend
@@ -13,12 +14,14 @@ _INLINE_INPUT = 4096
 
 
 class Parcel:
-    def __init__(self, value: Value, backend: Backend) -> None:
+    shared: "Sequence[Parcel]" = ()  # what the stand-ins in it stand for
+
+    def __init__(self, value: Value, directory: str, *, durable: bool = False) -> None:
         self.value = value
         if isinstance(value, tuple):
-            path = f"{backend.incoming}/{value[0]}"
+            path = f"{directory}/{value[0]}"
             weakref.finalize(self, _remove, os.getpid(), path).atexit = False
-            if backend.durable:
+            if durable:
                 with open(path, "rb") as file:
                     os.fsync(file.fileno())
 
@@ -35,9 +38,13 @@ def new_name() -> str:
     return f"{pid}-{start}-{os.urandom(12).hex()}.argument"
 
 
-def of_bytes(data: memoryview, backend: Backend) -> Parcel:
+def of_bytes(data: memoryview, backend: Backend, inline_bytes: int = _INLINE_INPUT) -> Parcel:
     from sexton.wire import values
 
-    if data.nbytes <= _INLINE_INPUT:
-        return Parcel(bytes(data), backend)
-    return Parcel(values.write(backend.incoming, new_name(), [[data]]), backend)
+    if data.nbytes <= inline_bytes:
+        return Parcel(bytes(data), "")
+    return Parcel(
+        values.write(backend.incoming, new_name(), [[data]]),
+        backend.incoming,
+        durable=backend.durable,
+    )

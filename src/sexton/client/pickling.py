@@ -11,6 +11,7 @@ from typing import Any
 import cloudpickle
 
 from sexton.client.parcels import Parcel, new_name
+from sexton.client.sharing import gathering
 from sexton.client.stack import Backend
 from sexton.model.jobs import Value
 from sexton.wire import values
@@ -82,10 +83,20 @@ class Pickler:
         self._frozen: _Frozen | None = None
 
     def parcel(self, value: object, inline_bytes: int = values.INLINE_BYTES) -> Parcel:
-        stored = values.dump(
-            value, self._backend.incoming, new_name, from_client=True, inline_bytes=inline_bytes
-        )
-        return Parcel(stored, self._backend)
+        backend = self._backend
+        outer = dict(vars(gathering))
+        gathering.origin, gathering.met = backend, []
+        try:
+            stored = values.dump(
+                value, backend.incoming, new_name, from_client=True, inline_bytes=inline_bytes
+            )
+            parcel = Parcel(stored, backend.incoming, durable=backend.durable)
+            if gathering.met:
+                parcel.shared = list(dict.fromkeys(gathering.met))
+            return parcel
+        finally:
+            vars(gathering).clear()
+            vars(gathering).update(outer)
 
     def function(self, function: Callable[..., Any]) -> tuple[Value, bool, Parcel | None]:
         """The pickle, whether a worker may reuse what it loads from it, and its file's keeper."""

@@ -5,7 +5,6 @@ import os
 import shlex
 import subprocess
 import time
-import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,17 +15,15 @@ from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
 from sexton.client import errors, mapping, options, outcomes, parcels, pilot_options, setups
-from sexton.client.context import Surroundings
-from sexton.client.job import Job, StoredJob
+from sexton.client.job import Job, Reader, StoredJob
 from sexton.client.link import Link
-from sexton.client.parcels import Parcel
-from sexton.client.pickling import Pickler
+from sexton.client.packer import Function, Packer, Workers
 from sexton.client.pilot import Pilot, end_all
-from sexton.client.stack import Backend, private_backend
+from sexton.client.stack import private_backend
 from sexton.contain import capacity
 from sexton.model import requests as r
 from sexton.model import units
-from sexton.model.jobs import Call, Command, Options, Task, Unsendable, Value
+from sexton.model.jobs import UNIT, Command, Options, Task
 from sexton.model.nodes import Settings
 from sexton.worker import chunk
 from sexton.worker.cancelled import Cancelled
@@ -44,13 +41,6 @@ def _name_of(function: object) -> str:
     return options.short_name(name if isinstance(name, str) else type(function).__name__)
 
 
-def _unsendable(what: str, error: Exception) -> Unsendable:
-    summary = options.short_name(f"{type(error).__name__}: {error}")
-    trace = "".join(traceback.format_exception(error))[-(32 << 10) :]
-    text = f"its {what} could not be pickled: {summary}\n{trace}"
-    return Unsendable(text.encode(errors="backslashreplace").decode())
-
-
 class Pool(Executor):
     """Runs functions and commands in processes of its own, and leaves none of them behind.
 
@@ -58,6 +48,8 @@ class Pool(Executor):
     by default those that affinity and cgroup allow; with 0, jobs run on pilots only.
     `mp_context` is accepted and unused.
 
+    finalizer: runs in each worker as it ends, unless it is killed.
+    preload: modules to import once, before workers are forked.
     state: a directory for a journal, with which jobs that have a `key` are not run twice.
     memory, gpus, resources: what to offer, in place of what is detected.
     prolog, housekeeping: commands to run before and after each attempt, within `hook_timeout`.
@@ -73,6 +65,8 @@ class Pool(Executor):
         initargs: Iterable[Any] = (),
         *,
         max_tasks_per_child: int | None = None,
+        finalizer: Callable[[], object] | None = None,
+        preload: Iterable[str] | None = None,
         state: str | os.PathLike[str] | None = None,
         memory: int | str | None = None,
         gpus: int | Sequence[int | str] | None = None,
@@ -91,38 +85,35 @@ class Pool(Executor):
             self._max_workers, memory=memory, gpus=gpus, resources=resources, prolog=prolog,
             housekeeping=housekeeping, hook_timeout=hook_timeout,
         )  # fmt: skip
-        start = partial(private_backend, Settings(setup if self._max_workers else None), state)
-        self._open(start, initializer, initargs, max_tasks_per_child)
+        workers = Workers(initializer, initargs, finalizer, max_tasks_per_child, preload).checked()
+        self._open(
+            Link(private_backend(Settings(setup if self._max_workers else None), state)), workers
+        )
+        if self._max_workers:
+            self._link.send(r.Prepare(self._packer.surroundings.now()))
 
-    def _open(
-        self,
-        start: Callable[[], Backend],
-        initializer: Callable[..., object] | None,
-        initargs: Iterable[Any],
-        max_tasks_per_child: int | None,
-    ) -> None:
-        if initializer is not None and not callable(initializer):
-            raise TypeError("initializer must be a callable")
-        if max_tasks_per_child is not None:
-            if not isinstance(max_tasks_per_child, int):
-                raise TypeError("max_tasks_per_child must be an integer")
-            units.count("max_tasks_per_child", max_tasks_per_child, least=1, most=2**53)
+    def _open(self, link: Link, workers: Workers) -> None:
+        self._link = link
         self._options = Options()
-        self._link = Link(backend := start())
-        self._pickler = Pickler(backend)
+        self._files: tuple[bytes, ...] = ()
         self._possible: set[object] = set()  # needs that were asked about
-        # Views share the Pickler, so the pool lives for as long as any of them does.
-        weakref.finalize(self._pickler, self._link.shutdown).atexit = False
-        self._initializer: Parcel | None = None
-        if initializer is not None:
-            try:
-                self._initializer = self._pickler.parcel((initializer, tuple(initargs)))
-            except BaseException as error:
-                self._link.close(0)
-                error.add_note("sexton could not pickle the pool's initializer or its arguments")
-                raise
-        stored = self._initializer.value if self._initializer else None
-        self._surroundings = Surroundings(stored, max_tasks_per_child, backend.owner)
+        try:
+            self._packer = Packer(link.backend, workers)
+        except BaseException:
+            link.close(0)
+            raise
+        # Views share the Packer, so the pool lives for as long as any of them does.
+        weakref.finalize(self._packer, link.shutdown).atexit = False
+
+    @classmethod
+    def _on(cls, link: Link, workers: Workers) -> Self:
+        pool = cls.__new__(cls)
+        pool._open(link, workers)
+        pool._max_workers = max(1, pool._offered())
+        return pool
+
+    def _offered(self) -> int:
+        return int(sum(node["total"]["cpus"] for node in self.nodes() if node["state"] == "up"))
 
     def __repr__(self) -> str:
         return f"<sexton.Pool of {self._max_workers} CPUs>"
@@ -144,10 +135,14 @@ class Pool(Executor):
         after: jobs that must be done first.
         node: the one node to run on.
         nodes: on how many nodes to start it, all at once.
+        files: paths to copy into its scratch directory, in which it then runs.
+        fetch: patterns of files to bring back from there.
         """
         view = copy.copy(self)
         backend = self._link.backend
         view._options = options.combine(self._options, given, backend.blobs)
+        if "files" in given:
+            view._files = options.paths("files", given["files"])
         if view._options.key is not None and not backend.durable:
             raise ValueError("key needs a state directory; give the pool one with state=")
         if not options.NEEDS.isdisjoint(given):
@@ -172,35 +167,31 @@ class Pool(Executor):
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Job[T]:
         return self._call(_name_of(fn), self._function(fn), args, kwargs)
 
-    def _function(self, fn: Callable[..., Any]) -> tuple[Value, bool, Parcel | None] | Unsendable:
-        try:
-            return self._pickler.function(fn)
-        except Exception as error:
-            return _unsendable("function", error)
+    def _function(self, fn: Callable[..., Any]) -> Function:
+        if not (self._link.backend.private and self._max_workers) and self._link.sends_code:
+            self._packer.send_own_code()
+        return self._packer.function(fn)
 
     def _call(
         self,
         name: str,
-        function: tuple[Value, bool, Parcel | None] | Unsendable,
+        function: Function,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         given: Options | None = None,
     ) -> Job[Any]:
-        task: Task
-        holds = None
-        if isinstance(function, Unsendable):
-            task = function
-        else:
-            try:
-                arguments, parcel = self._pickler.arguments(args, kwargs)
-                task = Call(function[0], arguments, function[1])
-                holds = function[2], parcel, self._initializer
-            except Exception as error:
-                task = _unsendable("arguments", error)
+        task, holds = self._packer.call(function, args, kwargs)
         name = self._options.name or name
-        job: Job[Any] = Job(self._link, name, outcomes.read_call, holds)
-        message = r.Submit(task, given or self._options, name)
-        self._link.submit(job, self._surroundings.now(), message)
+        return self._submit(task, given or self._options, name, outcomes.read_call, holds)
+
+    def _submit(
+        self, task: Task, given: Options, name: str, reader: Reader, holds: object
+    ) -> Job[Any]:
+        if self._files:
+            given, files = self._packer.with_files(given, self._files)
+            holds = holds, files
+        job: Job[Any] = Job(self._link, name, reader, holds)
+        self._link.submit(job, self._packer.surroundings.now(), r.Submit(task, given, name))
         return job
 
     def map(
@@ -240,10 +231,29 @@ class Pool(Executor):
             data = memoryview(input.encode() if isinstance(input, str) else input)
             parcel = parcels.of_bytes(data, self._link.backend)
         name = self._options.name or options.short_name(name)
-        job: Job[Any] = Job(self._link, name, partial(outcomes.read_command, argv_or_text), parcel)
-        message = r.Submit(Command(argv, parcel.value if parcel else None), self._options, name)
-        self._link.submit(job, self._surroundings.now(), message)
-        return job
+        task = Command(argv, parcel.value if parcel else None)
+        reader = partial(outcomes.read_command, argv_or_text)
+        return self._submit(task, self._options, name, reader, parcel)
+
+    def share(self, value: T) -> T:
+        """A stand-in for a large argument. Jobs get the value, which is sent once to each node."""
+        self._link.check()
+        return self._packer.share(value)  # type: ignore[return-value]
+
+    def resize(self, max_workers: int) -> None:
+        """Changes how many CPUs this machine offers. No running job is harmed."""
+        count = units.count("max_workers", max_workers, least=1, most=options.MOST_WORKERS)
+        self._link.ask(r.Resize(None, count * UNIT))
+        self._max_workers = count if self._link.backend.private else max(1, self._offered())
+        self._possible.clear()
+
+    def workers(self) -> list[dict[str, Any]]:
+        """As `sexton workers --json` prints them."""
+        return list(self._link.ask(r.ListWorkers()))
+
+    def events(self) -> Iterator[dict[str, Any]]:
+        """All that happens from now until the pool ends, as `sexton events --json` prints it."""
+        return self._link.events()
 
     def job(self, id: int) -> Job[Any]:
         """The job with this id, also one of an earlier client. Raises KeyError if there is none."""
@@ -271,7 +281,7 @@ class Pool(Executor):
         jobs = [link.handle_of(view["id"]) for view in views]
         if link.backend.durable:
             pairs = zip(jobs, views, strict=True)
-            jobs = [job or _stored(link, view, self._pickler) for job, view in pairs]
+            jobs = [job or _stored(link, view, self._packer) for job, view in pairs]
             link.watch([job for job in jobs if job and job._looked_up])
         return list(filter(None, jobs))
 
@@ -303,6 +313,7 @@ class Pool(Executor):
         """
         self._link.check()
         number = self._link.ask(r.AddPilot(pilot_options.request(engine, given)))["id"]
+        self._packer.send_own_code()
         roster = self._link.roster
         with roster.changed:
             roster.changed.wait_for(lambda: number in roster.views or roster.closed)
@@ -351,11 +362,11 @@ class Pool(Executor):
             raise
 
 
-def _stored(link: Link, view: dict[str, Any], pickler: Pickler) -> Job[Any]:
-    """Until it ends it holds the pickler, so a pool that nobody else holds stays connected."""
+def _stored(link: Link, view: dict[str, Any], packer: Packer) -> Job[Any]:
+    """Until it ends it holds the packer, so a pool that nobody else holds stays connected."""
     argv = view["command"]
     reader = partial(outcomes.read_command, argv) if argv else outcomes.read_call
-    job = StoredJob(link, view["name"], reader, pickler)
+    job = StoredJob(link, view["name"], reader, packer)
     job._id = view["id"]
     return job
 
@@ -366,6 +377,8 @@ def connect(
     initializer: Callable[..., object] | None = None,
     initargs: Iterable[Any] = (),
     max_tasks_per_child: int | None = None,
+    finalizer: Callable[[], object] | None = None,
+    preload: Iterable[str] | None = None,
 ) -> Pool:
     """A pool on the service that `sexton up` started. Its jobs outlive this process.
 
@@ -375,13 +388,8 @@ def connect(
     from sexton.client.kept import Service
     from sexton.wire.directory import NoService, StateDirectory
 
-    pool = Pool.__new__(Pool)
+    workers = Workers(initializer, initargs, finalizer, max_tasks_per_child, preload).checked()
     try:
-        pool._open(
-            lambda: Service(StateDirectory(state)), initializer, initargs, max_tasks_per_child
-        )
+        return Pool._on(Link(Service(StateDirectory(state))), workers)
     except NoService as error:
         raise ConnectionError(str(error)) from None
-    offered = (node["total"]["cpus"] for node in pool.nodes() if node["state"] == "up")
-    pool._max_workers = max(1, int(sum(offered)))
-    return pool

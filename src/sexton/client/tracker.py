@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sexton.client import errors
 from sexton.client.job import Job
 from sexton.model.jobs import Context, Outcome, State
-from sexton.model.requests import Accepted, Changed, Final, Refused, Submit
+from sexton.model.requests import Accepted, Changed, Final, Progressed, Refused, Submit
 
 if TYPE_CHECKING:
     from sexton.client.link import Link
@@ -62,6 +62,11 @@ class Tracker:
                 self.active[message.job] = message.state
         for other in self.others.get(message.job, ()):
             other._change(message.state, message.pids)
+
+    def on_progress(self, message: Progressed) -> None:
+        for job in (self.jobs.get(message.job), *self.others.get(message.job, ())):
+            if job:
+                job._progress = message.value
 
     def on_final(self, final: Final) -> None:
         outcome, link = final.outcome, self._link

@@ -8,7 +8,7 @@ of them, and neither ever waits for the other.
 
 import marshal
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 Frame = tuple[Any, ...]
 
@@ -80,3 +80,17 @@ class Tickets:
                 return False
         # A later ticket means that this job was taken back. It is kept for its own job.
         return self._held == ticket
+
+
+class Setup(NamedTuple):
+    """The first frame that a worker gets."""
+
+    env: dict[bytes, bytes]
+    cwd: bytes
+    path: list[bytes]
+    argv: list[bytes]
+    initializer: bytes | tuple[str, int] | None
+    preload: tuple[str, ...]
+    max_tasks: int | None
+    memory: int
+    logs: tuple[str, str] | None

@@ -27,7 +27,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from sexton.contain import instance
+from sexton.contain import instance, scratch
 from sexton.contain.channel import Channel, Frame, Tickets
 from sexton.contain.command import Launch, Output, Stored, spawn
 from sexton.contain.process import Process, identify, send, table
@@ -47,6 +47,10 @@ class Post(NamedTuple):
     blobs: str
     mark: str
     subreaper: bool
+
+    @property
+    def scratch(self) -> str:
+        return f"{self.instance}/scratch-{self.mark}"
 
     @property
     def marking(self) -> str:
@@ -85,8 +89,12 @@ class _Tenant:
 
 
 class Keeper:
-    def __init__(self, post: Post, control: int, tickets: int) -> None:
-        os.setsid()
+    def __init__(self, post: Post, control: int, tickets: int, *, foreground: bool = False) -> None:
+        """In the `foreground` it is the user's own process, which a signal may stop."""
+        self._foreground = foreground
+        self.interrupted = False
+        if not foreground:
+            os.setsid()
         set_mark(instance.mark_name(post.instance), post.mark)
         self._post = post
         self._process = identify(os.getpid())
@@ -100,6 +108,7 @@ class Keeper:
         path = instance.record_path(post.instance, post.mark)
         self._record = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         self._note()
+        scratch.renew(post.scratch)
         self._channel = Channel(control)
         self._tickets = Tickets(tickets)
         self._poll = select.poll()
@@ -116,14 +125,18 @@ class Keeper:
         if pid == 0:
             os.close(self._channel.fd)
             os.close(self._record)
-            os.setpgid(0, 0)
+            if self._foreground:
+                os.setsid()
+            else:
+                os.setpgid(0, 0)
             work()
         with suppress(OSError):  # on both sides, so that it holds whichever runs first
-            os.setpgid(pid, pid)
+            if not self._foreground:
+                os.setpgid(pid, pid)
         self._admit(_Tenant(WORKER, identify(pid), grace_s, []))
 
     def serve(self) -> None:
-        wakeup, wakeup_end = os.pipe()
+        wakeup, wakeup_end = self._wakeup = os.pipe()
         os.set_blocking(wakeup_end, False)
         signal.set_wakeup_fd(wakeup_end, warn_on_full_buffer=False)
         # Handlers, not SIG_IGN, which commands would inherit.
@@ -140,15 +153,28 @@ class Keeper:
             while self._pending and not self._tenant and not self._orphaned:
                 self._begin(self._pending.popleft())
             if self._orphaned and (not self._tenant or self._tenant.stuck):
+                scratch.remove(self._post.scratch)
                 return  # what is stuck is in the record, for the next start
             child_died = False
             for fd, _ in self._poll.poll(self._timeout_ms()):
                 if fd == wakeup:
-                    child_died = signal.SIGCHLD in os.read(wakeup, 4096)
+                    signals = set(os.read(wakeup, 4096))
+                    child_died = signal.SIGCHLD in signals
+                    if self._foreground and signals.intersection(_WITHSTOOD[:3]) and self._tenant:
+                        again = self.interrupted and signal.SIGINT in signals
+                        self._stop(0 if again else self._tenant.grace_s)
+                        self.interrupted = True
                 elif fd == self._channel.fd:
                     self._listen()
                 elif self._tenant:
                     self._pump(self._tenant, fd)
+
+    def close(self) -> None:
+        signal.set_wakeup_fd(-1)
+        for signum in (signal.SIGCHLD, *_WITHSTOOD):
+            signal.signal(signum, signal.SIG_DFL)
+        for fd in (*self._wakeup, self._record, self._channel.fd, self._tickets.fd):
+            os.close(fd)
 
     def _timeout_ms(self) -> float | None:
         sweep = self._tenant and self._tenant.sweep
@@ -291,6 +317,7 @@ class Keeper:
         streams = [output.finish(keep=self._orphaned) for output in tenant.outputs]
         errors = [output.error for output in tenant.outputs if output.error]
         cause = f"cannot keep its output in {self._post.blobs}: {errors[0]}" if errors else ""
+        (scratch.remove if tenant.ticket == WORKER else scratch.renew)(self._post.scratch)
         leftovers = len(tenant.sweep.met) if tenant.sweep and tenant.left_others else 0
         wall_s = time.monotonic() - tenant.began
         stdout, stderr = streams or (b"", b"")

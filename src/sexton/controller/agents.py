@@ -1,21 +1,30 @@
 """The controller's end of an agent's connection."""
 
+import os
 from collections import deque
 from functools import partial
 
 from msgspec import structs
 
 from sexton.controller.controller import Controller
+from sexton.controller.nested import NestedEnd
 from sexton.core import nodes
-from sexton.core.events import NodeAway, NodeGone, NodeHeard, NodeJoined, NodeLeaving, SettledLate
+from sexton.core.events import (
+    NodeAway,
+    NodeGone,
+    NodeHeard,
+    NodeJoined,
+    NodeLeaving,
+    NodeResized,
+    SettledLate,
+)
 from sexton.model.jobs import Context, Outcome
 from sexton.model.messages import (
     Acknowledge,
-    Census,
+    Aside,
     Cleaned,
     Counted,
     Define,
-    Exterminate,
     Finished,
     FromAgent,
     Join,
@@ -23,17 +32,21 @@ from sexton.model.messages import (
     Leaving,
     Left,
     Order,
-    Peek,
     Peeked,
     Piece,
     Ping,
+    Progress,
     Read,
     Report,
+    Resized,
     Returned,
     StopAttempt,
     ToAgent,
+    Tunnel,
     Welcome,
+    Workers,
 )
+from sexton.model.requests import Progressed
 from sexton.model.units import printable
 from sexton.wire.connection import Peer
 from sexton.wire.loop import Timer
@@ -52,7 +65,8 @@ class AgentEnd:
         self._lease_s = lease_s
         self.name = ""
         self.closed = False
-        self.answers: dict[int, Peeked | Counted] = {}
+        self.answers: dict[int, Peeked | Counted | Workers] = {}
+        self._tunnels: dict[int, NestedEnd] = {}
         self._outbox: list[ToAgent] = []
         self._hurried = 0
         self._acknowledged: list[int] = []
@@ -62,9 +76,7 @@ class AgentEnd:
         self._fetcher = Fetcher(controller.loop, controller.blobs.directory)
         self._fetcher.connect(peer)
 
-    def order(
-        self, message: Order | Peek | Census | Exterminate, context: Context | None = None
-    ) -> None:
+    def order(self, message: Order | Aside, context: Context | None = None) -> None:
         if context and context.id not in self._defined:
             full = len(self._defined) >= _MOST_CONTEXTS
             if full:
@@ -141,7 +153,13 @@ class AgentEnd:
             self._peer.send([read_piece(controller.blobs.directory, message)])
         elif isinstance(message, Piece):
             self._fetcher.receive(message)
-        elif isinstance(message, Peeked | Counted):
+        elif isinstance(message, Progress):
+            self._on_progress(message)
+        elif isinstance(message, Tunnel):
+            self._on_tunnel(message, message.attempt in node.attempts)
+        elif isinstance(message, Resized):
+            controller.apply(NodeResized(self.name, message.cpus))
+        elif isinstance(message, Peeked | Counted | Workers):
             self.answers[message.question] = message
             controller.wake()
         elif isinstance(message, Leaving):
@@ -152,6 +170,25 @@ class AgentEnd:
         else:
             self.drop()
 
+    def _on_progress(self, message: Progress) -> None:
+        """Of a job on several nodes, only rank 0's counts."""
+        controller = self._controller
+        attempt = controller.world.nodes[self.name].attempts.get(message.attempt)
+        if attempt and attempt.job and attempt.id == attempt.job.attempt:
+            controller.progress[attempt.job_id] = Progressed(attempt.job_id, message.value)
+            controller.tell(attempt.job.owner, controller.progress[attempt.job_id])
+            controller.loop.soon(controller.settle)
+
+    def _on_tunnel(self, tunnel: Tunnel, is_live: bool) -> None:
+        nested = self._tunnels.get(tunnel.id)
+        if nested is None and tunnel.data and is_live:
+            nested = NestedEnd(self._controller, self._peer, tunnel.id, tunnel.attempt)
+            self._tunnels[tunnel.id] = nested
+        if nested and tunnel.data:
+            nested.take(tunnel.data)
+        elif nested:
+            self._tunnels.pop(tunnel.id).drop()
+
     def _on_report(self, report: Report) -> None:
         attempt = self._controller.world.nodes[self.name].attempts.get(report.attempt)
         if attempt is None:
@@ -161,7 +198,7 @@ class AgentEnd:
         elif (
             type(report) is Finished
             and attempt.phase == "running"
-            and (self._lease_s or self._controller.history.durable)
+            and (self._lease_s or self._controller.history.durable or report.outcome.fetched)
             and (files := report.outcome.files())
         ):
             self._delayed[attempt.lane.id] = deque([report])
@@ -179,12 +216,14 @@ class AgentEnd:
     def _on_fetched(self, lane: int, report: Finished, error: str) -> None:
         controller = self._controller
         then = partial(self._on_secured, lane, report)
-        if error or not controller.history.durable:
+        attempt = controller.world.attempts.get(report.attempt)
+        if error or not (attempt and attempt.job):
             then(error)
+        elif controller.history.durable or report.outcome.fetched:
+            cwd = os.fsdecode(attempt.job.options.cwd or attempt.job.context.cwd)
+            controller.loop.in_thread(partial(controller.blobs.receive, report.outcome, cwd), then)
         else:
-            controller.loop.in_thread(
-                partial(controller.blobs.secure, report.outcome.files()), then
-            )
+            then("")
 
     def _on_secured(self, lane: int, report: Finished, error: str) -> None:
         if self.closed:
@@ -192,6 +231,9 @@ class AgentEnd:
         if error:
             why = printable(f"node {self.name} lost its result or output: {error}")
             report = structs.replace(report, outcome=Outcome(reason="lost", error=why))
+        if fetched := report.outcome.fetched:
+            self._controller.discard(Outcome(fetched=fetched))
+            report = structs.replace(report, outcome=structs.replace(report.outcome, fetched=None))
         _, *later = self._delayed.pop(lane)
         self._take(report)
         for each in later:
@@ -215,6 +257,8 @@ class AgentEnd:
             self.closed = True
             self._peer.close()
             self._fetcher.close()
+            while self._tunnels:
+                self._tunnels.popitem()[1].drop()
             if self.name:
                 del self._controller.agents[self.name]
                 self._controller.apply(NodeAway(self.name))

@@ -4,15 +4,19 @@ Its messages are taken in order. One that needs the journal waits while that can
 all but the orders to stop wait behind it.
 """
 
+import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 
-from sexton.controller import questions, submits
+from sexton.controller import questions, submits, views
 from sexton.controller.controller import Chore, Controller
 from sexton.controller.history import JournalError
 from sexton.core import pilots
 from sexton.core.events import PilotStopRequested
-from sexton.model.jobs import Context
+from sexton.model.jobs import Context, files_among
+from sexton.model.messages import Retire, Warm
+from sexton.model.records import Entry
 from sexton.model.requests import (
     Accepted,
     Answer,
@@ -20,13 +24,16 @@ from sexton.model.requests import (
     Changed,
     FromClient,
     Greeted,
+    Happened,
     Hello,
     PilotsChanged,
+    Prepare,
     Quit,
     Refused,
     Stop,
     StopPilot,
     Submit,
+    Subscribe,
     ToClient,
     Use,
     Watch,
@@ -37,6 +44,7 @@ from sexton.wire.loop import Timer
 # A client with more live jobs than this hears of them at most once in each pause.
 _SATURATED = 32
 _PAUSE_S = 0.005
+_EVENTS = 1000  # in one message
 # A client of a journal that is this far behind in its reading is cut off. It will ask again.
 _LONGEST_BACKLOG = 256 << 20
 
@@ -82,6 +90,27 @@ class ClientEnd:
             self._controller.unsent[self] = None
             self._controller.loop.soon(self._controller.settle)
 
+    def tell_events(self, entries: list[Entry]) -> None:
+        """They have just been committed."""
+        first, now = self._controller.history.last_event - len(entries) + 1, time.time()
+        for at in range(0, len(entries), _EVENTS):
+            numbered = enumerate(entries[at : at + _EVENTS], first + at)
+            self.tell(Happened([views.event(seq, now, entry) for seq, entry in numbered]))
+
+    def _subscribe(self, after: int) -> None:
+        while after and (missed := self._controller.history.events(None, after)):
+            self.tell(Happened([views.event(*each) for each in missed]))
+            after = missed[-1][0]
+        self._controller.subscribers.add(self)
+
+    def _prepare(self, context: Context) -> None:
+        controller = self._controller
+        with suppress(OSError):
+            controller.blobs.adopt(files_among(context.initializer, *context.shared))
+            for agent in controller.agents.values():
+                if controller.world.nodes[agent.name].local and not controller.closing:
+                    agent.order(Warm(context))
+
     def say_last(self, message: ToClient) -> None:
         self._peer.send([*(() if self._controller.stall else self._outbox), message])
         self._outbox.clear()
@@ -124,7 +153,7 @@ class ClientEnd:
             message = inbox[0]
             if not controller.ready and not isinstance(message, Hello):
                 return
-            needs_journal = isinstance(message, Watch) or (
+            needs_journal = isinstance(message, Watch | Subscribe) or (
                 isinstance(message, Hello) and message.since is not None
             )
             if needs_journal and not controller.commit():
@@ -145,6 +174,10 @@ class ClientEnd:
             elif isinstance(message, Stop):
                 ids = self._own() if message.jobs is None else message.jobs
                 controller.add_chore(controller.stop(message.verb, ids))
+            elif isinstance(message, Prepare):
+                self._prepare(message.context)
+            elif isinstance(message, Subscribe):
+                self._subscribe(message.after)
             elif isinstance(message, StopPilot):
                 controller.apply(PilotStopRequested(message.verb, [message.pilot]))
             elif isinstance(message, Watch):
@@ -202,6 +235,8 @@ class ClientEnd:
             ranks = controller.world.ranks(job)
             pids = tuple(pid for each in ranks for pid in each.lane.node.stuck.get(each.id, ()))
             self.tell(Changed(job_id, job.state, pids))
+            if job_id in controller.progress:
+                self.tell(controller.progress[job_id])
 
     def _ask(self, ask: Ask) -> None:
         controller = self._controller
@@ -226,6 +261,11 @@ class ClientEnd:
         controller = self._controller
         self._peer.close()
         controller.clients.pop(self.owner, None)
+        controller.subscribers.discard(self)
+        if self._context and self._context.pool == self.owner and controller.owner is None:
+            for agent in controller.agents.values():
+                agent.order(Retire(self.owner))
+            controller.loop.soon(controller.settle)
         for chore in self._chores:
             controller.drop_chore(chore)
         for job_id in self.watched:

@@ -25,7 +25,7 @@ from sexton.core.events import (
 from sexton.model.jobs import Outcome
 from sexton.model.messages import Leave, Verb
 from sexton.model.nodes import Setup
-from sexton.model.requests import Farewell, Final, PilotsChanged
+from sexton.model.requests import Changed, Farewell, Final, PilotsChanged, Progressed
 from sexton.wire.loop import Callback, Loop, Timer
 
 if TYPE_CHECKING:
@@ -62,6 +62,9 @@ class Controller:
         self.complete: Callable[[Setup | None], Chore] | None = None  # starts the local agent
         self.fleet: Fleet | None = None
         self.make_fleet: Callable[[], Fleet] | None = None
+        self.subscribers: set[ClientEnd] = set()
+        self.progress: dict[int, Progressed] = {}  # the last of each live job; it is not journalled
+        self.on_resize: Callable[[int], None] = lambda cpus: None
         self.log: Callable[[str], None] = lambda text: None
         self._discards: list[Outcome] = []
         self._chores: dict[Chore, None] = {}
@@ -81,7 +84,7 @@ class Controller:
         # Effects are addressed now. A connection made later learns of them by reconciling.
         for effect in core.apply(self.world, event, self.loop.time()):
             if type(effect) is Notice:
-                self._notify(effect)
+                self.tell(effect.owner, effect.message)
             elif type(effect) is Order:
                 if agent := self.agents.get(effect.node):
                     agent.order(effect.message, effect.context)
@@ -91,9 +94,14 @@ class Controller:
                 agent.drop()
         self.loop.soon(self.settle)
 
-    def _notify(self, notice: Notice) -> None:
-        message = notice.message
-        owner = self.clients.get(notice.owner)
+    def discard(self, outcome: Outcome) -> None:
+        """Its files go after the next commit."""
+        self._discards.append(outcome)
+
+    def tell(self, owner_id: int, message: Changed | Final | Progressed) -> None:
+        if self.progress and type(message) is Final:
+            self.progress.pop(message.job, None)
+        owner = self.clients.get(owner_id)
         if owner:
             owner.tell(message)
         elif type(message) is Final and not self.history.durable:
@@ -131,6 +139,8 @@ class Controller:
             self.need_fleet().on_committed(changed)
             for client in self.clients.values():
                 client.tell(PilotsChanged(list(map(pilots.view, changed))))
+        for client in self.subscribers:
+            client.tell_events(self.world.unsaved.entries)
         records.mark_saved(self.world)
         return True
 

@@ -39,6 +39,7 @@ class History:
     def commit(self) -> None:
         """Records the world's unsaved changes, or raises JournalError and records none."""
         self.last_job = self._world.last_job
+        self.last_event += len(self._world.unsaved.entries)
         for final in self._world.unsaved.finals:
             self.ended[final.state] += 1
             if final.state != "done":

@@ -202,7 +202,11 @@ class Journal(History):
             "UPDATE jobs SET state = ?, record = ? WHERE id = ?",
             [(final.state, seal(final), final.job) for final in finals],
         )
-        files = [(job.id, name) for job in jobs for name, _ in inputs(job.spec.task, job.context)]
+        files = [
+            (job.id, name)
+            for job in jobs
+            for name, _ in inputs(job.spec.task, job.context, job.spec.options)
+        ]
         files += [(final.job, name) for final in finals for name, _ in final.outcome.files()]
         many("REPLACE INTO files VALUES (?, ?)", files)
         many("REPLACE INTO attempts VALUES (?, ?)", [(a.id, seal(a)) for a in changes.attempts])

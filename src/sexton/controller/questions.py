@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import GeneratorType
 from typing import Any
 
-from sexton.controller import pilot_questions, selections, upkeep, views
+from sexton.controller import pilot_questions, selections, upkeep, views, worker_questions
 from sexton.controller.controller import Chore, Controller
 from sexton.controller.history import JournalError
 from sexton.controller.selections import BadQuestion
@@ -255,4 +255,5 @@ _ANSWERS: dict[type, Callable[[Controller, Any], Any]] = {
     r.KillHousekeeping: _kill_housekeeping,
     r.Audit: _audit,
     **pilot_questions.ANSWERS,
+    **worker_questions.ANSWERS,
 }

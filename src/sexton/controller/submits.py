@@ -29,7 +29,7 @@ def take(
 ) -> int:
     """Deals with as many of the first submits as are alike in this, and returns their number."""
     world = controller.world
-    if why := _why_closed(controller, owner):
+    if why := _why_closed(controller, owner, submits[0].options.parent):
         tell(Refused(len(submits), why))
         return len(submits)
     count, keys, spoilt = 0, set[str | None](), set[int]()
@@ -44,7 +44,7 @@ def take(
                 keys |= {options.key} - {None}
                 spoilt |= _spoilt(controller, options.after, world.last_job + count)
             if controller.history.durable:
-                controller.blobs.adopt(inputs(submit.task, context))
+                controller.blobs.adopt(inputs(submit.task, context, options))
             count += 1
     except (_Refusal, JournalError, OSError) as error:
         if not count:
@@ -67,8 +67,11 @@ def take(
     return count
 
 
-def _why_closed(controller: Controller, owner: int) -> str:
-    if controller.owner not in (None, owner):
+def _why_closed(controller: Controller, owner: int, parent: int) -> str:
+    attempt = controller.world.attempts.get(parent)
+    if parent and not (attempt and attempt.phase == "running"):
+        return "the job that submitted it has ended"
+    if not parent and controller.owner not in (None, owner):
         return "the state directory is in use by a private pool, which takes no jobs from others"
     if len(controller.world.jobs) >= MOST_LIVE_JOBS:
         return f"the queue is at its limit of {MOST_LIVE_JOBS:,} jobs"

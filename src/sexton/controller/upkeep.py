@@ -67,6 +67,7 @@ def retry(controller: Controller, question: RetryJobs) -> Chore:
             options = structs.replace(
                 options,
                 after=tuple(each for each in after if each in known),
+                parent=0,
                 key=None if row.final.state == "done" else options.key,
             )
             verdicts: list[Accepted | Refused] = []

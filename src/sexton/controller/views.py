@@ -143,5 +143,6 @@ def status(controller: Controller) -> View:
             for state in STATES
         },
         "nodes": dict(states),
+        "last_event": controller.history.last_event,
         "audit": controller.last_audit,
     }

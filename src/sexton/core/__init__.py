@@ -12,6 +12,7 @@ from sexton.core import (
     attempts,
     events,
     grants,
+    lending,
     nodes,
     pilots,
     placement,
@@ -49,6 +50,8 @@ _HANDLERS: dict[type, Callable[[World, Any], None]] = {
     events.PilotSeen: pilots.on_seen,
     events.PilotStopRequested: pilots.on_stop_requested,
     events.Scale: scaling.on_scale,
+    events.LendRequested: lending.on_lend_requested,
+    events.NodeResized: nodes.on_resized,
     events.Place: placement.on_place,
     messages.Started: attempts.on_started,
     messages.Stopping: attempts.on_stopping,
@@ -65,4 +68,9 @@ def apply(world: World, event: events.Event, now: float) -> list[events.Effect]:
     effects = world.effects = []
     world.now = now
     _HANDLERS[type(event)](world, event)
+    while world.orphans:
+        orphans, world.orphans = world.orphans, []
+        requests.on_stop_requested(world, events.StopRequested("cancel", orphans))
+    if world.lenders:
+        lending.settle(world)
     return effects

@@ -86,6 +86,8 @@ def finish(world: World, attempt: Attempt, outcome: Outcome, *, housekeeping: bo
     reason = attempt.cause or outcome.reason
     world.tell("finish", attempt, _describe(outcome, reason))
     attempt.phase = "housekeeping"
+    if attempt.id in world.broods:
+        world.orphans += world.broods[attempt.id]
     if node.stuck:
         _unstick(world, attempt, job)
     if outcome.reason == "prolog":

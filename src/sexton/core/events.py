@@ -131,6 +131,16 @@ class Scale(Struct):
     """Automatic requests look at the queue. It is due now and then while there are any."""
 
 
+class LendRequested(Struct):
+    attempt: int
+    lending: bool
+
+
+class NodeResized(Struct):
+    name: str
+    cpus: int
+
+
 class Tick(Struct):
     """Time has passed. It is due every `tick_s`."""
 
@@ -155,6 +165,7 @@ Event = (
     | NodeLeaving | NodeGone | DrainRequested | HousekeepingKilled | Tick | Place | Restored
     | SettledLate | Noted | Recounted | Reclaimed | Report | Returned
     | PilotAdded | PilotHandedOver | PilotRefused | PilotSeen | PilotStopRequested | Scale
+    | LendRequested | NodeResized
 )  # fmt: skip
 
 

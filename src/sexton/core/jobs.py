@@ -20,6 +20,8 @@ def admit(world: World, job: Job) -> None:
     world.counts[job.state] += 1
     if job.options.key is not None:
         world.keys[job.options.key] = job.id
+    if job.options.parent:
+        world.broods.setdefault(job.options.parent, set()).add(job.id)
     queues.admit(world, job)
 
 
@@ -71,6 +73,10 @@ def _end(
     key = job.options.key
     if key is not None and world.keys.get(key) == job.id:
         del world.keys[key]
+    if parent := job.options.parent:
+        world.broods[parent].discard(job.id)
+        if not world.broods[parent]:
+            del world.broods[parent]
     queues.dismiss(world, job)
     final = Final(job.id, job.state, reason, job.attempts, outcome, node)
     world.unsaved.finals.append(final)

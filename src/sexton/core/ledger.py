@@ -37,9 +37,18 @@ def release(world: World, attempt: Attempt, *, final: bool) -> None:
     assert attempt.granted and node.free.cpus + attempt.need.cpus <= node.total.cpus
     attempt.granted = False
     stock.add(node.free, attempt.need, attempt.devices, 1)
-    if node.open:
+    if node.open and node.free.cpus and not node.owing:
         world.roomy[node.name] = node
     world.tell("release", attempt, _FINAL if final else _PARTIAL)
+
+
+def shift(attempt: Attempt, need: Need) -> None:
+    """Changes what a granted attempt holds."""
+    free = attempt.lane.node.free
+    stock.add(free, attempt.need, attempt.devices, 1)
+    stock.add(free, need, attempt.devices, -1)
+    assert attempt.granted and free.cpus >= 0
+    attempt.need = need
 
 
 def refresh(world: World, node: Node) -> None:
@@ -49,7 +58,7 @@ def refresh(world: World, node: Node) -> None:
     is_open = node.presence == "connected" and not (
         node.leaving or node.drain is not None or node.stuck or node.written_off or node.resized
     )
-    if is_open and node.free.cpus:
+    if is_open and node.free.cpus and not node.owing:
         world.roomy[node.name] = node
     else:
         world.roomy.pop(node.name, None)

@@ -5,6 +5,8 @@ starts it, and keeps it until its end is acknowledged. So an attempt that an unb
 hold never began, and one that a new spool does not hold is lost.
 """
 
+from msgspec import structs
+
 from sexton.core import attempts, grants, ledger, stock
 from sexton.core.events import (
     Disconnect,
@@ -14,6 +16,7 @@ from sexton.core.events import (
     NodeHeard,
     NodeJoined,
     NodeLeaving,
+    NodeResized,
     Order,
     SettledLate,
     Tick,
@@ -119,6 +122,12 @@ def _give_up(world: World, those: list[Attempt], why: str) -> None:
             grants.let_go(world, attempt)
         elif attempt.phase == "clean" and attempt.gang:
             grants.review(world, attempt.gang)
+
+
+def on_resized(world: World, event: NodeResized) -> None:
+    node = world.nodes[event.name]
+    node.resized = structs.replace(node.resized or node.offer, cpus=event.cpus)
+    ledger.refresh(world, node)
 
 
 def on_heard(world: World, event: NodeHeard) -> None:

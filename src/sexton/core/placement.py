@@ -77,14 +77,15 @@ def _place(world: World, job: Job, blocked: list[Bucket]) -> bool:
             _assign_gang(world, job, chosen)
         return len(chosen) == need.nodes
     shape = (job.context.id, type(job.task), need, options.env, options.may_rerun)
+    has_files = options.files or options.fetch
     if chosen:
         node = chosen[0]
-        alone = need.gpus or node.offer.hooks or (need.time_s and node.ends_at)
+        alone = has_files or need.gpus or node.offer.hooks or (need.time_s and node.ends_at)
         lane = Lane(world.last_attempt + 1, node, None if alone else shape)
         _assign(world, job, lane)
         lanes.offer(world, lane)
         return True
-    if not blocked and (short := lanes.with_room(world, shape)):
+    if not (blocked or has_files) and (short := lanes.with_room(world, shape)):
         _assign(world, job, short)
         return True
     return False

@@ -58,7 +58,7 @@ def _attempt_record(each: Attempt) -> AttemptRecord:
         each.id, each.job_id, lane.node.name, lane.id, each.need, each.began, each.phase,
         each.devices, each.withdrawn, each.stopped_by, each.stopping, each.cause, each.killed,
         each.signals, lane.node.stuck.get(each.id, ()), each.gang.id if each.gang else None,
-        each.outcome, each.culprit,
+        each.outcome, each.culprit, each.lending, each.lent,
     )  # fmt: skip
 
 
@@ -108,6 +108,8 @@ def _restore_attempts(world: World, records: list[AttemptRecord]) -> list[Gang]:
         if saved.gang is not None:
             attempt.gang = gangs.setdefault(saved.gang, Gang(saved.gang))
             attempt.gang.ranks.append(attempt)
+        if attempt.lending != bool(attempt.lent):
+            world.lenders[attempt.id] = attempt
         if saved.pids:
             node.stuck[attempt.id] = saved.pids
         if attempt.phase != "released":

@@ -51,6 +51,7 @@ class Node(Struct, eq=False):
     written_off: dict[int, int] = {}
     resized: Offer | None = None  # it becomes the total once what is held fits into it
     open: bool = False  # it takes new attempts
+    owing: bool = False  # a job waits to get its CPUs back, so no other gets any
     grants: int = 0  # since this controller started
 
 
@@ -105,6 +106,8 @@ class Attempt(Struct, eq=False, gc=False):
     gang: Gang | None = None
     outcome: Outcome | None = None  # kept until the last rank has one too
     culprit: bool = False  # the first of its gang to fail
+    lending: bool = False  # it waits for its children
+    lent: int = 0  # CPUs, which are meanwhile no part of its need
 
 
 class Bucket(Struct, eq=False):
@@ -163,6 +166,9 @@ class World(Struct):
     hungry: dict[Shape, dict[Lane, None]] = {}  # lanes that may have room, in turn
     pace_s: dict[Shape, float] = {}  # how long such jobs have lately taken
     holding: dict[int, Gang] = {}  # gangs whose clean nodes wait for the rest
+    broods: dict[int, set[int]] = {}  # the live jobs that each attempt has submitted
+    orphans: list[int] = []  # jobs whose parents have just ended
+    lenders: dict[int, Attempt] = {}  # whose loans are yet to be made or called in
     pilots: dict[int, Pilot] = {}
     live_pilots: dict[int, Pilot] = {}
     scalers: dict[int, Scaler] = {}

@@ -88,6 +88,7 @@ class _Service:
             raise
         self._warden = Warden(controller, directory, settings)
         controller.complete, controller.close_within = self._warden.complete, self._close_within
+        controller.on_resize = self._warden.resize
         controller.observers.append(self._review)
         for signum in (signal.SIGTERM, signal.SIGINT):
             loop.on_signal(signum, self._on_signal)
@@ -114,7 +115,8 @@ class _Service:
                 f"{self._directory.path} holds a service's pilots; `sexton down` ends them"
             )
         dead = [pilot.id for pilot in pilots if pilot.owner not in (None, owner)]
-        ids = [job.id for job in jobs if job.private and job.owner != owner]
+        dead_pool = (job for job in jobs if job.private and job.owner != owner)
+        ids = [job.id for job in dead_pool if not job.options.parent]  # those end with it
         self._controller.apply(Abandoned(ids))
         self._controller.apply(PilotStopRequested("cancel", dead))
         return [each for each in ids if each in self._world.jobs]

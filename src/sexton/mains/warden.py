@@ -93,6 +93,14 @@ class Warden:
             agent.order(Leave("kill"))
             self._controller.loop.soon(self._controller.settle)
 
+    def resize(self, cpus: int) -> None:
+        """So that the next agent has the same size."""
+        if self._settings.setup:
+            self._settings.setup.cpus = cpus
+        if not self._settings.client:
+            with suppress(OSError):
+                self._directory.write("service.json", self._settings)
+
     def _spawn(self, name: str, setup: Setup | None) -> None:
         if setup is None:
             self._sweepers.add(name)

@@ -24,6 +24,12 @@ Name = Annotated[str, Meta(pattern=r"\A\w[\w.@:+-]{0,99}\Z")]  # of a node or a 
 # The bytes themselves, or the name and size of a file in the directory of large values.
 File = tuple[FileName, Id]
 Value = bytes | File
+SentFile = tuple[
+    bytes, File, bool
+]  # its name in the scratch directory, and whether it is a program
+# Of one job, in each direction.
+MOST_FILES = 10_000
+LARGEST_FILES = 4 << 30
 
 # Resources are counted in ten-thousandths, so that fractions add up exactly. Memory is in bytes.
 UNIT = 10_000
@@ -48,10 +54,13 @@ class Context(Data):
     flags: list[bytes]
     path: list[bytes]
     argv: list[bytes]
-    initializer: Value | None = None  # a pickled (function, arguments)
+    initializer: Value | None = None  # a pickled (function, arguments, finalizer)
     max_tasks: int | None = None
     version: str = ""  # of Python, such as "3.12"
     pool: int = 0  # keeps one client's workers, and the modules that they imported, from another's
+    preload: tuple[str, ...] = ()
+    shared: tuple[File, ...] = ()  # what the initializer's arguments stand for
+    code: File | None = None  # an archive of the client's own modules
 
 
 class Options(Data):
@@ -71,6 +80,9 @@ class Options(Data):
     after: tuple[Id, ...] = ()
     node: str | None = None
     nodes: Annotated[int, Meta(gt=0)] = 1
+    files: tuple[SentFile, ...] = ()
+    fetch: tuple[bytes, ...] = ()
+    parent: Id = 0  # the attempt that submitted it
 
     @property
     def may_rerun(self) -> bool:
@@ -81,6 +93,7 @@ class Call(Data, tag=1):
     function: Value
     arguments: Value
     reusable: bool = False  # the function holds no state, so a worker need not load it again
+    shared: tuple[File, ...] = ()
 
 
 class Command(Data, tag=2):
@@ -98,11 +111,16 @@ class Unsendable(Data, tag=3):
 Task = Call | Command | Unsendable
 
 
-def inputs(task: Task, context: Context) -> list[File]:
+def inputs(task: Task, context: Context | None, options: Options) -> list[File]:
     """The files that a node needs to run the task."""
+    files = [file for _, file, _ in options.files] if options.files else []
     if type(task) is Call:
-        return files_among(task.function, task.arguments, context.initializer)
-    return files_among(task.input) if type(task) is Command else []
+        files += files_among(task.function, task.arguments, *task.shared)
+        if context and (context.initializer or context.code):
+            files += files_among(context.initializer, context.code, *context.shared)
+    elif type(task) is Command:
+        files += files_among(task.input)
+    return files
 
 
 class Outcome(Data):
@@ -120,9 +138,10 @@ class Outcome(Data):
     error: str = ""
     broken: bool = False  # no worker can start for this context
     ranks: "tuple[Outcome, ...]" = ()  # of a job on several nodes; they hold its output
+    fetched: File | None = None  # an archive, until the controller has unpacked it
 
     def files(self) -> list[File]:
-        own = files_among(self.value, self.stdout, self.stderr)
+        own = files_among(self.value, self.stdout, self.stderr, self.fetched)
         return own + [file for rank in self.ranks for file in rank.files()] if self.ranks else own
 
     def output(self, stream: Stream) -> list[Value]:

@@ -195,9 +195,52 @@ class Exterminate(Data, tag=56):
     processes: list[tuple[int, int]]
 
 
+class Warm(Data, tag=57):
+    """Workers will soon be needed for this."""
+
+    context: Context
+
+
+class Retire(Data, tag=58):
+    """This pool's client has left, so its idle workers may end."""
+
+    pool: int
+
+
+class SetCpus(Data, tag=59):
+    cpus: int
+
+
+class Resized(Data, tag=60):
+    cpus: Id
+
+
+class AskWorkers(Data, tag=61):
+    question: int
+
+
+class Workers(Data, tag=62):
+    question: int
+    workers: list[tuple[int, int | None, str, int | None, bool]]  # id, pid, state, job, external
+
+
+class Progress(Data, tag=63):
+    attempt: Id
+    value: bytes
+
+
+class Tunnel(Data, tag=64):
+    """Bytes between the controller and a job that submits jobs. None ends the connection."""
+
+    id: Id
+    attempt: Id
+    data: bytes
+
+
+Aside = Peek | Census | Exterminate | Warm | Retire | SetCpus | AskWorkers
 Order = Assign | StopAttempt | SignalAttempt | StopHousekeeping | Leave
-ToAgent = (
-    Order | Define | Acknowledge | Welcome | Refuse | Ping | Read | Piece | Peek | Census
-    | Exterminate
+ToAgent = Order | Aside | Define | Acknowledge | Welcome | Refuse | Ping | Read | Piece | Tunnel
+FromAgent = (
+    Report | Returned | Join | Leaving | Left | Ping | Read | Piece | Peeked | Counted | Resized
+    | Workers | Progress | Tunnel
 )  # fmt: skip
-FromAgent = Report | Returned | Join | Leaving | Left | Ping | Read | Piece | Peeked | Counted

@@ -71,6 +71,8 @@ class AttemptRecord(Data):
     gang: int | None = None
     outcome: Outcome | None = None
     culprit: bool = False
+    lending: bool = False
+    lent: int = 0
 
 
 class NodeRecord(Data):

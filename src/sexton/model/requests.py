@@ -2,7 +2,18 @@
 
 from typing import Any
 
-from sexton.model.jobs import Context, Data, Id, Options, Outcome, Reason, State, Stream, Task
+from sexton.model.jobs import (
+    Context,
+    Data,
+    FileName,
+    Id,
+    Options,
+    Outcome,
+    Reason,
+    State,
+    Stream,
+    Task,
+)
 from sexton.model.messages import Verb
 from sexton.model.nodes import Setup
 from sexton.model.pilots import PilotVerb, Request
@@ -160,10 +171,24 @@ class ReadPilotLog(Data, tag=21):
     pilot: Id
 
 
+class ListWorkers(Data, tag=22):
+    pass
+
+
+class Resize(Data, tag=23):
+    node: str | None  # None is the one on the controller's machine
+    cpus: Id
+
+
+class AwaitCpus(Data, tag=24):
+    """Answered once the job that asks has its CPUs back."""
+
+
 Question = (
     Status | ListJobs | ShowJob | AwaitJobs | SignalJobs | RetryJobs | ForgetJobs | ListEvents
     | ReadOutput | ListNodes | Complete | Down | Explain | Drain | ListHousekeeping
     | KillHousekeeping | Audit | AddPilot | ListPilots | AwaitPilots | ReadPilotLog
+    | ListWorkers | Resize | AwaitCpus
 )  # fmt: skip
 # A controller that died may have acted on these, so they are not put to the next one.
 ONCE = (SignalJobs, RetryJobs, AddPilot)
@@ -179,7 +204,46 @@ class StopPilot(Data, tag=8):
     pilot: Id
 
 
-FromClient = Hello | Use | Submit | Stop | StopPilot | Quit | Watch | Ask
+class Prepare(Data, tag=20):
+    """Calls with this context are likely to follow."""
+
+    context: Context
+
+
+class Subscribe(Data, tag=21):
+    after: Id  # the last event that it has
+
+
+class Lend(Data, tag=22):
+    """From a job that submits jobs: whether it is waiting for them."""
+
+    lending: bool
+
+
+class FilePiece(Data, tag=23):
+    """To and from such a job, whose node need not share the controller's files."""
+
+    name: FileName
+    offset: Id
+    data: bytes
+
+
+LARGEST_NESTED = 256 << 20
+
+FromClient = (
+    Hello
+    | Use
+    | Prepare
+    | Subscribe
+    | Lend
+    | FilePiece
+    | Submit
+    | Stop
+    | StopPilot
+    | Quit
+    | Watch
+    | Ask
+)
 
 
 class Greeted(Data, tag=13):
@@ -232,6 +296,15 @@ class PilotsChanged(Data, tag=18):
     views: list[dict[str, Any]]
 
 
+class Progressed(Data, tag=24):
+    job: int
+    value: bytes
+
+
+class Happened(Data, tag=25):
+    events: list[dict[str, Any]]
+
+
 class Farewell(Data, tag=17):
     """The controller is ending as it was asked to."""
 
@@ -239,5 +312,16 @@ class Farewell(Data, tag=17):
 
 
 ToClient = (
-    Greeted | Accepted | Refused | Changed | Final | Answer | Stalled | Farewell | PilotsChanged
+    Greeted
+    | Accepted
+    | Refused
+    | Changed
+    | Final
+    | Answer
+    | Stalled
+    | Farewell
+    | PilotsChanged
+    | Progressed
+    | Happened
+    | FilePiece
 )

@@ -162,7 +162,7 @@ class StateDirectory:
     def _any_header(self, name: str) -> _SpoolHeader | None:
         with (
             suppress(OSError, msgspec.DecodeError),
-            open(f"{self.spools}/{name}/agent", "rb") as file,
+            open(os.path.join(self.spools, name, "agent"), "rb") as file,
         ):
             return msgspec.msgpack.decode(file.read(), type=_SpoolHeader)
         return None
@@ -184,6 +184,14 @@ class StateDirectory:
         with suppress(OSError):
             return os.listdir(self.spools)
         return []
+
+    def agent_door(self, spool: str | None) -> str | None:
+        """The socket of the agent with this spool, or else of the local one."""
+        spools = os.listdir(self.spools) if os.path.isdir(self.spools) else []
+        for name in [os.path.abspath(spool)] if spool else spools:
+            if self.local_agent(name):
+                return f"{self.instances(name)[-1]}/door"
+        return None
 
     def instances(self, name: str) -> list[str]:
         """Where the local agents of that name keep the records of their processes."""

@@ -5,20 +5,42 @@ import selectors
 import socket
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from sexton.wire.loop import Callback, Loop
 
 _scratch = memoryview(bytearray(1 << 18))
 
 
+def _credentials(sock: socket.socket) -> tuple[int, int] | None:
+    if sys.platform != "linux":
+        return None
+    return struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[:2]
+
+
 def peer_is_us(sock: socket.socket) -> bool:
     """Elsewhere than on Linux, the modes of the socket's directory must do."""
-    if sys.platform != "linux":
-        return True
-    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    uid: int = struct.unpack("iII", credentials)[1]
-    return uid == os.geteuid()
+    credentials = _credentials(sock)
+    return credentials is None or credentials[1] == os.geteuid()
+
+
+def peer_pid(sock: socket.socket) -> int | None:
+    credentials = _credentials(sock)
+    return credentials[0] if credentials else None
+
+
+@contextmanager
+def short_path(path: str) -> Iterator[bytes]:
+    """A socket's path has room for about 100 bytes. On Linux, any directory has a short name."""
+    if len(os.fsencode(path)) < 100:
+        yield os.fsencode(path)
+        return
+    fd = os.open(os.path.dirname(path), os.O_RDONLY)
+    try:
+        yield os.fsencode(f"/proc/self/fd/{fd}/{os.path.basename(path)}")
+    finally:
+        os.close(fd)
 
 
 class Stream:

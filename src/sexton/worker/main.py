@@ -1,14 +1,15 @@
 """A worker: claims calls one by one, and reports on each.
 
-From the agent                                        To the agent
-  ENV CWD PATH ARGV INITIALIZER MAX_TASKS MEMORY        ready, or broken TRACEBACK
-    LOGS, once
-  TICKET JOB NUMBER FUNCTION ARGUMENTS REUSABLE CWD     result TICKET USAGE OK VALUE ERROR LEFTOVERS
-                                                          LAST PRINTED
+From the agent                                  To the agent
+  *Setup, once                                    hello PID; then ready, or broken TRACEBACK
+  TICKET JOB NUMBER FUNCTION ARGUMENTS            report TICKET VALUE
+    REUSABLE CWD IN_SCRATCH                       result TICKET USAGE OK VALUE ERROR LEFTOVERS LAST
+                                                    PRINTED
 
 After a result marked LAST it claims nothing more, and waits to be ended with its tree.
 """
 
+import gc
 import os
 import pickle
 import signal
@@ -19,11 +20,13 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from sexton.contain import forkserver
-from sexton.contain.channel import Channel, Frame, Tickets
+from sexton.contain import forkserver, scratch
+from sexton.contain.channel import Channel, Frame, Setup, Tickets
 from sexton.contain.keeper import Post
+from sexton.contain.startup import say
 from sexton.contain.trees import marks
 from sexton.wire import values
+from sexton.worker import current, shared
 from sexton.worker.baseline import Baseline
 from sexton.worker.cancelled import Cancelled
 from sexton.worker.leftovers import ByMark, BySubreaper
@@ -31,12 +34,24 @@ from sexton.worker.logs import Logs
 from sexton.worker.meter import Meter
 from sexton.worker.namespace import Namespace
 
+_TERM_S = 1.0
 _LONGEST_TEXT = 64 << 10
 _SMALL_ATOMS = values.ATOMS - {str, bytes, int}
 
 
-def serve_forks(instance: str, blobs: str, subreaper: bool, open_files: int) -> None:
-    forkserver.serve(instance, blobs, subreaper, open_files, lambda *handed: _Worker(*handed).run())
+def serve_forks(
+    settings: tuple[str, str, bool, int], preload: tuple[list[str], bytes, list[bytes]] | None
+) -> None:
+    if preload:
+        names, cwd, path = preload
+        with suppress(BaseException):  # each worker then fails in the same way, and says so
+            os.chdir(cwd)
+            sys.path[:] = map(os.fsdecode, path)
+            for name in names:
+                __import__(name)
+        _flush()
+    gc.freeze()  # or each worker's first collection would copy every page
+    forkserver.serve(*settings, lambda *handed: Worker(*handed).run())
 
 
 class _Failure(Exception):
@@ -62,14 +77,20 @@ def _flush() -> None:
             pass
 
 
-class _Worker:
-    def __init__(self, post: Post, channel: int, tickets: int) -> None:
+class Worker:
+    def __init__(self, post: Post, channel: int, tickets: int, external: bool = False) -> None:
         self._pid = os.getpid()
+        self._external = external
+        self._scratch = post.scratch
+        self._finalizer: Callable[[], object] | None = None
         self._blobs = post.blobs
         self._channel = Channel(channel)
         self._tickets = Tickets(tickets)
         self._leftovers = BySubreaper() if post.subreaper else ByMark(post)
         self._namespace = Namespace(post.blobs)
+        shared.loader = self._namespace.load
+        self._running = current.Running(self._channel.send, f"{post.instance}/door", post.scratch)
+        current.running = self._running
         self._cached: tuple[values.Stored, Callable[..., object]] | None = None
         self._in_user_code = False
         self._terminated = False
@@ -80,15 +101,29 @@ class _Worker:
         signal.signal(signal.SIGTERM, self._handler)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         os.register_at_fork(after_in_child=self._after_fork)
+        self._channel.send("hello", self._pid)
         with suppress(KeyboardInterrupt):
             frames = self._frames()
             setup = next(frames, None)
-            more = setup is not None and self._set_up(*setup)
+            more = setup is not None and self._set_up(Setup(*setup))
             for frame in frames:
                 if more and self._tickets.claim(frame[0]):
                     more = self._serve(*frame)
-        _flush()
+            if self._finalizer and not self._terminated:
+                time.sleep(_TERM_S)  # for the SIGTERM that follows, lest it hit what that starts
+        self._close_up()
         os._exit(0)
+
+    def _close_up(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        finalizer, self._finalizer = self._finalizer, None
+        if finalizer:
+            ok, error = self._guard(finalizer)
+            if not ok:
+                say(f"a worker's finalizer failed:\n{_describe(error)}")
+        _flush()
+        if self._external:
+            raise SystemExit  # to whatever it runs under
 
     def _frames(self) -> Iterator[Frame]:
         while (frames := self._channel.receive()) is not None:
@@ -102,7 +137,8 @@ class _Worker:
             raise Cancelled
 
     def _die(self) -> NoReturn:
-        _flush()
+        self._terminated = False
+        self._close_up()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         signal.raise_signal(signal.SIGTERM)
@@ -134,10 +170,10 @@ class _Worker:
         code = (value.code or 0) if isinstance(value, SystemExit) else int(not ok)
         os._exit(code if isinstance(code, int) else 1)
 
-    def _set_up(self, *setup: Any) -> bool:
-        *surroundings, self._calls_left, memory, logs = setup
-        self._logs = Logs(logs, self._blobs) if logs else None
-        ok, error = self._guard(self._initialize, *surroundings)
+    def _set_up(self, setup: Setup) -> bool:
+        self._calls_left, memory = setup.max_tasks, setup.memory
+        self._logs = Logs(setup.logs, self._blobs) if setup.logs else None
+        ok, error = self._guard(self._initialize, setup)
         _flush()
         if self._terminated:
             self._die()
@@ -148,23 +184,24 @@ class _Worker:
             self._channel.send("broken", _describe(error))
         return ok
 
-    def _initialize(
-        self,
-        env: dict[bytes, bytes],
-        cwd: bytes,
-        path: list[bytes],
-        argv: list[bytes],
-        initializer: values.Stored | None,
-    ) -> None:
-        env |= marks()
+    def _initialize(self, setup: Setup) -> None:
+        env = setup.env | marks() | {b"SEXTON_SCRATCH": os.fsencode(self._scratch)}
         os.environb.clear()
         os.environb.update(env)
         time.tzset()
-        os.chdir(cwd)
-        sys.path[:] = map(os.fsdecode, path)
-        sys.argv[:] = map(os.fsdecode, argv)
-        if initializer is not None:
-            self._namespace.initialize(initializer)
+        # An external worker is there for its own packages, so those come before the client's.
+        own = [os.path.abspath(entry) for entry in sys.path[1:]] if self._external else []
+        os.chdir(setup.cwd)
+        path = list(map(os.fsdecode, setup.path))
+        sys.path[:] = dict.fromkeys([*path[:1], *own, *path[1:]])
+        sys.argv[:] = map(os.fsdecode, setup.argv)
+        if random := sys.modules.get("numpy.random"):
+            random.seed()  # or every fork would draw the same numbers
+        for name in setup.preload:
+            __import__(name)
+        if setup.initializer is not None:
+            self._finalizer = self._namespace.initialize(setup.initializer)
+        if setup.initializer is not None or setup.preload:
             self._leftovers.adopt()
         self._baseline = Baseline()
         self._baseline.take()
@@ -173,12 +210,19 @@ class _Worker:
         """Returns False if this was the worker's last call."""
         began = time.monotonic()
         self._baseline.name_job(job, number)
+        running = self._running
+        running.attempt = ticket
         ok, value = self._guard(self._call, *call)
+        if running.at_end:
+            running.end()
+        running.attempt = 0
         _flush()
         restored = self._baseline.restore()
         ok, stored, error = self._store(ticket, ok, value)
         del value  # a destructor may end a process
         leftovers = self._leftovers.count()
+        if not leftovers:
+            scratch.renew(self._scratch)
         if self._calls_left is not None:
             self._calls_left -= 1
         last = bool(leftovers) or self._calls_left == 0 or self._terminated or not restored
@@ -189,7 +233,12 @@ class _Worker:
         return not last
 
     def _call(
-        self, code: values.Stored, arguments: values.Stored, reusable: bool, cwd: bytes | None
+        self,
+        code: values.Stored,
+        arguments: values.Stored,
+        reusable: bool,
+        cwd: bytes | None,
+        in_scratch: bool,
     ) -> object:
         modules = len(sys.modules)
         if self._cached and self._cached[0] == code:
@@ -207,13 +256,16 @@ class _Worker:
                 os.chdir(cwd)
             except OSError as error:
                 raise _Failure(f"cannot enter the directory {os.fsdecode(cwd)!r}") from error
+            if in_scratch:
+                os.environb[b"SEXTON_SCRATCH"] = cwd
         return function(*args, **kwargs)
 
     def _load(self, stored: values.Stored, what: str) -> Any:
         try:
             return self._namespace.load(stored)
         except Exception as error:
-            raise _Failure(f"its {what} could not be unpickled in the worker") from error
+            where = f"the worker on node {os.environ.get('SEXTON_NODE')}"
+            raise _Failure(f"its {what} could not be unpickled in {where}") from error
 
     def _store(self, ticket: int, ok: bool, value: Any) -> tuple[bool, values.Stored | None, str]:
         """A failure comes with its traceback. One of ours has no value, and a sentence first."""
@@ -221,6 +273,8 @@ class _Worker:
             return True, pickle.dumps(value), ""
         if not ok and isinstance(value, _Failure) and value.__cause__:
             return False, None, self._explain(str(value), value.__cause__)
+        if not ok and isinstance(value, ImportError):
+            value.add_note(f"(on node {os.environ.get('SEXTON_NODE')})")
         trace = "" if ok else _describe(value)
         try:
             return ok, values.dump(value, self._blobs, lambda: f"{ticket}.result"), trace

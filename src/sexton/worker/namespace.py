@@ -39,16 +39,19 @@ class Namespace:
     def load(self, stored: values.Stored) -> Any:
         return values.load(stored, self._directory, self._hook)
 
-    def initialize(self, stored: values.Stored) -> None:
-        function, arguments = self.load(stored)
+    def initialize(self, stored: values.Stored) -> Any:
+        """Runs the initializer, and returns the finalizer."""
+        function, arguments, finalizer = self.load(stored)
         before = dict(self._globals)
-        function(*arguments)
+        if function:
+            function(*arguments)
         self._pinned = {
             name
             for name, value in self._globals.items()
             if not self._sent.get(name)
             and not (value is before.get(name) and isinstance(value, _DEFINITIONS))
         }
+        return finalizer
 
     def _set_function(self, set_state: Any, function: FunctionType, state: Any) -> Any:
         if function.__globals__ is self._globals:

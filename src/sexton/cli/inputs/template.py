@@ -23,6 +23,12 @@ class Item(NamedTuple):
     argv: list[str]
     tag: str  # the input
     name: str  # the command, for people
+    values: Sequence[str] = ()
+    template: "Template | None" = None
+
+    def expand(self, word: str) -> list[str]:
+        """Fills in the placeholders of a flag's value."""
+        return self.template.expand(word, self.position, self.values) if self.template else [word]
 
 
 class _Placeholder(NamedTuple):
@@ -96,7 +102,17 @@ class Template:
                 got = placeholder.get(position, values)
                 argv += [_integer(" ".join(got), placeholder)] if arithmetic else got
             name = _join(self._words[0], position, values)
-        return Item(position, _checked(argv), " ".join(values), name)
+        return Item(position, _checked(argv), " ".join(values), name, values, self)
+
+    def expand(self, word: str, position: int, values: Sequence[str]) -> list[str]:
+        parts = self._parse(word)
+        if any(each.needs > len(values) for each in _placeholders(parts)):
+            raise InputError(
+                f"{show(word)} has a placeholder for which input {position} has no value"
+            )
+        if len(parts) == 1 and not isinstance(parts[0], str):
+            return list(parts[0].get(position, values))
+        return [_join(parts, position, values)]
 
     def _parse(self, word: str) -> _Parts:
         parts: _Parts = []

@@ -1,0 +1,142 @@
+"""The controller's end of a job that submits jobs. Its bytes come through its agent."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec import structs
+
+from sexton.controller.clients import ClientEnd
+from sexton.controller.controller import Chore, Controller
+from sexton.core.events import LendRequested
+from sexton.model import requests as r
+from sexton.model.jobs import Data, Outcome
+from sexton.model.messages import Tunnel
+from sexton.model.units import show_size
+from sexton.wire import frames, greetings
+from sexton.wire.connection import Peer
+
+_PIECE_BYTES = 1 << 20
+# A node is trusted with jobs, not with the service or with this machine.
+_ALLOWED = (r.Status, r.ListNodes, r.Explain, r.SignalJobs, r.ShowJob, r.ListJobs, r.ListWorkers)
+
+
+class _Tunnel:
+    backlog = 0
+
+    def __init__(self, agent: Peer, number: int) -> None:
+        self._agent = agent
+        self._number = number
+        self._agent.send([Tunnel(number, 0, greetings.line("controller"))])
+
+    def send(self, messages: Sequence[Data]) -> None:
+        data = frames.encode(messages)
+        for at in range(0, len(data), _PIECE_BYTES):
+            self._agent.send([Tunnel(self._number, 0, data[at : at + _PIECE_BYTES])])
+
+    def close(self) -> None:
+        self._agent.send([Tunnel(self._number, 0, b"")])
+
+    def finish(self) -> None:
+        pass
+
+
+class NestedEnd(ClientEnd):
+    def __init__(self, controller: Controller, agent: Peer, number: int, parent: int) -> None:
+        super().__init__(controller, _Tunnel(agent, number))
+        self._parent = parent
+        self._buffer = bytearray()
+        self._decoder = frames.Decoder[r.FromClient](r.FromClient)
+        self._has_greeted = False
+        self._uploads: set[str] = set()
+
+    def take(self, data: bytes) -> None:
+        self._buffer += data
+        try:
+            self._has_greeted = self._has_greeted or bool(greetings.take(self._buffer))
+            self.receive(self._decoder.take(self._buffer) if self._has_greeted else [])
+        except frames.BadFrame:
+            self.drop()
+
+    def _handle(self, message: r.FromClient) -> None:
+        controller = self._controller
+        if isinstance(message, r.Lend):
+            controller.apply(LendRequested(self._parent, message.lending))
+        elif isinstance(message, r.FilePiece):
+            self._store(message)
+        elif isinstance(message, r.Ask) and isinstance(message.question, r.AwaitCpus):
+            controller.add_chore(self._await_cpus(message.id))
+        elif isinstance(message, r.Ask) and not isinstance(message.question, _ALLOWED):
+            self.tell(r.Answer(message.id, None, "a job's own pool cannot do this"))
+            controller.loop.soon(controller.settle)
+        elif isinstance(message, r.Use | r.Stop | r.Watch | r.Ask | r.Hello):
+            super()._handle(message)
+
+    def _await_cpus(self, number: int) -> Chore:
+        attempts = self._controller.world.attempts
+        while (parent := attempts.get(self._parent)) and parent.lent and not parent.lending:
+            yield False
+        self.tell(r.Answer(number, None))
+
+    def _store(self, piece: r.FilePiece) -> None:
+        """A failure shows when the submit that follows lacks its file."""
+        path = f"{self._controller.blobs.incoming}/{piece.name}"
+        if piece.name.endswith((".argument", ".file")):
+            with (
+                suppress(OSError),
+                open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file,
+            ):
+                self._uploads.add(path)
+                file.seek(piece.offset)
+                file.write(piece.data)
+
+    def _submit(self, batch: list[r.Submit]) -> None:
+        """Children get their parent's surroundings, and so may use the same workers."""
+        parent = self._controller.world.attempts.get(self._parent)
+        if parent and parent.job:
+            self._context = parent.job.context
+        for submit in batch:
+            submit.options = structs.replace(submit.options, parent=self._parent)
+        super()._submit(batch)
+
+    def tell(self, message: r.ToClient) -> None:
+        if type(message) is r.Final and (files := message.outcome.files()):
+            outcome, blobs = message.outcome, self._controller.blobs
+            try:
+                if max(size for _, size in files) > r.LARGEST_NESTED:
+                    raise OSError(f"it is past the limit of {show_size(r.LARGEST_NESTED)}")
+                for name, _ in files:
+                    self._send_file(name)
+            except OSError as error:
+                why = f"its result or output cannot be passed to its parent: {error}"
+                failed = Outcome(reason="exception", error=why)
+                message = structs.replace(
+                    message, state="failed", reason="exception", outcome=failed
+                )
+            if not self._controller.history.durable:
+                blobs.discard(outcome)
+        super().tell(message)
+
+    def _send_file(self, name: str) -> None:
+        with open(f"{self._controller.blobs.directory}/{name}", "rb") as file:
+            self._peer.send([r.FilePiece(name, 0, file.read(_PIECE_BYTES))])
+            while piece := file.read(_PIECE_BYTES):
+                self._peer.send([r.FilePiece(name, file.tell() - len(piece), piece)])
+
+    def drop(self) -> None:
+        if self.closed:
+            return
+        super().drop()
+        self._controller.add_chore(self._remove_uploads())
+
+    def _remove_uploads(self) -> Chore:
+        """Without a journal, these are the only copies. Content may be another client's too."""
+        world = self._controller.world
+        while (
+            self._uploads and not self._controller.history.durable and self._parent in world.broods
+        ):
+            yield False
+        for path in self._uploads:
+            if self._controller.history.durable or path.endswith(".argument"):
+                with suppress(FileNotFoundError):
+                    os.unlink(path)

@@ -1,0 +1,65 @@
+"""Answers what only agents know or can do: their workers, and their size."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sexton.controller import views
+from sexton.controller.controller import Chore, Controller
+from sexton.controller.selections import BadQuestion
+from sexton.model import requests as r
+from sexton.model.messages import AskWorkers, SetCpus, Workers
+
+_ANSWER_S = 5.0
+
+
+def _list_workers(controller: Controller, question: r.ListWorkers) -> Chore:
+    """A node that does not answer in time is left out."""
+    agents, asked = list(controller.agents.values()), id(question)
+    for agent in agents:
+        agent.order(AskWorkers(asked))
+    yield from _until(controller, lambda: all(asked in a.answers or a.closed for a in agents))
+    answers = ((agent.name, agent.answers.pop(asked, None)) for agent in agents)
+    return [
+        {"id": number, "node": name, "pid": pid, "state": state, "job": job, "external": external}
+        for name, answer in answers
+        if isinstance(answer, Workers)
+        for number, pid, state, job, external in answer.workers
+    ]
+
+
+def _until(controller: Controller, condition: Callable[[], bool]) -> Chore:
+    controller.loop.soon(controller.settle)
+    deadline = controller.loop.time() + _ANSWER_S
+    controller.wake(_ANSWER_S)
+    while not condition() and controller.loop.time() < deadline:
+        yield False
+
+
+def _resize(controller: Controller, question: r.Resize) -> Chore:
+    nodes = controller.world.nodes
+    local = (name for name in controller.agents if nodes[name].local)
+    name = question.node or next(local, None)
+    if name is None:
+        raise BadQuestion("this pool has no agent on this machine, so there is nothing to resize")
+    if name not in controller.agents:
+        names = ", ".join(sorted(controller.agents)[:10]) or "none"
+        raise BadQuestion(f"no node {name!r} is connected; there is {names}")
+    node = nodes[name]
+    controller.agents[name].order(SetCpus(question.cpus))
+
+    def has_heard() -> bool:
+        return (node.resized or node.offer).cpus == question.cpus
+
+    yield from _until(controller, has_heard)
+    if not has_heard():
+        raise BadQuestion(f"node {name} has not yet confirmed its new size")
+    if node.local:
+        controller.on_resize(question.cpus)
+    return views.node(controller.world, node)
+
+
+ANSWERS: dict[type, Callable[[Controller, Any], Any]] = {
+    r.ListWorkers: _list_workers,
+    r.Resize: _resize,
+    r.AwaitCpus: lambda controller, _: None,  # only a job has any to wait for
+}
