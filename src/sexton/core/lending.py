@@ -23,7 +23,7 @@ def settle(world: World) -> None:
     """Follows every event, for as long as a loan is yet to be made or to be called in."""
     short: set[Node] = set()
     nodes = {attempt.lane.node for attempt in world.lenders.values()}
-    for attempt in list(world.lenders.values()):
+    for attempt in sorted(world.lenders.values(), key=lambda each: not each.lending):
         node = attempt.lane.node
         if attempt.phase != "running" or attempt.lending == bool(attempt.lent):
             del world.lenders[attempt.id]
