@@ -66,6 +66,7 @@ def test_submits_are_refused_kill_works_and_the_service_resumes(service, disk):
         service.ok("kill 1")
         assert not any(map(procs.alive, pids))
         disk.free()
+    procs.until(lambda: not service.json("status")["controller"]["trouble"])
     service.ok(f"wait {service.submit('true')}")
     assert kept.controller(service.state) == controller
     kept.kill(controller)
@@ -108,6 +109,7 @@ def test_a_result_that_does_not_fit_fails_its_job_alone(service, disk):
             pool.submit(os.urandom, 30 << 20).result(30)
         with pytest.raises((sexton.JobError, OSError), match="No space"):
             pool.submit(len, bytes(30 << 20)).result(30)
+        procs.until(lambda: not pool.submit(abs, 0).exception(30))  # it may have seen the disk full
         assert len(pool.submit(os.urandom, 3 << 20).result(30)) == 3 << 20
 
 

@@ -124,5 +124,5 @@ def test_a_damaged_lock_does_no_harm_and_damaged_settings_are_named(service):
     (service.state / "lock").write_bytes(bytes(100))
     (service.state / "service.json").write_bytes(b"{")
     assert "service.json" in kept.refused("up")
-    (service.state / "service.json").unlink()
+    service.ok("down")
     assert service.json("up -j1")["jobs"]["cancelled"] == 100

@@ -99,6 +99,16 @@ def test_down_cancels_kills_at_its_timeout_and_keeps_the_queue(service):
     assert kept.lines("log") == ["ran"]
 
 
+def test_down_puts_a_reentrant_job_back_in_the_queue(service):
+    service.up()
+    service.submit("test -e go || exec sleep 600", "--reentrant")
+    cli.sleepers(1)
+    service.ok("down")
+    Path("go").touch()
+    service.up()
+    assert service.json("wait 1")[0]["attempts"] == 2
+
+
 def test_a_later_down_does_not_put_off_an_earlier_timeout(service):
     service.up()
     service.submit(kept.STUBBORN, "--grace 1h")
@@ -177,6 +187,7 @@ def test_a_second_user_is_refused(service):
         said = other.communicate(timeout=30)[1]
         assert (other.returncode, said.count(b"\n")) == (2, 1), said
         assert b"Permission denied" in said
+        assert os.fsencode(service.state) in said
     assert service.json("status")["controller"]["closing"] is False
 
 

@@ -113,7 +113,12 @@ def down(directory: StateDirectory, timeout_s: float) -> str:
     deadline = time.monotonic() + timeout_s
     remote = None
     for _ in range(_TRIES):
-        settings = last_settings(directory)
+        try:
+            settings = last_settings(directory)
+        except StateError:
+            if not directory.has("service.json"):
+                raise
+            settings = Settings()  # damaged, and an end needs none of them
         try:
             remote = _reach(directory, settings, closing=True) if settings else Remote(directory)
         except NoService:

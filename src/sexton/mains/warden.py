@@ -125,7 +125,8 @@ class Warden:
         if node and self._is_beyond_recall(node):
             controller.apply(NodeGone(name, False, "its agent and its spool are gone", True))
         elif node and node.presence == "away":
-            controller.apply(NodeGone(name, False, "its agent died; `sexton up` starts another"))
+            hint = "" if self._settings.client else "; `sexton up` starts another"
+            controller.apply(NodeGone(name, False, f"its agent died{hint}"))
         private = self._settings.client and name == self._name and not controller.closing
         if self._failures[name] >= _MOST_FAILURES:
             self.failed = bool(private)
