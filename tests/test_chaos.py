@@ -27,7 +27,7 @@ NODES = ("a", "b", "c")
 LEASE_S = 3
 WAVE = 50
 DAEMON = "sleep 86399"
-OFFER = "-j4 --memory 8G --gpus 2 --resource licence=1"
+OFFER = "-j4 --memory 8G --gpus 2 --resource licence=1 --resource perch=2"
 HOUSEKEEPING = "--housekeeping 'echo $SEXTON_JOB >>cleaned'"
 FAULTS = ("controller", "agent", "keeper", "worker", "short cut", "long cut")
 NEEDS = [{"cpus": 2}, {"cpus": 0.5}, {"gpus": 0.5}, {"memory": "3G"}, {"resources": {"licence": 1}}]
@@ -38,7 +38,7 @@ exec 9>locks/$SEXTON_JOB.$SEXTON_RANK
 flock -n 9 || echo $SEXTON_JOB >>overlaps
 echo $SEXTON_JOB.$SEXTON_RANK >>starts
 [ $2 = True ] && setsid {DAEMON} &
-sleep $1
+if [ $1 = linger ]; then until [ -e calm ]; do sleep 0.3; done; else sleep $1; fi
 echo $SEXTON_JOB
 """
 
@@ -66,6 +66,7 @@ class Workload:
         self.pool, self.rng = pool, rng
         self.function = make_function()
         self.jobs = {}  # each with its options
+        self.lingerers = []
 
     def add(self):
         rng = self.rng
@@ -76,9 +77,10 @@ class Workload:
         elif kind < 0.07 and is_command:
             options["nodes"] = rng.choice([2, 3])
         elif 0.07 < kind < 0.1 and self.jobs:
-            options["after"] = [rng.choice(list(self.jobs)[-20:])]
-        # A few last long enough to be running when a lease ends.
-        seconds = rng.choices([0, 0.05, 0.5, 1.5 * LEASE_S], [850, 130, 15, 5])[0]
+            options["after"] = [
+                rng.choice([job for job in list(self.jobs)[-20:] if job not in self.lingerers])
+            ]
+        seconds = rng.choices([0, 0.05, 0.5], [85, 13, 2])[0]
         daemon, view = rng.random() < 0.03, self.pool.options(**options)
         if is_command:
             job = view.command(["sh", "-c", SCRIPT, "sh", str(seconds), str(daemon)])
@@ -88,10 +90,19 @@ class Workload:
             )
         self.jobs[job] = options
 
+    def linger(self):
+        """Four always run, on at least two nodes, so that a write-off has something to rerun."""
+        options = {"reentrant": True, "cpus": 0.25, "resources": {"perch": 1}}
+        while sum(not job.done() for job in self.lingerers) < 4:
+            job = self.pool.options(**options).command(["sh", "-c", SCRIPT, "sh", "linger", "True"])
+            self.lingerers.append(job)
+            self.jobs[job] = options
+
     def top_up(self):
         live = sum(not job.done() for job in self.jobs)
         for _ in range(min(4 * WAVE - live, WAVE, JOBS - len(self.jobs))):
             self.add()
+        self.linger()
 
 
 class Chaos:
@@ -225,6 +236,7 @@ def test_chaos(service, network):  # noqa: F811
                 chaos.mend(lost)
                 chaos.strike(fault)
         chaos.mend(NODES)
+        Path("calm").touch()
         for job in workload.jobs:
             job.wait(120)
         procs.until(lambda: is_idle(service), 60)
