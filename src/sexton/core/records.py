@@ -99,6 +99,8 @@ def _restore_attempts(world: World, records: list[AttemptRecord]) -> list[Gang]:
         attempt = world.attempts[saved.id] = Attempt(saved.id, saved.job, None, lane, saved.need)
         for name in _COPIED:
             setattr(attempt, name, getattr(saved, name))
+        if attempt.phase == "running" and saved.job not in world.jobs:
+            attempt.phase = "housekeeping"  # a damaged journal; held until its node has spoken
         if saved.gang is not None:
             attempt.gang = gangs.setdefault(saved.gang, Gang(saved.gang))
             attempt.gang.ranks.append(attempt)
