@@ -16,8 +16,8 @@ class Database:
     """Stands in for the journal's connection."""
 
     def __init__(self):
-        self.db = database.connect(":memory:", 0)
-        database.trust(self.db)
+        self.db = sqlite3.connect(":memory:", isolation_level=None)
+        self.db.executescript(database._SCHEMA)
         self.room = "plenty"  # or "reserve", which is enough to commit, or "none"
 
     def __getattr__(self, name):
