@@ -26,6 +26,7 @@ lint: $(VENV)/with-lint
 	$(BIN)/lint-imports
 
 bench: $(VENV)/with-bench
+	command -v parallel >/dev/null || apt-get install -y -qq parallel || true
 	$(ISOLATE) $(BIN)/python bench/run.py $(ARGS)
 
 $(VENV)/base: pyproject.toml

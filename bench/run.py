@@ -1,65 +1,85 @@
-"""Runs sexton and its peers in turn, and prints medians, spread and ratios.
+"""Runs sexton and its peers in turn, and prints medians, spread and ratios as a Markdown table.
 
-`run.py [CASE...]` runs some cases, or all. A missed target is printed, and is no error.
+A missed target is printed, and is no error. Neither is a peer that cannot run here.
 """
 
+import argparse
+import json
 import os
 import platform
 import statistics
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
-ROUNDS = 5
-PPE = "ProcessPoolExecutor"
-
-
-class Case(NamedTuple):
-    title: str
-    unit: str
-    more_is_better: bool
-    targets: dict[str, float | None]  # for each peer, a bound on sexton's figure over the peer's
+import plot
+from cases import GROUPS
 
 
-CASES = {
-    "calls": Case("20,000 no-op calls, each by submit", "/s", True, {PPE: 1.5}),
-    "commands": Case("2,000 /bin/true, start included", "/s", True, {"xargs": 0.7}),
-    "start": Case("Import, start, first result, shutdown", "s", False, {"loky": 1.25, PPE: None}),
-    "memory": Case("Idle memory, PSS of all processes", "MiB", False, {"loky": 1.25, PPE: None}),
-    "array": Case("A 100 MB array there and back", "s", False, {PPE: 1 / 3}),
-}
+def measure(work, runner):
+    module, function = work.split(".")
+    argv = [sys.executable, Path(__file__).with_name(f"{module}.py"), function, runner]
+    done = subprocess.run(argv, capture_output=True, text=True)
+    if done.returncode:
+        print(f"{work} failed for {runner}: {done.stderr[-500:]}", file=sys.stderr)
+    return None if done.returncode else json.loads(done.stdout.splitlines()[-1])
 
 
-def measure(case, runner):
-    argv = [sys.executable, Path(__file__).with_name("work.py"), case, runner]
-    return float(subprocess.run(argv, stdout=subprocess.PIPE, check=True).stdout.split()[-1])
+def measure_all(cases, rounds):
+    runs = {(case.work, who): [] for case in cases for who in [case.ours, *case.targets]}
+    for work in dict.fromkeys(work for work, _ in runs):
+        print(f"measuring {work}", file=sys.stderr)
+        for key in [key for key in runs if key[0] == work] * rounds:
+            runs[key] += filter(None, [measure(*key)])
+    return runs
 
 
 def show(figure):
     return f"{figure:,.0f}" if figure >= 100 else f"{figure:.3g}"
 
 
-def compare(name, case):
-    figures = {runner: [] for runner in ["sexton", *case.targets]}
-    for _ in range(ROUNDS):
-        for runner, runs in figures.items():
-            runs.append(measure(name, runner))
-    print(f"\n{case.title} ({case.unit})")
-    ours = statistics.median(figures["sexton"])
-    for runner, runs in figures.items():
-        median = statistics.median(runs)
-        line = f"  {runner:22}{show(median):>9}   {f'{show(min(runs))} to {show(max(runs))}':20}"
-        if runner != "sexton":
-            line += f"sexton is {ours / median:.2f}x"
-        if target := case.targets.get(runner):
-            met = ours / median >= target if case.more_is_better else ours / median <= target
-            bound = "at least" if case.more_is_better else "at most"
-            line += f"; target {bound} {target:.3g}x: {'met' if met else 'MISSED'}"
-        print(line.rstrip(), flush=True)
+def spread(name, figures):
+    if not figures:
+        return f"{name}: did not run"
+    ends = f" ({show(min(figures))} to {show(max(figures))})" if len(set(figures)) > 1 else ""
+    return f"{name}: {show(statistics.median(figures))}{ends}"
+
+
+def report(case, runs, bars):
+    ours = [run[case.figure] for run in runs[case.work, case.ours]]
+    cells = [f"{case.title} ({case.unit})", spread(case.ours, ours)]
+    if not case.targets:
+        print(f"| {' | '.join(cells)} | | | |")
+    for peer, target in case.targets.items():
+        theirs = [run[case.figure] for run in runs[case.work, peer]]
+        ratio = verdict = ""
+        if ours and theirs and statistics.median(theirs) > 0:
+            factor = statistics.median(ours) / statistics.median(theirs)
+            ratio = f"{factor:.3g}x"
+            if case.ours in ("sexton", "journalled") and case.unit != "%":
+                bars.append(
+                    (f"{case.title}: {peer}", factor if case.more_is_better else 1 / factor)
+                )
+            if target:
+                met = factor >= target if case.more_is_better else factor <= target
+                bound = "at least" if case.more_is_better else "at most"
+                verdict = f"{bound} {target:.3g}x: {'met' if met else '**missed**'}"
+        print(f"| {' | '.join([*cells, spread(peer, theirs), ratio, verdict])} |", flush=True)
+        cells = ["", ""]
 
 
 if __name__ == "__main__":
-    print(f"Python {platform.python_version()}, {os.cpu_count()} CPUs, medians of {ROUNDS} runs")
-    for name in sys.argv[1:] or CASES:
-        compare(name, CASES[name])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", help=f"groups ({', '.join(GROUPS)}), or as pools.calls")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--plot", type=Path, help="an SVG file to write")
+    given, bars = parser.parse_args(), []
+    print(f"Python {platform.python_version()}, {os.cpu_count()} CPUs, {given.rounds} rounds")
+    for group, cases in GROUPS.items():
+        if cases := [c for c in cases if not given.only or {group, c.work} & {*given.only}]:
+            runs = measure_all(cases, given.rounds)
+            print("\n| Work | Ours | Compared with | Ratio | Target |\n|---|---|---|---|---|")
+            for case in cases:
+                report(case, runs, bars)
+    if given.plot:
+        given.plot.write_text(plot.draw(bars))

@@ -1,0 +1,175 @@
+"""Work for a service. `services.py WORK RUNNER` prints its figures, as JSON."""
+
+import json
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+
+import psutil
+from peers import WORKERS, state_directory, timed, warm
+from pools import SEXTON, rate
+
+import sexton
+from sexton.client.context import Surroundings
+from sexton.client.remote import Remote, StateDirectory
+from sexton.model import requests
+from sexton.model.jobs import Command, Options
+
+
+def command(*words):
+    return subprocess.run([SEXTON, *words], check=True, capture_output=True).stdout
+
+
+@contextmanager
+def service(*flags):
+    with state_directory() as state:
+        os.environ["SEXTON_STATE"] = state
+        try:
+            yield psutil.Process(json.loads(command("up", "--json", *flags))["controller"]["pid"])
+        finally:
+            subprocess.run([SEXTON, "down", "--timeout", "0"], capture_output=True)
+
+
+def remote():
+    return Remote(StateDirectory(None))
+
+
+def queue(count, argv=(b"true",)):
+    link, context = remote(), Surroundings().now()
+    for at in range(0, count, 1000):
+        words = ([*argv, b"%d" % each] for each in range(at, min(at + 1000, count)))
+        link.submit(context, [requests.Submit(Command(w), Options(), "true") for w in words])
+
+
+def median_time(function, count):
+    return statistics.median(timed(function) for _ in range(count))
+
+
+def finish(count):
+    with sexton.connect() as pool:
+        for _ in pool.map(abs, range(count), buffersize=5000):
+            pass
+
+
+def listing(runner):
+    if runner != "sexton":
+        bare = [sys.executable, "-c", "pass"]
+        return {"time": 1000 * median_time(lambda: subprocess.run(bare, check=True), 9)}
+    with service(f"-j{WORKERS}") as controller:
+        finish(20)
+        took = median_time(lambda: command("list"), 9)
+        everyone = [controller, *controller.children(recursive=True)]
+        before = sum(sum(each.cpu_times()[:2]) for each in everyone)
+        time.sleep(3)
+        idle = sum(sum(each.cpu_times()[:2]) for each in everyone) - before
+    return {"time": 1000 * took, "idle": 100 * idle / 3}
+
+
+def long_queue(runner):
+    count = {"1,000,000": 1_000_000, "100,000": 100_000, "none": 0}[runner]
+    with service("-j0") as controller:
+        queue(1000)
+        before = controller.memory_info().rss
+        queue(count)
+        each = (controller.memory_info().rss - before) / max(count, 1)
+        submit = median_time(lambda: command("submit", "--", "true"), 7)
+        status = median_time(lambda: command("status"), 7)
+    return {"memory": each, "submit": submit * 1000, "status": status * 1000}
+
+
+def history(runner):
+    """Restart, an audit and the page, with many or few finished jobs."""
+    with service(f"-j{WORKERS}") as controller, sexton.connect() as pool:
+        finish(int(runner.replace(",", "")))
+        audit = threading.Thread(target=command, args=["audit"])
+        warm(pool)
+        audit.start()
+        waits = []
+        while audit.is_alive():
+            waits.append(timed(lambda: pool.submit(abs, 0).result()))
+        controller.send_signal(signal.SIGKILL)
+        while controller.is_running() and controller.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.01)
+        return {"restart": timed(lambda: command("up")), "audit": 1000 * max(waits)}
+
+
+def placing(runner):
+    """The core alone: jobs of 20 shapes, on 8 nodes of 16 CPUs."""
+    from sexton import core
+    from sexton.core import events, records
+    from sexton.model import jobs, messages, nodes
+
+    count, world, running = int(runner.replace(",", "")), core.World(), []
+    for name in "abcdefgh":
+        agent = nodes.Agent(name, 1, 1, ("", "", ""))
+        offer = nodes.Offer(name, agent, 16 * jobs.UNIT, counts={"memory": 64 << 30})
+        core.apply(world, events.NodeJoined(messages.Join(offer, []), None), 0)
+    shapes = [Options(cpus=(1 + n % 5) * jobs.UNIT, memory=(1 + n // 5) << 30) for n in range(20)]
+    submits = [requests.Submit(Command([b"true"]), shapes[n % 20]) for n in range(count)]
+    core.apply(world, events.Submitted(1, 0, Surroundings().now(), submits), 0)
+    began = time.perf_counter()
+    while world.jobs:
+        running += [each.message.attempt for each in core.apply(world, events.Place(), 0)]
+        core.apply(world, messages.Finished(running.pop(0), jobs.Outcome(wall_s=60)), 0)
+        records.mark_saved(world)
+    return {"time": 1e6 * (time.perf_counter() - began) / count}
+
+
+class Counted:
+    pickled = 0
+
+    def __init__(self, data):
+        self.data = data
+
+    def __reduce__(self):
+        Counted.pickled += 1
+        return self.data.__reduce_ex__(5)
+
+
+def sharing(_):
+    import numpy
+
+    with sexton.Pool(0) as pool:
+        pool.add_pilot("local", nodes=2, cpus=1)
+        before = psutil.net_io_counters().bytes_sent
+        shared = pool.share(Counted(numpy.ones(50_000_000 // 8)))
+        nodes = set(pool.map(lambda data: data[0] and os.environ["SEXTON_NODE"], [shared] * 1000))
+        sent = psutil.net_io_counters().bytes_sent - before
+    return {"pickled": Counted.pickled, "crossings": sent / 50_000_000 / len(nodes)}
+
+
+def on_ray(runner):
+    from peers import RayPool, ray_cluster
+
+    def nothing():
+        pass
+
+    with ray_cluster() as ray:
+        if runner == "Ray":
+            rate(pool := RayPool(ray), 100, nothing)
+            return {"rate": rate(pool, 4000, nothing)}
+        with sexton.Pool(0) as pool:
+            pool.add_pilot("ray", cpus=WORKERS, address=ray.get_runtime_context().gcs_address)
+            return {"rate": rate(warm(pool), 20_000, nothing)}
+
+
+def on_slurm(runner):
+    """Both may use the test cluster's three nodes of two CPUs."""
+    pilot = "--pilot slurm --pilot-nodes 3 --pilot-cpus 2 --range 1-1000 -- /bin/true {}"
+    array = "sbatch --array=1-100 -o /dev/null --wrap /bin/true >/dev/null"
+    count, script = 1000, f"'{SEXTON}' run {pilot}"
+    if runner != "sexton":
+        count, script = 100, f'{array}; while [ -n "$(squeue -h)" ]; do sleep 0.1; done'
+    cluster = os.path.join(os.path.dirname(__file__), "../tests/bin/with-slurm")
+    argv = [cluster, "bash", "-ec", f"TIMEFORMAT=%R; time {{ {script}; }}"]
+    done = subprocess.run(argv, capture_output=True, text=True, check=True)
+    return {"rate": count / float(done.stderr.split()[-1])}
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](sys.argv[2])))
