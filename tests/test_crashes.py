@@ -263,7 +263,7 @@ def test_a_killed_stack_is_swept_before_its_futures_fail(containment, pool):
     finished.wait(30)
     jobs = [start(pool, kind, TREE) for kind in ("command", "function", "command", "function")]
     wait_for_sleepers(4)
-    os.kill(*procs.running("sexton.mains.private"), signal.SIGKILL)
+    os.kill(*procs.running("sexton.mains.early"), signal.SIGKILL)
     assert isinstance(jobs[0].exception(30), BrokenProcessPool)
     assert procs.below() == []
     assert all(isinstance(job.exception(30), BrokenProcessPool) for job in jobs)
@@ -294,7 +294,7 @@ def test_the_next_start_sweeps_after_all_were_killed_at_once(containment, tempor
 
 def test_the_next_start_spares_strangers(temporary):
     with client() as (process, _):
-        ours = procs.running("sexton.mains.private", process.pid)[0]
+        ours = procs.running("sexton.mains.early", process.pid)[0]
         our_name = Path(f"/proc/{ours}/cmdline").read_bytes().replace(b"\0", b" ")
         kill_all_at_once(process)
     remnants = procs.below()

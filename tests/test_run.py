@@ -33,7 +33,7 @@ def complaints(result):
 
 
 def controller(run):
-    (pid,) = [pid for pid in procs.running("sexton.mains.private") if procs.parent(pid) == run.pid]
+    (pid,) = [pid for pid in procs.running("sexton.mains.early") if procs.parent(pid) == run.pid]
     return pid
 
 

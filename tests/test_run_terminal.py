@@ -117,7 +117,7 @@ def test_the_bar_counts_a_pipe_and_stays_out_of_stdout(terminal):
 
 def test_no_bar_erases_values_as_they_are_typed(terminal):
     terminal.run("-j1 --shell 'sleep 0.2; echo got {}'")
-    procs.until(lambda: procs.running("sexton.mains.private"))
+    procs.until(lambda: procs.running("sexton.mains.early"))
     terminal.type(f"a\nb\n{CTRL_D}")
     assert terminal.status() == 0
     assert terminal.written() == "got a\r\ngot b\r\nstatus=0\r\n"
@@ -154,7 +154,7 @@ def test_a_second_ctrl_c_kills_and_keeps_what_was_finished(terminal):
 
 def test_ctrl_c_while_waiting_for_input(terminal):
     terminal.run("echo got {}")
-    procs.until(lambda: procs.running("sexton.mains.private"))
+    procs.until(lambda: procs.running("sexton.mains.early"))
     terminal.type("a\n")
     terminal.expect("got a")
     terminal.type(CTRL_C)

@@ -23,8 +23,6 @@ _DEVICES = b"CUDA_VISIBLE_DEVICES"
 _OF_A_GRANT = [b"SEXTON_RANK", b"SEXTON_HOSTS", b"SEXTON_SCRATCH"]
 # These describe a machine or an allocation, so on another machine the agent's own hold.
 _OF_A_NODE = (b"SLURM_", b"SLURMD_", b"HOSTNAME", b"TMPDIR", b"XDG_RUNTIME_DIR", b"SSH_")
-# Read only while an interpreter starts, so a worker needs a fork server that started with them.
-_AT_STARTUP = (b"PYTHON", b"LD_", b"DYLD_", b"LC_", b"LANG", b"MALLOC_", b"GLIBC_", b"HOME")
 
 
 def seconds(name: str, default: float) -> float:
@@ -75,7 +73,3 @@ def far_from_home(context: Context, fallback: str, *, own_path: bool = True) -> 
         os.makedirs(cwd, exist_ok=True)
     path = list(dict.fromkeys(theirs + own))
     return structs.replace(context, python=os.fsencode(sys.executable), path=path, cwd=cwd)
-
-
-def at_startup(env: dict[bytes, bytes]) -> frozenset[tuple[bytes, bytes]]:
-    return frozenset(item for item in env.items() if item[0].startswith(_AT_STARTUP))

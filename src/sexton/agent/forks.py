@@ -5,15 +5,14 @@ import os
 import resource
 import signal
 import socket
-import sys
 from collections import deque
 from collections.abc import Hashable
 from contextlib import suppress
 
-from sexton.agent import environment
-from sexton.contain import forkserver, instance, launch
+from sexton.agent.servers import Recipe, Recipes, Started
+from sexton.contain import forkserver
 from sexton.contain.process import Process, table
-from sexton.contain.trees import MARK_WIDTH, become_subreaper, marks
+from sexton.contain.trees import become_subreaper
 from sexton.model.jobs import Context
 from sexton.wire.loop import Callback, Loop
 from sexton.wire.stream import Stream
@@ -25,12 +24,8 @@ _AT_ONCE = 8
 class Server:
     """A fork server. If it dies, the channels of the keepers that it owed us simply close."""
 
-    def __init__(self, loop: Loop, argv: list[str], env: dict[bytes, bytes]) -> None:
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            assert theirs.fileno() != forkserver.SOCKET_FD
-            handed = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), forkserver.SOCKET_FD)]
-            self.pid = os.posix_spawn(argv[0], argv, env, file_actions=handed, setpgroup=0)
+    def __init__(self, loop: Loop, started: Started) -> None:
+        self.pid, self._socket = started.pid, started.socket
         self._stream = Stream(loop, self._socket, self._on_answers, self.close)
         self._waiting: deque[tuple[bytes, list[int]]] = deque()
         self._unanswered = 0
@@ -67,12 +62,10 @@ class Server:
 class Family:
     def __init__(self, loop: Loop, directory: str, blobs: str, subreaper: bool) -> None:
         self._loop = loop
-        # Each slot takes four descriptors, so the agent raises its limit. Jobs get the old one.
-        open_files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError, OSError):
+        self._recipes = Recipes(directory, blobs)
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        with suppress(ValueError, OSError):  # each slot takes four descriptors
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        self._arguments = f"({directory!a}, {blobs!a}, {subreaper}, {open_files})"
-        self._marks = marks() | {instance.mark_name(directory).encode(): b"0" * MARK_WIDTH}
         self._servers: dict[Hashable, Server] = {}
         self.server_pids: set[int] = set()
         self.keeper_pids: set[int] = set()
@@ -84,39 +77,28 @@ class Family:
         loop.on_signal(signal.SIGCHLD, self._on_sigchld)
 
     def for_commands(self) -> Server:
-        call = f"sexton.contain.forkserver.serve{self._arguments}"
-        return self._server(None, sys.executable, ["-S"], sys.path, call, dict(os.environb))
+        return self._server(self._recipes.for_commands())
 
     def for_workers(self, context: Context, env: dict[bytes, bytes]) -> Server:
-        python = os.fsdecode(context.python)
-        flags = list(map(os.fsdecode, context.flags))
-        path = [*map(os.fsdecode, context.path), *sys.path]
-        key: tuple[Hashable, ...] = (python, tuple(flags), environment.at_startup(env))
-        preload = None
-        if context.preload:  # what is imported reads the environment, such as its threads
-            key += (context.preload, context.pool, frozenset(env.items()))
-            preload = (context.preload, context.cwd, context.path)
-        call = f"sexton.worker.main.serve_forks({self._arguments}, {preload!a})"
-        return self._server(key, python, flags, path, call, env)
+        flags, path = (list(map(os.fsdecode, each)) for each in (context.flags, context.path))
+        preload = (context.preload, context.cwd, context.path, context.pool)
+        recipe = self._recipes.for_workers(
+            os.fsdecode(context.python), flags, path, env, preload if context.preload else None
+        )
+        return self._server(recipe)
 
-    def _server(
-        self,
-        key: Hashable,
-        python: str,
-        flags: list[str],
-        path: list[str],
-        call: str,
-        env: dict[bytes, bytes],
-    ) -> Server:
-        if key in self._servers and not self._servers[key].closed:
-            return self._servers[key]
+    def _server(self, recipe: Recipe) -> Server:
+        if recipe.key in self._servers and not self._servers[recipe.key].closed:
+            return self._servers[recipe.key]
         for unused in [key for key, server in self._servers.items() if not server.keepers]:
             self._servers.pop(unused).close()
-        argv = launch.command(python, flags, path, call)
-        # Our client may itself be a job, and an audit must not take our keepers for its leftovers.
-        env = {name: value for name, value in env.items() if name != b"SEXTON_JOB"}
-        server = self._servers[key] = Server(self._loop, argv, env | self._marks)
+        return self.adopt(self._recipes.start(recipe))
+
+    def adopt(self, started: Started) -> Server:
+        server = self._servers[started.key] = Server(self._loop, started)
         self.server_pids.add(server.pid)
+        self._strangers.discard(server.pid)
+        self._loop.soon(self._on_sigchld)  # it may have died before anybody listened
         return server
 
     def spare(self, pid: int) -> None:

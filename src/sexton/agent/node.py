@@ -80,7 +80,7 @@ class Node:
             loop, family, self.offer.name, directory, blobs, subreaper, devices, remote,
             bool(spool), logs,
         )  # fmt: skip
-        self.spare = family.spare
+        self.spare, self.adopt = family.spare, family.adopt
         self._slots = Slots(self._site, self.offer.cpus)
         self._fetcher = Fetcher(loop, blobs)
         env = {k: v for k, v in os.environb.items() if not k.startswith(MARK_PREFIX.encode())}

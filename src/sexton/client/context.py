@@ -1,5 +1,6 @@
 """The client's surroundings, which its jobs take over: directory, environment and import path."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -13,6 +14,11 @@ from sexton.model.jobs import Context
 
 _environ: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 
+# `os.getcwd` lets go of the GIL, and a change of threads at each submit costs more than the submit.
+_getcwd = ctypes.PyDLL(None).getcwd
+_getcwd.argtypes, _getcwd.restype = (ctypes.c_void_p, ctypes.c_size_t), ctypes.c_char_p
+_Path = ctypes.c_char * 4096
+
 
 class Surroundings:
     def __init__(self, **fixed: Any) -> None:
@@ -25,7 +31,7 @@ class Surroundings:
 
     def now(self) -> Context:
         """The same object for as long as nothing has changed."""
-        cwd, seen = os.getcwdb(), self._seen
+        cwd, seen = _getcwd(_Path(), 4096) or os.getcwdb(), self._seen
         if seen is None or seen[0] != cwd or seen[1] != _environ or seen[2] != sys.path:
             env, path = dict(_environ), list(sys.path)
             seen = self._seen = cwd, env, path, self._describe(cwd, env, path)

@@ -10,6 +10,7 @@ from concurrent.futures import CancelledError, Future
 from concurrent.futures._base import CANCELLED, CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from sexton.client.condition import Condition
 from sexton.model import units
 from sexton.model.jobs import Outcome, Reason, State
 from sexton.model.messages import Verb
@@ -31,6 +32,9 @@ class Job(Future[T]):
     _done_callbacks: list[Callable[[Self], object]]
 
     # Set on the instance only when they differ, which keeps a million jobs small.
+    _state = PENDING
+    _result: Any = None
+    _exception: BaseException | None = None
     _id: int | None = None
     _job_state: State = "queued"
     _reason: Reason | None = None
@@ -42,7 +46,9 @@ class Job(Future[T]):
     _looked_up = False  # by its id, so its pool does not wait for it
 
     def __init__(self, link: "Link", name: str, reader: Reader | None, holds: object) -> None:
-        super().__init__()
+        self._condition = Condition()  # type: ignore[assignment]
+        self._waiters = []
+        self._done_callbacks = []
         self._link: Link | None = link
         self._origin = link.backend.blobs
         self._name = name

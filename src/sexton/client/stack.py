@@ -91,9 +91,11 @@ class Stack:
         ours, theirs = (end.detach() for end in socket.socketpair())
         theirs = above_stdio(theirs)
         self.socket = blocking_socket(ours)
-        arguments = (theirs, self._lock, self.blobs, msgspec.json.encode(settings))
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        likely = settings.setup and ("commands" if output else flags)
+        arguments = (theirs, self._lock, self.blobs, msgspec.json.encode(settings), likely)
         try:
-            call = f"sexton.mains.private.main{arguments!a}"
+            call = f"sexton.mains.early.private{arguments!a}"
             self._process = spawn(call, (theirs, self._lock), output)
         except BaseException:
             shutil.rmtree(self.blobs)

@@ -1,15 +1,21 @@
 """A slot's scratch directory, which each job finds empty."""
 
 import os
-import shutil
+import time
 from contextlib import suppress
+
+# Any change to a directory moves its time. This one is recent, lest a cleaner of /tmp take it.
+_UNTOUCHED = int(time.time()) - 2
 
 
 def remove(path: str) -> None:
     """Whatever modes a job gave to what it made. No link is followed."""
-    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        os.rmdir(path)
     if not os.path.lexists(path):
         return
+    import shutil  # slow to import, and seldom needed
+
     with suppress(OSError):
         if os.path.islink(path) or not os.path.isdir(path):
             os.unlink(path)
@@ -23,12 +29,14 @@ def remove(path: str) -> None:
 
 
 def renew(path: str) -> None:
-    """This follows every job, so it costs one look if the job left nothing."""
+    """This follows every job, so it costs one look if the job made nothing there."""
     try:
-        if not os.listdir(path):
+        found = os.stat(path)
+        if found.st_mtime == _UNTOUCHED and found.st_mode & 0o777 == 0o700:
             return
     except OSError:
         pass
     remove(path)
     with suppress(OSError):
         os.mkdir(path, 0o700)
+        os.utime(path, (_UNTOUCHED, _UNTOUCHED))

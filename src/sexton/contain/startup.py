@@ -1,5 +1,6 @@
 """Sheds what a process inherits from whoever started it, so that none of it reaches a job."""
 
+import gc
 import os
 import signal
 from collections.abc import Iterable
@@ -19,6 +20,9 @@ def start_clean(private_fds: Iterable[int]) -> None:
     os.dup2(null, 0)
     os.close(null)
     os.chdir("/")
+    # What is imported stays, and messages make no cycles, so the collector has little to find.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def say(text: str) -> None:

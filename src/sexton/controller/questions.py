@@ -5,6 +5,8 @@ from collections.abc import Callable
 from types import GeneratorType
 from typing import Any
 
+import msgspec
+
 from sexton.controller import pilot_questions, selections, upkeep, views, worker_questions
 from sexton.controller.controller import Chore, Controller
 from sexton.controller.history import JournalError
@@ -20,6 +22,7 @@ from sexton.core.events import (
 from sexton.core.state import Attempt
 from sexton.model import requests as r
 from sexton.model.messages import Peek, Peeked
+from sexton.wire.frames import LARGEST_FRAME
 from sexton.wire.transfer import read_values
 
 _PEEK_S = 10.0
@@ -38,6 +41,8 @@ def answer(controller: Controller, ask: r.Ask) -> Chore:
             value = yield from value
     except (BadQuestion, JournalError) as error:
         return r.Answer(ask.id, None, str(error))
+    if isinstance(value, list) and len(msgspec.msgpack.encode(value)) > LARGEST_FRAME - 100:
+        return r.Answer(ask.id, None, "the answer is too large to send; ask for less")
     return r.Answer(ask.id, value)
 
 

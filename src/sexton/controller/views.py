@@ -14,6 +14,7 @@ from sexton.model.units import printable
 
 View = dict[str, Any]
 _NOTHING = Outcome()
+MOST_HOLDERS = 10_000
 
 
 def _text(data: bytes) -> str:
@@ -87,7 +88,12 @@ def job_in_full(controller: Controller, row: Row) -> View:
 
 
 def node(world: World, node: Node) -> View:
+    """Of very many holders it lists some, and the unusual ones first."""
     state, reason = explain.node_state(world, node)
+    granted = [each for each in node.attempts.values() if each.granted]
+    if len(world.attempts) > MOST_HOLDERS:
+        granted.sort(key=lambda each: each.phase == "running" and each.id not in node.stuck)
+        del granted[max(1, MOST_HOLDERS // len(world.nodes)) :]
     holders = [
         {
             "job": each.job_id,
@@ -98,8 +104,7 @@ def node(world: World, node: Node) -> View:
             "resources": stock.show_need(each.need),
             "pids": node.stuck.get(each.id, ()),
         }
-        for each in node.attempts.values()
-        if each.granted
+        for each in granted
     ]
     offer = node.offer
     return {

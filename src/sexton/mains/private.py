@@ -4,6 +4,7 @@ It ends when its client does. It is in a session of its own, so a terminal's sig
 client alone.
 """
 
+import gc
 import os
 import shutil
 import signal
@@ -14,9 +15,10 @@ import msgspec
 
 from sexton import core
 from sexton.agent.node import Node, this_agent
+from sexton.agent.servers import Started
 from sexton.contain import instance
 from sexton.contain.process import Process, is_alive
-from sexton.contain.startup import say, start_clean
+from sexton.contain.startup import say
 from sexton.controller.agents import AgentEnd
 from sexton.controller.blobs import Blobs
 from sexton.controller.controller import Controller
@@ -30,7 +32,9 @@ from sexton.wire.watch import watch
 
 
 class _Stack:
-    def __init__(self, connection: int, directory: str, settings: Settings) -> None:
+    def __init__(
+        self, connection: int, directory: str, settings: Settings, server: Started | None
+    ) -> None:
         assert settings.client
         self.loop = loop = Loop()
         self.clean = True
@@ -44,6 +48,8 @@ class _Stack:
         controller.make_fleet = partial(fleets.make, controller, doors, settings, None, directory)
         if settings.setup:
             node = Node(loop, settings.setup, this_agent("private"), directory, directory)
+            if server:
+                node.adopt(server)
             up, down = Direct(loop.soon), Direct(loop.soon)
             up.deliver = AgentEnd(controller, down, None).receive
             down.deliver = node.session.receive
@@ -77,13 +83,13 @@ class _Stack:
             self.loop.stop()
 
 
-def main(connection: int, lock: int, directory: str, settings: bytes) -> None:
-    start_clean([connection, lock])
+def main(connection: int, directory: str, settings: bytes, server: Started | None) -> None:
+    gc.freeze()
     instance.clear_abandoned()
     decoded = msgspec.json.decode(settings, type=Settings)
     assert decoded.client
     client = Process(*decoded.client)
-    stack = _Stack(connection, directory, decoded)
+    stack = _Stack(connection, directory, decoded, server)
     stack.loop.run()
     # A client that lives may have results yet to read, so it removes the directory itself.
     if not stack.stream.finish(lambda: is_alive(client)) and stack.clean:

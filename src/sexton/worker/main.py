@@ -40,10 +40,10 @@ _SMALL_ATOMS = values.ATOMS - {str, bytes, int}
 
 
 def serve_forks(
-    settings: tuple[str, str, bool, int], preload: tuple[list[str], bytes, list[bytes]] | None
+    settings: tuple[str, str, bool, int], preload: tuple[list[str], bytes, list[bytes], int] | None
 ) -> None:
     if preload:
-        names, cwd, path = preload
+        names, cwd, path, _ = preload
         with suppress(BaseException):  # each worker then fails in the same way, and says so
             os.chdir(cwd)
             sys.path[:] = map(os.fsdecode, path)

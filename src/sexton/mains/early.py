@@ -1,0 +1,23 @@
+"""The first steps of a private pool: its fork server starts while the rest is imported."""
+
+import os
+import sys
+
+from sexton.agent.servers import Recipes
+from sexton.contain.startup import start_clean
+
+
+def private(
+    connection: int, lock: int, directory: str, settings: bytes, likely: list[str] | str | None
+) -> None:
+    """What is `likely` to be run: "commands", or functions of a client with these flags."""
+    start_clean([connection, lock])
+    recipes, server = Recipes(directory, directory), None
+    if isinstance(likely, list):
+        server = recipes.start(recipes.for_workers(sys.executable, likely, [], dict(os.environb)))
+    elif likely:
+        server = recipes.start(recipes.for_commands())
+
+    from sexton.mains.private import main
+
+    main(connection, directory, settings, server)
