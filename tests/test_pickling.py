@@ -255,3 +255,15 @@ def test_a_retry_gets_the_argument_unchanged(pool):
 def test_a_large_function_serves_a_whole_map(pool):
     table = os.urandom(1 << 20)
     assert bytes(pool.map(lambda n: table[n], range(20), buffersize=2)) == table[:20]
+
+
+def test_the_proxies_of_a_manager_work():
+    run("""
+        import multiprocessing
+        with sexton.Pool(1) as pool:
+            pool.submit(abs, 0).result()
+            with multiprocessing.Manager() as manager:
+                seen = manager.list()
+                pool.submit(seen.append, 7).result()
+                assert list(seen) == [7]
+    """)

@@ -79,6 +79,7 @@ class WorkerSlot(Slot):
             context.argv,
             context.initializer,
             context.preload,
+            context.authkey,
             1 if assign.devices else context.max_tasks,  # only a process's end frees a device
             assign.options.memory,
             (self._log_path("stdout"), self._log_path("stderr")) if site.logs else None,

@@ -32,6 +32,9 @@ class Surroundings:
     def now(self) -> Context:
         """The same object for as long as nothing has changed."""
         cwd, seen = _getcwd(_Path(), 4096) or os.getcwdb(), self._seen
+        if "multiprocessing.managers" in sys.modules and "authkey" not in self._fixed:
+            self.add(authkey=bytes(sys.modules["multiprocessing"].current_process().authkey))
+            seen = None
         if seen is None or seen[0] != cwd or seen[1] != _environ or seen[2] != sys.path:
             env, path = dict(_environ), list(sys.path)
             seen = self._seen = cwd, env, path, self._describe(cwd, env, path)

@@ -168,7 +168,8 @@ class Job(Future[T]):
             error = self.exception(timeout)
             if error is not None:
                 raise error
-            return self._result  # type: ignore[return-value]
+            result: T = self._result
+            return result
         finally:
             del self  # the traceback would hold the job, which holds the exception
             error = None

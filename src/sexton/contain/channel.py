@@ -91,6 +91,7 @@ class Setup(NamedTuple):
     argv: list[bytes]
     initializer: bytes | tuple[str, int] | None
     preload: tuple[str, ...]
+    authkey: bytes
     max_tasks: int | None
     memory: int
     logs: tuple[str, str] | None

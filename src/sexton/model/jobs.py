@@ -61,6 +61,7 @@ class Context(Data):
     preload: tuple[str, ...] = ()
     shared: tuple[File, ...] = ()  # what the initializer's arguments stand for
     code: File | None = None  # an archive of the client's own modules
+    authkey: bytes = b""  # of multiprocessing, which the proxies of its managers need
 
 
 class Options(Data):

@@ -197,6 +197,8 @@ class Worker:
         sys.argv[:] = map(os.fsdecode, setup.argv)
         if random := sys.modules.get("numpy.random"):
             random.seed()  # or every fork would draw the same numbers
+        if setup.authkey:
+            __import__("multiprocessing").current_process().authkey = setup.authkey
         for name in setup.preload:
             __import__(name)
         if setup.initializer is not None:
