@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import subprocess
+import zipfile
 from concurrent.futures import wait
 from pathlib import Path
 
@@ -182,7 +183,9 @@ def test_large_values_are_kept_until_forgotten(client, service):
     assert client.job(job.id).result() == data.upper()
     assert client.job(int(service.ok(f"retry {job.id}"))).result(30) == data.upper()
     procs.until(lambda: service.json("forget --all")["kept"] == 0)
-    assert os.listdir(service.state / "blobs") == os.listdir(service.state / "incoming") == []
+    assert os.listdir(service.state / "blobs") == []
+    # A live client keeps the archive of its own modules.
+    assert all(map(zipfile.is_zipfile, (service.state / "incoming").iterdir()))
 
 
 def test_workers_take_the_worker_keywords(client):

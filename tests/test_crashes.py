@@ -303,7 +303,7 @@ def test_the_next_start_spares_strangers(temporary):
         stranger([our_name, "602"], executable="sleep") as namesake,
     ):
         records = list(Path(temporary).glob("*/keeper-*"))
-        assert len(records) == 2
+        assert len(records) >= 2  # the jobs', and those of workers that were started ahead
         for record in records:  # as if each recorded pid had since been given to the heir
             starts = record.read_text().split()[1::2]
             record.write_text("".join(f"{heir.pid} {start}\n" for start in starts))

@@ -48,14 +48,14 @@ def redirect(tmp_path):
 def test_a_command_alone_runs_once():
     planned = make("echo", "a b", "")
     name = "echo 'a b' ''"
-    assert list(planned.items) == [(1, ["echo", "a b", ""], name, name)]
+    assert [item[:4] for item in planned.items] == [(1, ["echo", "a b", ""], name, name)]
     assert (planned.total, planned.program) == (1, "echo")
 
 
 def test_lists_give_their_product():
     planned = make("echo", ":::", "a", "b", ":::", "1", "2")
     assert planned.total == 4
-    assert list(planned.items)[2] == (3, ["echo", "b", "1"], "b 1", "echo b 1")
+    assert list(planned.items)[2][:4] == (3, ["echo", "b", "1"], "b 1", "echo b 1")
 
 
 def test_an_empty_list_is_no_jobs():
@@ -134,7 +134,8 @@ def test_a_command_file(tmp_path):
         stream.write("\necho late\n")
     first, second = planned.items
     assert planned.total == 2
-    assert first == (1, ["/bin/sh", "-c", "echo {} ::: a", "sh"], "echo {} ::: a", "echo {} ::: a")
+    line = "echo {} ::: a"
+    assert first[:4] == (1, ["/bin/sh", "-c", line, "sh"], line, line)
     assert second.argv[2] == " -x"
 
 

@@ -135,4 +135,5 @@ def test_values_are_parameters_and_the_name_is_readable():
 
 def test_a_script_without_values_is_unchanged():
     script = "find . -exec ls \\{} + # {}"
-    assert items(script) == [(1, ["/bin/sh", "-c", script, "sh"], script, script)]
+    (item,) = items(script)
+    assert item[:4] == (1, ["/bin/sh", "-c", script, "sh"], script, script)

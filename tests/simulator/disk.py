@@ -62,7 +62,7 @@ class Blobs:
 
     directory = "/nonexistent"
 
-    def secure(self, files):
+    def receive(self, outcome, cwd):
         return ""
 
     def adopt(self, files):

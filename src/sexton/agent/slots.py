@@ -145,6 +145,8 @@ class Slots:
         self.review(slot)
 
     def warm(self, context: Context) -> None:
+        if context.initializer and self.site.devices:
+            return  # it may want a GPU, and only a job's grant brings one
         likely = Assign(0, 0, 0, 0, context.id, Call(b"", b""), Options())
         for _ in range(min(RESERVE, self._most_workers) - len(self.workers())):
             slot = WorkerSlot(self, *self._key(likely))

@@ -93,7 +93,7 @@ class Worker:
         current.running = self._running
         self._cached: tuple[values.Stored, Callable[..., object]] | None = None
         self._in_user_code = False
-        self._terminated = False
+        self._terminated = self._has_served = False
         self._calls_left: int | None = None
         self._handler = self._on_sigterm
 
@@ -122,8 +122,9 @@ class Worker:
             if not ok:
                 say(f"a worker's finalizer failed:\n{_describe(error)}")
         _flush()
-        if self._external:
-            raise SystemExit  # to whatever it runs under
+        # To whatever it runs under. One that ran no call would only spoil the last one's profile.
+        if self._external and self._has_served:
+            raise SystemExit
 
     def _frames(self) -> Iterator[Frame]:
         while (frames := self._channel.receive()) is not None:
@@ -208,7 +209,7 @@ class Worker:
 
     def _serve(self, ticket: int, job: int, number: int, *call: Any) -> bool:
         """Returns False if this was the worker's last call."""
-        began = time.monotonic()
+        began, self._has_served = time.monotonic(), True
         self._baseline.name_job(job, number)
         running = self._running
         running.attempt = ticket
