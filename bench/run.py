@@ -28,6 +28,8 @@ CASES = {
     "start": Case("Import, start, first result, shutdown", "s", False, {"loky": 1.25, PPE: None}),
     "memory": Case("Idle memory, PSS of all processes", "MiB", False, {"loky": 1.25, PPE: None}),
     "array": Case("A 100 MB array there and back", "s", False, {PPE: 1 / 3}),
+    "fresh": Case("Calls that use numpy, each in a new process", "/s", True, {PPE: 10}),
+    "shared": Case("1,000 calls on one shared 50 MB array", "s", False, {}),
 }
 
 

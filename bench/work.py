@@ -102,6 +102,33 @@ def array(runner):
         return timed(touch_both_sides)
 
 
+def fresh(runner):
+    if runner == "sexton":
+        from sexton import Pool
+
+        pool, count = Pool(WORKERS, max_tasks_per_child=1, preload=["numpy"]), 300
+    else:
+        from concurrent.futures import ProcessPoolExecutor
+
+        pool, count = ProcessPoolExecutor(WORKERS, max_tasks_per_child=1), 30
+    with warm(pool):
+        return count / timed(lambda: list(pool.map(norm, range(count))))
+
+
+def norm(size):
+    import numpy
+
+    return float(numpy.linalg.norm(numpy.ones(size)))
+
+
+def shared(runner, count=1000):
+    import numpy
+
+    data = numpy.ones(50_000_000 // 8)
+    with warm(open_pool(runner)) as pool:
+        return timed(lambda: list(pool.map(len, [pool.share(data)] * count)))
+
+
 def increment(data):
     data[0] += 1
     return data

@@ -4,7 +4,7 @@ import concurrent.futures as cf
 import os
 import signal
 import time
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from pathlib import Path
 
 import cli
@@ -92,6 +92,19 @@ def test_every_slot_holds_a_parent_that_waits_for_a_child(pool, tmp_path):
     assert kinds.count("lend") == kinds.count("reclaim") == 2
 
 
+def test_lent_cpus_go_to_children_before_more_parents(pool):
+    def parent():
+        return list(sexton.current_pool().map(abs, [-1, -2, -3]))
+
+    events = pool.events()
+    jobs = [pool.options(priority=1).submit(parent) for _ in range(40)]
+    assert [job.result() for job in jobs] == [[1, 2, 3]] * 40
+    pool.shutdown()
+    ids = {job.id for job in jobs}
+    steps = [{"start": 1, "finish": -1}.get(e["type"], 0) for e in events if e.get("job") in ids]
+    assert 2 <= max(accumulate(steps)) <= 12
+
+
 def test_on_one_cpu_a_tree_of_jobs_never_runs_two_at_once(tmp_path):
     def fib(n):
         def alone():
@@ -158,7 +171,8 @@ def test_a_parent_on_a_remote_node_outlives_the_controller(service, tmp_path):
         sexton.report("waiting")
         size = len(pool.submit(child, pool.share(bytes(3 << 20))).result())
         Path("in").write_text("text")
-        pool.options(files="in", fetch="out").command("cp in out").result()
+        view = pool.options(files=Path("in").absolute(), fetch="out", cwd=tmp_path / "elsewhere")
+        view.command("cp in out").result()
         with pytest.raises(ValueError, match="cannot do this"):
             pool.drain("far")
         return size, Path("out").read_text()

@@ -52,7 +52,7 @@ def test_a_seed_replays_exactly_in_any_process():
         "from simulator.world import World; print([World(each).run().digest for each in range(6)])"
     )
     digests = [World(seed).run().digest for seed in range(6)]
-    env = os.environ | {"PYTHONHASHSEED": "1", "PYTHONPATH": os.path.dirname(__file__)}
+    env = os.environ | {"PYTHONHASHSEED": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True) == (
         f"{digests}\n"
     )

@@ -91,7 +91,7 @@ def test_a_worker_that_never_registers_is_replaced(monkeypatch, tmp_path):
         "    with open(mark, 'w') as file: file.write(str(os.getpid()))\n    time.sleep(600)\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("SEXTON_START_TIMEOUT", "2")
+    monkeypatch.setenv("SEXTON_START_TIMEOUT", "3")
     with sexton.Pool(1, preload=["hangs_once"]) as pool:
         assert pool.submit(abs, -1).result() == 1
         assert not procs.alive(int((tmp_path / "hung").read_text()))

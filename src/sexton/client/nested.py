@@ -167,6 +167,9 @@ class _NestedPool(Pool):
         if wait:
             self._link.wait_for_all()
 
+    def events(self) -> Iterator[dict[str, Any]]:
+        raise ValueError("a job's own pool cannot do this")
+
     def close(self, timeout: float | str | None = None) -> None:
         self._link.stop("cancel", None)
         self.shutdown()

@@ -97,6 +97,8 @@ class NestedEnd(ClientEnd):
             self._context = parent.job.context
         for submit in batch:
             submit.options = structs.replace(submit.options, parent=self._parent)
+            if submit.options.fetch:  # a node may not choose where this machine writes
+                submit.options.cwd = parent.job.options.cwd if parent and parent.job else None
         super()._submit(batch)
 
     def tell(self, message: r.ToClient) -> None:

@@ -3,6 +3,9 @@
 Each of an owner's jobs gets the turn after the one before it, and a newcomer begins at the turn
 that is being served. So owners alternate, however many jobs each has. The three numbers are packed
 into one, which never changes and takes little room.
+
+A child stands just ahead of where its parent stood. Otherwise the CPUs that parents lend would go to
+more parents, and each of those holds a process.
 """
 
 from heapq import heappop, heappush
@@ -18,6 +21,11 @@ def admit(world: World, job: Job) -> None:
     if owner is None:
         owner = world.owners[job.owner] = Owner()
     owner.live += 1
+    parent = world.attempts.get(job.options.parent) if job.options.parent else None
+    if parent and parent.job:
+        place = (parent.job.order >> _BITS) - 1 - (job.options.priority << _BITS)
+        job.order = (place << _BITS) + job.id
+        return
     owner.turn = max(owner.turn, world.turn) + 1
     job.order = (((-job.options.priority << _BITS) + owner.turn) << _BITS) + job.id
 
@@ -78,7 +86,9 @@ def has_jobs(world: World, bucket: Bucket) -> bool:
 
 
 def serve(world: World, bucket: Bucket) -> None:
-    world.turn = heappop(bucket.orders) >> _BITS & _MASK
+    order = heappop(bucket.orders)
+    if not world.jobs[order & _MASK].options.parent:
+        world.turn = order >> _BITS & _MASK
 
 
 def reconsider(world: World) -> None:
