@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 ISOLATE := $(shell tests/bin/offline true 2>/dev/null && echo tests/bin/offline)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-pilots lint bench
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/base
@@ -14,6 +14,12 @@ demo: $(VENV)/base
 
 test: $(VENV)/with-test
 	$(ISOLATE) $(BIN)/python -m pytest -q $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-pilots)
+
+# Beside a throwaway Slurm cluster, where one can be started. Elsewhere most of these skip.
+test-pilots: CLUSTER = $(shell tests/bin/with-slurm true 2>/dev/null && echo tests/bin/with-slurm)
+test-pilots: $(VENV)/with-test
+	$(ISOLATE) $(CLUSTER) $(BIN)/python -m pytest -q tests/pilots $(ARGS)
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .

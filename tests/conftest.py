@@ -23,8 +23,20 @@ def pytest_configure():
     tempfile.gettempdir()  # fixed now, before tests move TMPDIR
 
 
+@pytest.fixture(scope="session")
+def spared():
+    """The pids of servers that outlive a test, with their descendants."""
+    return []
+
+
+def _leaked(spared):
+    everything = procs.below()
+    kept = {pid for root in spared for pid in (root, *procs.below(root))}
+    return [pid for pid in everything if pid not in kept and procs.alive(pid)]
+
+
 @pytest.fixture(autouse=True)
-def temporary(monkeypatch, tmp_path_factory):
+def temporary(monkeypatch, tmp_path_factory, spared):
     """The directory that sexton sees as TMPDIR."""
     directory = tempfile.mkdtemp(prefix="st")
     os.chmod(directory, 0o1777)
@@ -34,8 +46,8 @@ def temporary(monkeypatch, tmp_path_factory):
         monkeypatch.delenv(name)
     descriptors = procs.descriptors()
     yield directory
-    left = {pid: procs.command(pid) for pid in procs.below()}
-    while pids := procs.below():
+    left = {pid: procs.command(pid) for pid in _leaked(spared)}
+    while pids := _leaked(spared):
         for pid in pids:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)

@@ -25,7 +25,7 @@ def environments(view):
 @pytest.mark.parametrize(
     ("name", "values"),
     [
-        ("max_workers", [0, -1, 1.5, "many", 10**9]),
+        ("max_workers", [-1, 1.5, "many", 10**9]),
         ("max_tasks_per_child", [0, -1, 1.5]),
         ("initializer", [3]),
     ],

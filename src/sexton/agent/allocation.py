@@ -24,12 +24,24 @@ def _ask(*argv: str) -> str:
         return ""
 
 
+def _memory(cpus: int) -> int:
+    """0 for all that the node has."""
+    if megabytes := _number("SLURM_MEM_PER_NODE") or (_number("SLURM_MEM_PER_CPU") or 0) * cpus:
+        return megabytes << 20
+    # salloc sets neither variable when the cluster's default applies.
+    job = os.environ.get("SLURM_JOB_ID")
+    shown = _ask("scontrol", "show", "job", job) if job else ""
+    if not (found := re.search(r"\bMinMemory(CPU|Node)=(\d+(?:\.\d+)?)([KMGT])", shown)):
+        return 0
+    size = float(found[2]) * (1 << 10 * (1 + "KMGT".index(found[3])))
+    return int(size) * (cpus if found[1] == "CPU" else 1)
+
+
 def complete(setup: Setup) -> None:
     """Fills in what was not given. GPUs are found through CUDA_VISIBLE_DEVICES."""
     if cpus := _number("SLURM_CPUS_ON_NODE"):
         setup.cpus = setup.cpus or cpus * UNIT
-        megabytes = _number("SLURM_MEM_PER_NODE") or (_number("SLURM_MEM_PER_CPU") or 0) * cpus
-        setup.memory = setup.memory or megabytes << 20 or None
+        setup.memory = setup.memory or _memory(cpus) or None
         if setup.gpus is None and "CUDA_VISIBLE_DEVICES" not in os.environ:
             setup.gpus = 0  # the node's devices belong to other jobs
 

@@ -21,6 +21,8 @@ _DEVICES = b"CUDA_VISIBLE_DEVICES"
 _OF_A_GRANT = [b"SEXTON_RANK", b"SEXTON_HOSTS"]
 # These describe a machine or an allocation, so on another machine the agent's own hold.
 _OF_A_NODE = (b"SLURM_", b"SLURMD_", b"HOSTNAME", b"TMPDIR", b"XDG_RUNTIME_DIR", b"SSH_")
+# Names the variables that a pilot's set-up lines changed.
+_SET_UP = b"SEXTON_SET_UP"
 # Read only while an interpreter starts, so a worker needs a fork server that started with them.
 _AT_STARTUP = (b"PYTHON", b"LD_", b"DYLD_", b"LC_", b"LANG", b"MALLOC_", b"GLIBC_", b"HOME")
 
@@ -32,6 +34,8 @@ def for_jobs(context: Context, options: Options, node: str, remote: bool) -> dic
     if remote:
         env = {name: value for name, value in env.items() if not name.startswith(_OF_A_NODE)}
         env |= {name: value for name, value in os.environb.items() if name.startswith(_OF_A_NODE)}
+        set_up = os.environb.get(_SET_UP, b"").split()
+        env |= {name: os.environb[name] for name in set_up if name in os.environb}
     env[_DEVICES] = b""
     env.update(options.env)
     names = _OTHERS if _OPENMP in env else (_OPENMP, *_FOLLOWERS, *_OTHERS)

@@ -83,7 +83,8 @@ def run_command(
             raise ValueError("--key and --after refer to earlier jobs, so they need --state")
         given = flags.options(job_flags)
         commands = Commands(given, several=not plan.once, resumable=state is not None)
-        if pilot in (None, "local"):  # other machines may have what this one lacks
+        if request is None or (pilot == "local" and not request.setup):
+            # Another machine, or a set-up line, may bring what this one lacks.
             commands.check_program(plan.program)
         batch = Batch(commands, Settings(setup), state, request)
         run = _Run(plan, batch, keep_order, tag, most_fails)

@@ -37,7 +37,7 @@ class Given(TypedDict, total=False):
 
 
 def _texts(what: str, given: Any) -> list[bytes]:
-    single = isinstance(given, str | bytes | os.PathLike)
+    single = isinstance(given, str | bytes) or not isinstance(given, Iterable)
     texts = [options.os_text(what, each) for each in ([given] if single else given)]
     options.check_size(what, texts)
     return texts

@@ -221,11 +221,20 @@ class Fleet:
                 sighting = Sighting("", "gone", f"{name} does not list it")
             if sighting and not self._has_more_to_say(pilot, sighting, note):
                 note.running |= sighting.state == "running"
-                if sighting.state == "gone" and not pilot.verb:
+                if lacking := self._lacks_a_node(pilot, sighting):
+                    sighting.state, sighting.words = "hopeless", "one of its nodes did not start"
+                if (sighting.state == "gone" or lacking) and not pilot.verb:
                     words = self.harbour.last_words(pilot)
                     sighting.words += f": {words}" if words else ""
                 sighting.words = printable(sighting.words)
                 self._controller.apply(PilotSeen(pilot.id, sighting))
+
+    def _lacks_a_node(self, pilot: Pilot, sighting: Sighting) -> bool:
+        """More of its nodes have ended than have joined and gone."""
+        if not sighting.ended or pilot.joined >= pilot.request.nodes:
+            return False
+        nodes = pilots.nodes_of(self._world, pilot)
+        return sighting.ended > sum(node.presence != "connected" for node in nodes)
 
     def _has_more_to_say(self, pilot: Pilot, sighting: Sighting, note: _Note) -> bool:
         """An agent that is still connected may have reports under way, or be sweeping."""

@@ -173,7 +173,8 @@ def on_seen(world: World, event: PilotSeen) -> None:
         _end(world, pilot, sighting.words, certain=sighting.certain)
     elif sighting.state == "hopeless" and not pilot.verb:
         pilot.doomed = True
-        stop(world, pilot, "cancel", f"it can never be granted: {sighting.words}")
+        why = sighting.words if sighting.ended else f"it can never be granted: {sighting.words}"
+        stop(world, pilot, "drain", why)
     elif pilot.state == "pending":
         become(world, pilot, "pending", sighting.words)
 

@@ -6,6 +6,8 @@ the command is always asked to end before the actor is.
 """
 
 import os
+import re
+import socket
 import sys
 import threading
 import time
@@ -15,8 +17,8 @@ from typing import Any
 
 from sexton.contain import launch
 from sexton.engines import Allocation, EngineError
-from sexton.engines.local import script
-from sexton.engines.tended import Tended
+from sexton.engines.scripts import with_ticket_on_stdin
+from sexton.engines.tended import Tended, note_ends
 from sexton.model.jobs import UNIT
 
 _CONNECT_S = 20
@@ -39,8 +41,14 @@ class Ray(Tended):
                 b'exec "$SEXTON_PYTHON" -Pm sexton.mains.pilot "$@"',
                 b"sh",
             ]
-        scripts = [script(request, rank) for rank in range(request.nodes)]
-        arguments = (request.address or "auto", allocation.name, bundle, scripts)
+        scripts = [with_ticket_on_stdin(request, rank) for rank in range(request.nodes)]
+        arguments = (
+            request.address or "auto",
+            allocation.name,
+            allocation.directory,
+            bundle,
+            scripts,
+        )
         call = f"sexton.engines.ray.drive{arguments!a}"
         return [launch.command(sys.executable, [], sys.path, call)]
 
@@ -49,7 +57,7 @@ def _actor_class() -> type:
     """Made here so that it travels by value: a node that lacks sexton must be able to say so."""
 
     class Node:
-        def start(self, text: str, cpus: int, ticket: bytes) -> None:
+        def start(self, text: str, env: dict[str, str], ticket: bytes) -> None:
             import os
             import subprocess
             import sys
@@ -67,7 +75,7 @@ def _actor_class() -> type:
                 bufsize=0,
                 pass_fds=[status_end],
                 start_new_session=True,
-                env=os.environ | {"SEXTON_PYTHON": sys.executable, "SEXTON_PILOT_CPUS": str(cpus)},
+                env=os.environ | env | {"SEXTON_PYTHON": sys.executable},
             )
             os.close(status_end)
             self.shell.wait()
@@ -98,7 +106,18 @@ def _leave(status: int, text: str = "") -> None:
     os._exit(status)
 
 
-def drive(address: str, name: str, bundle: dict[str, int], scripts: list[str]) -> None:
+def _knock(address: str) -> None:
+    if found := re.fullmatch(r"([\w.-]+):([0-9]{1,5})", address):
+        try:
+            socket.create_connection((found[1], int(found[2]))).close()
+        except (OSError, OverflowError, UnicodeError) as error:
+            cause = getattr(error, "strerror", None) or error
+            _leave(1, f"no Ray cluster answered at {address}: {cause}")
+
+
+def drive(
+    address: str, name: str, directory: str, bundle: dict[str, int], scripts: list[str]
+) -> None:
     ticket = sys.stdin.buffer.readline()
     words: SimpleQueue[bytes] = SimpleQueue()
     placed = threading.Event()
@@ -115,11 +134,12 @@ def drive(address: str, name: str, bundle: dict[str, int], scripts: list[str]) -
     complaint = f"no Ray cluster answered at {address} in {_CONNECT_S} s"
     watchdog = threading.Timer(_CONNECT_S, _leave, (1, complaint))
     watchdog.start()
+    _knock(address)
     ray: Any = __import__("ray")
     try:
         ray.init(address=address, log_to_driver=False, logging_level="ERROR")
         watchdog.cancel()
-        status = _run(ray, name, bundle, scripts, ticket, words, placed)
+        status = _run(ray, name, directory, bundle, scripts, ticket, words, placed)
     except Exception as error:
         _leave(_LOST if placed.is_set() else 1, f"Ray says: {' '.join(str(error).split())}")
     _leave(status)
@@ -128,6 +148,7 @@ def drive(address: str, name: str, bundle: dict[str, int], scripts: list[str]) -
 def _run(
     ray: Any,
     name: str,
+    directory: str,
     bundle: dict[str, int],
     scripts: list[str],
     ticket: bytes,
@@ -148,10 +169,11 @@ def _run(
         kind.options(scheduling_strategy=strategy(group, rank), **needs).remote()
         for rank in range(len(scripts))
     ]
+    env = {"SEXTON_PILOT_CPUS": str(bundle["CPU"])}
+    if "GPU" not in bundle:  # Ray then hides none, but they belong to others
+        env["CUDA_VISIBLE_DEVICES"] = ""
     placed.set()
-    ray.get(
-        [a.start.remote(s, bundle["CPU"], ticket) for a, s in zip(actors, scripts, strict=True)]
-    )
+    ray.get([a.start.remote(s, env, ticket) for a, s in zip(actors, scripts, strict=True)])
     listening = {actor.listen.remote(): actor for actor in actors}
     statuses = [0]
     while listening:
@@ -173,6 +195,8 @@ def _run(
                 listening[actor.listen.remote()] = actor
             else:
                 statuses.append(heard)
+                if listening:
+                    note_ends(directory, len(actors) - len(listening))
     ray.util.remove_placement_group(group)
     while ray.util.placement_group_table(group)["state"] != "REMOVED":
         time.sleep(0.02)

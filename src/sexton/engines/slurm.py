@@ -8,6 +8,7 @@ import subprocess
 from contextlib import suppress
 
 from sexton.engines import Allocation, EngineError, Sighting
+from sexton.engines.scripts import set_up
 from sexton.model.jobs import UNIT
 
 _GONE = {
@@ -22,8 +23,12 @@ _HOPELESS = re.compile(
 # With these, a job is not what one call of squeue finds under its name.
 _UNSUPPORTED = re.compile(r"-[Ma].*|--(clusters?|array|wrap|wait|test-only)(=.*)?|-W", re.DOTALL)
 # Of an enclosing job, or the user's defaults for what these commands select and print.
-_MISLEADING = (b"SLURM_", b"SLURMD_", b"SQUEUE_", b"SCANCEL_")
+_MISLEADING = (
+    b"SLURM_", b"SLURMD_", b"SRUN_", b"CUDA_VISIBLE_DEVICES", b"SQUEUE_", b"SCANCEL_",
+    b"SBATCH_ARRAY_INX", b"SBATCH_CLUSTERS", b"SBATCH_WAIT",
+)  # fmt: skip
 _KEPT = (b"SLURM_CONF", b"SLURM_JWT")
+_TASK_FAILED = re.compile(rb"^srun: error: .*: tasks? [-,0-9]+: Exited", re.MULTILINE)
 _TIMEOUT_S = 120
 _SIGNAL_TIMEOUT_S = 10
 
@@ -64,6 +69,14 @@ def _run(allocation: Allocation, *argv: str, stdin: str = "", timeout_s: int = _
     return os.fsdecode(done.stdout)
 
 
+def _count_ends(log: str | None) -> int:
+    """Only srun knows of a task that failed while the others run on."""
+    if log:
+        with suppress(OSError), open(log, "rb") as file:
+            return len(_TASK_FAILED.findall(file.read(1 << 16)))
+    return 0
+
+
 class Slurm:
     fastest_s = 0.5
     slowest_s = 30.0
@@ -79,12 +92,13 @@ class Slurm:
         flags += [f"--mem={math.ceil(agent.memory / 2**20)}M"] if agent.memory else []
         flags += [f"--gres=gpu:{agent.gpus}"] if agent.gpus else []
         flags += [f"--nodelist={','.join(request.hosts)}"] if request.hosts else []
-        log = f"{allocation.directory}/log".replace("%", "%%")
+        log = f"{allocation.directory}/log"
+        # Slurm expands % in a file's name, unless the name has a backslash.
+        log = log.replace("\\", "\\\\") if "\\" in log else log.replace("%", "%%")
         ours = [f"--job-name={allocation.name}", f"--output={log}", f"--error={log}"]
         ours += ["--open-mode=append", "--no-requeue", "--parsable"]
         command = [*map(os.fsdecode, request.command), "0", f"{allocation.directory}/ticket"]
-        setup = "\n".join(map(os.fsdecode, request.setup))
-        script = _SCRIPT.format(setup=setup, command=shlex.join(command))
+        script = _SCRIPT.format(setup=set_up(request), command=shlex.join(command))
         printed = _run(allocation, "sbatch", *flags, *extra, *ours, stdin=script)
         if not (ids := re.findall(r"^(\d+)(?:;.*)?$", printed, re.MULTILINE)):
             raise EngineError(f"sbatch printed no job id: {printed.strip()}")
@@ -100,6 +114,9 @@ class Slurm:
             "%A|%T|%j|%r",
         ]
         names = {each.engine_id: each.name for each in allocations}
+        logs = {
+            each.name: f"{each.directory}/log" for each in allocations if each.request.nodes > 1
+        }
         found = {}
         for line in _run(allocations[0], "squeue", *query).splitlines():
             job, state, name, reason = [*line.strip().split("|", 3), "", "", ""][:4]
@@ -113,7 +130,7 @@ class Slurm:
                 kind = "hopeless" if _HOPELESS.search(reason) else "pending"
                 found[name] = Sighting(job, kind, words)  # type: ignore[arg-type]
             else:
-                found[name] = Sighting(job, "running", words)
+                found[name] = Sighting(job, "running", words, ended=_count_ends(logs.get(name)))
         return found
 
     def cancel(self, allocations: list[Allocation]) -> None:

@@ -4,7 +4,7 @@ import os
 import shlex
 
 from sexton.engines import Allocation
-from sexton.engines.local import script
+from sexton.engines.scripts import with_ticket_on_stdin
 from sexton.engines.tended import Tended
 
 # The first value of an option wins, so the user's arguments come before these. Nobody is there to
@@ -19,7 +19,7 @@ class Ssh(Tended):
 
         def remote(rank: int) -> str:
             # Set-up lines are for the login shell, which knows `module`. The rest suits any shell.
-            text = script(request, rank)
+            text = with_ticket_on_stdin(request, rank)
             return text if request.setup else f"exec /bin/sh -c {shlex.quote(text)}"
 
         return [[*ssh, host, remote(rank)] for rank, host in enumerate(request.hosts)]

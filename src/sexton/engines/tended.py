@@ -66,7 +66,7 @@ class Tended(ABC):
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    found[each.name] = Sighting(pid, "running")
+                    found[each.name] = Sighting(pid, "running", ended=_count_ends(each))
                 else:
                     found[each.name] = _end_of(each, pid)
         return found
@@ -76,6 +76,19 @@ class Tended(ABC):
 
     def kill(self, allocations: list[Allocation]) -> None:
         _tell(allocations, b"kill\n")
+
+
+def note_ends(directory: str, count: int) -> None:
+    """As the size of a file, which is never seen half written."""
+    with suppress(OSError), open(f"{directory}/ended", "ab") as file:
+        file.truncate(count)
+
+
+def _count_ends(allocation: Allocation) -> int:
+    try:
+        return os.path.getsize(f"{allocation.directory}/ended")
+    except OSError:
+        return 0
 
 
 def _end_of(allocation: Allocation, pid: str) -> Sighting:
@@ -122,7 +135,9 @@ def tend(directory: str, commands: list[list[str]]) -> None:
     with open(f"{directory}/ticket", "rb") as ticket:
         pass_on(ticket.read())
     deadline = None
-    while any([child.poll() is None for child in children]):  # noqa: C419 (each is to be reaped)
+    while running := sum(child.poll() is None for child in children):
+        if running < len(commands):
+            note_ends(directory, len(commands) - running)
         if deadline and time.monotonic() > deadline:
             for child in children:
                 child.kill()

@@ -216,7 +216,8 @@ def pilot(home: str, rank: int, salvaging: bool, guard: int) -> NoReturn:
     loop.on_signal(signal.SIGHUP, agent.hang_up)
     loop.on_signal(signal.SIGUSR1, lambda: None)
     loop.on_signal(signal.SIGUSR2, agent.force)
-    watch(loop, guardian, lambda: session.leave("cancel", "its guard died"))
+    # The engine takes the guard's end for the node's, so no job may go on to use its grace.
+    watch(loop, guardian, lambda: session.leave("kill", "its guard died"))
     if salvaging:
         session.after_joining = lambda: session.leave("drain", "its agent died", orderly=False)
     trusted = access.controller_certificate

@@ -59,6 +59,7 @@ class Sighting(Data):
     state: Literal["pending", "hopeless", "running", "gone"]
     words: str = ""
     certain: bool = True  # if it is gone: so are its processes, and not just out of touch
+    ended: int = 0  # if it runs: on at least this many nodes the command has already ended
 
 
 class Allocation(Data):

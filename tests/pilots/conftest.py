@@ -1,0 +1,75 @@
+"""Pilots on the real engines. Run these with `make test-pilots`, and not in parallel."""
+
+import shutil
+import subprocess
+import tempfile
+
+import clusters
+import procs
+import pytest
+
+import sexton
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_on_the_cluster(temporary, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    if clusters.HAS_SLURM:
+        jobs, left = clusters.queue(), clusters.of_pilots()
+        if jobs:
+            subprocess.run(["scancel", *jobs], check=False)
+            procs.until(lambda: not clusters.queue())
+        assert (jobs, left) == ([], [])
+
+
+@pytest.fixture(scope="session")
+def ray_cluster(spared):
+    home = tempfile.mkdtemp(prefix="ray")  # short, as it holds sockets
+    try:
+        with clusters.ray_cluster(home, spared) as env:
+            yield env
+    finally:
+        shutil.rmtree(home, ignore_errors=True)
+
+
+@pytest.fixture
+def ray(ray_cluster, monkeypatch, temporary):
+    for name, value in ray_cluster.items():
+        monkeypatch.setenv(name, value)
+    return clusters.Engine("ray", temporary)
+
+
+@pytest.fixture
+def slurm(temporary):
+    clusters.require_slurm()
+    return clusters.Engine("slurm", temporary)
+
+
+@pytest.fixture
+def ssh(temporary):
+    clusters.require_slurm()
+    return clusters.Engine("ssh", temporary)
+
+
+@pytest.fixture
+def local(temporary):
+    return clusters.Engine("local", temporary)
+
+
+@pytest.fixture(params=["local", "ssh", "slurm", "ray"])
+def engine(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def pool(nothing_left_on_the_cluster):
+    """It has no node of its own."""
+    pool = sexton.Pool(0)
+    yield pool
+    pool.close(timeout=0)
+
+
+@pytest.fixture
+def wrap(tmp_path, monkeypatch):
+    return lambda program, text="": clusters.wrap(tmp_path / "bin", monkeypatch, program, text)

@@ -1,0 +1,94 @@
+"""Ray's and SSH's own ways, and the death of each process that a pilot depends on."""
+
+import os
+import signal
+
+import clusters
+import procs
+import pytest
+from clusters import WITH_DAEMON, await_sleepers
+
+import sexton
+
+
+def test_a_ray_pilot_reserves_its_cpus_and_one_that_waits_is_withdrawn(ray, pool):
+    full = pool.add_pilot("ray", **ray.options(nodes=2))
+    assert pool.options(nodes=2, cpus=2).command("true").wait(60) == "done"
+    withdrawn, following = (pool.add_pilot("ray", address=clusters.RAY_ADDRESS) for _ in range(2))
+    with pytest.raises(TimeoutError):
+        withdrawn.wait(3)
+    assert (withdrawn.state, following.state) == ("pending", "pending")
+    withdrawn.cancel()
+    assert withdrawn.wait(30) == "done"
+    full.cancel()
+    clusters.await_state(following, "running")
+    (node,) = [each for each in pool.nodes() if each["pilot"] == following.id]
+    assert node["total"]["cpus"] == 1
+
+
+def test_nothing_survives_when_ray_kills_the_actor(ray, pool):
+    pilot = pool.add_pilot("ray", **ray.options())
+    job = pool.options(grace="1h").command(WITH_DAEMON)
+    await_sleepers(2)
+    (actor,) = procs.running("ray::Node")
+    os.kill(actor, signal.SIGKILL)
+    assert pilot.wait(30) == "failed"
+    assert "Ray says" in pilot.reason
+    assert job.wait(30) in ("cancelled", "failed")
+    procs.until(lambda: not clusters.of_pilots())
+
+
+def test_kill_ends_a_pilot_whose_host_does_not_answer(ssh, pool):
+    pilot = pool.add_pilot("ssh", **ssh.options())
+    job = pool.options(grace="1h").command(WITH_DAEMON)
+    await_sleepers(2)
+    agent = pool.nodes()[0]["pid"]
+    frozen = [agent, procs.parent(agent)]
+    for pid in frozen:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        pilot.kill()
+        assert pilot.wait(30) == "killed"
+        assert not job.done()  # it is still running, and nothing pretends otherwise
+    finally:
+        for pid in frozen:
+            os.kill(pid, signal.SIGCONT)
+    assert job.wait(30) == "cancelled"
+    procs.until(lambda: not clusters.of_pilots())
+    assert pilot.state == "killed"
+
+
+@pytest.mark.parametrize("victim", ["ssh", "tender", "guard"])
+def test_nothing_survives_a_killed_link_of_the_chain(ssh, pool, victim):
+    pilot = pool.add_pilot("ssh", **ssh.options())
+    job = pool.options(grace="1h").command(WITH_DAEMON)
+    await_sleepers(2)
+    (tender,) = procs.running("sexton.engines.tended.tend(")
+    (client,) = procs.below(tender)
+    guard = procs.parent(pool.nodes()[0]["pid"])
+    os.kill({"ssh": client, "tender": tender, "guard": guard}[victim], signal.SIGKILL)
+    assert pilot.wait(30) == "failed"
+    assert job.wait(30) == "cancelled"
+    procs.until(lambda: not clusters.of_pilots())
+    pool.add_pilot("ssh", **ssh.options())
+    assert pool.command("true").wait(30) == "done"
+
+
+def test_a_pilot_outlives_the_process_that_runs_the_engines(pool):
+    pilot = pool.add_pilot("local", cpus=1)
+    assert pool.command("true").wait(30) == "done"
+    (host,) = procs.running("sexton.mains.engines.main")
+    os.kill(host, signal.SIGKILL)
+    assert pool.command("true").wait(30) == "done"
+    pilot.kill()
+    assert pilot.wait(30) == "killed"
+
+
+def test_a_client_of_a_service_closes_only_its_own_pilots(service):
+    service.up("-j0")
+    service.ok("pilot add local --cpus 1")
+    pool = sexton.connect()
+    own = pool.add_pilot("local", cpus=1)
+    procs.until(lambda: [each.state for each in pool.pilots()] == ["running"] * 2)
+    pool.close()
+    assert (own.state, clusters.pilot(service, 1)["state"]) == ("done", "running")
