@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 ISOLATE := $(shell tests/bin/offline true 2>/dev/null && echo tests/bin/offline)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-pilots lint bench
+.PHONY: demo test lint bench
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/base
@@ -17,7 +17,8 @@ test: $(VENV)/with-test
 	$(if $(ARGS),,$(MAKE) test-pilots)
 
 # Beside a throwaway Slurm cluster, where one can be started. Elsewhere most of these skip.
-test-pilots: CLUSTER = $(shell tests/bin/with-slurm true 2>/dev/null && echo tests/bin/with-slurm)
+.PHONY: test-pilots bench-pilots
+test-pilots bench-pilots: CLUSTER = $(shell tests/bin/with-slurm true 2>/dev/null && echo tests/bin/with-slurm)
 test-pilots: $(VENV)/with-test
 	$(ISOLATE) $(CLUSTER) $(BIN)/python -m pytest -q tests/pilots $(ARGS)
 
@@ -29,6 +30,10 @@ lint: $(VENV)/with-lint
 
 bench: $(VENV)/with-bench
 	$(ISOLATE) $(BIN)/python bench/run.py $(ARGS)
+	$(if $(ARGS),,$(MAKE) bench-pilots)
+
+bench-pilots: $(VENV)/with-test
+	$(ISOLATE) $(CLUSTER) $(BIN)/python bench/pilots.py
 
 $(VENV)/base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -92,3 +92,11 @@ def test_a_client_of_a_service_closes_only_its_own_pilots(service):
     procs.until(lambda: [each.state for each in pool.pilots()] == ["running"] * 2)
     pool.close()
     assert (own.state, clusters.pilot(service, 1)["state"]) == ("done", "running")
+
+
+def test_a_pilot_whose_set_up_hangs_is_withdrawn(local, pool):
+    pilot = pool.add_pilot("local", setup=clusters.SLEEP)
+    await_sleepers(1)
+    pilot.cancel()
+    assert pilot.wait(30) == "done"
+    local.assert_gone()

@@ -75,8 +75,21 @@ def test_nothing_survives_when_slurm_ends_a_pilot(slurm, pool, how):
             subprocess.run([*node, "state=resume"], check=False)  # it may be back already
     open("next", "w").close()
     pool.add_pilot("slurm", hosts="node2")
-    assert again.wait(60) == "done"
+    assert again.result(60).returncode == 0
     assert pool.audit() == []
+
+
+def test_a_job_that_slurm_signals_before_its_agent_has_not_failed(pool):
+    pool.add_pilot("slurm")
+    job = pool.command(f"{clusters.SLEEP}; true")
+    (child,) = await_sleepers(1)
+    shell, agent = procs.parent(child), pool.nodes()[0]["pid"]
+    os.kill(agent, signal.SIGSTOP)
+    os.kill(shell, signal.SIGTERM)
+    await_sleepers(0)
+    os.kill(agent, signal.SIGTERM)
+    os.kill(agent, signal.SIGCONT)
+    assert job.wait(30) == "cancelled"
 
 
 def test_an_agent_learns_what_it_was_granted(pool):

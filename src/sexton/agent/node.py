@@ -96,6 +96,8 @@ class Node:
         def after_a_moment(finished: m.Finished) -> None:
             if self.session.leaving:
                 deliver(m.Stopping(finished.attempt, "cancel"))
+                # If it left processes behind it was stopping already, and that has no effect.
+                finished.outcome.reason = "cancel"
             deliver(finished)
 
         def report(message: m.Report | m.Returned) -> None:

@@ -116,7 +116,9 @@ class Fleet:
         note = self._notes.get(pilot.id)
         running = bool(pilot.joined or (note and note.running))
         name, directory = f"{self.harbour.prefix}{pilot.id}", self.harbour.directory(pilot.id)
-        return Allocation(name, directory, pilot.request, pilot.engine_id, running)
+        return Allocation(
+            name, directory, pilot.request, pilot.engine_id, running, pilot.joined > 0
+        )
 
     def _call(self, verb: Any, those: list[Pilot], then: Callable[[Reply | None], None]) -> None:
         self._host.call(

@@ -17,7 +17,8 @@ from sexton.wire import tls
 from sexton.wire.directory import StateDirectory, default_home, write_private
 from sexton.wire.tickets import Ticket
 
-_LAST_WORDS = 600
+_LAST_WORDS = 8192
+_LONGEST_LINE = 300
 _LONGEST_LOG = 4 << 20
 # A private pool's client restarts its controller at once, if it can at all.
 _RESTART_S = 30.0
@@ -101,7 +102,8 @@ class Harbour:
         telling = [
             line for line in lines if not re.match(r"srun: error: .*task|sexton: joined", line)
         ]
-        return printable(" / ".join(line.removeprefix("sexton: ") for line in telling[-3:]))
+        last = [line.removeprefix("sexton: ")[:_LONGEST_LINE] for line in telling[-3:]]
+        return printable(" / ".join(last))
 
     def retire(self, pilot: int, *, keep_log: bool) -> None:
         if keep_log:

@@ -72,7 +72,9 @@ class Tended(ABC):
         return found
 
     def cancel(self, allocations: list[Allocation]) -> None:
-        _tell(allocations, b"cancel\n")
+        """One that never had an agent may be held up in its set-up, where nothing listens."""
+        _tell([each for each in allocations if each.joined], b"cancel\n")
+        self.kill([each for each in allocations if not each.joined])
 
     def kill(self, allocations: list[Allocation]) -> None:
         _tell(allocations, b"kill\n")
@@ -121,7 +123,9 @@ def tend(directory: str, commands: list[list[str]]) -> None:
     statuses = []
     for argv in commands:
         try:
-            children.append(subprocess.Popen(argv, stdin=subprocess.PIPE, bufsize=0))
+            children.append(
+                subprocess.Popen(argv, bufsize=0, stdin=subprocess.PIPE, process_group=0)
+            )
         except OSError as error:
             print(f"cannot run {argv[0]}: {error.strerror}", flush=True)
             statuses.append(127)
@@ -140,7 +144,9 @@ def tend(directory: str, commands: list[list[str]]) -> None:
             note_ends(directory, len(commands) - running)
         if deadline and time.monotonic() > deadline:
             for child in children:
-                child.kill()
+                if child.returncode is None:  # not reaped, so the group is still its own
+                    with suppress(OSError):
+                        os.killpg(child.pid, signal.SIGKILL)
         for fd in select.select([0, wakeup], [], [], deadline and _LOOK_S)[0]:
             data = os.read(fd, 4096)
             if fd == 0:

@@ -70,6 +70,7 @@ class Allocation(Data):
     request: Request
     engine_id: str | None = None
     running: bool = False
+    joined: bool = False  # an agent has, so it may have had jobs
 
 
 class Call(Data):
