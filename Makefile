@@ -15,6 +15,13 @@ demo: $(VENV)/base
 
 test: $(VENV)/with-test
 	$(ISOLATE) $(BIN)/python -m pytest -q $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-pilots)
+
+# Beside a throwaway Slurm cluster, where one can be started. Elsewhere most of these skip.
+.PHONY: test-pilots bench-pilots
+test-pilots bench-pilots: CLUSTER = $(shell tests/bin/with-slurm true 2>/dev/null && echo tests/bin/with-slurm)
+test-pilots: $(VENV)/with-test
+	$(ISOLATE) $(CLUSTER) $(BIN)/python -m pytest -q tests/pilots $(ARGS)
 
 simulate: $(VENV)/base
 	$(BIN)/python tests/simulator $(SEEDS)
@@ -28,6 +35,10 @@ lint: $(VENV)/with-lint
 bench: $(VENV)/with-bench
 	command -v parallel >/dev/null || apt-get install -y -qq parallel || true
 	$(ISOLATE) $(BIN)/python bench/run.py $(ARGS)
+	$(if $(ARGS),,$(MAKE) bench-pilots)
+
+bench-pilots: $(VENV)/with-test
+	$(ISOLATE) $(CLUSTER) $(BIN)/python bench/pilots.py
 
 $(VENV)/base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

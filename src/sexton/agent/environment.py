@@ -23,6 +23,8 @@ _DEVICES = b"CUDA_VISIBLE_DEVICES"
 _OF_A_GRANT = [b"SEXTON_RANK", b"SEXTON_HOSTS", b"SEXTON_SCRATCH"]
 # These describe a machine or an allocation, so on another machine the agent's own hold.
 _OF_A_NODE = (b"SLURM_", b"SLURMD_", b"HOSTNAME", b"TMPDIR", b"XDG_RUNTIME_DIR", b"SSH_")
+# Names the variables that a pilot's set-up lines changed.
+_SET_UP = b"SEXTON_SET_UP"
 
 
 def seconds(name: str, default: float) -> float:
@@ -41,6 +43,8 @@ def for_jobs(context: Context, options: Options, node: str, remote: bool) -> dic
     if remote:
         env = {name: value for name, value in env.items() if not name.startswith(_OF_A_NODE)}
         env |= {name: value for name, value in os.environb.items() if name.startswith(_OF_A_NODE)}
+        set_up = os.environb.get(_SET_UP, b"").split()
+        env |= {name: os.environb[name] for name in set_up if name in os.environb}
     env[_DEVICES] = b""
     env.update(options.env)
     names = _OTHERS if _OPENMP in env else (_OPENMP, *_FOLLOWERS, *_OTHERS)

@@ -66,16 +66,31 @@ class Tended(ABC):
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    found[each.name] = Sighting(pid, "running")
+                    found[each.name] = Sighting(pid, "running", ended=_count_ends(each))
                 else:
                     found[each.name] = _end_of(each, pid)
         return found
 
     def cancel(self, allocations: list[Allocation]) -> None:
-        _tell(allocations, b"cancel\n")
+        """One that never had an agent may be held up in its set-up, where nothing listens."""
+        _tell([each for each in allocations if each.joined], b"cancel\n")
+        self.kill([each for each in allocations if not each.joined])
 
     def kill(self, allocations: list[Allocation]) -> None:
         _tell(allocations, b"kill\n")
+
+
+def note_ends(directory: str, count: int) -> None:
+    """As the size of a file, which is never seen half written."""
+    with suppress(OSError), open(f"{directory}/ended", "ab") as file:
+        file.truncate(count)
+
+
+def _count_ends(allocation: Allocation) -> int:
+    try:
+        return os.path.getsize(f"{allocation.directory}/ended")
+    except OSError:
+        return 0
 
 
 def _end_of(allocation: Allocation, pid: str) -> Sighting:
@@ -108,7 +123,9 @@ def tend(directory: str, commands: list[list[str]]) -> None:
     statuses = []
     for argv in commands:
         try:
-            children.append(subprocess.Popen(argv, stdin=subprocess.PIPE, bufsize=0))
+            children.append(
+                subprocess.Popen(argv, bufsize=0, stdin=subprocess.PIPE, process_group=0)
+            )
         except OSError as error:
             print(f"cannot run {argv[0]}: {error.strerror}", flush=True)
             statuses.append(127)
@@ -122,10 +139,14 @@ def tend(directory: str, commands: list[list[str]]) -> None:
     with open(f"{directory}/ticket", "rb") as ticket:
         pass_on(ticket.read())
     deadline = None
-    while any([child.poll() is None for child in children]):  # noqa: C419 (each is to be reaped)
+    while running := sum(child.poll() is None for child in children):
+        if running < len(commands):
+            note_ends(directory, len(commands) - running)
         if deadline and time.monotonic() > deadline:
             for child in children:
-                child.kill()
+                if child.returncode is None:  # not reaped, so the group is still its own
+                    with suppress(OSError):
+                        os.killpg(child.pid, signal.SIGKILL)
         for fd in select.select([0, wakeup], [], [], deadline and _LOOK_S)[0]:
             data = os.read(fd, 4096)
             if fd == 0:

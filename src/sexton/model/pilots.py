@@ -59,6 +59,7 @@ class Sighting(Data):
     state: Literal["pending", "hopeless", "running", "gone"]
     words: str = ""
     certain: bool = True  # if it is gone: so are its processes, and not just out of touch
+    ended: int = 0  # if it runs: on at least this many nodes the command has already ended
 
 
 class Allocation(Data):
@@ -69,6 +70,7 @@ class Allocation(Data):
     request: Request
     engine_id: str | None = None
     running: bool = False
+    joined: bool = False  # an agent has, so it may have had jobs
 
 
 class Call(Data):
