@@ -140,8 +140,8 @@ def test_the_finalizer_runs_however_a_worker_is_stopped_but_for_a_kill(tmp_path)
         spent = [pool.submit(os.getpid).result() for _ in range(2)]
         assert noted(log, "down") == spent[:1] == spent[1:]
         for stop in (sexton.Job.cancel, sexton.Job.kill):
-            job = pool.submit(hold)
-            pid = workers(pool, 1, "busy")[0]["pid"]
+            job = pool.submit(lambda: (sexton.report(os.getpid()), hold()))
+            pid = procs.until(lambda job=job: job.progress)  # a call that has not begun stops none
             stop(job)
             job.wait()
             assert (pid in noted(log, "down")) == (stop is sexton.Job.cancel)
