@@ -86,7 +86,7 @@ def test_a_job_that_slurm_signals_before_its_agent_has_not_failed(pool):
     shell, agent = procs.parent(child), pool.nodes()[0]["pid"]
     os.kill(agent, signal.SIGSTOP)
     os.kill(shell, signal.SIGTERM)
-    await_sleepers(0)
+    procs.until(lambda: not procs.alive(shell))
     os.kill(agent, signal.SIGTERM)
     os.kill(agent, signal.SIGCONT)
     assert job.wait(30) == "cancelled"
