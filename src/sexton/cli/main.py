@@ -18,6 +18,8 @@ _MODULES = {
     "workers": "workers worker resize",
     "pilots": "pilot",
     "looking": "status list show logs events",
+    "top": "top",
+    "web": "web report",
     "acting": "wait cancel kill signal retry forget",
     "nodes": "nodes drain undrain housekeeping audit",
 }
