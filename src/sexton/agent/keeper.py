@@ -11,8 +11,9 @@ from sexton.agent.forks import Family
 from sexton.agent.salvage import Salvage
 from sexton.contain import channel, instance, scratch
 from sexton.contain.keeper import Ended, Post
-from sexton.contain.process import Process, send
+from sexton.contain.process import Entry, Process, is_alive, send
 from sexton.contain.sweep import STUCK_AFTER_S
+from sexton.contain.trees import Marked, descendants
 from sexton.wire.loop import Loop, Timer
 from sexton.wire.stream import Stream
 
@@ -103,6 +104,16 @@ class Keeper:
     @property
     def has_started(self) -> bool:
         return self._process is not None
+
+    def members(self) -> list[Entry]:
+        """Its tree as seen from outside, to be shown. It may read the whole process table."""
+        if self._process is None or not is_alive(self._process):
+            return []
+        if self._post.subreaper:
+            return list(descendants(self._process.pid))
+        marked = Marked(self._post.marking, [self._process.pid])
+        marked.known = {entry.process for entry in descendants(self._process.pid)}
+        return marked()
 
     def tell(self, *frame: object) -> None:
         if not self._given_up:

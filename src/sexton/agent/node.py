@@ -5,7 +5,7 @@ import signal
 import sys
 from functools import partial
 
-from sexton.agent import census
+from sexton.agent import census, members
 from sexton.agent.cache import Cache
 from sexton.agent.door import Door
 from sexton.agent.forks import Family
@@ -151,6 +151,10 @@ class Node:
         elif isinstance(message, m.AskWorkers):
             views = sorted(slot.view() for slot in self._slots.workers())
             self.session.say(m.Workers(message.question, [each for each in views if each[1]]))
+        elif isinstance(message, m.AskTree):
+            assign = self._stages.running(message.attempt)
+            look = partial(members.look, message.question, assign and self._slots.keeper_of(assign))
+            self._loop.in_thread(look, self.session.say)
         elif isinstance(message, m.Census):
             scan = partial(census.scan, self._site.instance)
             self._loop.in_thread(scan, partial(self._count, message.question))

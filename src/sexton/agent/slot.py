@@ -106,6 +106,10 @@ class Slot(ABC):
         """Ends a slot that has no attempts."""
 
     @property
+    def keeper(self) -> Keeper | None:
+        return self._keeper
+
+    @property
     def stuck(self) -> bool:
         return self._keeper is not None and self._keeper.stuck
 

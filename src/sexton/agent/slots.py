@@ -12,7 +12,7 @@ from contextlib import suppress
 from sexton.agent import environment
 from sexton.agent.command_slot import CommandSlot
 from sexton.agent.external_slot import ExternalSlot, Offer
-from sexton.agent.keeper import Site
+from sexton.agent.keeper import Keeper, Site
 from sexton.agent.slot import Slot
 from sexton.agent.stages import FIRST_HOOK, Report
 from sexton.agent.worker_slot import WorkerSlot
@@ -74,6 +74,10 @@ class Slots:
         slot = self._slot_of(assign)
         is_running = slot and slot.attempts[0].attempt == assign.attempt
         return slot.output_path(stream) if slot and is_running else None
+
+    def keeper_of(self, assign: Assign) -> Keeper | None:
+        slot = self._slot_of(assign)
+        return slot.keeper if slot and slot.attempts[0].attempt == assign.attempt else None
 
     def remains(self, attempt: int, outcome: Outcome) -> Outcome:
         for stream in ("stdout", "stderr"):

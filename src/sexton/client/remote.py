@@ -44,6 +44,9 @@ class Remote:
         self._decoder = frames.Decoder[r.ToClient](r.ToClient)
         self._greeted = self._said_hello = False
 
+    def close(self) -> None:
+        self._socket.close()
+
     def _send(self, messages: Sequence[Data]) -> None:
         hello, self._said_hello = not self._said_hello, True
         first = [r.Hello(self._owner, self._serial, self._newest)] * hello

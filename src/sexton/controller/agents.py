@@ -42,6 +42,7 @@ from sexton.model.messages import (
     Returned,
     StopAttempt,
     ToAgent,
+    Tree,
     Tunnel,
     Welcome,
     Workers,
@@ -65,7 +66,7 @@ class AgentEnd:
         self._lease_s = lease_s
         self.name = ""
         self.closed = False
-        self.answers: dict[int, Peeked | Counted | Workers] = {}
+        self.answers: dict[int, Peeked | Counted | Workers | Tree] = {}
         self._tunnels: dict[int, NestedEnd] = {}
         self._outbox: list[ToAgent] = []
         self._hurried = 0
@@ -159,7 +160,7 @@ class AgentEnd:
             self._on_tunnel(message, message.attempt in node.attempts)
         elif isinstance(message, Resized):
             controller.apply(NodeResized(self.name, message.cpus))
-        elif isinstance(message, Peeked | Counted | Workers):
+        elif isinstance(message, Peeked | Counted | Workers | Tree):
             self.answers[message.question] = message
             controller.wake()
         elif isinstance(message, Leaving):

@@ -288,6 +288,17 @@ class Journal(History):
         query = "SELECT type, max(time) FROM events WHERE job = ? GROUP BY type"
         return dict(self._rows(query, job_id)) | {"retried_as": self.retried([job_id]).get(job_id)}
 
+    def moments(self, after: int, last: int, most: int, newest: bool) -> list[Any]:
+        """The first or the newest of the events that move a grant or a node's size, in order."""
+        rows = self._rows(
+            f"""SELECT seq, time, type, job, attempt, node, detail, CASE WHEN type = 'grant'
+                    THEN (SELECT substr(name, 1, 200) FROM jobs WHERE id = job) END
+                FROM events WHERE seq > ? AND seq <= ? AND node NOTNULL
+                ORDER BY seq {"DESC" * newest} LIMIT ?""",
+            after, last, most,
+        )  # fmt: skip
+        return rows[::-1] if newest else rows
+
     def ledger_lines(self, after: int, last: int, job: int | None = None) -> list[Any]:
         """For the audit, which reads the rows as they are."""
         which, values = ("", ()) if job is None else ("job = ? AND", (job,))

@@ -5,7 +5,15 @@ from collections.abc import Callable
 from types import GeneratorType
 from typing import Any
 
-from sexton.controller import pilot_questions, selections, upkeep, views, worker_questions
+from sexton.controller import (
+    moments,
+    overview,
+    pilot_questions,
+    selections,
+    upkeep,
+    views,
+    worker_questions,
+)
 from sexton.controller.controller import Chore, Controller
 from sexton.controller.history import JournalError
 from sexton.controller.selections import BadQuestion
@@ -254,6 +262,8 @@ _ANSWERS: dict[type, Callable[[Controller, Any], Any]] = {
     r.ListHousekeeping: _list_housekeeping,
     r.KillHousekeeping: _kill_housekeeping,
     r.Audit: _audit,
+    r.Overview: overview.answer,
+    r.ListMoments: moments.answer,
     **pilot_questions.ANSWERS,
     **worker_questions.ANSWERS,
 }

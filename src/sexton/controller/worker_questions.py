@@ -1,15 +1,18 @@
-"""Answers what only agents know or can do: their workers, and their size."""
+"""Answers what only agents know or can do: their workers, processes and size."""
 
 from collections.abc import Callable
 from typing import Any
 
-from sexton.controller import views
+from msgspec import structs
+
+from sexton.controller import selections, views
 from sexton.controller.controller import Chore, Controller
 from sexton.controller.selections import BadQuestion
 from sexton.model import requests as r
-from sexton.model.messages import AskWorkers, SetCpus, Workers
+from sexton.model.messages import AskTree, AskWorkers, SetCpus, Tree, Workers
 
 _ANSWER_S = 5.0
+_MOST_RANKS = 16
 
 
 def _list_workers(controller: Controller, question: r.ListWorkers) -> Chore:
@@ -24,6 +27,23 @@ def _list_workers(controller: Controller, question: r.ListWorkers) -> Chore:
         for name, answer in answers
         if isinstance(answer, Workers)
         for number, pid, state, job, external in answer.workers
+    ]
+
+
+def _list_processes(controller: Controller, question: r.ListProcesses) -> Chore:
+    """For each of the job's first nodes that answers in time."""
+    job = controller.world.jobs.get(selections.one(controller, question.job).id)
+    agents, asked = [], id(question)
+    for rank in controller.world.ranks(job)[:_MOST_RANKS] if job else ():
+        if rank.began and (agent := controller.agents.get(rank.lane.node.name)):
+            agent.order(AskTree(asked, rank.id))
+            agents.append(agent)
+    yield from _until(controller, lambda: all(asked in a.answers or a.closed for a in agents))
+    answers = ((agent.name, agent.answers.pop(asked, None)) for agent in agents)
+    return [
+        {"node": name, "count": tree.count, "processes": list(map(structs.asdict, tree.members))}
+        for name, tree in answers
+        if isinstance(tree, Tree)
     ]
 
 
@@ -60,6 +80,7 @@ def _resize(controller: Controller, question: r.Resize) -> Chore:
 
 ANSWERS: dict[type, Callable[[Controller, Any], Any]] = {
     r.ListWorkers: _list_workers,
+    r.ListProcesses: _list_processes,
     r.Resize: _resize,
     r.AwaitCpus: lambda controller, _: None,  # only a job has any to wait for
 }

@@ -237,10 +237,32 @@ class Tunnel(Data, tag=64):
     data: bytes
 
 
-Aside = Peek | Census | Exterminate | Warm | Retire | SetCpus | AskWorkers
+class AskTree(Data, tag=70):
+    question: int
+    attempt: int
+
+
+class Member(Data):
+    """One process of a running attempt."""
+
+    pid: int
+    parent: int
+    status: str
+    cpu_s: float
+    resident_bytes: int
+    command: str
+
+
+class Tree(Data, tag=71):
+    question: int
+    members: list[Member]  # the first of them, parents before their children
+    count: int
+
+
+Aside = Peek | Census | Exterminate | Warm | Retire | SetCpus | AskWorkers | AskTree
 Order = Assign | StopAttempt | SignalAttempt | StopHousekeeping | Leave
 ToAgent = Order | Aside | Define | Acknowledge | Welcome | Refuse | Ping | Read | Piece | Tunnel
 FromAgent = (
     Report | Returned | Join | Leaving | Left | Ping | Read | Piece | Peeked | Counted | Resized
-    | Workers | Progress | Tunnel
+    | Workers | Progress | Tunnel | Tree
 )  # fmt: skip

@@ -184,11 +184,27 @@ class AwaitCpus(Data, tag=24):
     """Answered once the job that asks has its CPUs back."""
 
 
+class Overview(Data, tag=30):
+    """All that `top` and the web page show, at a cost that does not grow with the jobs."""
+
+
+class ListMoments(Data, tag=31):
+    """One page of the events that a timeline is drawn from."""
+
+    after: Id
+    recent: bool  # it skips to the last page
+
+
+class ListProcesses(Data, tag=32):
+    job: Id
+
+
 Question = (
     Status | ListJobs | ShowJob | AwaitJobs | SignalJobs | RetryJobs | ForgetJobs | ListEvents
     | ReadOutput | ListNodes | Complete | Down | Explain | Drain | ListHousekeeping
     | KillHousekeeping | Audit | AddPilot | ListPilots | AwaitPilots | ReadPilotLog
     | ListWorkers | Resize | AwaitCpus
+    | Overview | ListMoments | ListProcesses
 )  # fmt: skip
 # A controller that died may have acted on these, so they are not put to the next one.
 ONCE = (SignalJobs, RetryJobs, AddPilot)

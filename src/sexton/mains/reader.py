@@ -1,0 +1,60 @@
+"""Answers questions about a state directory in which no service runs.
+
+It holds the directory's lock as a controller does, but its loop never runs and it never commits,
+so it starts nothing and changes no job. It ends when its one client does.
+"""
+
+import os
+import socket
+from contextlib import suppress
+
+from sexton import core
+from sexton.contain.startup import start_clean
+from sexton.controller import questions
+from sexton.controller.blobs import Blobs
+from sexton.controller.controller import Controller
+from sexton.controller.history import JournalError
+from sexton.controller.journal import Journal
+from sexton.model import requests as r
+from sexton.wire import frames
+from sexton.wire.directory import IN_USE, StateDirectory
+from sexton.wire.loop import Loop
+
+_LOOKS = (r.Status, r.ListJobs, r.ListMoments)
+
+
+def _answer(controller: Controller, ask: r.Ask) -> r.Answer:
+    if not isinstance(ask.question, _LOOKS):
+        return r.Answer(ask.id, None, "that needs a service; start one with `sexton up`")
+    chore = questions.answer(controller, ask)
+    try:
+        while True:
+            next(chore)
+    except StopIteration as stop:
+        answer: r.Answer = stop.value
+        return answer
+
+
+def main(path: str, fd: int) -> None:
+    """Its first answer, unasked, says whether it has read the journal."""
+    start_clean([fd])
+    directory, peer = StateDirectory(path), socket.socket(fileno=fd)
+    try:
+        if directory.lock() is None:
+            os._exit(IN_USE)
+        world = core.World()
+        journal = Journal(world, directory.journal)
+        controller = Controller(Loop(), world, journal, Blobs(directory.blobs))
+        controller.apply(journal.restore())
+    except (JournalError, OSError) as error:
+        peer.sendall(frames.encode([r.Answer(0, None, str(error))]))
+        os._exit(2)
+    buffer, decoder = bytearray(), frames.Decoder[r.Ask](r.Ask)
+    with suppress(ConnectionError):
+        peer.sendall(frames.encode([r.Answer(0, None)]))
+        while data := peer.recv(1 << 16):
+            buffer += data
+            for ask in decoder.take(buffer):
+                peer.sendall(frames.encode([_answer(controller, ask)]))
+    journal.close()
+    os._exit(0)
