@@ -35,6 +35,10 @@ class _Commands(click.Group):
             return None
         module = importlib.import_module(f"sexton.cli.{_COMMANDS[cmd_name]}")
         command: click.Command = getattr(module, f"{cmd_name}_command")
+        if ctx.resilient_parsing:  # a shell asks for completions
+            from sexton.cli import completion
+
+            completion.equip(command)
         return command
 
 
@@ -42,7 +46,17 @@ class _Commands(click.Group):
 @click.version_option(package_name="sexton", message="sexton %(version)s")
 @click.pass_context
 def _sexton(ctx: click.Context) -> None:
-    """Run commands in parallel, and leave nothing behind."""
+    """Run commands in parallel, and leave nothing behind.
+
+    \b
+    Examples:
+      sexton run -- gzip {} ::: *.log
+      sexton up && sexton submit -- make test && sexton top
+
+    \b
+    Completion in bash, and likewise in zsh and fish:
+      eval "$(_SEXTON_COMPLETE=bash_source sexton)"
+    """
     if ctx.invoked_subcommand is None:
         click.echo(ctx.get_help())
 

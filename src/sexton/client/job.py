@@ -54,6 +54,11 @@ class Job(Future[T]):
         pids = f", pids {', '.join(map(str, self._pids))}" if self._pids else ""
         return f"<sexton.Job {self._id or '(new)'} {self._name}: {self._job_state}{reason}{pids}>"
 
+    def _repr_html_(self) -> str:
+        from sexton.client import notebook
+
+        return notebook.of_job(self)
+
     @property
     def id(self) -> int:
         """The controller gives it, so right after `submit` this waits for a moment."""

@@ -118,6 +118,11 @@ class Pool(Executor):
     def __repr__(self) -> str:
         return f"<sexton.Pool of {self._max_workers} CPUs>"
 
+    def _repr_html_(self) -> str:
+        from sexton.client import notebook
+
+        return notebook.of_pool(self._link)
+
     def options(self, **given: Unpack[options.Given]) -> Self:
         """A view of the pool whose jobs get these options. Shutting it down shuts down the pool.
 

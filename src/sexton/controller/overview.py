@@ -16,6 +16,7 @@ from sexton.controller.history import PAGE
 from sexton.controller.views import View
 from sexton.core import explain, pilots, queues, stock
 from sexton.core.state import Attempt, Job, Node, World
+from sexton.model.jobs import FINAL
 
 MOST_ROWS = 100
 _WINDOW_S = 30.0
@@ -128,7 +129,8 @@ def _next(controller: Controller) -> View | None:
     """The first queued job that no node has been sent, and why it waits."""
     world = controller.world
     # The first places of a heap hold its least items, and these may be of jobs that have ended.
-    buckets = chain((each[2] for each in world.heads[:15]), islice(world.parked, 15))
+    parked = (each for each in islice(world.parked, 15) if queues.has_jobs(world, each))
+    buckets = chain((each[2] for each in world.heads[:15]), parked)
     orders = chain.from_iterable(bucket.orders[:63] for bucket in buckets)
     found = filter(None, (world.jobs.get(order & queues._MASK) for order in orders))
     queued: list[Job] = [job for job in found if job.state == "queued" and job.attempt is None]
@@ -155,10 +157,17 @@ def _rate(controller: Controller, now: float) -> float | None:
     then, before = samples[0]
     if ended - before >= _ENOUGH_ENDS and moment - then >= 0.5:
         return (ended - before) / (moment - then)
-    # Jobs are slow, or nobody was looking. What came before the oldest live job is another run.
-    events = history.events(None, max(0, history.last_event - PAGE))
-    if not events:
-        return None
-    since = max(events[0][1], history.facts(next(iter(world.jobs))).get("submit", 0))
-    ends = sum(entry.type in ("done", "failed") and when >= since for _, when, entry in events)
+    return _rate_by_journal(controller, now)
+
+
+def _rate_by_journal(controller: Controller, now: float) -> float | None:
+    """For slow jobs, or a first look. What came before the service was last idle is another run."""
+    history = controller.history
+    live, ends, since = len(controller.world.jobs), 0, now
+    for _, when, entry in reversed(history.events(None, max(0, history.last_event - PAGE))):
+        since = when
+        ends += entry.type in ("done", "failed")
+        live += (entry.type in FINAL) - (entry.type == "submit")
+        if not live:
+            break
     return ends / (now - since) if ends and now > since else None
