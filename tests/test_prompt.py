@@ -5,6 +5,7 @@ import re
 import shlex
 import signal
 from html.parser import HTMLParser
+from itertools import takewhile
 
 import cli
 import click
@@ -34,8 +35,10 @@ def test_every_command_has_an_example_that_it_accepts():
         examples = re.findall(rf"\b{' '.join(path)}\b(.*)", text.partition("Example")[2])
         assert examples, f"{path} has no example"
         for example in examples if not isinstance(command, click.Group) else ():
-            words = shlex.split(re.split(r" [|&<>#]|\)\"?$", example)[0])
-            command.make_context(path[-1], words)
+            words = shlex.shlex(example, posix=True, punctuation_chars=True)
+            words.whitespace_split = True
+            own = takewhile(lambda word: word not in ("|", "&", "&&", "<", ">", ")"), words)
+            command.make_context(path[-1], list(own))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import signal
 import sys
 from typing import NoReturn
@@ -26,6 +27,12 @@ _MODULES = {
 _COMMANDS = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 
+def _examples(group: click.Group) -> str:
+    """The first example of each of its commands."""
+    found = (re.search(r"(?m)^ +(sexton .*)", each.help or "") for each in group.commands.values())
+    return "\b\nExamples:\n" + "\n".join(f"  {each[1]}" for each in found if each)
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
@@ -35,6 +42,8 @@ class _Commands(click.Group):
             return None
         module = importlib.import_module(f"sexton.cli.{_COMMANDS[cmd_name]}")
         command: click.Command = getattr(module, f"{cmd_name}_command")
+        if isinstance(command, click.Group):
+            command.epilog = _examples(command)
         if ctx.resilient_parsing:  # a shell asks for completions
             from sexton.cli import completion
 
