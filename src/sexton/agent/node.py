@@ -153,8 +153,8 @@ class Node:
             self.session.say(m.Workers(message.question, [each for each in views if each[1]]))
         elif isinstance(message, m.AskTree):
             assign = self._stages.running(message.attempt)
-            look = partial(members.look, message.question, assign and self._slots.keeper_of(assign))
-            self._loop.in_thread(look, self.session.say)
+            keeper = self._slots.keeper_of(assign) if assign else None
+            self._loop.in_thread(partial(members.look, message.question, keeper), self.session.say)
         elif isinstance(message, m.Census):
             scan = partial(census.scan, self._site.instance)
             self._loop.in_thread(scan, partial(self._count, message.question))

@@ -32,7 +32,9 @@ def _answer(controller: Controller, ask: r.Ask) -> r.Answer:
             next(chore)
     except StopIteration as stop:
         answer: r.Answer = stop.value
-        return answer
+    if isinstance(ask.question, r.Status):
+        answer.value["controller"]["pid"] = None
+    return answer
 
 
 def main(path: str, fd: int) -> None:

@@ -1,0 +1,126 @@
+"""The routes of the live page. Each is a question or two to the controller, asked in a thread."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import FileResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp
+
+from sexton.client.remote import NoService, StateError
+from sexton.model import requests as r
+from sexton.model.jobs import Id, State, Stream
+from sexton.model.messages import Verb
+from sexton.model.pilots import PilotVerb
+from sexton.web.guard import Guard
+from sexton.web.metrics import Metrics
+from sexton.web.source import Source
+
+_STATIC = os.path.join(os.path.dirname(__file__), "static")
+_LISTED = 100
+
+
+def _given(request: Request, name: str, kind: Any, default: object = None) -> Any:
+    """From the path or the query, checked as the controller would check it."""
+    value = request.path_params.get(name, request.query_params.get(name, default))
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise StateError(f"bad {name}: {error}") from None
+
+
+def _overview(source: Source, request: Request) -> object:
+    return source.ask(r.Overview()) | {"directory": ascii(source.directory.path)[1:-1]}
+
+
+def _timeline(source: Source, request: Request) -> object:
+    return {"html": source.timeline(_given(request, "span", Id, 0) or None)}
+
+
+def _jobs(source: Source, request: Request) -> object:
+    state = _given(request, "state", State | None)
+    selection = r.Selection(states=state and [state])
+    page = source.ask(r.ListJobs(selection, _given(request, "after", Id, 0)))
+    return {"jobs": page[:_LISTED], "more": len(page) >= _LISTED}
+
+
+def _job(source: Source, request: Request) -> object:
+    job = _given(request, "job", Id)
+    events = r.ListEvents(job, _given(request, "after", Id, 0), wait=False)
+    return {"job": source.ask(r.ShowJob(job)), "events": source.ask(events)}
+
+
+def _processes(source: Source, request: Request) -> object:
+    return source.ask(r.ListProcesses(_given(request, "job", Id)))
+
+
+def _output(source: Source, request: Request) -> object:
+    """`data` is in base64."""
+    job, stream = _given(request, "job", Id), _given(request, "stream", Stream)
+    place = (_given(request, name, Id, 0) for name in ("offset", "attempt"))
+    return source.ask(r.ReadOutput(job, stream, *place))
+
+
+def _stop_job(source: Source, request: Request) -> None:
+    job = _given(request, "job", Id)
+    source.order(r.AwaitJobs(r.Selection([(job, job)]), _given(request, "verb", Verb)))
+
+
+def _stop_pilot(source: Source, request: Request) -> None:
+    source.order(r.AwaitPilots(_given(request, "verb", PilotVerb), [_given(request, "pilot", Id)]))
+
+
+def _drain(source: Source, request: Request) -> object:
+    return source.ask(r.Drain(_given(request, "node", str), "drained from the web page"))
+
+
+def _undrain(source: Source, request: Request) -> object:
+    return source.ask(r.Drain(_given(request, "node", str), None))
+
+
+_ROUTES: dict[str, Callable[[Source, Request], object]] = {
+    "GET /api/overview": _overview,
+    "GET /api/timeline": _timeline,
+    "GET /api/jobs": _jobs,
+    "GET /api/jobs/{job}": _job,
+    "GET /api/jobs/{job}/processes": _processes,
+    "GET /api/jobs/{job}/output/{stream}": _output,
+    "POST /api/jobs/{job}/{verb}": _stop_job,
+    "POST /api/pilots/{pilot}/{verb}": _stop_pilot,
+    "POST /api/nodes/{node}/drain": _drain,
+    "POST /api/nodes/{node}/undrain": _undrain,
+}
+
+
+def make(source: Source, token: str) -> ASGIApp:
+    def route(line: str, answer: Callable[[Source, Request], object]) -> Route:
+        def endpoint(request: Request) -> Response:
+            try:
+                status, value = 200, answer(source, request)
+            except StateError as error:
+                why = str(error).encode(errors="backslashreplace").decode()
+                status, value = 503 if isinstance(error, NoService) else 400, {"error": why}
+            return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+        method, path = line.split()
+        return Route(path, endpoint, methods=[method])
+
+    registry = CollectorRegistry()
+    registry.register(Metrics(source))
+
+    def metrics(request: Request) -> Response:
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    routes = [
+        Route("/", lambda request: FileResponse(f"{_STATIC}/index.html")),
+        Route("/metrics", metrics),
+        Mount("/static", StaticFiles(directory=_STATIC)),
+        *(route(line, answer) for line, answer in _ROUTES.items()),
+    ]
+    return Guard(Starlette(routes=routes), token)

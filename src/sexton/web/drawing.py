@@ -1,0 +1,118 @@
+"""Draws a timeline as SVG, for the live page and the report alike.
+
+Widths are percentages, so that a drawing fits any window with no script. All that a user wrote
+passes through `text`.
+"""
+
+import html
+import math
+import time
+from collections.abc import Iterator
+
+from sexton.model.units import printable
+from sexton.web.bands import MOST_LANES, Band, Timeline, merged
+
+KINDS = ("running", "failed", "stopping", "stuck", "housekeeping", "held")
+_FEWEST_BANDS = 20  # that a lane may have
+_MOST_BANDS = 1200
+_HEAD = 22  # the room for a node's name, and for the axis
+_PERCENT_A_LETTER = 0.9
+_STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200, 86400)
+
+
+def text(value: object, longest: int = 300) -> str:
+    """For between tags, and never for an attribute."""
+    shown = printable(str(value))
+    return html.escape(shown if len(shown) <= longest else f"{shown[: longest - 1]}…", quote=False)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.5:
+        return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def axis(start: float, end: float, height: int) -> str:
+    """Rules at round times of day, with their labels below `height`."""
+    least = (end - start) / 8
+    fine = (each * 10.0**power for power in (-3, -2, -1) for each in (1, 2, 5))
+    step = next((s for s in (*fine, *_STEPS_S) if s >= least), math.ceil(least / 86400) * 86400)
+    form = "%H:%M:%S" if step < 60 else "%H:%M" if step < 21600 else "%b %d %H:%M"
+    zone = time.localtime(start).tm_gmtoff
+    parts = []
+    for number in range(math.ceil((start + zone) / step), math.floor((end + zone) / step) + 1):
+        seconds, millis = divmod(round((number * step - zone) * 1000), 1000)
+        x = 100 * (number * step - zone - start) / (end - start)
+        label = time.strftime(form, time.localtime(seconds)) + f".{millis:03}" * (step < 1)
+        anchor = "start" if x < 4 else "end" if x > 96 else "middle"
+        parts.append(
+            f'<line class="rule" x1="{x:.2f}%" x2="{x:.2f}%" y1="{_HEAD - 4}" y2="{height + 4}"/>'
+            f'<text class="tick" x="{x:.2f}%" y="{height + 17}" text-anchor="{anchor}">'
+            f"{label}</text>"
+        )
+    return "".join(parts)
+
+
+def draw(timeline: Timeline, most_bands: int, span_s: float | None = None) -> str:
+    """With a legend, and a word on what it leaves out."""
+    if timeline.start is None:
+        return '<p class="quiet">No job has run yet.</p>'
+    end = max(timeline.end, timeline.start + 0.01)
+    start = max(timeline.start, end - span_s) if span_s else timeline.start
+    nodes = list(timeline.lanes(start))
+    total = sum(len(lanes) for _, lanes in nodes)
+    shown = min(total, MOST_LANES)
+    pitch = 24 if shown <= 16 else 12 if shown <= 64 else 6
+    quota = min(_MOST_BANDS, max(_FEWEST_BANDS, most_bands // max(shown, 1)))
+    parts: list[str] = []
+    tracks, y, room = [], 0, shown
+    for name, lanes in nodes:
+        if room > 0:
+            tracks.append(f'<text class="node" x="0" y="{y + 15}">{text(name)}</text>')
+            y += _HEAD
+        for lane in lanes[: max(room, 0)]:
+            tracks.append(f'<rect class="lane" y="{y}" width="100%" height="{pitch - 2}"/>')
+            for band in merged(lane, quota):
+                parts += _band(band, start, end, y, pitch - 2)
+            y += pitch
+        room -= len(lanes)
+    notes = [
+        f"The first {shown} of {total:,} slots." * (shown < total),
+        "Earlier jobs are in the report." * (timeline.is_partial and start == timeline.start),
+    ]
+    legend = "".join(f'<li><span class="key {kind}"></span>{kind}</li>' for kind in KINDS)
+    return (
+        f'<svg class="chart" width="100%" height="{y + _HEAD}" role="img" aria-label="What each '
+        f'slot did in {duration(end - start)}">{"".join(tracks)}{axis(start, end, y)}'
+        f'{"".join(parts)}</svg><ul class="legend">{legend}'
+        f'<li class="quiet">{" ".join(filter(None, notes))}</li></ul>'
+    )
+
+
+def _band(band: Band, start: float, end: float, y: int, height: int) -> Iterator[str]:
+    length_s = band.end - band.start
+    x = min(99.9, 100 * max(0, band.start - start) / (end - start))
+    width = max(0.1, 100 * (band.end - max(start, band.start)) / (end - start))
+    # Shape tells them apart too, for those who cannot go by colour.
+    inset = height // 4 if band.kind in ("housekeeping", "held") else 0
+    across = f'x="{x:.2f}%" width="{width:.2f}%"'
+    box = f'{across} y="{y + inset}" height="{height - 2 * inset}"'
+    if band.job is None:
+        share = max(0.35, band.busy_s / length_s) if length_s > 0 else 1
+        failures = f", {band.failures:,} failed" * bool(band.failures)
+        yield (
+            f'<rect class="{band.kind}" {box} fill-opacity="{min(share, 1):.2f}"><title>'
+            f"{band.jobs:,} jobs{failures}, {duration(length_s)}</title></rect>"
+        )
+        if band.failures:
+            yield f'<rect class="failed mark" {across} y="{y}" height="{max(2, height // 4)}"/>'
+        return
+    yield (
+        f'<rect class="{band.kind}{" apart" * (width > 0.4)}" {box} data-job="{band.job}"><title>'
+        f"job {band.job} {text(band.name, 40)}\n{band.kind}, {duration(length_s)}</title></rect>"
+    )
+    letters = min(60, int(width / _PERCENT_A_LETTER) - 1)
+    if band.jobs and height > 16 and letters >= len(str(band.job)):
+        label = text(f"{band.job} {band.name}", letters) if letters > 8 else band.job
+        yield f'<svg {box}><text class="label" x="5" y="15">{label}</text></svg>'

@@ -1,0 +1,81 @@
+"""The page's way to the controller: connections that are kept, and made anew when it is back."""
+
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+from sexton.client.remote import NoService, Remote, StateDirectory, StateError
+from sexton.model import requests as r
+from sexton.web import drawing
+from sexton.web.bands import Timeline
+
+# Longer than the controller waits for an agent to list processes.
+_ANSWER_S = 6.0
+_ORDER_S = 0.5
+_KEPT_BANDS = 10_000
+_DRAWN_BANDS = 800
+
+
+class Silent(NoService):
+    pass
+
+
+class Source:
+    """Raises NoService if the controller is away, and StateError if it refuses. Thread-safe."""
+
+    def __init__(self, directory: StateDirectory) -> None:
+        self.directory = directory
+        self._idle: list[tuple[object, Remote]] = []  # each with its controller's address
+        self._drawing = threading.Lock()
+        self._timeline = Timeline(_KEPT_BANDS)
+        self._drawn_for: object = None  # which controller
+        self._drawn: tuple[object, str] = None, ""
+
+    def ask(self, question: r.Question, timeout_s: float = _ANSWER_S) -> Any:
+        address = self.directory.address()
+        remote = self._take(address)
+        remote.deadline = time.monotonic() + timeout_s
+        try:
+            answer = remote.ask(question, once=True)
+        except TimeoutError:
+            remote.close()
+            raise Silent(f"the service in {self.directory.path} does not answer") from None
+        except StateError:
+            remote.close()
+            self.directory.dial().close()  # says so if it has died
+            raise
+        self._idle.append((address, remote))
+        return answer
+
+    def _take(self, address: object) -> Remote:
+        with suppress(IndexError):
+            while True:
+                made_for, remote = self._idle.pop()
+                if made_for == address:
+                    return remote
+                remote.close()
+        return Remote(self.directory)
+
+    def order(self, question: r.AwaitJobs | r.AwaitPilots) -> None:
+        """The controller carries it out whether or not we stay for the end."""
+        self.ask(r.Status())
+        with suppress(Silent):
+            self.ask(question, _ORDER_S)
+
+    def timeline(self, span_s: float | None = None) -> str:
+        """It asks only for what is new, and draws only if something has moved."""
+        with self._drawing:
+            timeline, address = self._timeline, self.directory.address()
+            if address != self._drawn_for:
+                timeline.clear()
+                self._drawn_for = address
+            timeline.add(self.ask(r.ListMoments(timeline.upto, recent=True)))
+            basis = (address, timeline.upto, timeline.end, span_s)
+            if basis != self._drawn[0]:
+                self._drawn = basis, drawing.draw(timeline, _DRAWN_BANDS, span_s)
+            return self._drawn[1]
+
+    def warm(self) -> None:
+        with suppress(StateError):
+            self.timeline()

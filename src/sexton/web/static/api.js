@@ -1,0 +1,23 @@
+// Asks the server, with the token that the page's own address carries.
+
+const token = new URLSearchParams(location.search).get("token");
+const PATIENCE_MS = 15000;
+
+// The controller or the server is not there. Any other error is a refusal.
+export class Away extends Error {}
+
+export async function ask(path, signal, method = "GET") {
+  const signals = [AbortSignal.timeout(PATIENCE_MS), ...(signal ? [signal] : [])];
+  const headers = { Authorization: `Bearer ${token}` };
+  let response, body;
+  try {
+    response = await fetch(`api/${path}`, { method, headers, signal: AbortSignal.any(signals) });
+    body = await response.text();
+  } catch {
+    throw new Away("`sexton web` does not answer.");
+  }
+  signal?.throwIfAborted();
+  if (response.ok) return JSON.parse(body);
+  if (response.status === 503) throw new Away(`Controller stopped: ${JSON.parse(body).error}.`);
+  throw response.status === 400 ? new Error(JSON.parse(body).error) : new Away(body);
+}
