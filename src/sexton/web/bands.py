@@ -21,7 +21,6 @@ _AFTER = {
     "stopping": "stopping",
     "stuck": "stuck",
     "finish": "held",
-    "return": "held",
     "housekeeping": "housekeeping",
     "cleaned": "held",
 }
@@ -104,6 +103,8 @@ class Timeline:
                     self._release((attempt, node), time)
                 elif event == "finish":
                     self.on_finish(grant, node, time, msgspec.json.decode(detail))
+                elif event == "return":  # it never began after all
+                    grant.phases = [(grant.phases[0][0], "held")]
                 elif event in _AFTER:
                     grant.phases.append((time, _AFTER[event]))
             elif event in ("join", "capacity"):

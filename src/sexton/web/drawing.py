@@ -16,7 +16,7 @@ KINDS = ("running", "failed", "stopping", "stuck", "housekeeping", "held")
 _FEWEST_BANDS = 20  # that a lane may have
 _MOST_BANDS = 1200
 _HEAD = 22  # the room for a node's name, and for the axis
-_PERCENT_A_LETTER = 0.9
+_PERCENT_A_LETTER = 0.65
 _STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200, 86400)
 
 

@@ -10,7 +10,7 @@ import { list, overview } from "./overview.js";
 const VIEWS = { job, list };
 // However slow the machine is, a poll pauses for many times as long as it took.
 const THRIFT = 20;
-const LONGEST_PAUSE_MS = 5000;
+const LONGEST_PAUSE_MS = 4000;
 
 const main = document.querySelector("main");
 const find = document.querySelector("#find");
@@ -35,20 +35,26 @@ function sleep(ms) {
 const refresh = () => [...sleepers].forEach((wake) => wake());
 
 async function keepFresh([poll, pauseMs], signal) {
+  let [lastMs, wasRefused] = [0, false];
   while (!signal.aborted) {
     const began = performance.now();
     let tookMs = 0;
     try {
       const isOver = await poll();
       banner("away", "");
+      if (wasRefused) banner("refused", "");
+      wasRefused = false;
       if (isOver) return;
       tookMs = performance.now() - began;
     } catch (error) {
       if (signal.aborted) return;
-      if (error instanceof Away) banner("away", `${error.message} This page keeps trying.`);
-      else banner("refused", error.message);
+      wasRefused = !(error instanceof Away);
+      if (wasRefused) banner("refused", error.message);
+      banner("away", wasRefused ? "" : `${error.message} This page keeps trying.`);
     }
-    await sleep(Math.min(LONGEST_PAUSE_MS, Math.max(pauseMs, THRIFT * tookMs)));
+    const thriftMs = THRIFT * Math.min(lastMs, tookMs); // one slow answer means nothing
+    lastMs = tookMs;
+    await sleep(Math.min(LONGEST_PAUSE_MS, Math.max(pauseMs, thriftMs)));
     while (document.hidden && !signal.aborted) await sleep(LONGEST_PAUSE_MS);
   }
 }

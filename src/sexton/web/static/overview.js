@@ -10,7 +10,7 @@ export function overview(get) {
   async function summary() {
     const view = await get("overview");
     document.querySelector("#directory").textContent = view.directory;
-    for (const part of [progress, trouble, nodes, running, pilots]) part(view);
+    for (const part of [progress, trouble, nodes, pilots, housekeeping, running]) part(view);
   }
 
   let drawn = "";
@@ -43,22 +43,22 @@ function progress(view) {
 }
 
 function trouble(view) {
-  const job = (each) => el("span", {}, "job ", jobLink(each.id));
-  const held = (each, why) =>
-    [`${each.id} ${each.node}`, state(each.state), job(each), each.node, duration(each.age), why];
+  const stuck = (job) => [
+    `${job.id} ${job.node}`, state("stuck"), el("span", {}, "job ", jobLink(job.id)), job.node,
+    duration(job.age), `pid ${job.pids.join(", ")} outlived SIGKILL`,
+  ];
   const { trouble: journal, closing } = view.controller;
   const found = view.audit?.findings;
   const rows = [
     ...[journal, closing && "it is going down", found && `its audit has findings: ${found}`]
       .filter(Boolean)
       .map((why) => [why, state("failed", "trouble"), "the service", null, null, why]),
-    ...view.stuck.map((each) => held(each, `pid ${each.pids.join(", ")} outlived SIGKILL`)),
+    ...view.stuck.map(stuck),
     ...view.closed_nodes.map((node) =>
       [node.name, state(node.state), "node", node.name, null, node.reason]),
-    ...view.housekeeping.map((each) => held(each, `holds ${amounts(each.resources)}`)),
   ];
   const left = (name) => view.totals[name] - view[name].length;
-  const total = rows.length + left("stuck") + left("closed_nodes") + left("housekeeping");
+  const total = rows.length + left("stuck") + left("closed_nodes");
   $("#trouble").hidden = !rows.length;
   table("#trouble", ["State", "What", "Node", "For", "Why*"], rows, { total });
 }
@@ -81,6 +81,16 @@ function nodes(view) {
   };
   const heads = ["Node", "State", "CPUs held", "Jobs", "Also held*", ""];
   table("#nodes", heads, view.nodes.map(row), { total: view.totals.nodes });
+}
+
+function housekeeping(view) {
+  const row = (job) => [
+    `${job.id} ${job.node}`, jobLink(job.id), state(job.state), job.node, amounts(job.resources),
+    duration(job.age),
+  ];
+  $("#housekeeping").hidden = !view.housekeeping.length;
+  const heads = ["Job", "State", "Node", "Holds*", "For"];
+  table("#housekeeping", heads, view.housekeeping.map(row), { total: view.totals.housekeeping });
 }
 
 function running(view) {
