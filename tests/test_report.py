@@ -100,6 +100,22 @@ def test_a_timeline_that_skips_events_keeps_the_job_that_ran_throughout(service)
     assert jobs_drawn(Path("r.html").read_text()) == 3001
 
 
+def test_a_job_on_two_nodes_has_its_lanes_and_processes_on_each(service):
+    service.up("-j2 --name here --listen 127.0.0.1:0")
+    service.agent("there", "-j2")
+    job = service.submit("exec sleep 600", "--nodes 2 --cpus 2")
+    sleepers = cli.sleepers(2)
+
+    def pids():
+        trees = json.loads(server.ask(f"/api/jobs/{job}/processes")[1])
+        return sorted(each["pid"] for tree in trees for each in tree["processes"])
+
+    with pages.server() as server:
+        procs.until(lambda: pids() == sorted(sleepers))
+        drawn = json.loads(server.ask("/api/timeline")[1])["html"]
+    assert drawn.count('<rect class="lane"') == jobs_drawn(drawn) == 4
+
+
 def jobs_drawn(page):
     merged = sum(int(each.replace(",", "")) for each in re.findall(r"<title>([\d,]+) jobs", page))
     return merged + len(re.findall(r"\n(?:running|failed), ", page))

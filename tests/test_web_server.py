@@ -38,8 +38,9 @@ def test_only_the_token_from_the_page_itself_is_let_in(service):
         assert server.ask(f"/?token={server.token}", Authorization="")[0] == 200
         assert server.ask("/", Host="localhost:9", Origin="http://localhost:9")[0] == 200
 
-        for path in ("jobs/x", "jobs/-1", f"jobs/{2**64}", "jobs/2", "jobs?state=x",
-                     "jobs/1/output/x", "jobs/1/output/stdout?offset=-1", "timeline?span=x"):  # fmt: skip
+        for rest in ("x", "-1", 2**64, "2", "1/output/x", "1/output/stdout?offset=-1"):
+            assert server.ask(f"/api/jobs/{rest}")[0] == 400
+        for path in ("jobs?state=x", "timeline?span=x"):
             assert server.ask(f"/api/{path}")[0] == 400
         for path in ("jobs/1/x", "jobs/2/kill", "pilots/1/kill", "nodes/%ff/drain"):
             assert server.ask(f"/api/{path}", "POST")[0] == 400

@@ -17,6 +17,7 @@ _FEWEST_BANDS = 20  # that a lane may have
 _MOST_BANDS = 1200
 _HEAD = 22  # the room for a node's name, and for the axis
 _PERCENT_A_LETTER = 0.65
+_MARK, _MARK_PERCENT = '<rect class="failed mark"', 0.4  # so that no failure is too thin to see
 _STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200, 86400)
 
 
@@ -77,6 +78,7 @@ def draw(timeline: Timeline, most_bands: int, span_s: float | None = None) -> st
                 parts += _band(band, start, end, y, pitch - 2)
             y += pitch
         room -= len(lanes)
+    parts.sort(key=lambda part: part.startswith(_MARK))  # on top
     notes = [
         f"The first {shown} of {total:,} slots." * (shown < total),
         "Earlier jobs are in the report." * (timeline.is_partial and start == timeline.start),
@@ -96,8 +98,10 @@ def _band(band: Band, start: float, end: float, y: int, height: int) -> Iterator
     width = max(0.1, 100 * (band.end - max(start, band.start)) / (end - start))
     # Shape tells them apart too, for those who cannot go by colour.
     inset = height // 4 if band.kind in ("housekeeping", "held") else 0
-    across = f'x="{x:.2f}%" width="{width:.2f}%"'
-    box = f'{across} y="{y + inset}" height="{height - 2 * inset}"'
+    box = f'x="{x:.2f}%" width="{width:.2f}%" y="{y + inset}" height="{height - 2 * inset}"'
+    if band.failures and (band.job is None or width < _MARK_PERCENT):
+        across = f'x="{x:.2f}%" width="{max(width, _MARK_PERCENT):.2f}%"'
+        yield f'{_MARK} {across} y="{y}" height="{max(2, height // 3)}"/>'
     if band.job is None:
         share = max(0.35, band.busy_s / length_s) if length_s > 0 else 1
         failures = f", {band.failures:,} failed" * bool(band.failures)
@@ -105,8 +109,6 @@ def _band(band: Band, start: float, end: float, y: int, height: int) -> Iterator
             f'<rect class="{band.kind}" {box} fill-opacity="{min(share, 1):.2f}"><title>'
             f"{band.jobs:,} jobs{failures}, {duration(length_s)}</title></rect>"
         )
-        if band.failures:
-            yield f'<rect class="failed mark" {across} y="{y}" height="{max(2, height // 4)}"/>'
         return
     yield (
         f'<rect class="{band.kind}{" apart" * (width > 0.4)}" {box} data-job="{band.job}"><title>'
