@@ -18,6 +18,7 @@ from sexton.model import requests as r
 from sexton.model.jobs import Id, State, Stream
 from sexton.model.messages import Verb
 from sexton.model.pilots import PilotVerb
+from sexton.model.units import printable
 from sexton.web.guard import Guard
 from sexton.web.metrics import Metrics
 from sexton.web.source import Source
@@ -36,7 +37,7 @@ def _given(request: Request, name: str, kind: Any, default: object = None) -> An
 
 
 def _overview(source: Source, request: Request) -> object:
-    return source.ask(r.Overview()) | {"directory": ascii(source.directory.path)[1:-1]}
+    return source.ask(r.Overview()) | {"directory": printable(source.directory.path)}
 
 
 def _timeline(source: Source, request: Request) -> object:
@@ -104,7 +105,7 @@ def make(source: Source, token: str) -> ASGIApp:
             try:
                 status, value = 200, answer(source, request)
             except StateError as error:
-                why = str(error).encode(errors="backslashreplace").decode()
+                why = printable(str(error))
                 status, value = 503 if isinstance(error, NoService) else 400, {"error": why}
             return Response(msgspec.json.encode(value), status, media_type="application/json")
 
