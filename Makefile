@@ -1,25 +1,26 @@
 # Each target sets itself up in $(VENV). Another Python: make test PYTHON=python3.13 VENV=.venv313
 PYTHON ?= python3
 VENV ?= .venv
+# Most tests wait for other processes, so several run at once even on two cores.
+AT_ONCE ?= 4
 SEEDS ?= 1000-3000
 BIN := $(VENV)/bin
 # Where root may make namespaces, tests get process ids and a network of their own.
 ISOLATE := $(shell tests/bin/offline true 2>/dev/null && echo tests/bin/offline)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test simulate lint bench
+.PHONY: demo test test-pilots simulate lint bench
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/base
 	$(BIN)/python examples/compress.py
 
 test: $(VENV)/with-test
-	$(ISOLATE) $(BIN)/python -m pytest -q $(ARGS)
+	$(ISOLATE) $(BIN)/python -m pytest -q -n $(AT_ONCE) $(ARGS)
 	$(if $(ARGS),,$(MAKE) test-pilots)
 
 # Beside a throwaway Slurm cluster, where one can be started. Elsewhere most of these skip.
-.PHONY: test-pilots bench-pilots
-test-pilots bench-pilots: CLUSTER = $(shell tests/bin/with-slurm true 2>/dev/null && echo tests/bin/with-slurm)
+test-pilots: CLUSTER = $(shell tests/bin/with-slurm true 2>/dev/null && echo tests/bin/with-slurm)
 test-pilots: $(VENV)/with-test
 	$(ISOLATE) $(CLUSTER) $(BIN)/python -m pytest -q tests/pilots $(ARGS)
 
@@ -35,10 +36,6 @@ lint: $(VENV)/with-lint
 bench: $(VENV)/with-bench
 	command -v parallel >/dev/null || apt-get install -y -qq parallel || true
 	$(ISOLATE) $(BIN)/python bench/run.py $(ARGS)
-	$(if $(ARGS),,$(MAKE) bench-pilots)
-
-bench-pilots: $(VENV)/with-test
-	$(ISOLATE) $(CLUSTER) $(BIN)/python bench/pilots.py
 
 $(VENV)/base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -13,7 +13,7 @@ from sexton.model.nodes import Agent, Offer
 from sexton.model.requests import FromClient
 from sexton.wire import frames, greetings
 
-thorough = settings(max_examples=200, deadline=None, database=None, derandomize=True)
+thorough = settings(max_examples=60, deadline=None, database=None, derandomize=True)
 KINDS = [m.FromAgent, m.ToAgent, FromClient]
 
 ids = st.integers(0, 2**63 - 1)

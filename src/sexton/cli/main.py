@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import signal
 import sys
 from typing import NoReturn
@@ -18,10 +19,18 @@ _MODULES = {
     "workers": "workers worker resize",
     "pilots": "pilot",
     "looking": "status list show logs events",
+    "top": "top",
+    "web": "web report",
     "acting": "wait cancel kill signal retry forget",
     "nodes": "nodes drain undrain housekeeping audit",
 }
 _COMMANDS = {name: module for module, names in _MODULES.items() for name in names.split()}
+
+
+def _examples(group: click.Group) -> str:
+    """The first example of each of its commands."""
+    found = (re.search(r"(?m)^ +(sexton .*)", each.help or "") for each in group.commands.values())
+    return "\b\nExamples:\n" + "\n".join(f"  {each[1]}" for each in found if each)
 
 
 class _Commands(click.Group):
@@ -33,6 +42,12 @@ class _Commands(click.Group):
             return None
         module = importlib.import_module(f"sexton.cli.{_COMMANDS[cmd_name]}")
         command: click.Command = getattr(module, f"{cmd_name}_command")
+        if isinstance(command, click.Group):
+            command.epilog = _examples(command)
+        if ctx.resilient_parsing:  # a shell asks for completions
+            from sexton.cli import completion
+
+            completion.equip(command)
         return command
 
 
@@ -40,7 +55,17 @@ class _Commands(click.Group):
 @click.version_option(package_name="sexton", message="sexton %(version)s")
 @click.pass_context
 def _sexton(ctx: click.Context) -> None:
-    """Run commands in parallel, and leave nothing behind."""
+    """Run commands in parallel, and leave nothing behind.
+
+    \b
+    Examples:
+      sexton run -- gzip {} ::: *.log
+      sexton up && sexton submit -- make test && sexton top
+
+    \b
+    Completion in bash, and likewise in zsh and fish:
+      eval "$(_SEXTON_COMPLETE=bash_source sexton)"
+    """
     if ctx.invoked_subcommand is None:
         click.echo(ctx.get_help())
 

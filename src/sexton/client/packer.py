@@ -3,6 +3,7 @@
 import os
 import traceback
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from msgspec import structs
@@ -79,10 +80,11 @@ class Packer:
         if not self._has_code:
             from sexton.client import own_code
 
-            self._has_code = True
-            if archive := own_code.archive():
-                self._held.append(parcels.of_bytes(memoryview(archive), self._backend, 0))
-                self.surroundings.add(code=self._held[-1].value)
+            with suppress(OSError):  # on a full disk the submit is refused too, and says so
+                if archive := own_code.archive():
+                    self._held.append(parcels.of_bytes(memoryview(archive), self._backend, 0))
+                    self.surroundings.add(code=self._held[-1].value)
+                self._has_code = True
 
     def share(self, value: object) -> Shared:
         return Shared(self._pickler.parcel(value, inline_bytes=0), self._backend)

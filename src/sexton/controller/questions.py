@@ -7,7 +7,15 @@ from typing import Any
 
 import msgspec
 
-from sexton.controller import pilot_questions, selections, upkeep, views, worker_questions
+from sexton.controller import (
+    moments,
+    overview,
+    pilot_questions,
+    selections,
+    upkeep,
+    views,
+    worker_questions,
+)
 from sexton.controller.controller import Chore, Controller
 from sexton.controller.history import JournalError
 from sexton.controller.selections import BadQuestion
@@ -259,6 +267,8 @@ _ANSWERS: dict[type, Callable[[Controller, Any], Any]] = {
     r.ListHousekeeping: _list_housekeeping,
     r.KillHousekeeping: _kill_housekeeping,
     r.Audit: _audit,
+    r.Overview: overview.answer,
+    r.ListMoments: moments.answer,
     **pilot_questions.ANSWERS,
     **worker_questions.ANSWERS,
 }
