@@ -2,27 +2,30 @@
 PYTHON ?= python3
 VENV ?= .venv
 # Most tests wait for other processes, so several run at once even on two cores.
-AT_ONCE ?= 4
+AT_ONCE ?= 3
 SEEDS ?= 1000-3000
 BIN := $(VENV)/bin
 # Where root may make namespaces, tests get process ids and a network of their own.
 ISOLATE := $(shell tests/bin/offline true 2>/dev/null && echo tests/bin/offline)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-pilots simulate lint bench
+.PHONY: demo test test-here test-pilots simulate lint bench
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/base
 	$(BIN)/python examples/compress.py
 
+# The two parts run side by side, each with namespaces of its own.
 test: $(VENV)/with-test
+	$(MAKE) -j2 --keep-going --output-sync test-here test-pilots
+
+test-here: $(VENV)/with-test
 	$(ISOLATE) $(BIN)/python -m pytest -q -n $(AT_ONCE) $(ARGS)
-	$(if $(ARGS),,$(MAKE) test-pilots)
 
 # Beside a throwaway Slurm cluster, where one can be started. Elsewhere most of these skip.
 test-pilots: CLUSTER = $(shell tests/bin/with-slurm true 2>/dev/null && echo tests/bin/with-slurm)
 test-pilots: $(VENV)/with-test
-	$(ISOLATE) $(CLUSTER) $(BIN)/python -m pytest -q tests/pilots $(ARGS)
+	$(ISOLATE) $(CLUSTER) $(BIN)/python -m pytest -q -p no:cacheprovider tests/pilots $(ARGS)
 
 simulate: $(VENV)/base
 	$(BIN)/python tests/simulator $(SEEDS)

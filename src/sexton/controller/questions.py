@@ -56,7 +56,7 @@ def answer(controller: Controller, ask: r.Ask) -> Chore:
 
 def answer_while_stalled(controller: Controller, ask: r.Ask) -> r.Answer:
     question = ask.question
-    if isinstance(question, r.Status | r.Down | r.Explain):
+    if isinstance(question, r.Status | r.Down | r.Explain | r.Overview):
         return r.Answer(ask.id, _ANSWERS[type(question)](controller, question))
     if isinstance(question, r.AwaitPilots):
         ids = question.pilots or list(controller.world.live_pilots)

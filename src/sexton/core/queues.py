@@ -4,8 +4,8 @@ Each of an owner's jobs gets the turn after the one before it, and a newcomer be
 that is being served. So owners alternate, however many jobs each has. The three numbers are packed
 into one, which never changes and takes little room.
 
-A child stands just ahead of where its parent stood. Otherwise the CPUs that parents lend would go
-to more parents, and each of those holds a process.
+A child stands just ahead of where its parent stood. Otherwise the CPUs that parents lend would
+go to more parents, and each of those holds a process.
 """
 
 from heapq import heappop, heappush
