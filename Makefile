@@ -17,7 +17,7 @@ demo: $(VENV)/base
 
 # The two parts run side by side, each with namespaces of its own.
 test: $(VENV)/with-test
-	$(MAKE) -j2 --keep-going --output-sync test-here test-pilots
+	$(MAKE) -j2 --keep-going --output-sync test-here $(if $(filter tests/%,$(ARGS)),,test-pilots)
 
 test-here: $(VENV)/with-test
 	$(ISOLATE) $(BIN)/python -m pytest -q -n $(AT_ONCE) $(ARGS)

@@ -6,8 +6,10 @@ import signal
 import statistics
 import subprocess
 import sys
+import tempfile
 import threading
 import time
+import urllib.request
 from contextlib import contextmanager
 
 import psutil
@@ -83,7 +85,7 @@ def long_queue(runner):
 
 
 def history(runner):
-    """Restart, an audit and the page, with many or few finished jobs."""
+    """A restart and an audit, with many or few finished jobs."""
     with service(f"-j{WORKERS}") as controller, sexton.connect() as pool:
         finish(int(runner.replace(",", "")))
         audit = threading.Thread(target=command, args=["audit"])
@@ -96,6 +98,48 @@ def history(runner):
         while controller.is_running() and controller.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.01)
         return {"restart": timed(lambda: command("up")), "audit": 1000 * max(waits)}
+
+
+@contextmanager
+def page():
+    """Gives a function that fetches routes of `sexton web`, as the page does."""
+    with subprocess.Popen([SEXTON, "web"], stdout=subprocess.PIPE, text=True) as server:
+        base, _, token = server.stdout.readline().strip().partition("/?")
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+        def fetch(*routes):
+            return [direct.open(f"{base}{route}?{token}").read() for route in routes]
+
+        try:
+            yield fetch
+        finally:
+            server.terminate()
+
+
+def views(runner):
+    with service(f"-j{WORKERS}"), tempfile.TemporaryDirectory() as directory:
+        finish(int(runner.replace(",", "")))
+        command("report", f"{directory}/report.html")
+        with page() as fetch:
+            load = median_time(lambda: fetch("/", "/api/overview", "/api/timeline"), 5)
+        return {"load": 1000 * load, "report": os.path.getsize(f"{directory}/report.html") / 1e6}
+
+
+def watched(runner):
+    """The server's share of the cost: the browser may well be on another machine."""
+
+    def poll():
+        while not done.wait(1) and runner == "page open":
+            fetch("/api/overview", *(["/api/timeline"] * (int(time.time()) % 2)))
+
+    with service(f"-j{WORKERS}"), page() as fetch, sexton.connect() as pool:
+        fetch("/", "/api/overview", "/api/timeline")
+        done = threading.Event()
+        (poller := threading.Thread(target=poll)).start()
+        figure = rate(warm(pool), 60_000, int)
+        done.set()
+        poller.join()
+    return {"rate": figure}
 
 
 def placing(runner):

@@ -13,8 +13,7 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import count
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any
 
 from sexton.client import errors, exits, outcomes
@@ -22,6 +21,7 @@ from sexton.client.events import Events
 from sexton.client.job import Job
 from sexton.client.roster import Roster
 from sexton.client.stack import Backend
+from sexton.client.standing import Standing
 from sexton.client.tracker import Submission, Tracker
 from sexton.contain.sweep import STUCK_AFTER_S
 from sexton.model import requests as r
@@ -56,9 +56,7 @@ class Link:
         self._outbox: SimpleQueue[Submission | Data | socket.socket | None] = SimpleQueue()
         self._callbacks: SimpleQueue[Job[Any] | None] = SimpleQueue()
         self._tracker = Tracker(self, self._callbacks.put)
-        self._standing: dict[object, Data] = {}  # what was sent, and the next controller must hear
-        self._askers: dict[int, SimpleQueue[r.Answer]] = {}
-        self._questions = count(1)
+        self._standing = Standing()
         self._absent_since: float | None = None
         self._submitted = 0
         self._shut = self._quit = self._closing = self._dismissed = False
@@ -133,20 +131,10 @@ class Link:
 
     def ask(self, question: r.Question) -> Any:
         """Raises ValueError with what the controller holds against it."""
-        inbox: SimpleQueue[r.Answer] = SimpleQueue()
         with self.lock:
             self._check_open()
-            number = next(self._questions)
-            self._askers[number] = inbox
-            self._outbox.put(r.Ask(number, question))
-        try:
-            answer = None
-            while answer is None and not self._is_absent():
-                with suppress(Empty):
-                    answer = inbox.get(timeout=0.5)
-        finally:
-            del self._askers[number]
-            self._standing.pop(number, None)
+            self._outbox.put(ask := self._standing.open(question))
+        answer = self._standing.wait(ask, self._is_absent)
         if answer is None:
             raise ConnectionError("the service is not running; restart it with `sexton up`")
         if not answer.id:
@@ -249,7 +237,7 @@ class Link:
                     sock, batch, context = item, [], None
                     self._resume(sock)
                 elif item is not None:
-                    self._remember(item)
+                    self._standing.remember(item)
                     batch.append(item)
                 if self._outbox.empty() or len(batch) >= _LARGEST_BATCH:
                     break
@@ -264,39 +252,12 @@ class Link:
         if sock and sock is not self.backend.socket:
             sock.close()
 
-    def _remember(self, message: Data) -> None:
-        if isinstance(message, r.Ask) and message.id in self._askers:
-            self._standing[message.id] = message
-        elif isinstance(message, r.Stop) and message.jobs is None:
-            self._standing[message.verb] = message
-        elif isinstance(message, r.StopPilot):
-            self._standing[message.verb, message.pilot] = message
-        elif isinstance(message, r.Quit):
-            self._standing["quit", message.force] = message
-
     def _resume(self, sock: socket.socket) -> None:
         """Says again all that is open. Nothing is received before the controller has this."""
-        tracker = self._tracker
-        since = (tracker.newest or 0) if tracker.unaccepted else None
-        messages: list[Data] = [r.Hello(self.backend.owner, tracker.answered, since)]
-        with self.lock:
-            handles = tracker.handles()
+        messages = self._tracker.recap()
         if self._last_event:
-            messages.append(r.Subscribe(self._last_event))
-        for own in (True, False):
-            ids = [job.id for job in handles if job._looked_up != own]
-            messages += (r.Watch(ids[at : at + 1000], own) for at in range(0, len(ids), 1000))
-        messages += (r.Stop(verb, [job.id]) for job in handles for verb in job._verbs())
-        context = None
-        for _, used, submit in tracker.unaccepted:
-            messages += [submit] if used is context else [r.Use(used), submit]
-            context = used
-        for key, message in list(self._standing.items()):
-            if isinstance(message, r.Ask) and isinstance(message.question, r.ONCE):
-                del self._standing[key]
-                self._answer(r.Answer(message.id, None, greetings.IN_DOUBT))
-            else:
-                messages.append(message)
+            messages.insert(1, r.Subscribe(self._last_event))
+        messages += self._standing.recap()
         _write(sock, greetings.line("client"))
         for at in range(0, len(messages), _LARGEST_BATCH):
             self._write(sock, messages[at : at + _LARGEST_BATCH])
@@ -363,7 +324,7 @@ class Link:
         elif isinstance(message, r.Refused):
             self._tracker.on_refused(message)
         elif isinstance(message, r.Answer) and message.id:
-            self._answer(message)
+            self._standing.answer(message)
         elif isinstance(message, r.Answer):
             self.fail(message.error, stop=False)
             self.backend.abandon()
@@ -382,10 +343,6 @@ class Link:
             self.roster.update(message.views)
         else:
             self._dismissed = True
-
-    def _answer(self, answer: r.Answer) -> None:
-        if asker := self._askers.get(answer.id):
-            asker.put(answer)
 
     def fail(self, message: str, trace: str = "", *, stop: bool = True) -> None:
         with self.lock:
@@ -414,8 +371,7 @@ class Link:
         self.roster.close()
         for reader in self._readers:
             reader.end()
-        for asker in list(self._askers.values()):
-            asker.put(r.Answer(0, None))
+        self._standing.dismiss()
         exits.forget(self)
         self.backend.disown()
         self._gone.set()

@@ -8,8 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 from sexton.client import errors
 from sexton.client.job import Job
-from sexton.model.jobs import Context, Outcome, State
-from sexton.model.requests import Accepted, Changed, Final, Progressed, Refused, Submit
+from sexton.model.jobs import Context, Data, Outcome, State
+from sexton.model.requests import (
+    Accepted,
+    Changed,
+    Final,
+    Hello,
+    Progressed,
+    Refused,
+    Stop,
+    Submit,
+    Use,
+    Watch,
+)
 
 if TYPE_CHECKING:
     from sexton.client.link import Link
@@ -98,6 +109,22 @@ class Tracker:
 
     def handles(self) -> list[Job[Any]]:
         return [*self.jobs.values(), *(job for jobs in list(self.others.values()) for job in jobs)]
+
+    def recap(self) -> list[Data]:
+        """What a new connection begins with: every job that is open, and what was asked of it."""
+        since = (self.newest or 0) if self.unaccepted else None
+        messages: list[Data] = [Hello(self._backend.owner, self.answered, since)]
+        with self._link.lock:
+            handles = self.handles()
+        for own in (True, False):
+            ids = [job.id for job in handles if job._looked_up != own]
+            messages += (Watch(ids[at : at + 1000], own) for at in range(0, len(ids), 1000))
+        messages += (Stop(verb, [job.id]) for job in handles for verb in job._verbs())
+        context = None
+        for _, used, submit in self.unaccepted:
+            messages += [submit] if used is context else [Use(used), submit]
+            context = used
+        return messages
 
     def give_up(self) -> None:
         """No more will be heard of any of them."""
