@@ -191,3 +191,9 @@ def test_a_parent_on_a_remote_node_outlives_the_controller(service, tmp_path):
         assert job.result() == (6 << 20, "text")
         assert (tmp_path / "runs").read_text() == "x"
         assert (ledger(pool), pool.audit()) == ([(1, 1)], [])
+
+
+def test_a_child_that_could_never_run_is_refused_on_a_private_pool(pool):
+    job = pool.submit(lambda: sexton.current_pool().options(cpus=3) and None)
+    with pytest.raises(ValueError, match="needs 3 CPUs"):
+        job.result()

@@ -163,7 +163,7 @@ class Pool(Executor):
         if needs in self._possible or (self._link.backend.private and not self._max_workers):
             return
         if why := self._link.ask(r.Explain(wanted, None)):
-            if self._link.backend.private:
+            if self._link.backend.private or self._link.ask(r.Status())["controller"]["private"]:
                 raise ValueError(f"with {given}, a job {why}")
             warnings.warn(f"with {given}, a job will wait: it {why}", RuntimeWarning, stacklevel=3)
         if len(self._possible) < _MOST_NEEDS:
