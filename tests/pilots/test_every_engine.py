@@ -144,7 +144,7 @@ def test_a_pilot_leaves_when_its_pools_controller_is_killed_for_good(engine, poo
     pool.add_pilot(engine.name, **engine.options())
     job = pool.options(grace=0.1).command(WITH_DAEMON)
     await_sleepers(2)
-    (controller,) = procs.running("sexton.mains.private")
+    (controller,) = procs.running("sexton.mains.early")
     os.kill(controller, signal.SIGKILL)
     assert isinstance(job.exception(30), BrokenProcessPool)
     procs.until(lambda: not clusters.processes("import sexton"))

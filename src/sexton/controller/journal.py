@@ -34,6 +34,10 @@ _json = msgspec.json.Encoder().encode
 _JOB = "SELECT id, owner, serial, name, context, spec, state, record FROM jobs"
 
 
+def _text(detail: dict[str, Any] | None) -> str:
+    return _json(detail).decode() if detail else ""
+
+
 def _marks(values: Collection[object]) -> str:
     return ",".join("?" * len(values))
 
@@ -215,10 +219,12 @@ class Journal(History):
         many("DELETE FROM nodes WHERE name = ?", [(name,) for name in changes.nodes_over])
         many("REPLACE INTO pilots VALUES (?, ?)", [(p.id, seal(p)) for p in changes.pilots])
         many("DELETE FROM pilots WHERE id = ?", [(each,) for each in changes.pilots_over])
+        # sqlite3 looks for an adapter for None and for bytes, which takes as long as the insert.
         many(
-            "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)",
+            "INSERT INTO events VALUES (?, ?, ?, nullif(?, 0), nullif(?, 0), nullif(?, ''), "
+            "nullif(?, ''))",
             [
-                (seq, now, e.type, e.job, e.attempt, e.node, e.detail and _json(e.detail))
+                (seq, now, e.type, e.job or 0, e.attempt or 0, e.node or "", _text(e.detail))
                 for seq, e in enumerate(changes.entries, self.last_event + 1)
             ],
         )
