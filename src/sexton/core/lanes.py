@@ -5,7 +5,7 @@ import math
 from sexton.core.state import Lane, Shape, World
 
 # A lane holds about this much measured work behind its first attempt.
-AHEAD_S = 0.008
+AHEAD_S = 0.012
 LONGEST = 256
 _MOST_PACES = 1024
 
