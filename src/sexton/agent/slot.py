@@ -35,6 +35,9 @@ from sexton.wire.stream import Stream
 # An attempt that has waited this long behind others goes back, to find a slot that is free.
 PATIENCE_S = 0.02
 _MOST_FAILED_STARTS = 3
+# Waking costs an agent more than a short job's end does. While a slot has work for several such
+# turns, the agent takes the ends in batches.
+_BUSY_TURN_S = 0.003
 # How often a job's memory is measured, with a limit and without.
 LIMIT_SAMPLE_S = 0.1
 SAMPLE_S = 1.0
@@ -231,6 +234,8 @@ class Slot(ABC):
         finished = Finished(self.attempts.popleft().attempt, outcome)
         if self.attempts:
             self._loop.soon(self._advance)
+            if len(self.attempts) > 3 and len(self.attempts) * outcome.wall_s > 2 * _BUSY_TURN_S:
+                self._loop.stretch(_BUSY_TURN_S)
         else:
             self._host.review(self)
         self._host.report(finished)

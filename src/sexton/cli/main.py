@@ -1,5 +1,6 @@
 """The `sexton` command. Every error that is the user's to mend is one line, with no traceback."""
 
+import gc
 import importlib
 import os
 import re
@@ -73,6 +74,7 @@ def _sexton(ctx: click.Context) -> None:
 def main() -> NoReturn:
     if os.name != "posix":
         sys.exit("sexton needs Linux, macOS or a BSD. On Windows, run it in WSL")
+    gc.set_threshold(50_000)  # imports make no garbage
     # Under `stty tostop` a write from the background would stop us, while our jobs ran on.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     # A new descriptor must not take the place of a closed stdout or stderr.
@@ -93,4 +95,5 @@ def main() -> NoReturn:
         os._exit(status.CLOSED_PIPE)
     except (click.Abort, KeyboardInterrupt):
         code = status.INTERRUPTED
+    gc.freeze()  # or the exit would search all that was imported for cycles
     sys.exit(code or 0)

@@ -20,7 +20,6 @@ _MOST_PARTS = 64
 # A function this large is written once for a whole `map`, and not sent with every item.
 _SHARED_BYTES = 4 << 10
 _NO_ARGUMENTS = pickle.dumps(((), {}))
-_NUMBERS = frozenset({type(None), bool, int, float})
 _ABSENT = object()
 
 
@@ -114,9 +113,9 @@ class Pickler:
     def arguments(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Value, Parcel | None]:
-        if not kwargs and _NUMBERS.issuperset(map(type, args)):
-            value = pickle.dumps((args, kwargs)) if args else _NO_ARGUMENTS
-            if len(value) <= values.INLINE_BYTES:
-                return value, None
+        if not (args or kwargs):
+            return _NO_ARGUMENTS, None
+        if values.are_plain((*args, *kwargs, *kwargs.values()) if kwargs else args):
+            return pickle.dumps((args, kwargs)), None
         parcel = self.parcel((args, kwargs))
         return parcel.value, parcel

@@ -4,14 +4,17 @@ The rows go as they are stored. Making bands of them is left to the client's own
 """
 
 import time
+from typing import TYPE_CHECKING, cast
 
 from sexton.controller.controller import Controller
-from sexton.controller.journal import Journal
 from sexton.controller.selections import BadQuestion
 from sexton.controller.views import View
 from sexton.core import stock
 from sexton.core.state import Attempt
 from sexton.model.requests import ListMoments
+
+if TYPE_CHECKING:  # a pool with no journal need not load SQLite
+    from sexton.controller.journal import Journal
 
 MOST_MOMENTS = 4000
 _SCANNED = 10 * MOST_MOMENTS
@@ -19,8 +22,8 @@ _SCANNED = 10 * MOST_MOMENTS
 
 def answer(controller: Controller, question: ListMoments) -> View:
     """`upto` is the last event that it covers. After a skip, `held` has the grants of now."""
-    journal, after = controller.history, question.after
-    if not isinstance(journal, Journal):
+    journal, after = cast("Journal", controller.history), question.after
+    if not journal.durable:
         raise BadQuestion("only a pool with a state directory keeps a timeline")
     last = journal.last_event
     if question.recent:

@@ -33,6 +33,7 @@ class Loop:
         self._running = True
         self._from_threads: deque[Callback] = deque()
         self._doorbell: int | None = None
+        self._woke_at = self._shortest_turn_s = 0.0
 
     def watch(self, fd: int, readable: Callback | None, writable: Callback | None = None) -> None:
         """Replaces the descriptor's callbacks. With none, it is forgotten."""
@@ -51,6 +52,10 @@ class Loop:
 
     def unsoon(self, callback: Callback) -> None:
         self._soon.pop(callback, None)
+
+    def stretch(self, turn_s: float) -> None:
+        """Lets this turn last at least so long, so that the next one finds a larger batch."""
+        self._shortest_turn_s = turn_s
 
     def in_thread(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
         """For what may block. `work` must not raise. `then` runs on the loop."""
@@ -97,10 +102,16 @@ class Loop:
             self.run_soon()
             if not self._running:
                 return
+            if self._shortest_turn_s:
+                if (left_s := self._woke_at + self._shortest_turn_s - time.monotonic()) > 0:
+                    time.sleep(left_s)
+                self._shortest_turn_s = 0.0
             timeout = None
             if self._timers:
                 timeout = min(max(0, self._timers[0][0] - time.monotonic()), _LONGEST_SLEEP_S)
-            for key, events in self._selector.select(timeout):
+            ready = self._selector.select(timeout)
+            self._woke_at = time.monotonic()
+            for key, events in ready:
                 readable, writable = key.data
                 if events & selectors.EVENT_READ:
                     readable()

@@ -11,7 +11,7 @@ import mmap
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ Stored = bytes | tuple[str, int]
 INLINE_BYTES = 32 << 10
 # Pickled alike by pickle and cloudpickle, and never changed in place.
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_MOST_PLAIN = 32
 _ALIGNMENT = 64
 
 
@@ -52,6 +53,15 @@ class _Pieces(list[Any]):
     """A file that keeps what it is given, so that large byte strings are not copied."""
 
     write = list.append
+
+
+def are_plain(items: Sequence[object]) -> bool:
+    """Whether `pickle.dumps` will do for them, which takes a tenth of the time that `dump` does."""
+    return (
+        len(items) <= _MOST_PLAIN
+        and ATOMS.issuperset(map(type, items))
+        and sum(map(sys.getsizeof, items)) < INLINE_BYTES // 4
+    )
 
 
 def dump(

@@ -36,7 +36,6 @@ from sexton.worker.namespace import Namespace
 
 _TERM_S = 1.0
 _LONGEST_TEXT = 64 << 10
-_SMALL_ATOMS = values.ATOMS - {str, bytes, int}
 
 
 def serve_forks(
@@ -272,7 +271,7 @@ class Worker:
 
     def _store(self, ticket: int, ok: bool, value: Any) -> tuple[bool, values.Stored | None, str]:
         """A failure comes with its traceback. One of ours has no value, and a sentence first."""
-        if ok and (type(value) in _SMALL_ATOMS or (type(value) is int and value.bit_length() < 64)):
+        if ok and (value is None or values.are_plain(value if type(value) is tuple else [value])):
             return True, pickle.dumps(value), ""
         if not ok and isinstance(value, _Failure) and value.__cause__:
             return False, None, self._explain(str(value), value.__cause__)
