@@ -6,6 +6,7 @@ log. So the number of the last commit is also written beside it, and every recor
 
 import os
 import sqlite3
+from itertools import chain
 from typing import Any
 from zlib import crc32
 
@@ -18,6 +19,7 @@ _APPLICATION = 0x53585430
 # A larger file is not read whole at the start, which would take as long as its history.
 _CHECKED_BYTES = 16 << 20
 _SMALLEST_PAGE = 512
+_ROWS = 32
 
 _SCHEMA = f"""
 BEGIN;
@@ -75,6 +77,17 @@ def unseal(blob: Any, decoder: "msgspec.msgpack.Decoder[Any]") -> Any:
     if not isinstance(blob, bytes) or len(blob) < 5 or crc32(blob[:-4]).to_bytes(4) != blob[-4:]:
         raise Damaged("a record does not match its checksum")
     return decoder.decode(blob[:-4])
+
+
+def insert(db: sqlite3.Connection, table: str, row: str, rows: list[Any]) -> None:
+    """Many rows to a statement, which saves a third. After an error, the caller must roll back."""
+    head = f"INSERT OR FAIL INTO {table} VALUES {row}"  # FAIL needs no log to undo the statement
+    whole = len(rows) - len(rows) % _ROWS
+    if whole:
+        groups = ([*chain.from_iterable(rows[at : at + _ROWS])] for at in range(0, whole, _ROWS))
+        db.executemany(head + f", {row}" * (_ROWS - 1), groups)
+    if whole < len(rows):
+        db.executemany(head, rows[whole:])
 
 
 def complaint(path: str, error: Exception) -> JournalError:

@@ -191,8 +191,10 @@ class Journal(History):
         fresh = {key: context for key, context in fresh.items() if key not in self._contexts}
         many("REPLACE INTO contexts VALUES (?, ?)", [(k, seal(v)) for k, v in fresh.items()])
         self._contexts = fresh or self._contexts
-        many(
-            "INSERT INTO jobs VALUES (?, NULL, ?, ?, ?, ?, ?, NULL, NULL, ?)",
+        database.insert(
+            self._db,
+            "jobs",
+            "(?, NULL, ?, ?, ?, ?, ?, NULL, NULL, ?)",
             [
                 (j.id, j.name, j.spec.options.key, j.owner, j.serial, j.context.id, seal(j.spec))
                 for j in jobs
@@ -220,9 +222,10 @@ class Journal(History):
         many("REPLACE INTO pilots VALUES (?, ?)", [(p.id, seal(p)) for p in changes.pilots])
         many("DELETE FROM pilots WHERE id = ?", [(each,) for each in changes.pilots_over])
         # sqlite3 looks for an adapter for None and for bytes, which takes as long as the insert.
-        many(
-            "INSERT INTO events VALUES (?, ?, ?, nullif(?, 0), nullif(?, 0), nullif(?, ''), "
-            "nullif(?, ''))",
+        database.insert(
+            self._db,
+            "events",
+            "(?, ?, ?, nullif(?, 0), nullif(?, 0), nullif(?, ''), nullif(?, ''))",
             [
                 (seq, now, e.type, e.job or 0, e.attempt or 0, e.node or "", _text(e.detail))
                 for seq, e in enumerate(changes.entries, self.last_event + 1)

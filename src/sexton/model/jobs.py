@@ -116,7 +116,8 @@ def inputs(task: Task, context: Context | None, options: Options) -> list[File]:
     """The files that a node needs to run the task."""
     files = [file for _, file, _ in options.files] if options.files else []
     if type(task) is Call:
-        files += files_among(task.function, task.arguments, *task.shared)
+        if task.shared or type(task.function) is tuple or type(task.arguments) is tuple:
+            files += files_among(task.function, task.arguments, *task.shared)
         if context and (context.initializer or context.code):
             files += files_among(context.initializer, context.code, *context.shared)
     elif type(task) is Command:
