@@ -20,7 +20,13 @@ class Case(NamedTuple):
 
 def _busy(ms, kind, share):
     title = f"Slots busy, {ms} ms jobs, {kind}"
-    return Case(title, "pools.busy", f"{ms} {kind}", "%", "sexton", {"all the time": share})
+    peers = {"all the time": share, PPE: None}
+    return Case(title, "pools.busy", f"{ms} {kind}", "%", "sexton", peers)
+
+
+def _cost(part, title):
+    others = dict.fromkeys(["journalled", "one at a time", *[PPE] * (part != "between")])
+    return Case(f"CPU per call: {title}", "pools.cost", part, "µs", "sexton", others)
 
 
 def _nodes(what, work, many, few):
@@ -59,6 +65,10 @@ GROUPS = {
         Case("CPU of an idle service", "services.listing", "idle", "% of a core", "sexton", {}),
         _busy(1, "even", 0.9), _busy(1, "heavy", 0.9),
         _busy(10, "even", 0.98), _busy(10, "heavy", 0.98),
+    ],
+    "profile": [
+        _cost("client", "the client"), _cost("between", "controller and agent"),
+        _cost("workers", "the worker"),
     ],
     "pilots": [
         Case("Short commands on Slurm, start included", "services.on_slurm", "rate", "/s", "sexton",

@@ -44,6 +44,32 @@ def mapped(runner, count=100_000):
         return {"rate": count / timed(lambda: sum(pool.map(same, range(count))))}
 
 
+def cost(runner):
+    """The CPU time of a call, by process. Workers are those that have no children."""
+    import psutil
+
+    count = 3000 if runner == "one at a time" else 40_000
+    with open_pool("sexton" if runner == "one at a time" else runner) as pool:
+        warm(pool)
+        ours = psutil.Process().children(recursive=True)
+        parts = {
+            "client": [psutil.Process()],
+            "between": [each for each in ours if each.children()],
+            "workers": [each for each in ours if not each.children()],
+        }
+
+        def spent():
+            return {k: sum(sum(each.cpu_times()[:2]) for each in v) for k, v in parts.items()}
+
+        before = spent()
+        if runner == "one at a time":
+            for _ in range(count):
+                pool.submit(nothing).result()
+        else:
+            rate(pool, count)
+        return {name: 1e6 * (used - before[name]) / count for name, used in spent().items()}
+
+
 def commands(runner):
     import subprocess
 
@@ -133,13 +159,13 @@ def kill(runner):
 
 
 def sleep_for(seconds):
-    began = time.perf_counter()
+    began = time.monotonic()
     time.sleep(seconds)
-    return time.perf_counter() - began
+    return began, time.monotonic()
 
 
 def busy(runner):
-    """The share of the slots' time that is spent inside the function."""
+    """The share of the slots' time inside the function, from the first submit to the last start."""
     import random
 
     if runner == "all the time":
@@ -148,13 +174,14 @@ def busy(runner):
     with open_pool(runner) as pool:
         warm(pool)
         for ms in (1, 10):
-            even = [ms / 1000] * (WORKERS * 2000 // ms)
-            # Pareto with the same mean, cut off at 20 times that, so that no one job is the end.
+            even = [ms / 1000] * (WORKERS * 3000 // ms)
+            # Pareto with the same mean, cut off at 20 times that.
             heavy = [each * min(chance.paretovariate(1.5) / 3, 20) for each in even]
             for name, lengths in (("even", even), ("heavy", heavy)):
-                began = time.perf_counter()
-                inside = sum(pool.map(sleep_for, lengths))
-                figures[f"{ms} {name}"] = 100 * inside / WORKERS / (time.perf_counter() - began)
+                first, spans = time.monotonic(), list(pool.map(sleep_for, lengths))
+                last = max(began for began, _ in spans)
+                inside = sum(min(ended, last) - began for began, ended in spans)
+                figures[f"{ms} {name}"] = 100 * inside / WORKERS / (last - first)
     return figures
 
 

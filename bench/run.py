@@ -56,7 +56,7 @@ def report(case, runs, bars):
         if ours and theirs and statistics.median(theirs) > 0:
             factor = statistics.median(ours) / statistics.median(theirs)
             ratio = f"{factor:.3g}x"
-            if case.ours in ("sexton", "journalled") and case.unit != "%":
+            if case.ours in ("sexton", "journalled") and case.unit not in ("%", "µs"):
                 bars.append(
                     (f"{case.title}: {peer}", factor if case.more_is_better else 1 / factor)
                 )

@@ -243,6 +243,14 @@ def test_bytes_of_any_size_go_there_and_back(pool):
         assert result == sent and type(result[1]) is bytearray
 
 
+def test_text_and_numbers_of_any_size_go_there_and_back(pool):
+    # The last three would not fit a message, were they taken for small values.
+    small = ["", "\udcff", "_class_setstate _function_setstate", 1j, 1 << 70, "é" * 8000]
+    for value in [*small, "é" * 9_000_000, 1 << 140_000_000, ("x" * 9_000_000, b"y" * 9_000_000)]:
+        assert pool.submit(lambda given: given, value).result() == value
+        assert pool.submit(lambda given: (given, 1), given=value).result() == (value, 1)
+
+
 def test_a_retry_gets_the_argument_unchanged(pool):
     def spoil(array):
         array += 1
