@@ -12,6 +12,8 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 
+from sexton.model.units import show_size
+
 LARGEST = 16 << 20
 MOST_FILES = 2000
 _INSTALLED = re.compile(r"/(site|dist)-packages(/|$)|/python3\.?\d+t?(\.zip|/lib-dynload)?$")
@@ -22,13 +24,22 @@ def _tops() -> Iterator[tuple[str, str]]:
         root = os.path.abspath(entry) if isinstance(entry, str) else "/"
         if root != "/" and not _INSTALLED.search(root):
             with suppress(OSError):
-                yield from ((root, name) for name in sorted(os.listdir(root))[: 10 * MOST_FILES])
+                # Each name costs a `stat`, so those that may well be data are the ones to drop.
+                names = sorted(filter(_may_be_code, os.listdir(root)), key=_likeliest_first)
+                yield from ((root, name) for name in names[: 10 * MOST_FILES])
+
+
+def _may_be_code(name: str) -> bool:
+    stem = name.removesuffix(".py")
+    return stem.isidentifier() and stem not in ("sexton", "__main__")
+
+
+def _likeliest_first(name: str) -> tuple[bool, bool, str]:
+    return name.removesuffix(".py") not in sys.modules, not name.endswith(".py"), name
 
 
 def _sources(root: str, name: str) -> Iterator[str]:
-    stem, path = name.removesuffix(".py"), f"{root}/{name}"
-    if not stem.isidentifier() or stem in ("sexton", "__main__"):
-        return
+    path = f"{root}/{name}"
     if name.endswith(".py"):
         yield name
     elif os.path.isfile(f"{path}/__init__.py") or path in _places(name):
@@ -43,23 +54,39 @@ def _places(name: str) -> list[str]:
     return [os.path.abspath(each) for each in (spec and spec.submodule_search_locations) or ()]
 
 
-def archive() -> bytes:
-    """Empty if there is nothing to send."""
+def _warning(limit: str, left_out: str) -> str:
+    return (
+        f"sexton sends other machines at most {limit} of your own modules, and leaves out "
+        f"{left_out}; if a job needs that there, install it or shorten sys.path"
+    )
+
+
+def archive() -> tuple[bytes, list[str]]:
+    """Empty if there is nothing to send. Also returns a warning for each limit that it meets."""
     tops = sorted(_tops(), key=lambda top: top[1].removesuffix(".py") not in sys.modules)
     buffer, size, seen = io.BytesIO(), 0, set[str]()
+    too_large: list[str] = []
+    warnings = []
     with zipfile.ZipFile(buffer, "w") as zipped:
         for root, name in ((at, each) for at, top in tops for each in _sources(at, top)):
+            path = f"{root}/{name}"
+            if name in seen:
+                continue
             if len(seen) >= MOST_FILES:
+                warnings.append(_warning(f"{MOST_FILES:,} files", f"{path} and all after it"))
                 break
             with suppress(OSError, UnicodeError):
-                path = f"{root}/{name}"
-                if name in seen or size + os.path.getsize(path) > LARGEST:
-                    continue
                 if name.endswith("/"):
                     zipped.mkdir(name)
+                elif size + os.path.getsize(path) > LARGEST:
+                    too_large.append(path)
+                    continue
                 elif os.path.isfile(path):
                     with open(path, "rb") as file:
                         zipped.writestr(name, file.read())
                     size += os.path.getsize(path)
                 seen.add(name)
-    return buffer.getvalue() if seen else b""
+    if too_large:
+        more = f" and {len(too_large) - 1:,} more" * (len(too_large) > 1)
+        warnings.append(_warning(show_size(LARGEST), too_large[0] + more))
+    return buffer.getvalue() if seen else b"", warnings

@@ -2,6 +2,7 @@
 
 import os
 import traceback
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -75,16 +76,19 @@ class Packer:
                 raise
             self.surroundings.add(initializer=parcel.value, shared=_shared(parcel))
 
-    def send_own_code(self) -> None:
-        """For a pool whose calls may run on other machines."""
+    def send_own_code(self, stacklevel: int) -> None:
+        """For a pool whose calls may run on other machines. `stacklevel` is for its warnings."""
         if not self._has_code:
             from sexton.client import own_code
 
             with suppress(OSError):  # on a full disk the submit is refused too, and says so
-                if archive := own_code.archive():
+                archive, limits = own_code.archive()
+                if archive:
                     self._held.append(parcels.of_bytes(memoryview(archive), self._backend, 0))
                     self.surroundings.add(code=self._held[-1].value)
                 self._has_code = True
+                for text in limits:
+                    warnings.warn(text, RuntimeWarning, stacklevel=stacklevel)
 
     def share(self, value: object) -> Shared:
         return Shared(self._pickler.parcel(value, inline_bytes=0), self._backend)

@@ -14,8 +14,8 @@ from functools import partial
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
-from sexton.client import errors, mapping, options, outcomes, parcels, pilot_options, setups
-from sexton.client.job import Job, Reader, StoredJob
+from sexton.client import lookups, mapping, options, outcomes, parcels, pilot_options, setups
+from sexton.client.job import Job, Reader
 from sexton.client.link import Link
 from sexton.client.packer import Function, Packer, Workers
 from sexton.client.pilot import Pilot, end_all
@@ -174,7 +174,7 @@ class Pool(Executor):
 
     def _function(self, fn: Callable[..., Any]) -> Function:
         if not (self._link.backend.private and self._max_workers) and self._link.sends_code:
-            self._packer.send_own_code()
+            self._packer.send_own_code(stacklevel=4)
         return self._packer.function(fn)
 
     def _call(
@@ -262,33 +262,11 @@ class Pool(Executor):
 
     def job(self, id: int) -> Job[Any]:
         """The job with this id, also one of an earlier client. Raises KeyError if there is none."""
-        number = units.count("the job's id", id, most=2**53)
-        if own := self._link.handle_of(number):
-            return own
-        try:
-            return self._handles([self._link.ask(r.ShowJob(number))])[0]
-        except ValueError as error:
-            # This raises again if the fault is the journal's, and the job may well exist.
-            self._link.ask(r.ListJobs(r.Selection([(number, number)], lenient=True)))
-            raise errors.NoSuchJob(str(error)) from None
+        return lookups.one(self._link, self._packer, units.count("the job's id", id, most=2**53))
 
     def jobs(self) -> list[Job[Any]]:
         """All that the state directory holds, by id. Without one, those that have not ended."""
-        found: list[Job[Any]] = []
-        while page := self._link.ask(r.ListJobs(r.Selection(), found[-1].id if found else 0, True)):
-            found += self._handles(page)
-            if not self._link.backend.durable and not (found and found[-1].id == page[-1]["id"]):
-                break
-        return found
-
-    def _handles(self, views: list[dict[str, Any]]) -> list[Job[Any]]:
-        link = self._link
-        jobs = [link.handle_of(view["id"]) for view in views]
-        if link.backend.durable:
-            pairs = zip(jobs, views, strict=True)
-            jobs = [job or _stored(link, view, self._packer) for job, view in pairs]
-            link.watch([job for job in jobs if job and job._looked_up])
-        return list(filter(None, jobs))
+        return lookups.every(self._link, self._packer)
 
     def nodes(self) -> list[dict[str, Any]]:
         """As `sexton nodes --json` prints them."""
@@ -317,8 +295,9 @@ class Pool(Executor):
         auto: request such pilots while jobs wait, up to `max`, and give them back after `idle`.
         """
         self._link.check()
-        number = self._link.ask(r.AddPilot(pilot_options.request(engine, given)))["id"]
-        self._packer.send_own_code()
+        request = pilot_options.request(engine, given)
+        self._packer.send_own_code(stacklevel=3)
+        number = self._link.ask(r.AddPilot(request))["id"]
         roster = self._link.roster
         with roster.changed:
             roster.changed.wait_for(lambda: number in roster.views or roster.closed)
@@ -365,15 +344,6 @@ class Pool(Executor):
         except (KeyboardInterrupt, Cancelled):
             self.close()
             raise
-
-
-def _stored(link: Link, view: dict[str, Any], packer: Packer) -> Job[Any]:
-    """Until it ends it holds the packer, so a pool that nobody else holds stays connected."""
-    argv = view["command"]
-    reader = partial(outcomes.read_command, argv) if argv else outcomes.read_call
-    job = StoredJob(link, view["name"], reader, packer)
-    job._id = view["id"]
-    return job
 
 
 def connect(

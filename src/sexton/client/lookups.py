@@ -1,0 +1,48 @@
+"""Handles for jobs that are looked up by id, and may be another client's."""
+
+from functools import partial
+from typing import Any
+
+from sexton.client import errors, outcomes
+from sexton.client.job import Job, StoredJob
+from sexton.client.link import Link
+from sexton.client.packer import Packer
+from sexton.model import requests as r
+
+
+def one(link: Link, packer: Packer, job_id: int) -> Job[Any]:
+    if own := link.handle_of(job_id):
+        return own
+    try:
+        return _handles(link, packer, [link.ask(r.ShowJob(job_id))])[0]
+    except ValueError as error:
+        # This raises again if the fault is the journal's, and the job may well exist.
+        link.ask(r.ListJobs(r.Selection([(job_id, job_id)], lenient=True)))
+        raise errors.NoSuchJob(str(error)) from None
+
+
+def every(link: Link, packer: Packer) -> list[Job[Any]]:
+    found: list[Job[Any]] = []
+    while page := link.ask(r.ListJobs(r.Selection(), found[-1].id if found else 0, True)):
+        found += _handles(link, packer, page)
+        if not link.backend.durable and not (found and found[-1].id == page[-1]["id"]):
+            break
+    return found
+
+
+def _handles(link: Link, packer: Packer, views: list[dict[str, Any]]) -> list[Job[Any]]:
+    jobs = [link.handle_of(view["id"]) for view in views]
+    if link.backend.durable:
+        pairs = zip(jobs, views, strict=True)
+        jobs = [job or _stored(link, packer, view) for job, view in pairs]
+        link.watch([job for job in jobs if job and job._looked_up])
+    return list(filter(None, jobs))
+
+
+def _stored(link: Link, packer: Packer, view: dict[str, Any]) -> Job[Any]:
+    """Until it ends it holds the packer, so a pool that nobody else holds stays connected."""
+    argv = view["command"]
+    reader = partial(outcomes.read_command, argv) if argv else outcomes.read_call
+    job = StoredJob(link, view["name"], reader, packer)
+    job._id = view["id"]
+    return job
