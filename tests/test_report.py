@@ -12,7 +12,7 @@ import pages
 import procs
 
 import sexton
-from sexton.web import report
+from sexton.web import bands, drawing, report
 
 MARKUP = "</title></svg><script>alert(1)</script>"
 
@@ -114,6 +114,17 @@ def test_a_job_on_two_nodes_has_its_lanes_and_processes_on_each(service):
         procs.until(lambda: pids() == sorted(sleepers))
         drawn = json.loads(server.ask("/api/timeline")[1])["html"]
     assert drawn.count('<rect class="lane"') == jobs_drawn(drawn) == 4
+
+
+def test_a_stuck_job_is_named_when_its_run_is_out_of_sight():
+    events = ["grant", "start", "stopping", "stuck"]
+    grant = b'{"resources": {"cpus": 1}}'
+    moments = [(0, 1e9 + at, event, 7, 1, "n", grant, "copy") for at, event in enumerate(events)]
+    timeline = bands.Timeline(100)
+    timeline.add({"moments": moments, "upto": 1, "last": 1, "held": None, "time": 1e9 + 600})
+    drawn = drawing.draw(timeline, 100, span_s=60)
+    assert re.findall(r'<rect class="(\w+)[^>]*data-job', drawn) == ["stuck"]
+    assert ">7 copy</text>" in drawn
 
 
 def jobs_drawn(page):

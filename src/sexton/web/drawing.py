@@ -115,6 +115,7 @@ def _band(band: Band, start: float, end: float, y: int, height: int) -> Iterator
         f"job {band.job} {text(band.name, 40)}\n{band.kind}, {duration(length_s)}</title></rect>"
     )
     letters = min(60, int(width / _PERCENT_A_LETTER) - 1)
-    if band.jobs and height > 16 and letters >= len(str(band.job)):
+    is_named = band.jobs or band.kind == "stuck"  # which may last until its run is out of sight
+    if is_named and height > 16 and letters >= len(str(band.job)):
         label = text(f"{band.job} {band.name}", letters) if letters > 8 else band.job
         yield f'<svg {box}><text class="label" x="5" y="15">{label}</text></svg>'
