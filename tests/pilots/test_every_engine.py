@@ -76,6 +76,16 @@ def test_kill_during_a_cancel(engine, pool):
     assert [job.wait(5) for job in jobs] == ["cancelled"] * 2
 
 
+@pytest.mark.parametrize(("verb", "state"), [("cancel", "done"), ("kill", "killed")])
+def test_a_set_up_line_that_hangs_ends_with_its_pilot(engine, pool, verb, state):
+    setup = ["true & wait", f"{clusters.SLEEP} &", f"({STUBBORN}) | cat"]
+    pilot = pool.add_pilot(engine.name, **engine.options(setup=setup))
+    await_sleepers(2)
+    getattr(pilot, verb)()
+    assert pilot.wait(30) == state
+    engine.assert_gone()
+
+
 def test_kill_of_a_frozen_agent(engine, pool):
     pilot = pool.add_pilot(engine.name, **engine.options())
     job = pool.options(grace="1h").command(WITH_DAEMON)

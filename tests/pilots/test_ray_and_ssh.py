@@ -94,9 +94,10 @@ def test_a_client_of_a_service_closes_only_its_own_pilots(service):
     assert (own.state, clusters.pilot(service, 1)["state"]) == ("done", "running")
 
 
-def test_a_pilot_whose_set_up_hangs_is_withdrawn(local, pool):
-    pilot = pool.add_pilot("local", setup=clusters.SLEEP)
+def test_a_set_up_line_that_hangs_ends_with_its_connection(ssh, pool):
+    pilot = pool.add_pilot("ssh", **ssh.options(setup=[clusters.SLEEP]))
     await_sleepers(1)
-    pilot.cancel()
-    assert pilot.wait(30) == "done"
-    local.assert_gone()
+    (tender,) = procs.running("sexton.engines.tended.tend(")
+    os.kill(tender, signal.SIGKILL)
+    assert pilot.wait(30) == "failed"
+    procs.until(lambda: not clusters.of_pilots())

@@ -63,10 +63,10 @@ def _actor_class() -> type:
             import sys
 
             self.status, status_end = os.pipe()
-            # The outer shell exits at once. The inner one waits, to pass the status on.
-            outer = (
-                f'exec 9<&0; (/bin/sh -c "$0" <&9 9<&- 8>&-; echo $? >&8) 8>/dev/fd/{status_end} &'
-            )
+            # The outer shell exits at once. The inner one waits, to pass the status on. The text
+            # is told their process group, which it does not lead.
+            inner = '/bin/sh -c "$0" sh $$ <&9 9<&- 8>&-; echo $? >&8'
+            outer = f"exec 9<&0; ({inner}) 8>/dev/fd/{status_end} &"
             self.shell = subprocess.Popen(
                 ["/bin/sh", "-c", outer, text],
                 stdin=subprocess.PIPE,

@@ -33,7 +33,10 @@ _TIMEOUT_S = 120
 _SIGNAL_TIMEOUT_S = 10
 
 _SCRIPT = """#!/bin/bash
+# Without cgroups, Slurm loses track of what the set-up started once this script is dead.
+trap '[ "${{sexton_is_set_up-}}" ] || kill -KILL -$$' EXIT
 {setup}
+sexton_is_set_up=1
 export SLURM_JOB_END_TIME=$(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o %e)
 export SEXTON_KILL_WAIT=$(scontrol show config | sed -n 's/^KillWait *= *\\([0-9]*\\).*/\\1/p')
 srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \\

@@ -72,7 +72,7 @@ class Tended(ABC):
         return found
 
     def cancel(self, allocations: list[Allocation]) -> None:
-        """One that never had an agent may be held up in its set-up, where nothing listens."""
+        """One that never had an agent may be held up where nothing listens, as in connecting."""
         _tell([each for each in allocations if each.joined], b"cancel\n")
         self.kill([each for each in allocations if not each.joined])
 
