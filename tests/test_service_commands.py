@@ -1,5 +1,6 @@
 """The commands that submit, show and act on a service's jobs."""
 
+import contextlib
 import json
 import os
 import signal
@@ -9,6 +10,9 @@ import cli
 import kept
 import procs
 import pytest
+
+from sexton.client.remote import Remote, StateDirectory
+from sexton.model.requests import ReadOutput
 
 FIELDS = {"id", "name", "state", "reason", "exit_code", "signal", "attempts", "node", "leftovers"}
 
@@ -112,6 +116,20 @@ def test_waiting_ends_at_its_timeout_and_kill_cuts_a_cancel_short(up):
     assert up.job(1)["reason"] == "cancel"
     assert up.ok("kill 1") == ""
     assert cli.sexton("wait 1").returncode == 1
+
+
+def test_output_that_a_frozen_agent_gives_too_late_is_not_shown_as_another_jobs(up):
+    def read(job):
+        return remote.ask(ReadOutput(job, "stdout", 0, 1))["data"]
+
+    first, second = (up.submit(f"echo {word}; exec sleep 600") for word in ("first", "second"))
+    agent = up.node("here")["pid"]
+    with contextlib.closing(Remote(StateDirectory(None))) as remote:
+        procs.until(lambda: read(first) and read(second))
+        os.kill(agent, signal.SIGSTOP)
+        assert read(first) == b""
+        os.kill(agent, signal.SIGCONT)
+        assert {read(second) for _ in range(200)} == {b"second\n"}
 
 
 def test_logs_follow_a_job_across_a_dead_controller(up):

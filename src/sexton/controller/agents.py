@@ -66,7 +66,6 @@ class AgentEnd:
         self._lease_s = lease_s
         self.name = ""
         self.closed = False
-        self.answers: dict[int, Peeked | Counted | Workers | Tree] = {}
         self._tunnels: dict[int, NestedEnd] = {}
         self._outbox: list[ToAgent] = []
         self._hurried = 0
@@ -161,8 +160,8 @@ class AgentEnd:
         elif isinstance(message, Resized):
             controller.apply(NodeResized(self.name, message.cpus))
         elif isinstance(message, Peeked | Counted | Workers | Tree):
-            self.answers[message.question] = message
-            controller.wake()
+            if inquiry := controller.inquiries.get(message.question):
+                inquiry.hear(self, message)
         elif isinstance(message, Leaving):
             controller.apply(NodeLeaving(self.name, printable(message.why)))
         elif isinstance(message, Left):

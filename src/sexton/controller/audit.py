@@ -4,7 +4,6 @@ It does its own sums, and shares no code with the ledger. The first two views ar
 commit. A node's view is later, so what it lacks counts only if the ledger still has it by then.
 """
 
-import os
 import time
 from collections import Counter
 from collections.abc import Collection, Generator, Iterable
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from sexton.controller.controller import Chore, Controller
 from sexton.controller.history import JournalError
+from sexton.controller.inquiry import Inquiry
 from sexton.core.events import Noted, Reclaimed, Recounted
 from sexton.core.state import Node, World
 from sexton.model.messages import Census, Counted, Exterminate
@@ -111,28 +111,12 @@ def _against_journal(
             yield Finding("unrecorded_grant", node, text, job, attempt)
 
 
-class _Census:
-    """Asks these nodes at once."""
-
-    def __init__(self, controller: Controller, names: Collection[str]) -> None:
-        self._loop = controller.loop
-        self._agents = {name: end for name, end in controller.agents.items() if name in names}
-        # Never used twice, or a late answer to an earlier audit would pass for the present state.
-        self._question = int.from_bytes(os.urandom(7))
-        for agent in self._agents.values():
-            agent.order(Census(self._question))
-        controller.loop.soon(controller.settle)
-        self._deadline = controller.loop.time() + _CENSUS_S
-        controller.wake(_CENSUS_S)
-
-    def answers(self) -> Generator[bool, None, dict[str, Counted]]:
-        agents, question = self._agents, self._question
-        while self._loop.time() < self._deadline and any(
-            question not in agent.answers and not agent.closed for agent in agents.values()
-        ):
-            yield False
-        counts = {name: agent.answers.pop(question, None) for name, agent in agents.items()}
-        return {name: count for name, count in counts.items() if isinstance(count, Counted)}
+def _census(controller: Controller, names: Collection[str]) -> Inquiry[Counted]:
+    inquiry = Inquiry(controller, Counted)
+    for name, agent in controller.agents.items():
+        if name in names:
+            inquiry.ask(agent, Census(inquiry.number))
+    return inquiry
 
 
 def run(controller: Controller, *, fix: bool, books: Books | None = None) -> Chore:
@@ -145,7 +129,7 @@ def run(controller: Controller, *, fix: bool, books: Books | None = None) -> Cho
         for node in world.nodes.values()
         if node.presence in ("connected", "away") or node.attempts
     ]
-    census = _Census(controller, set(names))
+    census = _census(controller, set(names))
 
     if controller.history.durable:
         journal = cast("Journal", controller.history)
@@ -156,7 +140,7 @@ def run(controller: Controller, *, fix: bool, books: Books | None = None) -> Cho
             yield True
         findings += _against_journal(journal, books, ledger)
 
-    counted = yield from census.answers()
+    counted = yield from census.answers(_CENSUS_S)
     for node in (world.nodes[name] for name in names if name not in counted):
         if node.presence != "left" or node.attempts:  # one that left meanwhile has settled up
             findings.append(Finding("unreachable", node.name, "the node could not be asked"))
@@ -215,7 +199,7 @@ def _repair(
         for name in pending & controller.agents.keys():
             doomed = [(each.pid, each.start) for each in counted[name].strays]
             controller.agents[name].order(Exterminate(doomed))
-        again = yield from _Census(controller, pending).answers()
+        again = yield from _census(controller, pending).answers(_CENSUS_S)
         counted |= again
         pending = {name for name, count in again.items() if count.strays}
     fixed = {}

@@ -7,6 +7,7 @@ journal cannot be written nothing leaves but orders to stop, which are safe to f
 
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Literal
+from weakref import WeakValueDictionary
 
 from sexton import core
 from sexton.controller.blobs import Blobs
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from sexton.controller.agents import AgentEnd
     from sexton.controller.clients import ClientEnd
     from sexton.controller.fleet import Fleet
+    from sexton.controller.inquiry import Inquiry
 
 # Long work is done a step at a time, so that heartbeats and kills go on. A step sees all committed.
 # It yields True to go on in the next turn, or False to sleep until something has happened.
@@ -56,6 +58,7 @@ class Controller:
         self.agents: dict[str, AgentEnd] = {}
         self.watchers: dict[int, set[ClientEnd]] = {}  # apart from each job's owner
         self.unsent: dict[ClientEnd | AgentEnd, None] = {}
+        self.inquiries = WeakValueDictionary[int, "Inquiry[Any]"]()  # each goes with its chore
         self.observers: list[Callback] = []  # called after each batch
         self.last_audit: dict[str, Any] | None = None
         self.close_within: Callable[[float | None], None] = lambda timeout_s: None
@@ -204,6 +207,12 @@ class Controller:
     def wake(self, delay_s: float = 0) -> None:
         """Something that a chore waits for has happened, or will have."""
         Timer(self.loop).set(delay_s, self._do_chores)
+
+    def until(self, condition: Callable[[], bool], timeout_s: float) -> Chore:
+        deadline = self.loop.time() + timeout_s
+        self.wake(timeout_s)
+        while not condition() and self.loop.time() < deadline:
+            yield False
 
     def _do_chores(self) -> None:
         for chore in list(self._chores):

@@ -262,10 +262,7 @@ class Fleet:
 
         for name, those in known.items():
             self._call("poll", those[::-1], partial(on_reply, name))
-        deadline = self._loop.time() + _CENSUS_S
-        self._controller.wake(_CENSUS_S)
-        while len(replies) < len(known) and self._loop.time() < deadline:
-            yield False
+        yield from self._controller.until(lambda: len(replies) == len(known), _CENSUS_S)
         findings = []
         for name, those in known.items():
             reply = replies.get(name)

@@ -18,6 +18,7 @@ from sexton.controller import (
 )
 from sexton.controller.controller import Chore, Controller
 from sexton.controller.history import JournalError
+from sexton.controller.inquiry import Inquiry
 from sexton.controller.selections import BadQuestion
 from sexton.core import explain, stock
 from sexton.core.events import (
@@ -146,16 +147,11 @@ def _read_output(controller: Controller, question: r.ReadOutput) -> Chore:
         agent = running and running.began and controller.agents.get(running.lane.node.name)
         if not running or not agent:
             return answer
-        asked = id(question)
-        agent.order(Peek(asked, running.id, question.stream, offset))
-        controller.loop.soon(controller.settle)
-        deadline = controller.loop.time() + _PEEK_S
-        controller.wake(_PEEK_S)
-        while asked not in agent.answers and not agent.closed and controller.loop.time() < deadline:
-            yield False
-        peeked = agent.answers.pop(asked, None)
+        inquiry = Inquiry(controller, Peeked)
+        inquiry.ask(agent, Peek(inquiry.number, running.id, question.stream, offset))
+        peeked = (yield from inquiry.answers(_PEEK_S)).get(agent.name)
         if job.id in world.jobs:
-            return answer | {"data": peeked.data if isinstance(peeked, Peeked) else b""}
+            return answer | {"data": peeked.data if peeked else b""}
 
 
 def _list_nodes(controller: Controller, _: r.ListNodes) -> list[views.View]:

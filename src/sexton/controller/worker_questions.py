@@ -7,6 +7,7 @@ from msgspec import structs
 
 from sexton.controller import selections, views
 from sexton.controller.controller import Chore, Controller
+from sexton.controller.inquiry import Inquiry
 from sexton.controller.selections import BadQuestion
 from sexton.model import requests as r
 from sexton.model.messages import AskTree, AskWorkers, SetCpus, Tree, Workers
@@ -17,15 +18,13 @@ _MOST_RANKS = 16
 
 def _list_workers(controller: Controller, question: r.ListWorkers) -> Chore:
     """A node that does not answer in time is left out."""
-    agents, asked = list(controller.agents.values()), id(question)
-    for agent in agents:
-        agent.order(AskWorkers(asked))
-    yield from _until(controller, lambda: all(asked in a.answers or a.closed for a in agents))
-    answers = ((agent.name, agent.answers.pop(asked, None)) for agent in agents)
+    inquiry = Inquiry(controller, Workers)
+    for agent in controller.agents.values():
+        inquiry.ask(agent, AskWorkers(inquiry.number))
+    answers = yield from inquiry.answers(_ANSWER_S)
     return [
         {"id": number, "node": name, "pid": pid, "state": state, "job": job, "external": external}
-        for name, answer in answers
-        if isinstance(answer, Workers)
+        for name, answer in answers.items()
         for number, pid, state, job, external in answer.workers
     ]
 
@@ -33,26 +32,15 @@ def _list_workers(controller: Controller, question: r.ListWorkers) -> Chore:
 def _list_processes(controller: Controller, question: r.ListProcesses) -> Chore:
     """For each of the job's first nodes that answers in time."""
     job = controller.world.jobs.get(selections.one(controller, question.job).id)
-    agents, asked = [], id(question)
+    inquiry = Inquiry(controller, Tree)
     for rank in controller.world.ranks(job)[:_MOST_RANKS] if job else ():
         if rank.began and (agent := controller.agents.get(rank.lane.node.name)):
-            agent.order(AskTree(asked, rank.id))
-            agents.append(agent)
-    yield from _until(controller, lambda: all(asked in a.answers or a.closed for a in agents))
-    answers = ((agent.name, agent.answers.pop(asked, None)) for agent in agents)
+            inquiry.ask(agent, AskTree(inquiry.number, rank.id))
+    answers = yield from inquiry.answers(_ANSWER_S)
     return [
         {"node": name, "count": tree.count, "processes": list(map(structs.asdict, tree.members))}
-        for name, tree in answers
-        if isinstance(tree, Tree)
+        for name, tree in answers.items()
     ]
-
-
-def _until(controller: Controller, condition: Callable[[], bool]) -> Chore:
-    controller.loop.soon(controller.settle)
-    deadline = controller.loop.time() + _ANSWER_S
-    controller.wake(_ANSWER_S)
-    while not condition() and controller.loop.time() < deadline:
-        yield False
 
 
 def _resize(controller: Controller, question: r.Resize) -> Chore:
@@ -66,11 +54,12 @@ def _resize(controller: Controller, question: r.Resize) -> Chore:
         raise BadQuestion(f"no node {name!r} is connected; there is {names}")
     node = nodes[name]
     controller.agents[name].order(SetCpus(question.cpus))
+    controller.loop.soon(controller.settle)
 
     def has_heard() -> bool:
         return (node.resized or node.offer).cpus == question.cpus
 
-    yield from _until(controller, has_heard)
+    yield from controller.until(has_heard, _ANSWER_S)
     if not has_heard():
         raise BadQuestion(f"node {name} has not yet confirmed its new size")
     if node.local:
