@@ -17,8 +17,7 @@ from sexton.contain.process import Process, identify
 from sexton.model.messages import Tunnel
 from sexton.wire import greetings
 from sexton.wire.frames import BadFrame
-from sexton.wire.loop import Timer
-from sexton.wire.stream import Stream, peer_is_us, peer_pid, short_path
+from sexton.wire.stream import Stream, peer_is_us, peer_pid, serve, short_path
 
 _LONGEST_LINE = 100
 
@@ -58,21 +57,9 @@ class Door:
         with suppress(OSError), short_path(f"{slots.site.instance}/door") as path:
             self._listener.bind(path)
             self._listener.listen(1024)
-            self._listener.setblocking(False)
-            self._listen()
+            serve(self._loop, self._listener, self._take)
 
-    def _listen(self) -> None:
-        self._loop.watch(self._listener.fileno(), self._accept)
-
-    def _accept(self) -> None:
-        try:
-            sock = self._listener.accept()[0]
-        except (BlockingIOError, ConnectionError):
-            return
-        except OSError:  # out of descriptors; the caller stays in the backlog
-            self._loop.watch(self._listener.fileno(), None)
-            Timer(self._loop).set(0.2, self._listen)
-            return
+    def _take(self, sock: socket.socket) -> None:
         if not peer_is_us(sock):
             sock.close()
             return

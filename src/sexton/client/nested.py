@@ -22,9 +22,8 @@ from sexton.model.jobs import Context, Data, inputs
 from sexton.model.units import show_size
 from sexton.wire import greetings
 from sexton.wire.stream import short_path
+from sexton.wire.transfer import unasked_pieces
 from sexton.worker import current
-
-_PIECE_BYTES = 1 << 20
 
 
 class _Agent:
@@ -129,15 +128,10 @@ class _NestedLink(Link):
         for message in messages:
             if isinstance(message, r.Submit):
                 for name, _ in inputs(message.task, None, message.options):
-                    yield from () if name in self._sent else self._pieces(name)
+                    if name not in self._sent:
+                        yield from ([each] for each in unasked_pieces(self.backend.incoming, name))
                     self._sent.add(name)
         yield messages
-
-    def _pieces(self, name: str) -> Iterator[list[Data]]:
-        with open(f"{self.backend.incoming}/{name}", "rb") as file:
-            yield [r.FilePiece(name, 0, file.read(_PIECE_BYTES))]
-            while piece := file.read(_PIECE_BYTES):
-                yield [r.FilePiece(name, file.tell() - len(piece), piece)]
 
     def _write(self, sock: socket.socket, messages: list[Data]) -> None:
         if isinstance(messages[0], r.Hello):  # alone, as nothing may come before it

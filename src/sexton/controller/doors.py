@@ -2,7 +2,6 @@
 
 import os
 import socket
-from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,7 @@ from sexton.model.requests import FromClient
 from sexton.wire import frames
 from sexton.wire.connection import Connection, Handlers
 from sexton.wire.loop import Callback, Timer
-from sexton.wire.stream import Stream, peer_is_us
+from sexton.wire.stream import Stream, peer_is_us, serve
 
 if TYPE_CHECKING:
     import ssl
@@ -36,28 +35,15 @@ class Doors:
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(os.fsencode(path))
         listener.listen(_BACKLOG)
-        self._serve(listener, lambda sock: self.admit(sock) if peer_is_us(sock) else sock.close())
+        serve(self._loop, listener, lambda s: self.admit(s) if peer_is_us(s) else s.close())
 
     def open_remote(self, host: str, port: int, tls: "ssl.SSLContext") -> int:
         """Returns the port. Raises OSError."""
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
-        self._serve(listener, partial(self._challenge, tls))
+        serve(self._loop, listener, partial(self._challenge, tls))
         bound: int = listener.getsockname()[1]
         return bound
-
-    def _serve(self, listener: socket.socket, take: Callable[[socket.socket], object]) -> None:
-        def accept() -> None:
-            try:
-                take(listener.accept()[0])
-            except (BlockingIOError, ConnectionError):
-                pass
-            except OSError:  # out of descriptors; the caller stays in the backlog
-                self._loop.watch(listener.fileno(), None)
-                Timer(self._loop).set(0.2, lambda: self._loop.watch(listener.fileno(), accept))
-
-        listener.setblocking(False)
-        self._loop.watch(listener.fileno(), accept)
 
     def admit(self, sock: socket.socket, ended: Callback = lambda: None) -> Connection:
         def greeted(connection: Connection, role: str) -> Handlers:

@@ -15,6 +15,7 @@ from sexton.model.messages import Tunnel
 from sexton.model.units import show_size
 from sexton.wire import frames, greetings
 from sexton.wire.connection import Peer
+from sexton.wire.transfer import unasked_pieces
 
 _PIECE_BYTES = 1 << 20
 # A node is trusted with jobs, not with the service or with this machine.
@@ -108,7 +109,8 @@ class NestedEnd(ClientEnd):
                 if max(size for _, size in files) > r.LARGEST_NESTED:
                     raise OSError(f"it is past the limit of {show_size(r.LARGEST_NESTED)}")
                 for name, _ in files:
-                    self._send_file(name)
+                    for piece in unasked_pieces(blobs.directory, name):
+                        self._peer.send([piece])
             except OSError as error:
                 why = f"its result or output cannot be passed to its parent: {error}"
                 failed = Outcome(reason="exception", error=why)
@@ -118,12 +120,6 @@ class NestedEnd(ClientEnd):
             if not self._controller.history.durable:
                 blobs.discard(outcome)
         super().tell(message)
-
-    def _send_file(self, name: str) -> None:
-        with open(f"{self._controller.blobs.directory}/{name}", "rb") as file:
-            self._peer.send([r.FilePiece(name, 0, file.read(_PIECE_BYTES))])
-            while piece := file.read(_PIECE_BYTES):
-                self._peer.send([r.FilePiece(name, file.tell() - len(piece), piece)])
 
     def drop(self) -> None:
         if self.closed:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from sexton.wire.loop import Callback, Loop
+from sexton.wire.loop import Callback, Loop, Timer
 
 _scratch = memoryview(bytearray(1 << 18))
 
@@ -41,6 +41,20 @@ def short_path(path: str) -> Iterator[bytes]:
         yield os.fsencode(f"/proc/self/fd/{fd}/{os.path.basename(path)}")
     finally:
         os.close(fd)
+
+
+def serve(loop: Loop, listener: socket.socket, take: Callable[[socket.socket], object]) -> None:
+    def accept() -> None:
+        try:
+            take(listener.accept()[0])
+        except (BlockingIOError, ConnectionError):
+            pass
+        except OSError:  # out of descriptors; the caller stays in the backlog
+            loop.watch(listener.fileno(), None)
+            Timer(loop).set(0.2, lambda: loop.watch(listener.fileno(), accept))
+
+    listener.setblocking(False)
+    loop.watch(listener.fileno(), accept)
 
 
 class Stream:

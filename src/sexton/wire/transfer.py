@@ -3,15 +3,17 @@ way, so a kill or a heartbeat never waits behind more than those."""
 
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from sexton.model.jobs import File, Outcome, Value
 from sexton.model.messages import Piece, Read
+from sexton.model.requests import FilePiece
 from sexton.wire.connection import Peer
 from sexton.wire.loop import Loop, Timer
 
 PIECE_BYTES = 128 << 10
+_UNASKED_BYTES = 1 << 20
 _WINDOW = 4
 _RETRY_S = 1.0
 
@@ -39,6 +41,14 @@ def read_values(directory: str, values: list[Value], offset: int) -> bytes:
         else:
             return read_piece(directory, Read(value[0], offset)).data
     return b""
+
+
+def unasked_pieces(directory: str, name: str) -> Iterator[FilePiece]:
+    """For the files of nested jobs, which go ahead of the message that names them. At least one."""
+    with open(f"{directory}/{name}", "rb") as file:
+        yield FilePiece(name, 0, file.read(_UNASKED_BYTES))
+        while piece := file.read(_UNASKED_BYTES):
+            yield FilePiece(name, file.tell() - len(piece), piece)
 
 
 class _Download:
