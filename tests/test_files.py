@@ -4,6 +4,7 @@ import importlib
 import os
 import re
 import shutil
+import subprocess
 import sys
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
@@ -160,6 +161,23 @@ def test_each_job_finds_its_scratch_directory_empty():
         assert [pool.submit(litter).result() for _ in range(2)] == [[], []]
         script = "cd $SEXTON_SCRATCH && ls && touch litter"
         assert [pool.command(script).result().stdout for _ in range(2)] == [b"", b""]
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("--send data -- true", 2),
+        ("--fetch out --shell 'mkdir -p out/shut; touch out/a; chmod 0 out/*/'", 1),
+    ],
+)
+def test_a_directory_that_cannot_be_read_is_not_passed_over(tmp_path, line, status):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/shut").mkdir(0)
+    bound_by_modes = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"]
+    argv = bound_by_modes * (os.geteuid() == 0) + cli.words(f"run {line}")
+    done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert done.returncode == status
+    assert "/shut'" in done.stderr and "Permission denied" in done.stderr
 
 
 def test_bad_files_fail_with_their_names_and_the_node(pool, tmp_path, monkeypatch):

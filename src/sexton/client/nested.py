@@ -8,7 +8,7 @@ import os
 import shutil
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -123,7 +123,7 @@ class _NestedLink(Link):
         for job in self.own_handles():
             job.wait()
 
-    def _carry(self, messages: list[Data]) -> Iterator[list[Data]]:
+    def _carry(self, messages: list[Data]) -> Iterator[Sequence[Data]]:
         """The node need not share the controller's files, so they go ahead of their submits."""
         for message in messages:
             if isinstance(message, r.Submit):
@@ -139,7 +139,7 @@ class _NestedLink(Link):
             super()._write(sock, [messages[0], r.Lend(self._waiting > 0)])
             messages = messages[1:]
         for batch in self._carry(messages) if messages else ():
-            super()._write(sock, batch)
+            super()._write(sock, list(batch))
 
     def _on_other(self, message: r.ToClient) -> None:
         if isinstance(message, r.FilePiece):

@@ -7,6 +7,7 @@ from _blake2 import blake2b
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NoReturn
 
 from sexton.client.parcels import Parcel, new_name
 from sexton.model.jobs import LARGEST_FILES, MOST_FILES, SentFile
@@ -14,6 +15,11 @@ from sexton.model.units import show_size
 
 _PIECE_BYTES = 1 << 20
 _MOST_KNOWN = 2 * MOST_FILES
+
+
+def _refuse(path: bytes, error: OSError) -> NoReturn:
+    shown, where = os.fsdecode(path), os.uname().nodename
+    raise type(error)(f"cannot send {shown!r} from {where}: {error.strerror}") from None
 
 
 def _walk(given: bytes, base: bytes) -> Iterator[tuple[bytes, bytes]]:
@@ -27,7 +33,8 @@ def _walk(given: bytes, base: bytes) -> Iterator[tuple[bytes, bytes]]:
         name = os.path.basename(path)
     if not os.path.isdir(path):
         yield name, path
-    for parent, _, names in os.walk(path):
+        return
+    for parent, _, names in os.walk(path, onerror=lambda error: _refuse(error.filename, error)):
         for each in sorted(names):
             source = os.path.join(parent, each)
             yield os.path.normpath(os.path.join(name, os.path.relpath(source, path))), source
@@ -49,8 +56,7 @@ class Sender:
             try:
                 found = os.stat(source)
             except OSError as error:
-                where = os.uname().nodename
-                raise type(error)(f"cannot send {shown} from {where}: {error.strerror}") from None
+                _refuse(source, error)
             if not stat.S_ISREG(found.st_mode):
                 raise ValueError(f"cannot send {shown}: it is not a regular file")
             if sources.setdefault(name, (source, found))[0] != source:

@@ -19,6 +19,10 @@ def _is_inside(path: str, directory: str) -> bool:
     return os.path.commonpath([os.path.realpath(path), real]) == real
 
 
+def _raise(error: OSError) -> None:
+    raise error
+
+
 def _matches(directory: str, pattern: str) -> Iterator[str]:
     literal = [pattern] if os.path.lexists(f"{directory}/{pattern}") else []
     for name in literal or glob.iglob(pattern, root_dir=directory, recursive=True):
@@ -27,7 +31,8 @@ def _matches(directory: str, pattern: str) -> Iterator[str]:
             raise BundleError(f"{name!r} leads outside the scratch directory")
         if not os.path.isdir(path):
             yield os.path.normpath(name)
-        for parent, _, names in os.walk(path):
+            continue
+        for parent, _, names in os.walk(path, onerror=_raise):
             yield from (os.path.relpath(f"{parent}/{each}", directory) for each in names)
 
 
