@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import socket
 import subprocess
 import zipfile
 from concurrent.futures import wait
@@ -14,6 +15,9 @@ import procs
 import pytest
 
 import sexton
+from sexton.client.link import Link
+from sexton.model.requests import ToClient
+from sexton.wire import frames, greetings
 
 
 @pytest.fixture
@@ -107,6 +111,29 @@ def test_futures_ride_out_dead_controllers_and_each_job_runs_once(service, priva
         assert [job.id for job in jobs] == list(range(1, len(jobs) + 1))
         assert pool.audit() == []
     assert sorted(map(int, kept.lines("starts"))) == list(range(len(jobs)))
+
+
+def test_a_submit_is_one_job_though_the_first_greeting_is_lost(service, monkeypatch):
+    listen, faults = Link._listen, ["hears nothing", "hears only the greeting"]
+
+    def listen_badly(link, sock):
+        if not faults:
+            return listen(link, sock)
+        buffer, decoder, messages = bytearray(), frames.Decoder(ToClient), []
+        sock.recv(len(greetings.line("controller")), socket.MSG_WAITALL)
+        while not messages:
+            buffer += sock.recv(1)
+            messages = decoder.take(buffer)
+        procs.until(Path("runs").exists)
+        if faults.pop(0) == "hears only the greeting":
+            link._on_other(messages[0])
+        return sock.shutdown(socket.SHUT_RDWR)
+
+    monkeypatch.setattr(Link, "_listen", listen_badly)
+    with sexton.Pool(1, state=service.state) as pool:
+        job = pool.command("echo >> runs")
+        job.result(30)
+    assert (job.id, Path("runs").read_text()) == (1, "\n")
 
 
 def test_a_cancel_in_the_gap_is_delivered(client, service):

@@ -38,7 +38,9 @@ class Client:
             self._lose()
             return
         self.end.receive, self.end.ended = self._receive, self._lose
-        since = (self._newest or 0) if self.unaccepted else None
+        if self.unaccepted:
+            self._newest = self._newest or 0
+        since = self._newest if self.unaccepted else None
         messages = [r.Hello(self.owner, self._answered, since)]
         for own in (True, False):
             messages.append(r.Watch([job for job in self.open if self.open[job] == own], own))

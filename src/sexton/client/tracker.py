@@ -112,7 +112,9 @@ class Tracker:
 
     def recap(self) -> list[Data]:
         """What a new connection begins with: every job that is open, and what was asked of it."""
-        since = (self.newest or 0) if self.unaccepted else None
+        if self.unaccepted:  # they may be jobs by now, so the next greeting's last id is no bound
+            self.newest = self.newest or 0
+        since = self.newest if self.unaccepted else None
         messages: list[Data] = [Hello(self._backend.owner, self.answered, since)]
         with self._link.lock:
             handles = self.handles()
