@@ -13,6 +13,7 @@ import msgspec
 import procs
 from test_agents import LISTEN, patched
 
+from sexton.agent.spool import read_header
 from sexton.model import messages as m
 from sexton.model.nodes import Agent, Offer
 from sexton.wire import frames, greetings, tls
@@ -147,6 +148,23 @@ def test_a_bad_frame_closes_only_its_connection(service, tmp_path):
     assert [each["type"] for each in service.events() if each.get("node") == "far"].count(
         "join"
     ) == 1
+
+
+def test_a_join_that_a_later_one_overtook_is_dropped(service, tmp_path):
+    service.up(LISTEN)
+    context = context_with(service, access_of(service).agent)
+    plain = socket.create_connection(("127.0.0.1", access_of(service).port), 30)
+    with context.wrap_socket(plain) as early:
+        early.sendall(greetings.line("agent"))
+        assert early.recv(1 << 16) == greetings.line("controller")
+        service.agent("far", "-j1 --spool spool")
+        job = service.submit(f"echo >> runs; {cli.wait_for_file('go')}")
+        service.until(job, "running")
+        early.sendall(frames.encode([m.Join(Offer("far", read_header("spool").agent, 0), [])]))
+        assert early.recv(1 << 16) == b""
+    (tmp_path / "go").touch()
+    service.ok(f"wait {job}")
+    assert (tmp_path / "runs").read_text() == "\n"
 
 
 def test_silent_strangers_keep_no_agent_out(service):

@@ -59,7 +59,8 @@ class Service:
     def admit_agent(self, caller, machine):
         near = network.connect(caller, ToAgent, self.party, FromAgent, machine.route)
         if near:
-            end = AgentEnd(self.controller, near.other, LEASE_S if machine.remote else None)
+            lease_s = LEASE_S if machine.remote else None
+            end = AgentEnd(self.controller, near.other, lease_s, caller.time())
             end._fetcher = Transfers(self.party)
             near.other.receive, near.other.ended = end.receive, end.drop
         return near

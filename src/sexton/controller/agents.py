@@ -59,11 +59,14 @@ _AFTER_KILL_S = 5.0
 
 
 class AgentEnd:
-    def __init__(self, controller: Controller, peer: Peer, lease_s: float | None) -> None:
+    def __init__(
+        self, controller: Controller, peer: Peer, lease_s: float | None, opened_at: float = 0.0
+    ) -> None:
         """An agent with a lease is remote: its files are not ours."""
         self._controller = controller
         self._peer = peer
         self._lease_s = lease_s
+        self._opened_at = opened_at
         self.name = ""
         self.closed = False
         self._tunnels: dict[int, NestedEnd] = {}
@@ -127,6 +130,8 @@ class AgentEnd:
         elif refusal := nodes.refusal(controller.world, join):
             self._peer.send([refusal])
             self.drop()
+        elif nodes.is_overtaken(controller.world, join, self._opened_at):
+            self.drop()
         else:
             if earlier := controller.agents.get(join.offer.name):
                 earlier.drop()
@@ -134,7 +139,7 @@ class AgentEnd:
             controller.agents[self.name] = self
             self._outbox.append(Welcome(self._lease_s))
             controller.unsent[self] = None
-            controller.apply(NodeJoined(join, self._lease_s))
+            controller.apply(NodeJoined(join, self._lease_s, self._opened_at))
             controller.plan_tick()
             if controller.closing:
                 self.order(Leave(controller.closing))

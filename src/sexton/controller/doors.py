@@ -46,9 +46,11 @@ class Doors:
         return bound
 
     def admit(self, sock: socket.socket, ended: Callback = lambda: None) -> Connection:
+        opened_at = self._loop.time()
+
         def greeted(connection: Connection, role: str) -> Handlers:
             if role == "agent":
-                agent = AgentEnd(self._controller, connection, None)
+                agent = AgentEnd(self._controller, connection, None, opened_at)
                 return FromAgent, agent.receive, agent.drop
             client = ClientEnd(self._controller, connection)
 
@@ -65,11 +67,13 @@ class Doors:
     def _challenge(self, tls: "ssl.SSLContext", sock: socket.socket) -> None:
         from sexton.wire.tls import TlsStream
 
+        opened_at = self._loop.time()
+
         def greeted(connection: Connection, role: str) -> Handlers:
             if role != "agent":
                 raise frames.BadFrame("only agents may come over the network")
             del self._strangers[connection]
-            agent = AgentEnd(self._controller, connection, self._lease_s)
+            agent = AgentEnd(self._controller, connection, self._lease_s, opened_at)
             return FromAgent, agent.receive, agent.drop
 
         def failed(error: Exception | None) -> None:

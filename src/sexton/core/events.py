@@ -42,6 +42,7 @@ class SignalRequested(Struct):
 class NodeJoined(Struct):
     join: Join
     lease_s: float | None  # None for an agent on this machine
+    opened_at: float = 0.0  # when its connection was accepted
 
 
 class NodeHeard(Struct):

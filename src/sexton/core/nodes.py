@@ -61,6 +61,16 @@ def refusal(world: World, join: Join) -> Refuse | None:
     return Refuse(f"{who} until its lease ends", holder, True) if node.attempts else None
 
 
+def is_overtaken(world: World, join: Join, opened_at: float) -> bool:
+    """A link that mends may deliver a join that its agent has given up, after a later one.
+
+    It would pass for proof that what was assigned since never began. An agent speaks only once it
+    is greeted, so its connections are accepted in the order of its joins.
+    """
+    node = world.nodes.get(join.offer.name)
+    return node is not None and opened_at < node.opened_at
+
+
 def on_joined(world: World, event: NodeJoined) -> None:
     offer, holds = event.join.offer, set(event.join.holds)
     node = world.nodes.get(offer.name)
@@ -77,7 +87,7 @@ def on_joined(world: World, event: NodeJoined) -> None:
     excess_s = (node.lease_s or 0) - (event.lease_s or 0) if node.attempts else 0
     node.heard_at = max(_awake_s(world), node.heard_at + excess_s)
     node.lease_s, node.local = event.lease_s, event.lease_s is None
-    node.leaving = event.join.leaving
+    node.opened_at, node.leaving = event.opened_at, event.join.leaving
     node.note = node.note if node.leaving else ""
     node.ends_at = None if event.join.left_s is None else world.now + event.join.left_s
     detail = {"pid": offer.agent.pid, "host": offer.agent.machine[0]}

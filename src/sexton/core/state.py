@@ -44,6 +44,7 @@ class Node(Struct, eq=False):
     leaving: bool = False
     drain: str | None = None
     heard_at: float = 0.0  # on the world's `awake` clock
+    opened_at: float = 0.0  # of the last connection on which it joined
     ends_at: float | None = None
     attempts: "dict[int, Attempt]" = {}
     stuck: dict[int, tuple[int, ...]] = {}
