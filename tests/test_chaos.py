@@ -212,6 +212,14 @@ def check_capacity(service, pool):
     assert [job.wait(60) for job in jobs] == ["done"] * count
 
 
+def undrain(pool):
+    """Until its exec, a housekeeping script passes for a worker, and may be killed as one."""
+    for node in pool.nodes():
+        if node["state"] in ("draining", "drained") and "housekeeping" in node["reason"]:
+            assert "SIGKILL" in node["reason"], node
+            pool.undrain(node["name"])
+
+
 def is_idle(service):
     nodes = service.json("nodes")
     return all(n["state"] == "up" and n["connected"] and n["free"] == n["total"] for n in nodes)
@@ -235,10 +243,10 @@ def test_chaos(service, network):  # noqa: F811
                 ever_lost |= lost
                 chaos.mend(lost)
                 chaos.strike(fault)
+            undrain(pool)
         chaos.mend(NODES)
         Path("calm").touch()
-        for job in workload.jobs:
-            job.wait(120)
+        procs.until(lambda: undrain(pool) or all(job.done() for job in workload.jobs), 300)
         procs.until(lambda: is_idle(service), 60)
 
         assert not Path("overlaps").exists()

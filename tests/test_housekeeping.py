@@ -193,6 +193,16 @@ def test_housekeeping_survives_a_restart(service, victim):
     assert (service.job(1)["state"], releases(service, 1)) == ("done", [("here", True)])
 
 
+@pytest.mark.parametrize(("kills", "state"), [(2, "up"), (9, "drained")])
+def test_housekeeping_runs_anew_when_its_keeper_is_killed(service, kills, state):
+    script = f"echo x >>runs; [ $(wc -l <runs) -gt {kills} ] || {{ kill -9 $PPID; sleep 600; }}"
+    service.up(f"-j1 --name here {flag('housekeeping', script)}")
+    job = service.submit("true")
+    procs.until(lambda: releases(service, job) == [("here", True)])
+    assert (len(lines("runs")), service.node("here")["state"]) == (3, state)
+    assert procs.running("sleep 600") == []
+
+
 def test_down_does_not_wait_for_the_housekeeping_of_an_agent_that_was_killed(service):
     service.up(f"-j1 --name here {HELD}")
     service.submit("true")

@@ -18,6 +18,8 @@ from sexton.wire.loop import Callback
 
 # Prologs and housekeeping are run as attempts with ids from here on, which no controller reaches.
 FIRST_HOOK = 1 << 62
+# Housekeeping whose keeper is killed runs anew, but the script itself may be the killer.
+_MOST_REPEATS = 2
 
 Report = m.Report | m.Returned
 
@@ -62,6 +64,11 @@ class _Work(Struct, gc=False):
     stopped: Reason | None = None
     stuck: bool = False
     late: bool = False  # the hook passed its timeout
+    repeats: int = 0  # of its housekeeping
+
+    def may_repeat(self) -> bool:
+        troubled = self.stopped or self.stuck or self.late
+        return self.stage == "housekeeping" and not troubled and self.repeats < _MOST_REPEATS
 
 
 class Stages:
@@ -223,6 +230,10 @@ class Stages:
             del self._hooks[report.attempt]
             outcome, problem = report.outcome, ""
             words = self._runner.last_words(outcome)
+            if outcome.reason == "lost" and work.may_repeat():
+                work.repeats += 1
+                self._run_hook(attempt, work)
+                return
             if work.late:
                 problem = f"timed out after {self._setup.hook_timeout_s:g} s"
             elif outcome.reason:
