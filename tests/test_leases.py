@@ -10,6 +10,7 @@ from pathlib import Path
 import cli
 import procs
 import pytest
+from holdings import began, flag, gate, let_go
 from networks import needs_root, network  # noqa: F401
 from test_agents import LISTEN, end_of, kill
 
@@ -144,6 +145,22 @@ def test_a_controller_does_not_count_its_own_absence(service, fault):
     Path("go").touch()
     assert end_of(service, once) == ("done", None, 1)
     assert "lost" not in types(service)
+
+
+def test_a_prolog_that_outlasts_the_fence_loses_its_attempt(service):
+    controller = service.up(f"{LISTEN} {LEASE}")
+    prolog = flag("prolog", f"[ $SEXTON_JOB = 1 ] || {{ {gate('prolog')}; }}")
+    service.agent("far", f"-j2 {prolog} {flag('housekeeping', 'touch cleaned$SEXTON_JOB')}")
+    service.submit("[ $SEXTON_ATTEMPT = 2 ] || sleep 600", "--reentrant")
+    cli.sleepers(1)
+    job = service.submit("echo >>starts", "--reentrant")
+    began("prolog")
+    with frozen(controller):
+        procs.until(Path("cleaned1").exists)  # the fence has passed
+        let_go("prolog")
+        procs.until(Path("cleaned2").exists)
+        assert not Path("starts").exists()
+    assert end_of(service, job) == ("done", None, 2)
 
 
 def test_the_local_agent_has_no_lease(service):

@@ -252,6 +252,10 @@ class Runner:
         for keeper in self.keepers.values():
             keeper.fence(deadline)
 
+    def is_past_fence(self, assign):
+        passed = self._deadline is not None and self.party.time() >= self._deadline
+        return passed and assign.options.may_rerun
+
     def remains(self, attempt, outcome):
         return outcome
 

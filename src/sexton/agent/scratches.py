@@ -27,6 +27,7 @@ class Scratches:
         self.report: Callable[[Report], None] = lambda report: None
         self.signal, self.fence, self.close = slots.signal, slots.fence, slots.close
         self.remains, self.last_words = slots.remains, slots.last_words
+        self.is_past_fence = slots.is_past_fence
         self._assigns: dict[int, Assign] = {}
         self._filling: dict[int, bool] = {}  # and whether it is still wanted
 

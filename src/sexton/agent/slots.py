@@ -70,6 +70,10 @@ class Slots:
         for slot in self.all:
             slot.renew_fence()
 
+    def is_past_fence(self, assign: Assign) -> bool:
+        passed = self.deadline is not None and self.site.loop.time() >= self.deadline
+        return passed and assign.options.may_rerun
+
     def output_path(self, assign: Assign, stream: Stream) -> str | None:
         slot = self._slot_of(assign)
         is_running = slot and slot.attempts[0].attempt == assign.attempt

@@ -37,6 +37,9 @@ class Runner(Protocol):
 
     def fence(self, deadline: float) -> None: ...
 
+    def is_past_fence(self, assign: m.Assign) -> bool:
+        """No keeper would start it."""
+
     def remains(self, attempt: int, outcome: Outcome) -> Outcome:
         """Adds the output that a lost attempt left."""
 
@@ -136,7 +139,12 @@ class Stages:
     def _run(self, work: _Work) -> None:
         assert work.assign and work.context
         work.stage = "job"
-        self._runner.start(work.assign, work.context)
+        # After a prolog it cannot be handed back, and would be offered to keeper after keeper.
+        if self._setup.prolog and self._runner.is_past_fence(work.assign):
+            lost = Outcome(reason="lost", error="its node was cut off during the prolog")
+            self._finish(work.assign.attempt, work, lost)
+        else:
+            self._runner.start(work.assign, work.context)
 
     def _run_hook(self, attempt: int, work: _Work) -> None:
         argv = self._setup.prolog if work.stage == "prolog" else self._setup.housekeeping
