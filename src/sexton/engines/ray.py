@@ -95,7 +95,15 @@ def _actor_class() -> type:
             output = self.shell.stdout.fileno()  # type: ignore[union-attr]
             ready = select.select([output, self.status], [], [])[0]
             data = os.read(output, 1 << 16) if output in ready else b""
-            return data or int(os.read(self.status, 16) or 255)
+            if data:
+                return data
+            status = int(os.read(self.status, 16) or 255)
+            # After set-up lines a `cat` passes our words on. The next one ends it, by SIGPIPE.
+            self.tell(b"\n")
+            unread = select.poll()
+            unread.register(self.shell.stdin, 0)  # type: ignore[arg-type]
+            unread.poll(2000)
+            return status
 
     return Node
 
