@@ -182,6 +182,22 @@ def test_a_hundred_workers_start_work_and_stop_in_silence(tmp_path, monkeypatch,
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.parametrize("then", ["pass", "raise RuntimeError"])
+def test_sigterm_ends_a_worker_whatever_an_import_makes_of_it(tmp_path, monkeypatch, then):
+    (tmp_path / "deaf.py").write_text(
+        "import os, signal\n"
+        "def function(): pass\n"
+        "if 'SEXTON_JOB' in os.environ:\n"
+        "    try: signal.raise_signal(signal.SIGTERM)\n"
+        f"    except BaseException: {then}\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "deaf", raising=False)
+    with sexton.Pool(1) as pool:
+        job = pool.submit(__import__("deaf").function)
+        assert isinstance(job.exception(), sexton.JobCrashed)
+
+
 def test_kill_two_and_add_one_until_none_is_left(service, tmp_path):
     service.up("-j20 --name here")
     chance, hold = random.Random(1), holder(tmp_path)

@@ -160,7 +160,7 @@ class Worker:
             outcome = False, error
         if os.getpid() != self._pid:  # it forked, and the child came back here
             self._leave_fork(*outcome)
-        if self._terminated and isinstance(outcome[1], Cancelled):
+        if self._terminated and isinstance(outcome[1], Cancelled | _Failure):
             self._die()
         return outcome
 
@@ -251,6 +251,8 @@ class Worker:
             if reusable:
                 self._cached = code, function
         args, kwargs = self._load(arguments, "arguments")
+        if self._terminated:  # an import may have swallowed it
+            raise Cancelled
         if len(sys.modules) != modules:
             self._baseline.take()  # what a module sets up as it is imported is meant to stay
         if cwd is not None:
