@@ -246,7 +246,9 @@ def test_chaos(service, network):  # noqa: F811
             undrain(pool)
         chaos.mend(NODES)
         Path("calm").touch()
-        procs.until(lambda: undrain(pool) or all(job.done() for job in workload.jobs), 300)
+        for job in workload.jobs:
+            procs.until(lambda job=job: job.done() or undrain(pool), 120)
+        undrain(pool)
         procs.until(lambda: is_idle(service), 60)
 
         assert not Path("overlaps").exists()
