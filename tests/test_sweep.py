@@ -100,6 +100,15 @@ def test_daemons_end_with_their_job(containment, pool, tmp_path, kind, end):
         assert job.leftovers == len(daemons)
 
 
+@both_kinds
+def test_a_daemon_that_is_still_detaching_ends_with_its_job(containment, pool, kind):
+    for _ in range(10):
+        job = start(pool.options(grace=0), kind, f"{'setsid -f ' * 4}{SLEEP}")
+        assert job.wait(30) == "done"
+        assert procs.running(SLEEP) == []
+        assert job.leftovers
+
+
 def test_a_call_with_leftovers_keeps_its_result_and_loses_its_worker(containment, pool):
     def leave_a_child():
         return os.getpid(), subprocess.Popen(SLEEP.split(), start_new_session=True).pid
@@ -364,4 +373,4 @@ def test_the_portable_process_table_agrees_with_proc():
         procs.until(lambda: procs.state(child.pid) == "Z")
         assert portable.read(child.pid) == entry._replace(dead=True)
     assert portable.read(child.pid) is None
-    assert portable.environment(child.pid) == []
+    assert portable.environment(child.pid) is None

@@ -27,7 +27,7 @@ def scan(directory: str) -> list[Marked]:
     found: list[Marked] = []
     subreaper = containment() == "subreaper"
     for entry in table.everyone():
-        variables = table.environment(entry.process.pid)
+        variables = table.environment(entry.process.pid) or []
         marks = [text.removeprefix(prefix) for text in variables if text.startswith(prefix)]
         jobs = [text[11:] for text in variables if text.startswith(b"SEXTON_JOB=")]
         if marks and not entry.dead and entry.process.pid != os.getpid():

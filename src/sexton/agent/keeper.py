@@ -111,7 +111,7 @@ class Keeper:
             return []
         if self._post.subreaper:
             return list(descendants(self._process.pid))
-        marked = Marked(self._post.marking, [self._process.pid])
+        marked = Marked(self._post.marking, [self._process.pid], self._process.start)
         marked.known = {entry.process for entry in descendants(self._process.pid)}
         return marked()
 

@@ -30,7 +30,7 @@ class Salvage:
         self._record = instance.record_path(post.instance, post.mark)
         self._marked = None
         if not post.subreaper:
-            self._marked = Marked(post.marking)
+            self._marked = Marked(post.marking, since=keeper.start)
             self._marked.known = {keeper, *instance.read_record(self._record)}
         self._on_stuck = stuck
         self._on_empty = empty

@@ -104,7 +104,8 @@ class Keeper:
             become_subreaper()
             self._tree = lambda: descendants(self._process.pid)
         else:
-            self._tree = self._marked = Marked(post.marking, [self._process.pid])
+            self._marked = Marked(post.marking, [self._process.pid], self._process.start)
+            self._tree = self._marked
         path = instance.record_path(post.instance, post.mark)
         self._record = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         self._note()

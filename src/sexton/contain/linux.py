@@ -6,6 +6,8 @@ import time
 from sexton.contain.entry import Entry, Process
 
 _TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
+_READ_BYTES = 4096
+_PF_KTHREAD = 0x00200000
 # Needs CONFIG_PROC_CHILDREN. Without it, the whole table is read.
 _LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 
@@ -15,16 +17,27 @@ def _contents(path: str) -> bytes:
     try:
         fd = os.open(path, os.O_RDONLY)  # `open` would add a third to the cost of the read
         try:
-            return b"".join(iter(lambda: os.read(fd, 4096), b""))
+            return b"".join(iter(lambda: os.read(fd, _READ_BYTES), b""))
         finally:
             os.close(fd)
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return b""
 
 
+def _stat(pid: int) -> list[bytes]:
+    """From the third field on. The name comes in parentheses and may itself hold any character."""
+    return _contents(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+
+
+def _threads(pid: int) -> list[int]:
+    try:
+        return list(map(int, os.listdir(f"/proc/{pid}/task")))
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return []
+
+
 def read(pid: int) -> Entry | None:
-    # The name comes in parentheses and may itself hold any character.
-    fields = _contents(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    fields = _stat(pid)
     if not fields:
         return None
     # A process whose first thread has exited shows as a zombie while the others run on.
@@ -37,25 +50,39 @@ def clock() -> int | None:
     return time.clock_gettime_ns(time.CLOCK_BOOTTIME) // _TICK_NS
 
 
+def pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
 def everyone() -> list[Entry]:
-    return [entry for name in os.listdir("/proc") if name.isdigit() and (entry := read(int(name)))]
+    return [entry for pid in pids() if (entry := read(pid))]
 
 
 def children(pid: int) -> list[int]:
     """A hint: Linux may skip a child when a sibling is reaped during the read."""
     if not _LISTS_CHILDREN:
         return [entry.process.pid for entry in everyone() if entry.parent == pid]
-    try:
-        threads = os.listdir(f"/proc/{pid}/task")
-    except (FileNotFoundError, ProcessLookupError, PermissionError):
-        return []
-    lists = (_contents(f"/proc/{pid}/task/{thread}/children") for thread in threads)
+    lists = (_contents(f"/proc/{pid}/task/{thread}/children") for thread in _threads(pid))
     return [int(child) for listed in lists for child in listed.split()]
 
 
-def environment(pid: int) -> list[bytes]:
-    """The NAME=value strings with which the process's program was started."""
-    return _contents(f"/proc/{pid}/environ").split(b"\0")
+def environment(pid: int) -> list[bytes] | None:
+    """The NAME=value strings with which the process's program was started.
+
+    None if they cannot be told now: it is between two programs, exiting or gone.
+    """
+    text = _contents(f"/proc/{pid}/environ")
+    if len(text) % _READ_BYTES == 0:  # an `exec` or exit ends the file between two reads
+        fields = _stat(pid)
+        if not fields:
+            return None
+        if fields[0] == b"Z" and len(threads := _threads(pid)) > 1 and threads[0] == pid:
+            return environment(threads[1])
+        # `startcode` is 0 with no memory, and until `exec` has put the environment in place.
+        has_program = fields[23] != b"0" or int(fields[6]) & _PF_KTHREAD
+        if not has_program or len(text) != int(fields[48]) - int(fields[47]):
+            return None
+    return text.split(b"\0")
 
 
 def resident_bytes(pid: int) -> int:

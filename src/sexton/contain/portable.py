@@ -22,17 +22,23 @@ def clock() -> int | None:
     return None
 
 
+def pids() -> list[int]:
+    return psutil.pids()
+
+
 def everyone() -> list[Entry]:
-    return [entry for pid in psutil.pids() if (entry := read(pid))]
+    return [entry for pid in pids() if (entry := read(pid))]
 
 
 def children(pid: int) -> list[int]:
     return [entry.process.pid for entry in everyone() if entry.parent == pid]
 
 
-def environment(pid: int) -> list[bytes]:
+def environment(pid: int) -> list[bytes] | None:
     try:
         variables = psutil.Process(pid).environ()
+    except psutil.NoSuchProcess:
+        return None
     except (psutil.Error, OSError):
         return []
     return [os.fsencode(f"{name}={value}") for name, value in variables.items()]

@@ -5,8 +5,10 @@ Under `subreaper`, orphans become their keeper's children, so nothing can leave 
 sheds all three escapes.
 """
 
+import math
 import os
 import sys
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from sexton.contain.process import Entry, Process, find, table
@@ -17,6 +19,9 @@ Tree = Callable[[], Iterable[Entry]]
 MARK_PREFIX = "SEXTON_MARK_"
 MARK_WIDTH = 12
 _PR_SET_CHILD_SUBREAPER = 36
+# A stranger may hang in its exit, or strangers may never stop coming and going.
+_PATIENCE_S = 1.0
+_PAUSE_S = 0.0005
 
 
 def containment() -> str:
@@ -74,26 +79,70 @@ def descendants(root: int, spare: Collection[int] = ()) -> Iterator[Entry]:
 class Marked:
     """The processes that carry a mark or were recorded, with their children and groups."""
 
-    def __init__(self, mark: str, spare: Collection[int] = ()) -> None:
+    def __init__(self, mark: str, spare: Collection[int] = (), since: int = 0) -> None:
+        """No member started before `since`."""
         self._mark = mark.encode()
         self._spare = spare
+        self._since = since
+        self._given_up: set[Process] = set()
         # Remembered between looks, as a member's children outlive the parent that proved them.
         self.known: set[Process] = set()
         self.group: int | None = None
 
-    def __call__(self) -> list[Entry]:
-        entries = [entry for entry in table.everyone() if entry.process.pid not in self._spare]
-        entries.sort(key=lambda entry: (entry.process.start, entry.process.pid))
-        if all(entry.group != self.group for entry in entries):
+    def __call__(self, enough: Callable[[list[Entry]], object] = any) -> list[Entry]:
+        """Looks until it has found `enough`, or nobody can have been missed.
+
+        One pass over the table proves little. A process that was listed may fork and exit before
+        it is read, and one in the middle of `exec` or of its exit shows no mark.
+        """
+        entries: dict[int, Entry] = {}
+        judged = set(self._spare)
+        deadline = math.inf
+        while True:
+            any_died, unread = self._read_new(entries, judged)
+            members = self._members(entries.values())
+            if enough(members) or not (any_died or unread):
+                break
+            deadline = min(deadline, time.monotonic() + _PATIENCE_S)
+            if time.monotonic() >= deadline:
+                self._given_up.update(unread)
+                break
+            if unread:
+                time.sleep(_PAUSE_S)
+        if all(entry.group != self.group for entry in entries.values()):
             self.group = None  # its number is free for a stranger from now on
+        return members
+
+    def _read_new(self, entries: dict[int, Entry], judged: set[int]) -> tuple[bool, list[Process]]:
+        """Returns whether any was found dead, and those to be read again."""
+        any_died, unread = False, []
+        for pid in set(table.pids()) - judged:
+            judged.add(pid)
+            if (entry := table.read(pid)) is None:
+                entries.pop(pid, None)
+                any_died = True
+                continue
+            entries[pid], process = entry, entry.process
+            if entry.dead:
+                any_died = True
+            elif process in self.known:
+                continue
+            elif (variables := table.environment(pid)) is not None:
+                if any(text.startswith(self._mark) for text in variables):
+                    self.known.add(process)
+            elif process.start >= self._since and process not in self._given_up:
+                judged.remove(pid)
+                unread.append(process)
+        return any_died, unread
+
+    def _members(self, entries: Iterable[Entry]) -> list[Entry]:
         members: dict[int, Entry] = {}
-        for entry in entries:
+        for entry in sorted(entries, key=lambda entry: (entry.process.start, entry.process.pid)):
             if (
                 entry.process in self.known
                 or entry.parent in members
                 or entry.group in members
                 or entry.group == self.group
-                or any(text.startswith(self._mark) for text in table.environment(entry.process.pid))
             ):
                 members[entry.process.pid] = entry
         self.known = {entry.process for entry in members.values()}

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 
 from sexton.contain.keeper import Post
-from sexton.contain.process import identify, table
+from sexton.contain.process import Entry, identify, table
 from sexton.contain.trees import Marked, become_subreaper, descendants
 
 _WALL = 0x40000000  # Linux: also children that were cloned with another exit signal
@@ -44,17 +44,20 @@ class ByMark:
 
     def __init__(self, post: Post) -> None:
         self._worker = identify(os.getpid())
-        self._tree = Marked(post.marking, [os.getppid()])
+        self._tree = Marked(post.marking, [os.getppid()], self._worker.start)
         self._tree.known = {self._worker}
         self._own = {self._worker}
 
     def adopt(self) -> None:
-        self._own = {entry.process for entry in self._tree()}
+        self._own = {entry.process for entry in self._tree(enough=lambda _: False)}
 
     def count(self) -> int:
+        return self._strays(self._tree(enough=self._strays))
+
+    def _strays(self, members: list[Entry]) -> int:
         helpers: set[int] = set()
         strays = 0
-        for entry in self._tree():
+        for entry in members:
             if entry.process == self._worker:
                 continue
             if entry.process in self._own or entry.parent in helpers:
