@@ -8,7 +8,7 @@ import cli
 import sexton
 from sexton.controller.database import FORMAT
 
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 def test_this_format_has_a_sample():
