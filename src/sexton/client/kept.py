@@ -28,7 +28,7 @@ def controller_call(
     directory: StateDirectory,
     settings: Settings,
     verdict: int | None,
-    closing: bool = False,
+    closing: float = 0,
     as_json: bool = False,
 ) -> str:
     arguments = (directory.path, msgspec.json.encode(settings), verdict, closing, as_json)
@@ -40,9 +40,12 @@ def start_controller(
     settings: Settings,
     output: tuple[int, int] | None,
     *,
-    closing: bool = False,
+    closing: float = 0,
 ) -> subprocess.Popen[bytes]:
-    """Returns once it listens, or has died without a word. Raises StateError."""
+    """Returns once it listens, or has died without a word. Raises StateError.
+
+    With `closing`, it is started only to go down, and may take that many seconds.
+    """
     ours, theirs = map(stack.above_stdio, os.pipe())
     with open(ours, "rb") as verdict:
         try:

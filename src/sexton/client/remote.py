@@ -23,6 +23,12 @@ _ABSENT_S = 10.0
 _PROBE_S = 1.0
 
 
+class OtherProtocol(StateError):
+    def __init__(self, mismatch: greetings.Mismatch) -> None:
+        super().__init__(str(mismatch))
+        self.protocol = mismatch.protocol
+
+
 class Remote:
     """Raises StateError for all that is the user's to mend, and TimeoutError at its deadline."""
 
@@ -64,6 +70,8 @@ class Remote:
             try:
                 self._greeted = self._greeted or bool(greetings.take(self._buffer))
                 self._inbox += self._decoder.take(self._buffer) if self._greeted else ()
+            except greetings.Mismatch as error:
+                raise OtherProtocol(error) from None
             except frames.BadFrame as error:
                 address = self.directory.address()
                 hint = f" (SIGTERM to pid {address.pid} takes the service down)" if address else ""

@@ -7,8 +7,8 @@ import time
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from sexton.client import kept, stack
-from sexton.client.remote import Remote
+from sexton.client import any_protocol, kept, stack
+from sexton.client.remote import OtherProtocol, Remote
 from sexton.contain import instance
 from sexton.contain.process import Process, is_alive, send
 from sexton.contain.trees import containment
@@ -27,7 +27,7 @@ def last_settings(directory: StateDirectory) -> Settings | None:
     return directory.read("service.json", Settings)
 
 
-def _start(directory: StateDirectory, settings: Settings, *, closing: bool = False) -> None:
+def _start(directory: StateDirectory, settings: Settings, *, closing: float = 0) -> None:
     with suppress(OSError):
         if os.path.getsize(directory.log) > _LONGEST_LOG:
             os.replace(directory.log, f"{directory.log}.1")
@@ -39,7 +39,7 @@ def _start(directory: StateDirectory, settings: Settings, *, closing: bool = Fal
         os.close(log)
 
 
-def _reach(directory: StateDirectory, settings: Settings, *, closing: bool = False) -> Remote:
+def _reach(directory: StateDirectory, settings: Settings, *, closing: float = 0) -> Remote:
     """Of two that start a controller at once, one loses and finds the other's."""
     for _ in range(_TRIES):
         with suppress(NoService):
@@ -120,7 +120,8 @@ def down(directory: StateDirectory, timeout_s: float) -> str:
                 raise
             settings = Settings()  # damaged, and an end needs none of them
         try:
-            remote = _reach(directory, settings, closing=True) if settings else Remote(directory)
+            closing = max(1, deadline - time.monotonic())
+            remote = _reach(directory, settings, closing=closing) if settings else Remote(directory)
         except NoService:
             if (settings or remote) and directory.address() is None:
                 return ""
@@ -136,16 +137,45 @@ def down(directory: StateDirectory, timeout_s: float) -> str:
         remote.deadline = max(deadline, time.monotonic()) + _FROZEN_S
         _send(controller, signal.SIGCONT)
         try:
-            with suppress(StateError):
-                remote.ask(Down(max(0, deadline - time.monotonic())), once=True)
-                _see_out(remote)
+            unsettled = _ask_down(remote, controller, deadline)
         except TimeoutError:
+            unsettled = remote.farewell.unsettled if remote.farewell else None
             _send(controller, signal.SIGKILL)
             _outlast(controller, time.monotonic() + _FROZEN_S)
-        if remote.farewell:
+        if unsettled is not None:
+            _outlast(controller, time.monotonic() + _FROZEN_S)
             _wait_for_lock(directory)
-            return remote.farewell.unsettled
+            return unsettled
     raise StateError(f"the controller keeps dying: {directory.last_words()}")
+
+
+def _ask_down(remote: Remote, controller: list[Process], deadline: float) -> str | None:
+    """Returns what may still be running, or None if the controller ended without saying."""
+    try:
+        remote.ask(Down(max(0, deadline - time.monotonic())), once=True)
+        _see_out(remote)
+    except OtherProtocol as other:
+        remote.close()
+        left_s = max(0, deadline - time.monotonic())
+        limit = time.monotonic() + left_s + _FROZEN_S
+        unsettled = any_protocol.ask_down(remote.directory, other.protocol, left_s, limit)
+        if unsettled is None:  # if it lives, it did not understand
+            _end_by_signals(controller, deadline)
+        return unsettled
+    except StateError:
+        pass
+    return remote.farewell.unsettled if remote.farewell else None
+
+
+def _end_by_signals(processes: list[Process], deadline: float) -> None:
+    """To a controller or an agent, SIGTERM means cancel, and SIGINT after it means kill."""
+    for signum, until in (
+        (signal.SIGTERM, deadline),
+        (signal.SIGINT, None),
+        (signal.SIGKILL, None),
+    ):
+        _send(processes, signum)
+        _outlast(processes, max(until or time.monotonic() + _FROZEN_S, time.monotonic() + 0.1))
 
 
 def _send(processes: list[Process], signum: int) -> None:
@@ -163,14 +193,7 @@ def _end_agents(directory: StateDirectory, deadline: float) -> None:
     names = directory.local_names()
     agents = list(filter(None, map(directory.local_agent, names)))
     _send(agents, signal.SIGCONT)
-    # To an agent, SIGINT after another signal means kill.
-    for signum, until in (
-        (signal.SIGTERM, deadline),
-        (signal.SIGINT, None),
-        (signal.SIGKILL, None),
-    ):
-        _send(agents, signum)
-        _outlast(agents, max(until or time.monotonic() + _FROZEN_S, time.monotonic() + 0.1))
+    _end_by_signals(agents, deadline)
     for name in names:
         for path in directory.instances(name):
             instance.clear_own(path)

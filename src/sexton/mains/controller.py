@@ -59,7 +59,7 @@ def _take_lock(directory: StateDirectory) -> int:
 
 
 class _Service:
-    def __init__(self, directory: StateDirectory, settings: Settings, closing: bool) -> None:
+    def __init__(self, directory: StateDirectory, settings: Settings, closing: float) -> None:
         self._directory = directory
         self._settings = settings
         self.status = 0
@@ -93,8 +93,8 @@ class _Service:
         for signum in (signal.SIGTERM, signal.SIGINT):
             loop.on_signal(signum, self._on_signal)
         loop.on_signal(signal.SIGHUP, lambda: None)
-        if closing:
-            self._close_within(DOWN_TIMEOUT_S)
+        if closing:  # the timeout of a `down`, which will ask again if it wants a short one
+            self._close_within(max(closing, DOWN_TIMEOUT_S))
         else:
             self._warden.start()
         if settings.client:
@@ -239,7 +239,7 @@ class _Service:
 
 
 def main(
-    path: str, settings: bytes, verdict: int | None, closing: bool, as_json: bool = False
+    path: str, settings: bytes, verdict: int | None, closing: float, as_json: bool = False
 ) -> None:
     """`verdict` is a pipe, which is closed once clients can connect, or gets the reason why not."""
     start_clean([] if verdict is None else [verdict])

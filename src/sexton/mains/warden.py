@@ -6,6 +6,7 @@ reports the rest as lost, and leaves. In a private pool, and after `up`, it stay
 
 import os
 import signal
+import subprocess
 import sys
 from contextlib import suppress
 from functools import partial
@@ -25,6 +26,9 @@ from sexton.wire.loop import Timer
 from sexton.wire.watch import watch
 
 _MOST_FAILURES = 3
+# An agent that can join does so in this time.
+_REJOIN_S = 0.5
+_REPEAT_S = 0.1
 
 
 class Warden:
@@ -48,6 +52,7 @@ class Warden:
         name = self._name
         if name and name not in self._agents and (process := directory.local_agent(name)):
             self._watch(name, process)
+        self._inherited = dict(self._agents)
 
     @property
     def _name(self) -> str | None:
@@ -107,7 +112,10 @@ class Warden:
         arguments = (self._directory.path, name, msgspec.json.encode(setup), self._settings.client)
         call = f"sexton.mains.agent.local{arguments!a}"
         argv = launch.command(sys.executable, ["-S"], sys.path, call)
-        self._watch(name, identify(os.posix_spawn(argv[0], argv, os.environ, setsid=True)))
+        # Not posix_spawn, whose `setsid` some builds of Python lack, such as conda-forge's.
+        child = subprocess.Popen(argv, start_new_session=True)
+        child.returncode = 0  # it is reaped in `_on_death`, and not by subprocess
+        self._watch(name, identify(child.pid))
 
     def _watch(self, name: str, process: Process) -> None:
         self._agents[name] = process
@@ -158,6 +166,22 @@ class Warden:
         """One that was stopped can then end its jobs in order."""
         for process in self._agents.values():
             send(process, signal.SIGCONT)
+        Timer(self._controller.loop).set(_REJOIN_S, self._interrupt_absent)
+
+    def _interrupt_absent(self) -> None:
+        """An earlier controller's agent may speak another protocol, and so get no order to kill.
+
+        To an agent of any version, a second SIGINT means kill.
+        """
+        absent = [
+            process
+            for name, process in self._inherited.items()
+            if name not in self._controller.agents and is_alive(process)
+        ]
+        for process in absent:
+            send(process, signal.SIGINT)
+        if absent:
+            Timer(self._controller.loop).set(_REPEAT_S, self._interrupt_absent)
 
     def kill_all(self) -> None:
         self._failures = dict.fromkeys(self._agents, _MOST_FAILURES)

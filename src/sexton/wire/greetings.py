@@ -14,6 +14,14 @@ _LONGEST = 100
 class Mismatch(BadFrame):
     """Its text is for the user."""
 
+    def __init__(self, protocol: int, version: str, role: str) -> None:
+        way = "; `sexton down` stops a service of any version" * (role == "controller")
+        super().__init__(
+            f"the {role} is sexton {version} (protocol {protocol}), but this is sexton {VERSION} "
+            f"(protocol {PROTOCOL}); run the same version on both sides{way}"
+        )
+        self.protocol = protocol
+
 
 def line(role: str) -> bytes:
     return f"sexton {PROTOCOL} {VERSION} {role}\n".encode()
@@ -29,9 +37,6 @@ def take(buffer: bytearray) -> str | None:
         raise BadFrame("the other side is not sexton")
     protocol, version, role = (each.decode() for each in found.groups())
     if int(protocol) != PROTOCOL:
-        raise Mismatch(
-            f"the {role} is sexton {version} (protocol {protocol}), but this is sexton {VERSION} "
-            f"(protocol {PROTOCOL}); run the same version on both sides"
-        )
+        raise Mismatch(int(protocol), version, role)
     del buffer[: end + 1]
     return role
