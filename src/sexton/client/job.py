@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, Future
 from concurrent.futures._base import CANCELLED, CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from sexton.client.condition import Condition
@@ -24,6 +25,20 @@ T = TypeVar("T")
 # Turns a job's end into its result, or raises its exception.
 Reader = Callable[["Job[Any]", Final, str], Any]
 _OVER = (CANCELLED_AND_NOTIFIED, FINISHED)
+
+
+class _OnLoop:
+    """A callback of `asyncio.wait`, which may run only in the thread of its event loop."""
+
+    def __init__(self, callback: Callable[[Any], object]) -> None:
+        import asyncio
+
+        self.callback = callback
+        self._loop = asyncio.get_running_loop()
+
+    def __call__(self, job: "Job[Any]") -> None:
+        with suppress(RuntimeError):  # the loop is closed, so nobody waits
+            self._loop.call_soon_threadsafe(self.callback, job)
 
 
 class Job(Future[T]):
@@ -187,11 +202,22 @@ class Job(Future[T]):
         return self._exception
 
     def add_done_callback(self, fn: Callable[[Self], object]) -> None:
+        if getattr(fn, "__module__", None) == "asyncio.tasks":
+            fn = _OnLoop(fn)
         with self._condition:
             if self._state not in _OVER:
                 self._done_callbacks.append(fn)
                 return
         super().add_done_callback(fn)  # type: ignore[arg-type]
+
+    def remove_done_callback(self, fn: Callable[[Self], object]) -> int:
+        """`asyncio.wait` needs it, as for its own futures. Returns how many it removed."""
+        with self._condition:
+            before = self._done_callbacks
+            self._done_callbacks = [
+                each for each in before if fn != (each.callback if type(each) is _OnLoop else each)
+            ]
+            return len(before) - len(self._done_callbacks)
 
     def _title(self) -> str:
         return f"job {self._id} ({self._name})" if self._id else f"a job ({self._name})"
@@ -280,6 +306,22 @@ class StoredJob(Job[Any]):
         if self._reader and final.state == "done":
             self._unread, self._reader = (self._reader, final, directory), None
         super()._conclude(final, directory)
+
+    def add_done_callback(self, fn: Callable[[Self], object]) -> None:
+        """asyncio copies a future's outcome, in Python 3.15 without calling `result`. It would
+        also wait for ever if `result` raised what `exception` had not returned.
+        """
+
+        def read_first(job: Self) -> None:
+            try:
+                if job._unread:
+                    job.result()
+            except Exception as error:
+                job._exception = error
+            fn(job)
+
+        copies = getattr(fn, "__module__", None) == "asyncio.futures"
+        super().add_done_callback(read_first if copies else fn)
 
     def result(self, timeout: float | None = None) -> Any:
         super().result(timeout)

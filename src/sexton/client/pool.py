@@ -20,7 +20,7 @@ from sexton.client.link import Link
 from sexton.client.packer import Function, Packer, Workers
 from sexton.client.pilot import Pilot, end_all
 from sexton.client.stack import private_backend
-from sexton.contain import capacity
+from sexton.contain import capacity, launch
 from sexton.model import requests as r
 from sexton.model import units
 from sexton.model.jobs import UNIT, Command, Options, Task
@@ -174,6 +174,7 @@ class Pool(Executor):
 
     def _function(self, fn: Callable[..., Any]) -> Function:
         if not (self._link.backend.private and self._max_workers) and self._link.sends_code:
+            launch.check_interpreter()  # a service starts workers with it
             self._packer.send_own_code(stacklevel=4)
         return self._packer.function(fn)
 

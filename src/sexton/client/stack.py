@@ -44,6 +44,7 @@ def new_owner() -> int:
 
 def make_private(settings: Settings) -> int:
     containment()  # a bad setting is reported here, and not by a process that dies
+    launch.check_interpreter()
     pid, start = identify(os.getpid())
     settings.client, settings.owner = (pid, start), new_owner()
     return settings.owner
