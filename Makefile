@@ -4,12 +4,13 @@ VENV ?= .venv
 # Most tests wait for other processes, so several run at once even on two cores.
 AT_ONCE ?= 3
 SEEDS ?= 1000-3000
+NEWEST := .venv-newest
 BIN := $(VENV)/bin
 # Where root may make namespaces, tests get process ids and a network of their own.
 ISOLATE := $(shell tests/bin/offline true 2>/dev/null && echo tests/bin/offline)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-here test-pilots simulate lint bench
+.PHONY: demo test test-here test-pilots test-newest simulate lint bench
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/base
@@ -26,6 +27,12 @@ test-here: $(VENV)/with-test
 test-pilots: CLUSTER = $(shell tests/bin/with-slurm true 2>/dev/null && echo tests/bin/with-slurm)
 test-pilots: $(VENV)/with-test
 	$(ISOLATE) $(CLUSTER) $(BIN)/python -m pytest -q -p no:cacheprovider tests/pilots $(ARGS)
+
+# The tests that tests/core.txt lists, on the newest Python of conda-forge.
+test-newest: $(NEWEST)/ready
+	$(NEWEST)/bin/python -VV
+	$(ISOLATE) $(NEWEST)/bin/python -m pytest -q -n $(AT_ONCE) \
+		$(or $(ARGS),$(shell grep '^tests/' tests/core.txt))
 
 simulate: $(VENV)/base
 	$(BIN)/python tests/simulator $(SEEDS)
@@ -47,4 +54,11 @@ $(VENV)/base: pyproject.toml
 
 $(VENV)/with-%: $(VENV)/base
 	$(BIN)/python -m pip install -q -e '.[$*]'
+	touch $@
+
+$(NEWEST)/ready: pyproject.toml
+	@command -v micromamba >/dev/null || { echo "install micromamba, to get the newest Python" >&2; exit 1; }
+	rm -rf $(NEWEST)
+	micromamba create -q -y -p $(CURDIR)/$(NEWEST) --override-channels -c conda-forge 'python>=3.15' pip
+	$(NEWEST)/bin/python -m pip install -q --root-user-action ignore -e '.[test-core]'
 	touch $@
