@@ -1,6 +1,7 @@
 """Builds of Python that lack something, and programs that have no interpreter at all."""
 
 import asyncio
+import inspect
 import os
 import subprocess
 import sys
@@ -34,6 +35,13 @@ def test_a_service_needs_no_setsid_in_posix_spawn(service, monkeypatch):
     agent = service.node("here")["pid"]
     assert os.getsid(agent) == agent
     assert service.ok(f"logs -f {service.submit('echo ran')}") == "ran\n"
+
+
+def test_every_public_method_has_a_signature():
+    """From Python 3.14 annotations are evaluated late, when a method may shadow a name in them."""
+    for cls in (sexton.Pool, sexton.Job, sexton.Pilot):
+        for _, method in inspect.getmembers(cls, inspect.isfunction):
+            assert inspect.signature(method).parameters
 
 
 class Unloadable:

@@ -17,6 +17,7 @@ from typing import Any, ParamSpec, Self, TypeVar, Unpack
 from sexton.client import lookups, mapping, options, outcomes, parcels, pilot_options, setups
 from sexton.client.job import Job, Reader
 from sexton.client.link import Link
+from sexton.client.options import Given
 from sexton.client.packer import Function, Packer, Workers
 from sexton.client.pilot import Pilot, end_all
 from sexton.client.stack import private_backend
@@ -123,7 +124,7 @@ class Pool(Executor):
 
         return notebook.of_pool(self._link)
 
-    def options(self, **given: Unpack[options.Given]) -> Self:
+    def options(self, **given: Unpack[Given]) -> Self:
         """A view of the pool whose jobs get these options. Shutting it down shuts down the pool.
 
         name: shown in messages.
