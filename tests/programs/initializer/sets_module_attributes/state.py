@@ -1,0 +1,2 @@
+name = "client"
+options = {"verbose": False}

@@ -1,0 +1,6 @@
+THRESHOLD = 1
+PATHS = {"data": "here"}
+
+
+def describe():
+    return THRESHOLD, PATHS

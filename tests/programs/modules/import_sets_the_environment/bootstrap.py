@@ -1,0 +1,4 @@
+import os
+
+os.environ["PLOT_BACKEND"] = "files"
+READY = True

@@ -1,0 +1,7 @@
+import os
+
+PRECISION = os.environ.get("PRECISION", "single")
+
+
+def precision():
+    return PRECISION

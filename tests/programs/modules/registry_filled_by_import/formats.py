@@ -1,0 +1,5 @@
+SUFFIXES = ["txt"]
+
+
+def known():
+    return SUFFIXES

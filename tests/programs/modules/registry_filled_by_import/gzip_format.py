@@ -1,0 +1,3 @@
+import formats
+
+formats.SUFFIXES.append("gz")
