@@ -81,7 +81,7 @@ class Family:
 
     def for_workers(self, context: Context, env: dict[bytes, bytes]) -> Server:
         flags, path = (list(map(os.fsdecode, each)) for each in (context.flags, context.path))
-        preload = (context.preload, context.cwd, context.path, context.pool)
+        preload = (context.preload, context.cwd, context.path, context.pool + context.generation)
         recipe = self._recipes.for_workers(
             os.fsdecode(context.python), flags, path, env, preload if context.preload else None
         )

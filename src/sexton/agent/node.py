@@ -27,6 +27,7 @@ from sexton.wire.transfer import Fetcher, read_piece, read_values
 
 _TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
 _MOMENT_S = 0.2
+_MAX_BACKLOG_BYTES = 256 << 20
 
 
 def this_agent(spool: str) -> Agent:
@@ -81,7 +82,7 @@ class Node:
             bool(spool), logs,
         )  # fmt: skip
         self.spare, self.adopt = family.spare, family.adopt
-        self._slots = Slots(self._site, self.offer.cpus)
+        self._slots = Slots(self._site, self.offer.cpus, self._relay)
         self._fetcher = Fetcher(loop, blobs)
         env = {k: v for k, v in os.environb.items() if not k.startswith(MARK_PREFIX.encode())}
         hook_context = Context(0, setup.cwd, env, b"", [], [], [])
@@ -93,6 +94,12 @@ class Node:
         self._slots.progress = self._on_progress
         self._progress: dict[int, m.Progress] = {}
         self._door = Door(self._slots, self.session, self._stages.running)
+
+    def _relay(self, message: m.Relayed) -> None:
+        """Output that is passed over here still comes when its job ends."""
+        peer = self.session.peer
+        if peer and peer.backlog < _MAX_BACKLOG_BYTES:
+            self.session.say(message)
 
     def _on_progress(self, progress: m.Progress) -> None:
         """The last of each is kept, for the next controller."""
@@ -145,7 +152,7 @@ class Node:
         elif isinstance(message, m.Warm) and not self.session.leaving:
             self._slots.warm(message.context)
         elif isinstance(message, m.Retire):
-            self._slots.retire(message.pool)
+            self._slots.retire(message.pool, message.busy_too)
         elif isinstance(message, m.SetCpus):
             self.offer.cpus = message.cpus
             self._slots.resize(message.cpus)

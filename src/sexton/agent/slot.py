@@ -21,6 +21,7 @@ from sexton.model.messages import (
     Assign,
     Finished,
     Progress,
+    Relayed,
     Returned,
     Signalled,
     Started,
@@ -55,6 +56,7 @@ class Host(Protocol):
     deadline: float | None
     report: Callable[[Report], None]
     progress: Callable[[Progress], None]
+    relay: Callable[[Relayed], None]
     is_closing: bool
 
     def remains(self, attempt: int, outcome: Outcome) -> Outcome: ...
@@ -207,12 +209,15 @@ class Slot(ABC):
             if head.attempt > self._announced:
                 self._announced = head.attempt
                 self._host.report(Started(head.attempt))
-                self._plan_sample()
+                self._on_begun()
                 if head.options.timeout_s is not None and not self.retiring:
                     self._timeout.set(head.options.timeout_s, self._on_timeout)
         if len(self.attempts) > 1 and not self._patience.is_set:
             newest = self.attempts[-1].attempt
             self._patience.set(PATIENCE_S, lambda: self._lose_patience(newest))
+
+    def _on_begun(self) -> None:
+        self._plan_sample()
 
     def _lose_patience(self, newest: int) -> None:
         if len(self.attempts) > 1 and self.attempts[1].attempt <= newest:

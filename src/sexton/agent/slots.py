@@ -18,7 +18,7 @@ from sexton.agent.stages import FIRST_HOOK, Report
 from sexton.agent.worker_slot import WorkerSlot
 from sexton.contain.sweep import STUCK_AFTER_S
 from sexton.model.jobs import UNIT, Call, Command, Context, Options, Outcome, Stream
-from sexton.model.messages import Assign, Progress, Verb
+from sexton.model.messages import Assign, Progress, Relayed, Verb
 from sexton.model.units import printable
 from sexton.wire.loop import Timer
 from sexton.wire.transfer import read_values
@@ -31,8 +31,9 @@ _COSTLY = 30  # one that has run an initializer may be idle this many times as l
 
 
 class Slots:
-    def __init__(self, site: Site, cpus: int) -> None:
+    def __init__(self, site: Site, cpus: int, relay: Callable[[Relayed], None]) -> None:
         self.site = site
+        self.relay = relay
         self.failed_starts: dict[Hashable, int] = {}
         self.report: Callable[[Report], None] = lambda report: None
         self.deadline: float | None = None
@@ -102,16 +103,17 @@ class Slots:
             with suppress(FileNotFoundError):
                 os.unlink(f"{self.site.blobs}/{name}")
 
-    def _key(self, assign: Assign) -> tuple[Hashable, bool]:
+    def _key(self, assign: Assign, context: Context) -> tuple[Hashable, bool]:
         """What a slot must have been set up for, and whether it is fenced."""
         options = assign.options
         fenced = self.deadline is not None and options.may_rerun
         if isinstance(assign.task, Command):
             return (fenced, assign.attempt >= FIRST_HOOK), fenced
-        return (fenced, assign.context, options.cpus, options.env, options.memory), fenced
+        workers = context.workers or context.id
+        return (fenced, workers, options.cpus, options.env, options.memory), fenced
 
     def _take_slot(self, assign: Assign, context: Context) -> Slot:
-        key, fenced = self._key(assign)
+        key, fenced = self._key(assign, context)
         is_command = isinstance(assign.task, Command)
         slot = None if is_command or not self._externals else self._take_external(assign, context)
         # A slot's tickets must rise.
@@ -129,7 +131,7 @@ class Slots:
 
     def _take_external(self, assign: Assign, context: Context) -> Slot | None:
         """They come first, as whoever started one wants it used."""
-        key, fenced = self._key(assign)
+        key, fenced = self._key(assign, context)
         idle = [s for s in self._externals if s in self._idle and s.python == context.version]
         for slot in idle:
             if slot.key == key and slot.newest < assign.attempt:
@@ -157,7 +159,7 @@ class Slots:
             return  # it may want a GPU, and only a job's grant brings one
         likely = Assign(0, 0, 0, 0, context.id, Call(b"", b""), Options())
         for _ in range(min(RESERVE, self._most_workers) - len(self.workers())):
-            slot = WorkerSlot(self, *self._key(likely))
+            slot = WorkerSlot(self, *self._key(likely, context))
             self.all.add(slot)
             slot.open(likely, context)
             self.review(slot)
@@ -165,10 +167,10 @@ class Slots:
     def workers(self) -> list[WorkerSlot]:
         return [slot for slot in self.all if isinstance(slot, WorkerSlot) and not slot.retiring]
 
-    def retire(self, pool: int) -> None:
+    def retire(self, pool: int, busy_too: bool) -> None:
         for slot in self.workers():
-            if slot.pool == pool and slot in self._idle:
-                slot.retire(force=False)
+            if slot.pool == pool and (busy_too or slot in self._idle):
+                slot.retire_after_call()
 
     def resize(self, cpus: int) -> None:
         self._most_workers = math.ceil(cpus / UNIT)

@@ -1,6 +1,7 @@
 """A slot whose keeper holds one Python worker. The two end together."""
 
 import os
+import signal
 import socket
 from collections.abc import Hashable
 from contextlib import suppress
@@ -9,13 +10,14 @@ from itertools import count
 
 from sexton.agent import environment
 from sexton.agent.keeper import Keeper, Source
+from sexton.agent.printed import FOLLOW_S, Printed, read_remains
 from sexton.agent.slot import Host, Slot, reason_for
 from sexton.contain import channel
 from sexton.contain.channel import Frame, Setup
 from sexton.contain.keeper import WORKER, Ended
 from sexton.model.jobs import DEFAULT_GRACE_S, Call, Context, Outcome, Reason, Value
 from sexton.model.jobs import Stream as Which
-from sexton.model.messages import Assign, Progress, Stopping, Verb
+from sexton.model.messages import Assign, Progress, Relayed, Returned, Stopping, Verb
 from sexton.model.units import show_returncode
 from sexton.wire.loop import Timer
 from sexton.wire.stream import Stream
@@ -40,6 +42,12 @@ class WorkerSlot(Slot):
         self._cpu_s = 0.0  # that its calls have accounted for
         self._worker: Stream | None = None
         self._held: Outcome | None = None  # known, but not final until the tree is empty
+        self._remains = f"{host.site.instance}/remains-{self.mark}"
+        self._context: int | None = None  # whose settings the worker has, or has been sent
+        self._began_at = 0.0
+        self._printed: Printed | None = None  # for a client that follows its jobs' output
+        self._follower = Timer(host.site.loop)
+        self._is_last_call = self._has_said_all = False
 
     def _open(self, assign: Assign, context: Context) -> Keeper:
         site = self._host.site
@@ -83,7 +91,20 @@ class WorkerSlot(Slot):
             1 if assign.devices else context.max_tasks,  # only a process's end frees a device
             assign.options.memory,
             (self._log_path("stdout"), self._log_path("stderr")) if site.logs else None,
+            self._number,
+            self._remains,
+            context.settings,
+            context.sources,
+            context.imports_script,
+            context.private,
+            context.durable,
+            context.is_retry,
+            site.remote,
+            context.workers,
         )
+        self._context = context.id
+        if site.logs and context.private:
+            self._printed = Printed(self.pool, self._log_path, self._host.relay)
         self._worker.write(channel.pack(tuple(setup)))
 
     def _on_unregistered(self, source: Source) -> None:
@@ -109,7 +130,50 @@ class WorkerSlot(Slot):
         named = (assign.attempt, assign.job, assign.number)
         options = assign.options
         in_scratch = bool(options.files or options.fetch)
-        return (*named, call.function, call.arguments, call.reusable, options.cwd, in_scratch)
+        frame = (*named, call.function, call.arguments, call.reusable, options.cwd, in_scratch)
+        if context.id == self._context or not self._keeper:
+            return frame
+        self._context = context.id
+        return (*frame, (context.settings, context.sources))
+
+    def give(self, assign: Assign, context: Context) -> None:
+        if self._is_last_call:
+            self._host.report(Returned([assign.attempt]))
+        else:
+            super().give(assign, context)
+
+    def _hand_back(self, unbegun: list[Assign]) -> None:
+        if unbegun:
+            self._context = None  # the frame that carried it may never be claimed
+        super()._hand_back(unbegun)
+
+    def _on_begun(self) -> None:
+        super()._on_begun()
+        self._began_at = self._loop.time()
+        if self._printed and not self._follower.is_set:
+            self._follower.set(FOLLOW_S, self._follow)
+
+    def _follow(self) -> None:
+        assert self._printed
+        if self.attempts:
+            head = self.attempts[0]
+            pieces = self._printed.read(head)
+            # The worker empties its files after each call, and says so before it begins the next.
+            self._catch_up()
+            if self.attempts and self.attempts[0] is head:
+                self._printed.relay(pieces)
+        if self.attempts:
+            self._follower.set(FOLLOW_S, self._follow)
+
+    def _finish(self, outcome: Outcome) -> None:
+        if self._printed and self.attempts[0].options.may_rerun:
+            self._printed.relay_rest(self.attempts[0], outcome, self._host.site.blobs)
+        super()._finish(outcome)
+
+    def _on_timeout(self) -> None:
+        assert self._keeper
+        self._keeper.tell("hint", WORKER, int(signal.SIGURG))  # it writes down its stack
+        super()._on_timeout()
 
     def stop(self, attempt: int, verb: Verb) -> None:
         """The initializer may have opened a device, so its grant lasts as long as the worker."""
@@ -149,7 +213,15 @@ class WorkerSlot(Slot):
                 if path and not getattr(outcome, stream) and (size := os.path.getsize(path)):
                     os.rename(path, f"{self._host.site.blobs}/{attempt}.{stream}")
                     setattr(outcome, stream, (f"{attempt}.{stream}", size))
+        line, outcome.stack = read_remains(self._remains)
+        outcome.stdout = outcome.stdout or line
         return outcome
+
+    def retire_after_call(self) -> None:
+        self._is_last_call = True
+        self._hand_back(self._line.take_back())
+        if not self.attempts:
+            self.retire(force=False)
 
     def retire(self, force: bool) -> None:
         self._dismiss(0 if force else DEFAULT_GRACE_S)
@@ -160,9 +232,15 @@ class WorkerSlot(Slot):
         self.retiring = True
         self._timeout.clear()
         if self._held or not self.attempts:
-            self._worker.close()  # its own handler may have swallowed the signal
+            self._say_no_more()  # its own handler may have swallowed the signal
         self._keeper.stop(WORKER, grace_s)
         self._host.review(self)
+
+    def _say_no_more(self) -> None:
+        """The worker ends, and may log as it does."""
+        assert self._worker
+        self._has_said_all = True
+        self._worker.stop_writing()
 
     def _catch_up(self) -> None:
         if self._worker:
@@ -173,12 +251,18 @@ class WorkerSlot(Slot):
         try:
             frames = channel.unpack(buffer)
         except (ValueError, EOFError, TypeError):
-            self._held = Outcome(reason="exception", error="it wrote into its worker's channel")
+            garbled = Outcome(reason="exception", error="it wrote into its worker's channel")
+            self._held = self._held or garbled
             self._hand_back(self._line.take_back())
             self._dismiss(0)
+            self._worker.close()
             return
         for frame in frames:
-            if frame[0] == "result":
+            if frame[0] == "relay":
+                self._host.relay(Relayed(self.pool, *frame[1:]))
+            elif self._has_said_all:
+                continue
+            elif frame[0] == "result":
                 self._on_result(*frame[2:])
             elif frame[0] == "report":
                 self._host.progress(Progress(*frame[1:]))
@@ -204,10 +288,14 @@ class WorkerSlot(Slot):
         leftovers: int,
         last: bool,
         printed: tuple[Value, Value] | None,
+        notes: bytes = b"",
     ) -> None:
         assert self._worker
         outcome = Outcome(usage[0], value, usage[1], usage[2])
         self._cpu_s += usage[1]
+        last |= self._is_last_call
+        if notes:
+            outcome.notes = notes
         if printed:
             outcome.stdout, outcome.stderr = printed
         if ok and not last and not self.retiring:
@@ -222,7 +310,7 @@ class WorkerSlot(Slot):
             return
         self._held = outcome
         if self.retiring:
-            self._worker.close()
+            self._say_no_more()
         else:
             self._host.report(Stopping(self.attempts[0].attempt, reason))
             self._dismiss(self.attempts[0].options.grace_s)
@@ -242,7 +330,7 @@ class WorkerSlot(Slot):
             self._fail_start(self._held, for_good=True)
             return
         crash = Outcome(
-            ended.wall_s,
+            self._loop.time() - self._began_at if self._began_at else ended.wall_s,
             None,
             max(0.0, ended.cpu_s - self._cpu_s),
             0 if self._cpu_s else ended.peak_bytes,
@@ -268,7 +356,8 @@ class WorkerSlot(Slot):
         if self._worker:
             self._worker.close()
         self._registration.clear()
-        for path in filter(None, [self._code, *map(self.output_path, _STREAMS)]):
+        self._follower.clear()
+        for path in filter(None, [self._code, self._remains, *map(self.output_path, _STREAMS)]):
             with suppress(FileNotFoundError):
                 os.unlink(path)
         super().close()

@@ -8,6 +8,7 @@ from _blake2 import blake2b  # hashlib loads OpenSSL, which takes longer than a 
 from typing import Any
 
 import msgspec
+from msgspec import structs
 
 from sexton.contain.trees import MARK_PREFIX
 from sexton.model.jobs import Context
@@ -27,7 +28,8 @@ class Surroundings:
         self._seen: tuple[bytes, dict[bytes, bytes], list[str], Context] | None = None
 
     def add(self, **fixed: Any) -> None:
-        self._fixed, self._seen = self._fixed | fixed, None
+        if (now := self._fixed | fixed) != self._fixed:
+            self._fixed, self._seen = now, None
 
     def now(self) -> Context:
         """The same object for as long as nothing has changed."""
@@ -56,6 +58,14 @@ class Surroundings:
             version="{}.{}".format(*sys.version_info),
             **self._fixed,
         )
-        digest = blake2b(msgspec.msgpack.encode(context), digest_size=8).digest()
-        context.id = int.from_bytes(digest, signed=True)
+        if context.sources:
+            context.workers = _hash(
+                structs.replace(context, settings=None, sources=None, shared=())
+            )
+        context.id = _hash(context)
         return context
+
+
+def _hash(context: Context) -> int:
+    digest = blake2b(msgspec.msgpack.encode(context), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)

@@ -26,7 +26,7 @@ from sexton.client.tracker import Submission, Tracker
 from sexton.contain.sweep import STUCK_AFTER_S
 from sexton.model import requests as r
 from sexton.model.jobs import Context, Data
-from sexton.model.messages import Verb
+from sexton.model.messages import Relayed, Verb
 from sexton.model.pilots import PilotVerb
 from sexton.wire import frames, greetings
 
@@ -332,6 +332,8 @@ class Link:
             self.stall = message.why
             if message.for_good:
                 self.fail(f"a job {message.why}")
+        elif isinstance(message, Relayed):
+            self._tracker.relay.take(message)
         elif isinstance(message, r.Progressed):
             self._tracker.on_progress(message)
         elif isinstance(message, r.Happened):

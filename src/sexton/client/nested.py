@@ -15,8 +15,8 @@ from typing import Any
 from sexton.client import stack
 from sexton.client.job import Job
 from sexton.client.link import Link
-from sexton.client.packer import Workers
 from sexton.client.pool import Pool
+from sexton.client.pool_context import Workers
 from sexton.model import requests as r
 from sexton.model.jobs import Context, Data, inputs
 from sexton.model.units import show_size
@@ -160,6 +160,9 @@ class _NestedPool(Pool):
             self._link.stop("withdraw", None)
         if wait:
             self._link.wait_for_all()
+
+    def restart_workers(self) -> None:
+        raise ValueError("a job's own pool cannot do this")
 
     def events(self) -> Iterator[dict[str, Any]]:
         raise ValueError("a job's own pool cannot do this")

@@ -1,11 +1,11 @@
 """Turns how a job ended into what its `result()` returns or raises."""
 
+import re
 import subprocess
 import sys
-from contextlib import suppress
 from typing import Any
 
-from sexton.client import errors
+from sexton.client import errors, stacks
 from sexton.client.job import Job
 from sexton.model.jobs import Outcome, Stream, Value
 from sexton.model.requests import Final
@@ -41,26 +41,37 @@ def with_traceback(error: BaseException, text: str) -> BaseException:
 
 def _error(job: Job[Any], final: Final) -> BaseException:
     message = f"{job._title()}: {describe(final)}"
-    if final.reason == "timeout":
-        return errors.JobTimeout(message)
     if final.reason == "lost":
         return errors.JobLost(message)
     if final.reason == "memory":
         return errors.OutOfMemory(message)
     if final.reason in ("prolog", "dependency"):
         return errors.JobError(message)
-    if final.reason != "exception":
-        return errors.JobCrashed(message)
-    kind = errors.PicklingFailed if "be pickled" in describe(final) else errors.JobError
-    return with_traceback(kind(message), final.outcome.error.partition("\n")[2])
+    if final.reason == "exception":
+        is_pickling = "be pickled" in describe(final)
+        kind = errors.PicklingFailed if is_pickling else errors.JobError
+        return with_traceback(kind(message), final.outcome.error.partition("\n")[2])
+    dump, crashed = final.outcome.stack, final.reason != "timeout"
+    error = (errors.JobCrashed if crashed else errors.JobTimeout)(
+        message + stacks.place(dump, crashed=crashed)
+    )
+    return with_traceback(error, stacks.as_traceback(dump, crashed=crashed))
+
+
+def _last_exception(trace: str) -> str:
+    """Its type and message, which follow the last frame of a traceback."""
+    text = re.split(r"(?m)^  File .*\n(?:   .*\n)*", trace)[-1]
+    return printable(" ".join(text.split())[:1000])
 
 
 def read_call(job: Job[Any], final: Final, directory: str) -> Any:
     from sexton.wire import values
 
     outcome = final.outcome
-    if (outcome.stdout or outcome.stderr or outcome.ranks) and not (job._found or job._looked_up):
-        _print(outcome, directory)
+    if outcome.notes:
+        from sexton.script import copies
+
+        copies.warn_of(outcome.notes)
     if outcome.value is None or final.reason not in (None, "exception"):
         raise _error(job, final)
     try:
@@ -68,23 +79,29 @@ def read_call(job: Job[Any], final: Final, directory: str) -> Any:
     except Exception as error:
         what = "exception" if final.reason else "result"
         message = f"{job._title()}: its {what} could not be unpickled: {error!r}"
+        if final.reason:
+            message += f"; it raised {_last_exception(outcome.error)}"
         failure = errors.JobError(message)
         failure.__cause__ = error
         raise with_traceback(failure, outcome.error)  # noqa: B904 (both causes are set above)
     if final.reason:
+        _explain_missing_global(value, outcome.error)
         raise with_traceback(value, outcome.error)
     return value
 
 
-def _print(outcome: Outcome, directory: str) -> None:
-    """What a function printed on a service or another machine appears here when it ends."""
-    for stream, file in (("stdout", sys.stdout), ("stderr", sys.stderr)):
-        with suppress(Exception):
-            print(_contents(outcome, stream, directory).decode(errors="replace"), end="", file=file)  # type: ignore[arg-type]
-            file.flush()
+def _explain_missing_global(error: BaseException, trace: str) -> None:
+    kinds = {NameError: "", KeyError: "globals()", AttributeError: "module '__main__'"}
+    is_lookup = any(isinstance(error, kind) and sign in trace for kind, sign in kinds.items())
+    found = is_lookup and re.search(r"'((?!__main__)\w+)'", str(error))
+    if found and found[1] in vars(sys.modules["__main__"]):
+        error.add_note(
+            f"The script has the global {found[1]!r}, but workers get only those that a function's "
+            "code names. Pass it as an argument, or use sexton.Pool(import_main=True)."
+        )
 
 
-def _contents(outcome: Outcome, stream: Stream, directory: str) -> bytes:
+def contents(outcome: Outcome, stream: Stream, directory: str) -> bytes:
     def read(value: Value) -> bytes:
         if isinstance(value, bytes):
             return value
@@ -99,8 +116,8 @@ def read_command(
 ) -> subprocess.CompletedProcess[bytes]:
     outcome = final.outcome
     stdout, stderr = (
-        _contents(outcome, "stdout", directory),
-        _contents(outcome, "stderr", directory),
+        contents(outcome, "stdout", directory),
+        contents(outcome, "stderr", directory),
     )
     if final.reason is None:
         return subprocess.CompletedProcess(args, 0, stdout, stderr)

@@ -6,23 +6,22 @@ packages that have an `__init__.py` or have been imported. What is imported alre
 
 import io
 import os
-import re
 import sys
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 
 from sexton.model.units import show_size
+from sexton.script.modules import INSTALLED
 
 LARGEST = 16 << 20
 MOST_FILES = 2000
-_INSTALLED = re.compile(r"/(site|dist)-packages(/|$)|/python3\.?\d+t?(\.zip|/lib-dynload)?$")
 
 
 def _tops() -> Iterator[tuple[str, str]]:
     for entry in sys.path:
         root = os.path.abspath(entry) if isinstance(entry, str) else "/"
-        if root != "/" and not _INSTALLED.search(root):
+        if root != "/" and not INSTALLED.search(root):
             with suppress(OSError):
                 # Each name costs a `stat`, so those that may well be data are the ones to drop.
                 names = sorted(filter(_may_be_code, os.listdir(root)), key=_likeliest_first)

@@ -2,102 +2,62 @@
 
 import os
 import traceback
-import warnings
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from msgspec import structs
 
-from sexton.client import options, parcels
-from sexton.client.context import Surroundings
-from sexton.client.parcels import Parcel
+from sexton.client.parcels import Parcel, files_within
 from sexton.client.pickling import Pickler
+from sexton.client.pool_context import PoolContext, Workers
 from sexton.client.sending import Sender
 from sexton.client.sharing import Shared
 from sexton.client.stack import Backend
 from sexton.model import units
-from sexton.model.jobs import Call, File, Options, Task, Unsendable, Value, files_among
+from sexton.model.jobs import Call, Options, Task, Unsendable, Value
+from sexton.worker import current
 
 Function = tuple[Value, bool, Parcel | None] | Unsendable
 
 
-class Workers(NamedTuple):
-    """How a pool's workers are set up."""
-
-    initializer: Callable[..., object] | None = None
-    initargs: Iterable[Any] = ()
-    finalizer: Callable[[], object] | None = None
-    max_tasks: int | None = None
-    preload: Iterable[str] | str | None = None
-
-    def checked(self) -> "Workers":
-        for name in ("initializer", "finalizer"):
-            if getattr(self, name) is not None and not callable(getattr(self, name)):
-                raise TypeError(f"{name} must be a callable")
-        if self.max_tasks is not None:
-            if not isinstance(self.max_tasks, int):
-                raise TypeError("max_tasks_per_child must be an integer")
-            units.count("max_tasks_per_child", self.max_tasks, least=1, most=2**53)
-        names = (self.preload,) if isinstance(self.preload, str) else tuple(self.preload or ())
-        for name in names:
-            if not isinstance(name, str) or not all(map(str.isidentifier, name.split("."))):
-                raise ValueError(f"preload has {name!r}, but must have the names of modules")
-        return self._replace(preload=names)
-
-
-def _unsendable(what: str, error: Exception) -> Unsendable:
-    summary = options.short_name(f"{type(error).__name__}: {error}")
+def _unsendable(what: str, error: Exception, hint: str = "") -> Unsendable:
+    notes = [hint] * bool(hint) + getattr(error, "__notes__", [])[-1:]
+    summary = "; ".join([f"{type(error).__name__}: {str(error)[:500]}", *notes])
     trace = "".join(traceback.format_exception(error))[-(32 << 10) :]
-    text = f"its {what} could not be pickled: {summary}\n{trace}"
+    text = f"its {what} could not be pickled: {units.printable(summary)}\n{trace}"
     return Unsendable(text.encode(errors="backslashreplace").decode())
 
 
-def _shared(*those: Parcel | None) -> tuple[File, ...]:
-    return tuple(files_among(*(each.value for one in those if one for each in one.shared)))
-
-
 class Packer:
-    def __init__(self, backend: Backend, workers: Workers) -> None:
+    def __init__(self, backend: Backend, workers: Workers, *, is_nested: bool) -> None:
         self._backend = backend
-        self._pickler = Pickler(backend)
+        self._pickler = Pickler(backend, workers.import_main)
         self._sender = Sender(backend.incoming, backend.blobs, backend.durable)
-        self._held: list[Parcel] = []  # what every call needs
-        self._has_code = False
-        self.surroundings = Surroundings(
-            max_tasks=workers.max_tasks, pool=backend.owner, preload=workers.preload or ()
-        )
-        if workers.initializer or workers.finalizer:
-            life = workers.initializer, tuple(workers.initargs), workers.finalizer
-            try:
-                self._held.append(parcel := self._pickler.parcel(life))
-            except Exception as error:
-                error.add_note("sexton could not pickle the pool's initializer or finalizer")
-                raise
-            self.surroundings.add(initializer=parcel.value, shared=_shared(parcel))
-
-    def send_own_code(self, stacklevel: int) -> None:
-        """For a pool whose calls may run on other machines. `stacklevel` is for its warnings."""
-        if not self._has_code:
-            from sexton.client import own_code
-
-            with suppress(OSError):  # on a full disk the submit is refused too, and says so
-                archive, limits = own_code.archive()
-                if archive:
-                    self._held.append(parcels.of_bytes(memoryview(archive), self._backend, 0))
-                    self.surroundings.add(code=self._held[-1].value)
-                self._has_code = True
-                for text in limits:
-                    warnings.warn(text, RuntimeWarning, stacklevel=stacklevel)
+        self.context = PoolContext(backend, workers, self._pickler, is_nested=is_nested)
 
     def share(self, value: object) -> Shared:
-        return Shared(self._pickler.parcel(value, inline_bytes=0), self._backend)
+        parcel = self._pickler.parcel(value, inline_bytes=0)
+        self.context.note_import()
+        return Shared(parcel, self._backend)
 
     def function(self, fn: Callable[..., Any]) -> Function:
+        if current.is_importing_script:
+            raise RuntimeError(
+                "the script submits jobs as a worker imports it; "
+                'submit them under `if __name__ == "__main__":`'
+            )
         try:
             return self._pickler.function(fn)
         except Exception as error:
             return _unsendable("function", error)
+
+    def _culprit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        for name, value in (*enumerate(args, 1), *kwargs.items()):
+            try:
+                self._pickler.parcel(value)
+            except Exception:
+                return f"see argument {name!r}, a {type(value).__name__}"
+        return ""
 
     def call(
         self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -108,12 +68,14 @@ class Packer:
         try:
             arguments, parcel = self._pickler.arguments(args, kwargs)
         except Exception as error:
-            return _unsendable("arguments", error), None
+            return _unsendable("arguments", error, self._culprit(args, kwargs)), None
         code, reusable, holder = function
         call = Call(code, arguments, reusable)
-        if (parcel and parcel.shared) or (holder and holder.shared):
-            call.shared = _shared(parcel, holder)
-        return call, (holder, parcel, self._held)
+        if parcel or holder:
+            self.context.note_import()
+            if (parcel and parcel.shared) or (holder and holder.shared):
+                call.shared = files_within(parcel, holder)
+        return call, (holder, parcel, self.context.holds)
 
     def with_files(self, given: Options, paths: tuple[bytes, ...]) -> tuple[Options, object]:
         files, held = self._sender.gather(paths, given.cwd or os.getcwdb())

@@ -7,14 +7,15 @@ from contextlib import suppress
 
 from sexton.client.stack import Backend
 from sexton.contain.process import identify
-from sexton.model.jobs import Value
+from sexton.model.jobs import File, Value, files_among
 
 # What the smallest pipe holds. A keeper writes this much to a command without waiting.
 _INLINE_INPUT = 4096
 
 
 class Parcel:
-    shared: "Sequence[Parcel]" = ()  # what the stand-ins in it stand for
+    shared: "Sequence[Parcel]" = ()  # what the stand-ins in it stand for, and its parts
+    globals: Sequence[str] = ()  # of the script, which functions in it read
 
     def __init__(self, value: Value, directory: str, *, durable: bool = False) -> None:
         self.value = value
@@ -24,6 +25,10 @@ class Parcel:
             if durable:
                 with open(path, "rb") as file:
                     os.fsync(file.fileno())
+
+
+def files_within(*parcels: Parcel | None) -> tuple[File, ...]:
+    return tuple(files_among(*(each.value for one in parcels if one for each in one.shared)))
 
 
 def _remove(pid: int, path: str) -> None:

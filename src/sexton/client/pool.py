@@ -18,8 +18,9 @@ from sexton.client import lookups, mapping, options, outcomes, parcels, pilot_op
 from sexton.client.job import Job, Reader
 from sexton.client.link import Link
 from sexton.client.options import Given
-from sexton.client.packer import Function, Packer, Workers
+from sexton.client.packer import Function, Packer
 from sexton.client.pilot import Pilot, end_all
+from sexton.client.pool_context import Workers
 from sexton.client.stack import private_backend
 from sexton.contain import capacity, launch
 from sexton.model import requests as r
@@ -51,6 +52,7 @@ class Pool(Executor):
 
     finalizer: runs in each worker as it ends, unless it is killed.
     preload: modules to import once, before workers are forked.
+    import_main: workers import the script, as `spawn` does, and its functions travel by name.
     state: a directory for a journal, with which jobs that have a `key` are not run twice.
     memory, gpus, resources: what to offer, in place of what is detected.
     prolog, housekeeping: commands to run before and after each attempt, within `hook_timeout`.
@@ -68,6 +70,7 @@ class Pool(Executor):
         max_tasks_per_child: int | None = None,
         finalizer: Callable[[], object] | None = None,
         preload: Iterable[str] | None = None,
+        import_main: bool = False,
         state: str | os.PathLike[str] | None = None,
         memory: int | str | None = None,
         gpus: int | Sequence[int | str] | None = None,
@@ -86,12 +89,14 @@ class Pool(Executor):
             self._max_workers, memory=memory, gpus=gpus, resources=resources, prolog=prolog,
             housekeeping=housekeeping, hook_timeout=hook_timeout,
         )  # fmt: skip
-        workers = Workers(initializer, initargs, finalizer, max_tasks_per_child, preload).checked()
+        workers = Workers(
+            initializer, initargs, finalizer, max_tasks_per_child, preload, import_main
+        ).checked()
         self._open(
             Link(private_backend(Settings(setup if self._max_workers else None), state)), workers
         )
         if self._max_workers:
-            self._link.send(r.Prepare(self._packer.surroundings.now()))
+            self._link.send(r.Prepare(self._packer.context.now()))
 
     def _open(self, link: Link, workers: Workers) -> None:
         self._link = link
@@ -99,7 +104,7 @@ class Pool(Executor):
         self._files: tuple[bytes, ...] = ()
         self._possible: set[object] = set()  # needs that were asked about
         try:
-            self._packer = Packer(link.backend, workers)
+            self._packer = Packer(link.backend, workers, is_nested=not link.sends_code)
         except BaseException:
             link.close(0)
             raise
@@ -174,9 +179,11 @@ class Pool(Executor):
         return self._call(_name_of(fn), self._function(fn), args, kwargs)
 
     def _function(self, fn: Callable[..., Any]) -> Function:
-        if not (self._link.backend.private and self._max_workers) and self._link.sends_code:
+        context = self._packer.context
+        context.refresh()
+        if context.has_sent_code or not (self._link.backend.private and self._max_workers):
             launch.check_interpreter()  # a service starts workers with it
-            self._packer.send_own_code(stacklevel=4)
+            context.send_own_code(stacklevel=4)
         return self._packer.function(fn)
 
     def _call(
@@ -198,7 +205,7 @@ class Pool(Executor):
             given, files = self._packer.with_files(given, self._files)
             holds = holds, files
         job: Job[Any] = Job(self._link, name, reader, holds)
-        self._link.submit(job, self._packer.surroundings.now(), r.Submit(task, given, name))
+        self._link.submit(job, self._packer.context.now(), r.Submit(task, given, name))
         return job
 
     def map(
@@ -254,6 +261,12 @@ class Pool(Executor):
         self._max_workers = count if self._link.backend.private else max(1, self._offered())
         self._possible.clear()
 
+    def restart_workers(self) -> None:
+        """Replaces each worker once its call has ended. The new ones import the files anew."""
+        self._link.check()
+        self._packer.context.restart()
+        self._link.send(r.RestartWorkers())
+
     def workers(self) -> list[dict[str, Any]]:
         """As `sexton workers --json` prints them."""
         return list(self._link.ask(r.ListWorkers()))
@@ -298,7 +311,7 @@ class Pool(Executor):
         """
         self._link.check()
         request = pilot_options.request(engine, given)
-        self._packer.send_own_code(stacklevel=3)
+        self._packer.context.send_own_code(stacklevel=3)
         number = self._link.ask(r.AddPilot(request))["id"]
         roster = self._link.roster
         with roster.changed:
@@ -356,6 +369,7 @@ def connect(
     max_tasks_per_child: int | None = None,
     finalizer: Callable[[], object] | None = None,
     preload: Iterable[str] | None = None,
+    import_main: bool = False,
 ) -> Pool:
     """A pool on the service that `sexton up` started. Its jobs outlive this process.
 
@@ -365,7 +379,9 @@ def connect(
     from sexton.client.kept import Service
     from sexton.wire.directory import NoService, StateDirectory
 
-    workers = Workers(initializer, initargs, finalizer, max_tasks_per_child, preload).checked()
+    workers = Workers(
+        initializer, initargs, finalizer, max_tasks_per_child, preload, import_main
+    ).checked()
     try:
         return Pool._on(Link(Service(StateDirectory(state))), workers)
     except NoService as error:

@@ -4,10 +4,12 @@ import os
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from sexton.client import errors
+from sexton.client import errors, outcomes
 from sexton.client.job import Job
+from sexton.client.relayed import Relay
 from sexton.model.jobs import Context, Data, Outcome, State
 from sexton.model.requests import (
     Accepted,
@@ -39,6 +41,7 @@ class Tracker:
         self.jobs: dict[int, Job[Any]] = {}
         self.others: dict[int, list[Job[Any]]] = {}  # further handles of a job
         self.active: dict[int, State] = {}
+        self.relay = Relay()
         self.answered = 0  # submits
         self.ended = 0  # of those
         self.newest: int | None = None  # no submit that is yet unanswered has an id up to this
@@ -83,6 +86,10 @@ class Tracker:
         outcome, link = final.outcome, self._link
         if job := self.jobs.pop(final.job, None):
             self.active.pop(final.job, None)
+            has_printed = outcome.stdout or outcome.stderr or outcome.ranks
+            if has_printed and job._reader is outcomes.read_call and not job._found:
+                read = partial(outcomes.contents, outcome, directory=self._backend.blobs)
+                self.relay.print_rest(final, read)
             if outcome.broken and final.state == "failed" and not job._found:
                 link.fail(*outcome.error.partition("\n")[::2])
             if link.broken and final.state != "done":

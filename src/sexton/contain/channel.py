@@ -95,3 +95,19 @@ class Setup(NamedTuple):
     max_tasks: int | None
     memory: int
     logs: tuple[str, str] | None
+    # An agent that was started before an upgrade sends none of the rest.
+    number: int = 0  # of the worker on its node
+    remains: str | None = None  # the file for what the worker cannot send once it has crashed
+    settings: bytes | tuple[str, int] | None = None
+    sources: bytes | tuple[str, int] | None = None
+    imports_script: bool = False
+    private: bool = False
+    durable: bool = True
+    is_retry: bool = False
+    is_remote: bool = False
+    workers: int = 0
+
+
+# A worker's `remains` begin with the unfinished line of its stdout, behind two bytes of length.
+# A stack may follow from this offset on, after a crash or a SIGURG.
+STACK_OFFSET = 4096

@@ -7,6 +7,7 @@ From the agent                          To the agent
   run BASE *Launch                        hello PID START
   stop TICKET GRACE                       sweeping TICKET     the main process left others behind
   signal TICKET SIGNAL                    sent TICKET SIGNAL PIDS
+  hint TICKET SIGNAL                                          a signal that is no event
   measure ATTEMPT LIMIT                   measured ATTEMPT BYTES
   fence DEADLINE                          stuck TICKET PIDS
                                           ended *Ended
@@ -207,7 +208,8 @@ class Keeper:
                 self._stop(frame[2])
             elif tenant.returncode is None:
                 send(tenant.process, frame[2])
-                self._sent(frame[2], [tenant.process.pid])
+                if kind == "signal":
+                    self._sent(frame[2], [tenant.process.pid])
 
     def _measure(self, limit: int) -> int:
         """Pages that processes share are sorted out only if that may save the job."""

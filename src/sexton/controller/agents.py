@@ -37,6 +37,7 @@ from sexton.model.messages import (
     Ping,
     Progress,
     Read,
+    Relayed,
     Report,
     Resized,
     Returned,
@@ -160,6 +161,10 @@ class AgentEnd:
             self._fetcher.receive(message)
         elif isinstance(message, Progress):
             self._on_progress(message)
+        elif isinstance(message, Relayed):
+            if client := controller.clients.get(message.pool):
+                client.tell(message)
+                controller.loop.soon(controller.settle)
         elif isinstance(message, Tunnel):
             self._on_tunnel(message, message.attempt in node.attempts)
         elif isinstance(message, Resized):

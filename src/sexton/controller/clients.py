@@ -14,7 +14,7 @@ from sexton.controller.controller import Chore, Controller
 from sexton.controller.history import JournalError
 from sexton.core import pilots
 from sexton.core.events import PilotStopRequested
-from sexton.model.jobs import Context, files_among
+from sexton.model.jobs import Context
 from sexton.model.messages import Retire, Warm
 from sexton.model.records import Entry
 from sexton.model.requests import (
@@ -30,6 +30,7 @@ from sexton.model.requests import (
     Prepare,
     Quit,
     Refused,
+    RestartWorkers,
     Stop,
     StopPilot,
     Submit,
@@ -106,7 +107,7 @@ class ClientEnd:
     def _prepare(self, context: Context) -> None:
         controller = self._controller
         with suppress(OSError):
-            controller.blobs.adopt(files_among(context.initializer, *context.shared))
+            controller.blobs.adopt(context.files())
             for agent in controller.agents.values():
                 if controller.world.nodes[agent.name].local and not controller.closing:
                     agent.order(Warm(context))
@@ -176,6 +177,9 @@ class ClientEnd:
                 controller.add_chore(controller.stop(message.verb, ids))
             elif isinstance(message, Prepare):
                 self._prepare(message.context)
+            elif isinstance(message, RestartWorkers):
+                for agent in controller.agents.values():
+                    agent.order(Retire(self.owner, busy_too=True))
             elif isinstance(message, Subscribe):
                 self._subscribe(message.after)
             elif isinstance(message, StopPilot):

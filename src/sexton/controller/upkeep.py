@@ -9,6 +9,7 @@ from sexton.controller import selections, submits
 from sexton.controller.controller import Chore, Controller
 from sexton.controller.selections import BadQuestion
 from sexton.core.events import Noted
+from sexton.model.jobs import Context
 from sexton.model.records import Entry
 from sexton.model.requests import Accepted, ForgetJobs, Refused, RetryJobs, Selection, Submit
 
@@ -39,6 +40,15 @@ def _latest(journal: "Journal", ids: tuple[int, ...], recent: dict[int, int]) ->
 def _not_retried(job_id: int, earlier: int, why: str) -> BadQuestion:
     before = f" ({earlier:,} before it were)" if earlier else ""
     return BadQuestion(f"job {job_id} was not retried{before}: {why}")
+
+
+def _mended(context: Context, salt: int) -> Context:
+    """Whoever retries a call may have mended its modules, so new workers import them anew."""
+    if context.sources is None:
+        return context
+    return structs.replace(
+        context, is_retry=True, id=context.id ^ salt, workers=context.workers ^ salt
+    )
 
 
 def retry(controller: Controller, question: RetryJobs) -> Chore:
@@ -72,7 +82,9 @@ def retry(controller: Controller, question: RetryJobs) -> Chore:
             )
             verdicts: list[Accepted | Refused] = []
             submit = Submit(record.spec.task, options, record.name)
-            submits.take(controller, owner, 0, record.context, [submit], verdicts.append)
+            submits.take(
+                controller, owner, 0, _mended(record.context, owner), [submit], verdicts.append
+            )
             if isinstance(verdicts[0], Refused):
                 raise _not_retried(row.id, len(pairs) + len(recent), verdicts[0].why)
             recent[row.id] = verdicts[0].jobs[0]

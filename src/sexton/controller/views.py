@@ -83,7 +83,7 @@ def job_in_full(controller: Controller, row: Row) -> View:
         "retried_as": facts.get("retried_as"),
         "traceback": row.final.outcome.error
         if row.final and view["reason"] == "exception"
-        else None,
+        else (row.final and row.final.outcome.stack) or None,
     }
 
 

@@ -62,6 +62,17 @@ class Context(Data):
     shared: tuple[File, ...] = ()  # what the initializer's arguments stand for
     code: File | None = None  # an archive of the client's own modules
     authkey: bytes = b""  # of multiprocessing, which the proxies of its managers need
+    settings: Value | None = None  # of the client's process, pickled
+    sources: Value | None = None  # of the script and its own modules, as the client has them
+    imports_script: bool = False
+    generation: int = 0  # rises when the client's code changes, or it restarts its workers
+    private: bool = False  # the client stays for as long as its jobs do
+    durable: bool = False  # later clients may read the results
+    is_retry: bool = False  # so it runs the files as they are now, and not `sources`
+    workers: int = 0  # a hash of the fields that a worker cannot change once it has started
+
+    def files(self) -> list[File]:
+        return files_among(self.initializer, self.code, self.settings, self.sources, *self.shared)
 
 
 class Options(Data):
@@ -118,8 +129,8 @@ def inputs(task: Task, context: Context | None, options: Options) -> list[File]:
     if type(task) is Call:
         if task.shared or type(task.function) is tuple or type(task.arguments) is tuple:
             files += files_among(task.function, task.arguments, *task.shared)
-        if context and (context.initializer or context.code):
-            files += files_among(context.initializer, context.code, *context.shared)
+        if context:
+            files += context.files()
     elif type(task) is Command:
         files += files_among(task.input)
     return files
@@ -141,6 +152,8 @@ class Outcome(Data):
     broken: bool = False  # no worker can start for this context
     ranks: "tuple[Outcome, ...]" = ()  # of a job on several nodes; they hold its output
     fetched: File | None = None  # an archive, until the controller has unpacked it
+    stack: str = ""  # of a worker that crashed or timed out, as faulthandler writes it
+    notes: bytes = b""  # for whoever reads the result; see script/copies.py
 
     def files(self) -> list[File]:
         own = files_among(self.value, self.stdout, self.stderr, self.fetched)

@@ -205,6 +205,7 @@ class Retire(Data, tag=58):
     """This pool's client has left, so its idle workers may end."""
 
     pool: int
+    busy_too: bool = False  # it has not left, and wants each worker replaced after its call
 
 
 class SetCpus(Data, tag=59):
@@ -259,10 +260,21 @@ class Tree(Data, tag=71):
     count: int
 
 
+class Relayed(Data, tag=80):
+    """From a worker to the client of its pool, which gets it as it is. It is not journalled."""
+
+    pool: int
+    kind: Literal["stdout", "stderr", "record", "register", "unregister"]
+    data: bytes  # output, a pickled log record, or the name of a SharedMemory
+    job: int = 0
+    number: int = 0  # of the attempt
+    offset: int = 0  # in its output
+
+
 Aside = Peek | Census | Exterminate | Warm | Retire | SetCpus | AskWorkers | AskTree
 Order = Assign | StopAttempt | SignalAttempt | StopHousekeeping | Leave
 ToAgent = Order | Aside | Define | Acknowledge | Welcome | Refuse | Ping | Read | Piece | Tunnel
 FromAgent = (
     Report | Returned | Join | Leaving | Left | Ping | Read | Piece | Peeked | Counted | Resized
-    | Workers | Progress | Tunnel | Tree
+    | Workers | Progress | Tunnel | Tree | Relayed
 )  # fmt: skip

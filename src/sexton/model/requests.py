@@ -14,7 +14,7 @@ from sexton.model.jobs import (
     Stream,
     Task,
 )
-from sexton.model.messages import Verb
+from sexton.model.messages import Relayed, Verb
 from sexton.model.nodes import Setup
 from sexton.model.pilots import PilotVerb, Request
 
@@ -244,6 +244,10 @@ class FilePiece(Data, tag=23):
     data: bytes
 
 
+class RestartWorkers(Data, tag=81):
+    """Those of this client's pool."""
+
+
 LARGEST_NESTED = 256 << 20
 
 FromClient = (
@@ -257,6 +261,7 @@ FromClient = (
     | Stop
     | StopPilot
     | Quit
+    | RestartWorkers
     | Watch
     | Ask
 )
@@ -339,5 +344,6 @@ ToClient = (
     | PilotsChanged
     | Progressed
     | Happened
+    | Relayed
     | FilePiece
 )

@@ -6,7 +6,7 @@ import socket
 import struct
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from sexton.wire.loop import Callback, Loop, Timer
 
@@ -100,6 +100,12 @@ class Stream:
             self._waits_to_write = not self._waits_to_write
             writable = self.flush if self._waits_to_write else None
             self._loop.watch(self._socket.fileno(), self._readable, writable)
+
+    def stop_writing(self) -> None:
+        """The peer reads the end, and may still write."""
+        self._outgoing.clear()
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
 
     def _readable(self) -> None:
         self._read()

@@ -11,9 +11,12 @@ import mmap
 import os
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
+from itertools import chain
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -25,6 +28,12 @@ INLINE_BYTES = 32 << 10
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _MOST_PLAIN = 32
 _ALIGNMENT = 64
+_COMPARED_BYTES = 1 << 18
+
+# Reduce functions by exact type, for the calls that are pickled in this context.
+reducers: ContextVar[Mapping[type, Callable[[Any], Any]]] = ContextVar(
+    "reducers", default=MappingProxyType({})
+)
 
 
 # Takes cloudpickle's own function, the object and its state.
@@ -42,17 +51,43 @@ def main_globals() -> dict[str, Any]:
     return vars(sys.modules["__main__"])
 
 
-class _MainGlobals:
-    """Unpickles as the receiver's `__main__`, so that a script's functions share their globals."""
+class Pickled(NamedTuple):
+    pieces: list[Any]
+    buffers: list[memoryview]  # out of band
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return main_globals, ()
+    @property
+    def sizes(self) -> list[int]:
+        return [sum(map(len, self.pieces)), *map(len, self.buffers)]
+
+    def segments(self) -> list[Any]:
+        """Of its file."""
+        table = marshal.dumps(self.sizes, 2)
+        return [[len(table).to_bytes(8), table], self.pieces, *zip(self.buffers)]
 
 
-class _Pieces(list[Any]):
-    """A file that keeps what it is given, so that large byte strings are not copied."""
+class Writer:
+    """A pickler's file. It keeps what it is given, so that large byte strings are not copied."""
 
-    write = list.append
+    def __init__(self) -> None:
+        self._pieces: list[Any] = []
+        self._buffers: list[memoryview] = []
+        self.write = self._pieces.append
+
+    def in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if raw.nbytes > INLINE_BYTES:
+            self._buffers.append(raw)
+        return raw.nbytes <= INLINE_BYTES
+
+    def take(self) -> Pickled:
+        taken = Pickled(self._pieces[:], self._buffers[:])
+        self._pieces.clear()
+        self._buffers.clear()
+        return taken
+
+
+class PrivateMap(mmap.mmap):
+    """Tells the memory of a loaded value from memory that the user shares between processes."""
 
 
 def are_plain(items: Sequence[object]) -> bool:
@@ -64,32 +99,26 @@ def are_plain(items: Sequence[object]) -> bool:
     )
 
 
-def dump(
-    value: object,
-    directory: str,
-    name: Callable[[], str],
-    *,
-    from_client: bool = False,
-    inline_bytes: int = INLINE_BYTES,
+def store(
+    pickled: Pickled, directory: str, name: Callable[[], str], inline_bytes: int = INLINE_BYTES
 ) -> Stored:
-    pieces = _Pieces()
-    buffers: list[memoryview] = []
+    if not pickled.buffers and pickled.sizes[0] <= inline_bytes:
+        return b"".join(pickled.pieces)
+    return write(directory, name(), pickled.segments())
 
-    def in_band(buffer: pickle.PickleBuffer) -> bool:
-        raw = buffer.raw()
-        if raw.nbytes > INLINE_BYTES:
-            buffers.append(raw)
-        return raw.nbytes <= INLINE_BYTES
 
-    pickler = cloudpickle.Pickler(pieces, 5, in_band)
-    if from_client:
-        pickler.globals_ref[id(main_globals())] = _MainGlobals()
-    pickler.dump(value)
-    sizes = [sum(map(len, pieces)), *map(len, buffers)]
-    if not buffers and sizes[0] <= inline_bytes:
-        return b"".join(pieces)
-    table = marshal.dumps(sizes, 4)
-    return write(directory, name(), [[len(table).to_bytes(8), table], pieces, *zip(buffers)])
+def is_stored_as(pickled: Pickled, path: str) -> bool:
+    """Comparing is several times as fast as hashing, or as writing the file anew."""
+    with suppress(OSError), open(path, "rb") as file:
+        for segment in pickled.segments():
+            file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
+            for piece in (memoryview(each) for each in segment):
+                for at in range(0, len(piece), _COMPARED_BYTES):
+                    some = piece[at : at + _COMPARED_BYTES]
+                    if not file.read(len(some)).startswith(some):
+                        return False
+        return True
+    return False
 
 
 def write(directory: str, name: str, segments: list[Any]) -> tuple[str, int]:
@@ -117,16 +146,45 @@ def load(stored: Stored, directory: str, hook: Hook, *, copy: bool = False) -> A
         if hook.name.encode() in stored:
             return _Unpickler(io.BytesIO(stored), hook).load()
         return pickle.loads(stored)
+    file, buffers = _open(stored, directory, copy=copy)
+    return _Unpickler(file, hook, buffers).load()
+
+
+class _Reader:
+    """One file after another."""
+
+    file: Any
+
+    def read(self, size: int) -> Any:
+        return self.file.read(size)
+
+    def readline(self) -> Any:
+        return self.file.readline()
+
+
+def load_together(parts: Sequence[Stored], directory: str) -> list[Any]:
+    """What one pickler dumped in turn, so that later parts may refer to objects of earlier ones."""
+    opened = [_open(stored, directory) for stored in parts]
+    reader, loaded = _Reader(), []
+    unpickler = pickle.Unpickler(reader, buffers=chain(*(buffers for _, buffers in opened)))
+    for reader.file, _ in opened:
+        loaded.append(unpickler.load())
+    return loaded
+
+
+def _open(stored: Stored, directory: str, *, copy: bool = False) -> tuple[Any, list[memoryview]]:
+    if isinstance(stored, bytes):
+        return io.BytesIO(stored), []
     with open(f"{directory}/{stored[0]}", "rb") as file:
         if copy:
             # A mapping would hold a descriptor and disk space for as long as the result.
-            memory = mmap.mmap(-1, stored[1], mmap.MAP_PRIVATE)
+            memory = PrivateMap(-1, stored[1], mmap.MAP_PRIVATE)
             with suppress(AttributeError, OSError):
                 memory.madvise(mmap.MADV_HUGEPAGE)
             if file.readinto(memory) != stored[1]:
                 raise EOFError(f"{file.name} was cut short")
         else:
-            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            memory = PrivateMap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     view = memoryview(memory)
     end = 8 + int.from_bytes(view[:8])
     starts, segments = [], []
@@ -135,7 +193,7 @@ def load(stored: Stored, directory: str, hook: Hook, *, copy: bool = False) -> A
         end = starts[-1] + size
         segments.append(view[starts[-1] : end])
     memory.seek(starts[0])
-    return _Unpickler(memory, hook, segments[1:]).load()
+    return memory, segments[1:]
 
 
 class _Unpickler(pickle.Unpickler):

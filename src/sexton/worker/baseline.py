@@ -10,7 +10,8 @@ import os
 import resource
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from operator import call
 from typing import Any
@@ -54,6 +55,12 @@ def _settings() -> dict[Callable[[], Any], Callable[[Any], object]]:
     return settings
 
 
+def _directory() -> bytes:
+    with suppress(OSError):
+        return os.getcwdb()
+    return b"."
+
+
 class Variable:
     """An environment variable that changes with every call. `setenv` never frees an old value."""
 
@@ -76,6 +83,7 @@ class Baseline:
         self._attempt = Variable(b"SEXTON_ATTEMPT")
         self._fds: list[int] = []
         self._env: dict[bytes, bytes] = {}
+        self._values: list[Any] = []
 
     def take(self) -> None:
         """The process as it is now is what each call gets."""
@@ -83,12 +91,34 @@ class Baseline:
             os.close(fd)
         here = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
         self._fds = [os.dup(0), os.dup(1), os.dup(2), here]
+        self._directory = _directory()
         self._env = dict(_environ)
         self._values = list(map(call, self._settings))
         self._mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, ())
         self._idle_timers = [timer for timer in _TIMERS if not any(_signal.getitimer(timer))]
         self._umask = os.umask(0o077)
         os.umask(self._umask)
+
+    @contextmanager
+    def keeping_changes(self) -> Iterator[None]:
+        """Around an import, which happens only once. The call's own changes are still undone."""
+        env, values = dict(_environ), list(map(call, self._settings))
+        try:
+            yield
+        finally:
+            for name in env.keys() - _environ.keys():
+                self._env.pop(name, None)
+            self._env.update(_environ.items() - env.items())
+            for at, now in enumerate(map(call, self._settings) if self._values else ()):
+                if now != values[at]:
+                    self._values[at] = now
+
+    def enter_directory(self) -> None:
+        """By its name, which may have passed to a new directory since the last call."""
+        try:  # noqa: SIM105 (this is the hot path)
+            os.chdir(self._directory)
+        except OSError:
+            pass
 
     def name_job(self, job: int, number: int) -> None:
         for variable, value in ((self._job, b"%d" % job), (self._attempt, b"%d" % number)):

@@ -61,6 +61,7 @@ class Running:
 
 
 running: Running | None = None
+is_importing_script = False
 
 
 def get() -> Running | None:

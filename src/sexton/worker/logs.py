@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 from contextlib import suppress
 
 from sexton.contain.command import Stored
@@ -19,7 +18,6 @@ class Logs:
                 fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
                 os.dup2(fd, number)
                 os.close(fd)
-        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
 
     def take(self, ticket: int) -> tuple[Stored, Stored] | None:
         stdout, stderr = self._take(1, ticket, "stdout"), self._take(2, ticket, "stderr")

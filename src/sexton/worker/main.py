@@ -3,39 +3,42 @@
 From the agent                                  To the agent
   *Setup, once                                    hello PID; then ready, or broken TRACEBACK
   TICKET JOB NUMBER FUNCTION ARGUMENTS            report TICKET VALUE
-    REUSABLE CWD IN_SCRATCH                       result TICKET USAGE OK VALUE ERROR LEFTOVERS LAST
-                                                    PRINTED
+    REUSABLE CWD IN_SCRATCH [SETTINGS, SOURCES]   relay KIND DATA
+                                                  result TICKET USAGE OK VALUE ERROR LEFTOVERS LAST
+                                                    PRINTED [NOTES]
 
 After a result marked LAST it claims nothing more, and waits to be ended with its tree.
 """
 
 import gc
 import os
-import pickle
 import signal
 import sys
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn
 
 from sexton.contain import forkserver, scratch
-from sexton.contain.channel import Channel, Frame, Setup, Tickets
+from sexton.contain.channel import Frame, Setup, Tickets
 from sexton.contain.keeper import Post
 from sexton.contain.startup import say
 from sexton.contain.trees import marks
+from sexton.script import rebuild
+from sexton.script.copies import watch
+from sexton.script.variables import variables
 from sexton.wire import values
-from sexton.worker import current, shared
+from sexton.worker import current, ending, namespace, output, shared
 from sexton.worker.baseline import Baseline
 from sexton.worker.cancelled import Cancelled
+from sexton.worker.channel import SharedChannel
 from sexton.worker.leftovers import ByMark, BySubreaper
 from sexton.worker.logs import Logs
 from sexton.worker.meter import Meter
-from sexton.worker.namespace import Namespace
+from sexton.worker.outcomes import Failure, Outcomes, describe, refuse_breakpoint
 
 _TERM_S = 1.0
-_LONGEST_TEXT = 64 << 10
 
 
 def serve_forks(
@@ -48,32 +51,9 @@ def serve_forks(
             sys.path[:] = map(os.fsdecode, path)
             for name in names:
                 __import__(name)
-        _flush()
+        output.flush()
     gc.freeze()  # or each worker's first collection would copy every page
     forkserver.serve(*settings, lambda *handed: Worker(*handed).run())
-
-
-class _Failure(Exception):
-    """The call failed in our hands, not in the function's. The cause is chained."""
-
-
-def _describe(error: BaseException) -> str:
-    """The traceback, from the first frame that is the user's."""
-    trace = error.__traceback__
-    while trace and trace.tb_frame.f_globals is globals():
-        trace = trace.tb_next
-    text = "".join(traceback.format_exception(type(error), error, trace))
-    if len(text) > _LONGEST_TEXT:
-        text = f"{text[: _LONGEST_TEXT // 2]}\n[...]\n{text[-_LONGEST_TEXT // 2 :]}"
-    return text.encode(errors="backslashreplace").decode()
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        try:  # noqa: SIM105 (this is the hot path)
-            stream.flush()
-        except Exception:
-            pass
 
 
 class Worker:
@@ -83,11 +63,10 @@ class Worker:
         self._scratch = post.scratch
         self._finalizer: Callable[[], object] | None = None
         self._blobs = post.blobs
-        self._channel = Channel(channel)
+        self._channel = SharedChannel(channel)
         self._tickets = Tickets(tickets)
         self._leftovers = BySubreaper() if post.subreaper else ByMark(post)
-        self._namespace = Namespace(post.blobs)
-        shared.loader = self._namespace.load
+        rebuild.directory, shared.loader = post.blobs, namespace.load
         self._running = current.Running(self._channel.send, f"{post.instance}/door", post.scratch)
         current.running = self._running
         self._cached: tuple[values.Stored, Callable[..., object]] | None = None
@@ -108,22 +87,29 @@ class Worker:
             for frame in frames:
                 if more and self._tickets.claim(frame[0]):
                     more = self._serve(*frame)
-            if self._finalizer and not self._terminated:
+            is_heard = self._finalizer or signal.getsignal(signal.SIGTERM) is self._handler
+            if is_heard and not self._terminated:
                 time.sleep(_TERM_S)  # for the SIGTERM that follows, lest it hit what that starts
         self._close_up()
         os._exit(0)
 
     def _close_up(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: None)
+        was_stopped, self._terminated = self._terminated, False
         finalizer, self._finalizer = self._finalizer, None
         if finalizer:
             ok, error = self._guard(finalizer)
             if not ok:
-                say(f"a worker's finalizer failed:\n{_describe(error)}")
-        _flush()
+                say(f"a worker's finalizer failed:\n{describe(error)}")
+        output.flush()
         # To whatever it runs under. One that ran no call would only spoil the last one's profile.
         if self._external and self._has_served:
             raise SystemExit
+        if not self._external:
+            # The threads of a call that was stopped are not to finish its work.
+            self._guard(partial(ending.end, join_threads=not was_stopped))
+            output.flush()
+            output.flush_native()
 
     def _frames(self) -> Iterator[Frame]:
         while (frames := self._channel.receive()) is not None:
@@ -134,10 +120,9 @@ class Worker:
             self._die()
         if not self._terminated:  # a second one would cut the clean-up short
             self._terminated = True
-            raise Cancelled
+            self._channel.raise_between_frames(Cancelled)
 
     def _die(self) -> NoReturn:
-        self._terminated = False
         self._close_up()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
@@ -160,28 +145,33 @@ class Worker:
             outcome = False, error
         if os.getpid() != self._pid:  # it forked, and the child came back here
             self._leave_fork(*outcome)
-        if self._terminated and isinstance(outcome[1], Cancelled | _Failure):
+        if self._terminated and isinstance(outcome[1], Cancelled | Failure):
             self._die()
         return outcome
 
     @staticmethod
     def _leave_fork(ok: bool, value: Any) -> NoReturn:
-        _flush()
+        output.flush()
         code = (value.code or 0) if isinstance(value, SystemExit) else int(not ok)
         os._exit(code if isinstance(code, int) else 1)
 
     def _set_up(self, setup: Setup) -> bool:
         self._calls_left, memory = setup.max_tasks, setup.memory
         self._logs = Logs(setup.logs, self._blobs) if setup.logs else None
+        self._outcomes = Outcomes(self._blobs, has_other_readers=setup.durable)
+        self._has_notes = bool(setup.number)
+        if not self._external:
+            ending.forget_inherited()
+        output.keep_through_crashes(setup.remains, is_captured=bool(setup.logs))
         ok, error = self._guard(self._initialize, setup)
-        _flush()
+        output.flush()
         if self._terminated:
             self._die()
         if ok:
             self._meter = Meter(memory)
             self._channel.send("ready")
         else:
-            self._channel.send("broken", _describe(error))
+            self._channel.send("broken", describe(error))
         return ok
 
     def _initialize(self, setup: Setup) -> None:
@@ -197,15 +187,14 @@ class Worker:
         sys.argv[:] = map(os.fsdecode, setup.argv)
         if random := sys.modules.get("numpy.random"):
             random.seed()  # or every fork would draw the same numbers
-        if setup.authkey:
-            __import__("multiprocessing").current_process().authkey = setup.authkey
-        for name in setup.preload:
-            __import__(name)
-        if setup.initializer is not None:
-            self._finalizer = self._namespace.initialize(setup.initializer)
-        if setup.initializer is not None or setup.preload:
-            self._leftovers.adopt()
+        sys.breakpointhook = refuse_breakpoint
         self._baseline = Baseline()
+        relay = self._channel.relay if setup.number else lambda *_: None
+        self._namespace = namespace.Namespace(setup, self._baseline, relay, self._external)
+        self._finalizer = self._namespace.initialize()
+        if setup.initializer is not None or setup.preload or setup.imports_script:
+            self._leftovers.adopt()
+        self._namespace.child.has_own_session = False  # if the initializer made it, it is to stay
         self._baseline.take()
 
     def _serve(self, ticket: int, job: int, number: int, *call: Any) -> bool:
@@ -218,9 +207,9 @@ class Worker:
         if running.at_end:
             running.end()
         running.attempt = 0
-        _flush()
+        output.flush()
         restored = self._baseline.restore()
-        ok, stored, error = self._store(ticket, ok, value)
+        ok, stored, error = self._outcomes.store(ticket, ok, value)
         del value  # a destructor may end a process
         leftovers = self._leftovers.count()
         if not leftovers:
@@ -230,8 +219,11 @@ class Worker:
         last = bool(leftovers) or self._calls_left == 0 or self._terminated or not restored
         printed = self._logs.take(ticket) if self._logs else None
         usage = self._meter.read(time.monotonic() - began)
-        last = last or self._meter.is_bloated()
-        self._channel.send("result", ticket, usage, ok, stored, error, leftovers, last, printed)
+        last = last or self._meter.is_bloated() or self._namespace.child.has_own_session
+        result = ("result", ticket, usage, ok, stored, error, leftovers, last, printed)
+        if watch.is_active and self._has_notes:
+            result += (watch.take_notes(),)  # type: ignore[assignment]
+        self._channel.send(*result)
         return not last
 
     def _call(
@@ -241,9 +233,16 @@ class Worker:
         reusable: bool,
         cwd: bytes | None,
         in_scratch: bool,
+        update: tuple[values.Stored | None, values.Stored | None] | None = None,
     ) -> object:
+        self._baseline.enter_directory()
+        if update:
+            self._namespace.update(*update)
+            self._baseline.take()
+        if variables.is_loading:  # the last load failed, or an import brought settings
+            variables.end_loading()
         modules = len(sys.modules)
-        if self._cached and self._cached[0] == code:
+        if self._cached and self._cached[0] == code and not update:
             function = self._cached[1]
         else:
             self._cached = None
@@ -251,6 +250,8 @@ class Worker:
             if reusable:
                 self._cached = code, function
         args, kwargs = self._load(arguments, "arguments")
+        if variables.is_loading:
+            variables.end_loading()
         if self._terminated:  # an import may have swallowed it
             raise Cancelled
         if len(sys.modules) != modules:
@@ -259,34 +260,14 @@ class Worker:
             try:
                 os.chdir(cwd)
             except OSError as error:
-                raise _Failure(f"cannot enter the directory {os.fsdecode(cwd)!r}") from error
+                raise Failure(f"cannot enter the directory {os.fsdecode(cwd)!r}") from error
             if in_scratch:
                 os.environb[b"SEXTON_SCRATCH"] = cwd
         return function(*args, **kwargs)
 
     def _load(self, stored: values.Stored, what: str) -> Any:
         try:
-            return self._namespace.load(stored)
+            return namespace.load(stored)
         except Exception as error:
             where = f"the worker on node {os.environ.get('SEXTON_NODE')}"
-            raise _Failure(f"its {what} could not be unpickled in {where}") from error
-
-    def _store(self, ticket: int, ok: bool, value: Any) -> tuple[bool, values.Stored | None, str]:
-        """A failure comes with its traceback. One of ours has no value, and a sentence first."""
-        if ok and (value is None or values.are_plain(value if type(value) is tuple else [value])):
-            return True, pickle.dumps(value), ""
-        if not ok and isinstance(value, _Failure) and value.__cause__:
-            return False, None, self._explain(str(value), value.__cause__)
-        if not ok and isinstance(value, ImportError):
-            value.add_note(f"(on node {os.environ.get('SEXTON_NODE')})")
-        trace = "" if ok else _describe(value)
-        try:
-            return ok, values.dump(value, self._blobs, lambda: f"{ticket}.result"), trace
-        except BaseException as error:
-            what = "its result" if ok else f"its exception, a {type(value).__name__},"
-            return False, None, self._explain(f"{what} could not be pickled", error) + trace
-
-    @staticmethod
-    def _explain(sentence: str, cause: BaseException) -> str:
-        trace = _describe(cause)
-        return f"{sentence}: {trace.splitlines()[-1]}\n{trace}"
+            raise Failure(f"its {what} could not be unpickled in {where}") from error

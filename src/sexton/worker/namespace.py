@@ -1,65 +1,132 @@
 """The worker's `__main__`, in which the functions of the client's script or notebook live.
 
-Each function arrives with the client's current value of every global that it uses. Taking them all
-would undo what the initializer set up, and empty every cache at each call. So the worker keeps:
-
-- what the initializer's globals hold, unless they are definitions or simple values;
-- its own value of a simple global (a number, text, None, an empty container) for as long as the
-  client's value stays what it was.
+It also holds what else the worker has from its client: settings, sources and log handlers.
 """
 
+import os
 import sys
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
+from sexton.contain.channel import Setup
+from sexton.script import modules, rebuild
+from sexton.script.copies import watch
+from sexton.script.reducers import is_random
+from sexton.script.variables import variables
 from sexton.wire import values
+from sexton.worker import current, imports
+from sexton.worker.baseline import Baseline
+from sexton.worker.child import Child
+from sexton.worker.records import ToClient
+from sexton.worker.settings import Settings
 
-_CONTAINERS = (dict, list, set, tuple)
-_DEFINITIONS = (FunctionType, ModuleType, type)
+
+def _set_function(set_state: Any, function: FunctionType, state: Any) -> Any:
+    """For a call that was stored as plain cloudpickle, by the first release."""
+    rebuild.set_globals(function.__globals__, list(state[1]["__globals__"].items()))
+    state[1]["__globals__"] = {}
+    return set_state(function, state)
 
 
-def _simple(value: object) -> tuple[type, object] | None:
-    """What to compare a simple value by."""
-    if type(value) in (float, complex):
-        return type(value), repr(value)  # -0.0 equals 0.0, and nan equals nothing
-    if type(value) in values.ATOMS:
-        return type(value), value
-    return (type(value), None) if type(value) in _CONTAINERS and not value else None
+_HOOK = values.Hook("_function_setstate", lambda: _set_function)
+
+
+def load(stored: values.Stored) -> Any:
+    return values.load(stored, rebuild.directory, _HOOK)
+
+
+def _read(stored: values.Stored) -> bytes:
+    if isinstance(stored, bytes):
+        return stored
+    with open(f"{rebuild.directory}/{stored[0]}", "rb") as file:
+        return file.read()
 
 
 class Namespace:
-    def __init__(self, directory: str) -> None:
-        self._directory = directory
-        main = sys.modules["__main__"] = ModuleType("__main__")
-        self._globals = vars(main)
-        self._sent: dict[str, tuple[type, object] | None] = {}
-        self._pinned: set[str] = set()
-        self._hook = values.Hook("_function_setstate", lambda: self._set_function)
+    def __init__(
+        self, setup: Setup, baseline: Baseline, relay: Callable[[str, bytes], None], external: bool
+    ) -> None:
+        sys.modules["__main__"] = ModuleType("__main__")
+        self._setup = setup
+        self._baseline = baseline
+        shares_memory = setup.private and not setup.is_remote
+        self.child = Child(setup.number, setup.authkey, relay if shares_memory else lambda *_: None)
+        self._sources = imports.Sources(prefers_files=external or setup.is_retry)
+        self._settings = Settings(load)
+        self._records = ToClient(relay, self.child.name, setup.private)
+        self._imported: list[str] = []
+        imports.observe(self._after_import, self._around_import)
 
-    def load(self, stored: values.Stored) -> Any:
-        return values.load(stored, self._directory, self._hook)
+    def _after_import(self, name: str) -> None:
+        self._imported.append(name)
+        self.child.on_import(name)
+        self._settings.apply_to(name)
 
-    def initialize(self, stored: values.Stored) -> Any:
+    @contextmanager
+    def _around_import(self) -> Iterator[None]:
+        def client_has_imported() -> bool:
+            return any(name in self._sources for name in self._imported)
+
+        with self._baseline.keeping_changes(), self._settings.despite_import(client_has_imported):
+            yield
+        imported, self._imported = self._imported, []
+        for name in imported:
+            if path := modules.own_file(name):
+                self._watch_module(name, path)
+
+    def _watch_module(self, name: str, path: str) -> None:
+        """Each worker has its own copy of the module, which the client may not have vouched for."""
+        self._watch_generators(name)
+        if name not in self._sources:
+            with suppress(OSError), open(path, "rb") as file:
+                key = f"{self._setup.workers}/{os.path.abspath(path)}"
+                watch.note("imported", path, key, str(zlib.crc32(file.read())))
+
+    def _watch_generators(self, module: str) -> None:
+        for name, value in list(modules.globals_of(sys.modules.get(module)).items()):
+            if is_random(type(value)) and not self._is_reseeded(module, name):
+                label = f"the {type(value).__name__} in {module}.{name}"
+                watch.add("drew", value, label, f"{self._setup.workers}/{label}", lasts=True)
+
+    def _is_reseeded(self, module: str, name: str) -> bool:
+        texts = self._sources.text_of(module), self._sources.text_of("__main__")
+        return any(f"{name}.seed(".encode() in text for text in texts)
+
+    def update(self, settings: values.Stored | None, sources: values.Stored | None) -> None:
+        if sources:
+            self._sources.update(_read(sources))
+        if settings:
+            self._settings.update(_read(settings))
+            self._records.follow_client()
+        variables.end_loading()
+
+    def initialize(self) -> Any:
         """Runs the initializer, and returns the finalizer."""
-        function, arguments, finalizer = self.load(stored)
-        before = dict(self._globals)
-        if function:
-            function(*arguments)
-        self._pinned = {
-            name
-            for name, value in self._globals.items()
-            if not self._sent.get(name)
-            and not (value is before.get(name) and isinstance(value, _DEFINITIONS))
-        }
+        setup = self._setup
+        self.update(None, setup.sources)
+        if setup.imports_script:
+            self._import_script()
+        self.update(setup.settings, None)
+        for name in setup.preload:
+            __import__(name)
+        if setup.initializer is None:
+            return None
+        variables.end_loading()
+        function, arguments, finalizer = load(setup.initializer)
+        with self._records.giving_way():
+            variables.initialize(partial(function or tuple, *arguments if function else ()))
         return finalizer
 
-    def _set_function(self, set_state: Any, function: FunctionType, state: Any) -> Any:
-        if function.__globals__ is self._globals:
-            sent = state[1]["__globals__"]
-            for name, value in list(sent.items()):
-                simple = _simple(value)
-                unchanged = simple is not None and self._sent.get(name) == simple
-                if name in self._globals and (unchanged or name in self._pinned):
-                    del sent[name]
-                self._sent[name] = simple
-        return set_state(function, state)
+    def _import_script(self) -> None:
+        """Its own `basicConfig` must find handlers, or it might empty the client's log."""
+        current.is_importing_script = True
+        try:
+            with self._records.standing_in():
+                self._sources.import_script()
+        finally:
+            current.is_importing_script = False
+        self._watch_generators("__main__")

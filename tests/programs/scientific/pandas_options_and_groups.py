@@ -1,4 +1,4 @@
-"""Calls summarise groups with the options and the accessor from the top of the script."""
+"""Calls summarise groups with the options from the top of the script."""
 
 import pandas as pd
 
@@ -9,21 +9,12 @@ pd.options.display.float_format = "{:.1f} kg".format
 SALES = pd.DataFrame({"shop": ["a", "b", "a", "b"], "mass": [1.26, 2.51, 3.77, 4.02]})
 
 
-@pd.api.extensions.register_dataframe_accessor("scale")
-class Scale:
-    def __init__(self, frame):
-        self.frame = frame
-
-    def total(self):
-        return round(float(self.frame["mass"].sum()), 2)
-
-
 def show(group):
     return group.to_string()
 
 
 def share(group):
-    return group.scale.total(), SALES.scale.total()
+    return round(group["mass"].sum() / SALES["mass"].sum(), 2)
 
 
 with Pool(1) as pool:

@@ -1,0 +1,242 @@
+"""Finds what the client's code may have changed in the modules that it imported.
+
+A worker imports each module afresh, so it would miss `config.LEVEL = 5`, `config.load(path)` or
+`mp.dps = 50`. The script's source shows where it assigns to a module, and so does that of the
+user's own functions that it refers to. Whatever the client has in those **places** travels.
+
+Nothing else of a module does. What an import computes, such as a path or a device, is the worker's.
+"""
+
+import ast
+from collections.abc import Iterator
+from typing import Any
+
+from sexton.script import source
+from sexton.script.places import Change, Place, is_container
+from sexton.script.scopes import Scope, data_names, imports_in
+from sexton.script.variables import ABSENT
+
+_MAX_DEFINITIONS = 2000
+_MAX_SCANNED_BYTES = 256 << 10
+# These describe the process, and reach a worker in other ways or must not.
+_NOT_CARRIED = frozenset(
+    {"sys", "os", "posix", "warnings", "multiprocessing", "sexton", "__main__"}
+)
+_MUTATORS = frozenset(
+    {"append", "appendleft", "extend", "insert", "remove", "pop", "popitem", "clear", "sort"}
+    | {"reverse", "add", "discard", "update", "setdefault", "__setitem__"}
+    | {"read", "read_dict", "read_string", "read_file", "set"}  # of configparser
+)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+def _lazy_names(function: ast.AST, declared: set[str]) -> set[str]:
+    """Globals that a function reads before it sets them, to make something once or to count.
+
+    Each worker has its own. But a function that takes arguments may be setting them for good.
+    """
+    if not isinstance(function, _FUNCTIONS):
+        return set()
+    uses = [
+        each for each in ast.walk(function) if isinstance(each, ast.Name) and each.id in declared
+    ]
+    first = {each.id: each for each in sorted(uses, key=lambda each: -each.lineno)}
+    counted = {each.target for each in ast.walk(function) if isinstance(each, ast.AugAssign)}
+    if not any(isinstance(each.ctx, ast.Load) or each in counted for each in first.values()):
+        return set()
+    if not any(isinstance(each, ast.arg) for each in ast.walk(function.args)):
+        return declared
+    return {
+        target.id
+        for each in ast.walk(function)
+        if isinstance(each, ast.Assign) and getattr(each.value, "value", None) is True
+        for target in each.targets
+        if isinstance(target, ast.Name) and isinstance(first.get(target.id, target).ctx, ast.Load)
+    }
+
+
+class _Scan:
+    def __init__(self, sources: dict[str, bytes]) -> None:
+        self._sources = sources
+        self._imports: dict[str, dict[str, Place]] = {}
+        self._seen: set[object] = set()
+        self._waiting: list[tuple[ast.AST, Scope]] = []
+        self._imported_at: dict[str, tuple[int, int]] = {}
+        self._changed_at: dict[Place, tuple[int, int]] = {}
+        self.changes: dict[Place, Change] = {}
+
+    def run(self, running: list[tuple[str, str]]) -> list[Change]:
+        """`running` names the functions of own modules that have led to this submit."""
+        trees = list(map(source.parse, [source.text(), *source.cells()]))
+        imports = {name: at for tree in trees for name, at in imports_in("__main__", tree).items()}
+        for number, tree in enumerate(trees):
+            scope = Scope("__main__", imports, tree)
+            scope.position = number, 0
+            self._visit(tree, scope)
+        for module, name in running:
+            self._follow(module, name, None, (len(trees), 0))
+        changes = self._finish()
+        return [each._replace(importers=self._importers(each.place)) for each in changes]
+
+    def changed_by_import(self, module: str) -> set[str]:
+        """The other modules that the top level of an own module may change, as a plugin does."""
+        tree = _top_level(source.parse(self._sources[module]))
+        self._seen, self.changes = set(), {}
+        self._visit(tree, Scope(module, self._imports_of(module), tree))
+        return {each.place.module for each in self._finish()} - {module}
+
+    def _finish(self) -> list[Change]:
+        while self._waiting:
+            self._visit(*self._waiting.pop())
+        return list(self.changes.values())
+
+    def _importers(self, place: Place) -> tuple[str, ...] | None:
+        """A module may have copied or used the value as it was imported, so the order matters."""
+        word = place.module.rpartition(".")[2].encode()
+        found = [
+            name
+            for name, text in self._sources.items()
+            if name != place.module and word in text and place.module in self._imported_by(name)
+        ]
+        is_early = any(
+            self._imported_at.get(name, (0, 0)) > self._changed_at[place] for name in found
+        )
+        return None if is_early else tuple(found) * (place.module in self._sources)
+
+    def _imported_by(self, module: str) -> set[str]:
+        return {each.module for each in self._imports_of(module).values()}
+
+    def _imports_of(self, module: str) -> dict[str, Place]:
+        if module not in self._imports:
+            self._imports[module] = imports_in(module, source.parse(self._sources[module]))
+        return self._imports[module]
+
+    def _follow(
+        self, module: str, qualified_name: str, instance: Place | None, position: tuple[int, int]
+    ) -> None:
+        """Queues an own function, or each method of an own class."""
+        key = module, qualified_name, instance
+        if module not in self._sources or key in self._seen or len(self._seen) > _MAX_DEFINITIONS:
+            return
+        self._seen.add(key)
+        tree = source.parse(self._sources[module])
+        name, _, method = qualified_name.partition(".")
+        for node in _definitions(tree, name):
+            for each in _definitions(node, method) if isinstance(node, ast.ClassDef) else [node]:
+                scope = Scope(module, self._imports_of(module), each)
+                scope.position = position
+                parameters = (
+                    each.args.args if each is not node and isinstance(each, _FUNCTIONS) else []
+                )
+                if parameters and parameters[0].arg in ("cls", "mcs", "mcls"):
+                    scope.names[parameters[0].arg] = Place(module, (name,))
+                elif parameters and instance:
+                    scope.names[parameters[0].arg] = instance
+                self._waiting.append((each, scope))
+
+    def _refer(self, place: Place, position: tuple[int, int]) -> None:
+        value = place.value()
+        function = getattr(value, "__func__", value)
+        module = getattr(function, "__module__", None)
+        if module not in self._sources:
+            return
+        owner = getattr(value, "__self__", None)
+        instance = place.parent if owner is not None and not isinstance(owner, type) else None
+        name = getattr(function, "__qualname__", None)
+        if isinstance(name, str):
+            self._follow(module, name, instance, position)
+        elif callable(value):
+            self._follow(module, f"{type(value).__qualname__}.__call__", place, position)
+
+    def _visit(self, tree: ast.AST, scope: Scope) -> None:
+        lazy = _lazy_names(tree, scope.declared)
+        for node in ast.walk(tree):
+            is_store = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
+            if scope.is_script:
+                scope.position = scope.position[0], getattr(node, "lineno", 0)
+            if isinstance(node, ast.Import | ast.ImportFrom) and scope.is_script:
+                for each in imports_in(scope.module, node).values():
+                    self._imported_at.setdefault(each.module, scope.position)
+            elif isinstance(node, ast.Name) and is_store:
+                if not scope.is_script and node.id in scope.declared - lazy:
+                    self._add(Place(scope.module, (node.id,)), False, scope)
+            elif isinstance(node, ast.Attribute | ast.Subscript) and is_store:
+                if owner := scope.namespace(node.value):
+                    self._add_all(owner, scope)
+                elif place := scope.place(node):
+                    self._add(place, False, scope)
+                else:
+                    self._add(scope.container(node.value), True, scope)
+            elif isinstance(node, ast.Call):
+                self._visit_call(node, scope)
+            elif isinstance(node, ast.Name | ast.Attribute) and (place := scope.place(node)):
+                self._refer(place, scope.position)
+
+    def _visit_call(self, call: ast.Call, scope: Scope) -> None:
+        match call:
+            case ast.Call(ast.Name("setattr"), [owner, ast.Constant(str(name)), _]):
+                place = scope.place(owner)
+                self._add(place and place.then(name), False, scope)
+            case ast.Call(ast.Name("setattr"), [owner, _, _]):
+                self._add_all(scope.place(owner), scope)
+            case ast.Call(ast.Attribute(owner, method)) if method in _MUTATORS:
+                self._add_all(scope.namespace(owner), scope)
+                self._add(scope.container(owner), True, scope)
+
+    def _add_all(self, owner: Place | None, scope: Scope) -> None:
+        if owner and owner.module in self._sources:
+            for name in data_names(owner.value()):
+                self._add(owner.then(name), False, scope, is_certain=False)
+
+    def _add(
+        self, place: Place | None, in_place: bool, scope: Scope, is_certain: bool = True
+    ) -> None:
+        if not place or not place.steps or place.module.partition(".")[0] in _NOT_CARRIED:
+            return
+        if place.parent.value() is ABSENT or (in_place and not is_container(place.value())):
+            return
+        self._changed_at.setdefault(place, scope.position)
+        earlier = self.changes.get(place, Change(place, True, False))
+        by_script = earlier.by_script or (scope.is_script and is_certain)
+        self.changes[place] = Change(place, earlier.in_place and in_place, by_script)
+
+
+def _top_level(node: ast.AST) -> ast.AST:
+    """What an import runs: not the bodies of functions, nor what a main guard holds."""
+    found: list[Any] = []
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, _FUNCTIONS):
+            found += child.decorator_list
+        elif isinstance(child, ast.ClassDef):
+            found += [*child.decorator_list, *child.bases, *child.keywords]
+        elif not (isinstance(child, ast.If) and source.is_guard(child.test)):
+            found.append(child)
+    return ast.Module(found, [])
+
+
+def find_changes(sources: dict[str, bytes], running: list[tuple[str, str]]) -> list[Change]:
+    """`sources` are those of the user's own modules, in the order of their import.
+
+    A change with no steps only has the worker import the modules that make it.
+    """
+    scan = _Scan(sources)
+    changes, size = scan.run(running), 0
+    importers: dict[str, list[str]] = {}
+    for module, text in reversed(sources.items()):  # the script's own imports end last
+        if (size := size + len(text)) > _MAX_SCANNED_BYTES:
+            break
+        for changed in scan.changed_by_import(module) & sources.keys():
+            importers.setdefault(changed, []).insert(0, module)
+    return changes + [
+        Change(Place(name), False, False, tuple(by)) for name, by in importers.items()
+    ]
+
+
+def _definitions(node: ast.AST, name: str) -> Iterator[Any]:
+    """In a module or class, those of this name, or all if it is empty."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, (*_FUNCTIONS, ast.ClassDef)):
+            if name in ("", child.name):
+                yield child
+        elif isinstance(child, ast.stmt):
+            yield from _definitions(child, name)

@@ -1,0 +1,185 @@
+"""Reads what a worker needs of the client's process: its settings, and its own modules' sources.
+
+It is asked at every submit, so it looks for signs of a change, and reads anew only after one.
+"""
+
+import marshal
+import os
+import pickle
+import sys
+import threading
+import warnings
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from operator import call
+from typing import Any, NamedTuple
+
+from sexton.script import modules, source
+from sexton.script.assignments import find_changes
+from sexton.script.places import Change, Place
+from sexton.script.settings import SETTINGS
+from sexton.script.sources import Sources
+from sexton.script.variables import ABSENT, simple
+from sexton.wire.values import ATOMS
+
+# For each module, and for each setting or place in it: a Change or None, and the pickled value.
+Settings = dict[str, dict[str, tuple[Change | None, bytes]]]
+
+_MAX_COMPARED = 1000
+
+
+def _snapshot(value: Any, depth: int = 4) -> Any:
+    """A copy that stays equal to the value for as long as nothing changes in its containers."""
+    cls = type(value)
+    if depth and cls in (list, tuple):
+        return cls(_snapshot(each, depth - 1) for each in value)
+    if depth and cls is dict:
+        return {key: _snapshot(each, depth - 1) for key, each in list(value.items())}
+    return set(value) if cls is set else value
+
+
+def _probe(place: Place) -> object:
+    value = place.value()
+    if type(value) in ATOMS:
+        return type(value), value
+    for kind in (dict, list, set):
+        if isinstance(value, kind):
+            is_small = len(value) <= _MAX_COMPARED
+            return id(value), kind.copy(value) if is_small else len(value)  # type: ignore[arg-type]
+    is_definition = isinstance(value, modules.DEFINITIONS)
+    return id(value), None if is_definition else getattr(value, "__dict__", None)
+
+
+def _running() -> Iterator[tuple[str, str]]:
+    frames = sys._current_frames()
+    for thread in {threading.get_ident(), threading.main_thread().ident or 0}:
+        frame = frames.get(thread)
+        while frame:
+            yield str(frame.f_globals.get("__name__")), frame.f_code.co_qualname.split(".<")[0]
+            frame = frame.f_back
+
+
+class Dumped(NamedTuple):
+    pickled: bytes
+    holder: object  # keeps its files
+    globals: Sequence[str]  # of the script, which functions in it read
+
+
+class _Reading(NamedTuple):
+    module: str
+    change: Change | None
+    probe: Callable[[], object]
+    seen: object  # what the probe gave
+    dumped: Dumped | None  # None if it cannot travel
+
+
+def _with_globals(probe: Callable[[], object], names: Sequence[str]) -> object:
+    found = [modules.script_globals().get(name) for name in names]
+    return probe(), [simple(each) or id(each) for each in found]
+
+
+class ClientState:
+    def __init__(self, dump: Callable[[object, str], Dumped]) -> None:
+        """`dump` pickles a value, and also gets its label."""
+        self._dump = dump
+        self._sources = Sources()
+        self._imports: object = None
+        self._cells = 0
+        self._changes: list[Change] = []
+        self._readings: dict[str, _Reading] = {}
+        self._probes: list[Callable[[], object]] = []
+        self._seen: list[object] = []
+        self._warned: set[str] = set()
+        self.assigned: set[int] = set()  # the ids of the modules' objects that are kept up to date
+        self.sources = self.settings = b""
+
+    @property
+    def generation(self) -> int:
+        return self._sources.generation
+
+    def holders(self) -> list[object]:
+        return [each.dumped.holder for each in self._readings.values() if each.dumped]
+
+    def is_current(self) -> bool:
+        try:
+            return (
+                self._imports == modules.last_import()
+                and self._cells == len(source.cells())
+                and list(map(call, self._probes)) == self._seen
+            )
+        except Exception:  # such as an array, which cannot say whether it equals another
+            return False
+
+    def reread_sources(self) -> None:
+        self._sources.reread()
+        self.sources, self._imports = b"", None
+
+    def refresh(self) -> None:
+        imports, cells, generation = modules.last_import(), len(source.cells()), self.generation
+        if (imports, cells) != (self._imports, self._cells):
+            if self._sources.refresh() or not self.sources:
+                self.sources = self._pack_sources()
+            own = {name: each.text for name, each in self._sources.of.items()}
+            self._changes = find_changes(own, list(_running()))
+        earlier = self._readings if generation == self.generation else {}
+        readings: dict[str, _Reading] = {}
+        for label, module, change, probe, read in self._readers():
+            with suppress(Exception):
+                if (found := earlier[label]).change == change and found.seen == found.probe():
+                    readings[label] = found
+                    continue
+            if reading := self._read(label, module, change, probe, read):
+                readings[label] = reading
+        settings: Settings = {}
+        self.assigned.clear()
+        for label, each in readings.items():
+            if each.dumped:
+                settings.setdefault(each.module, {})[label] = each.change, each.dumped.pickled
+            if each.dumped and each.change:
+                self.assigned.add(id(Place(each.module, each.change.place.steps[:1]).value()))
+        self.settings, self._readings = pickle.dumps(settings), readings
+        self._probes = [each.probe for each in readings.values()]
+        self._seen = [each.seen for each in readings.values()]
+        self._imports, self._cells = imports, cells
+
+    def _readers(self) -> Iterator[tuple[str, str, Change | None, Any, Any]]:
+        for label, setting in SETTINGS.items():
+            if module := sys.modules.get(setting.module):
+                probe, read = setting.probe or setting.read, setting.read
+                yield label, setting.module, None, partial(probe, module), partial(read, module)
+        for change in self._changes:
+            place = change.place
+            if place.steps:
+                yield str(place), place.module, change, partial(_probe, place), place.value
+            else:
+                yield f"what {change.importers} add to {place}", place.module, change, bool, bool
+
+    def _read(
+        self, label: str, module: str, change: Change | None, probe: Any, read: Any
+    ) -> _Reading | None:
+        try:
+            value, seen = read(), _snapshot(probe())
+        except Exception:  # a library that is half imported, or of a version that lacks the setting
+            return None
+        try:
+            dumped = None if value is ABSENT else self._dump(value, label)
+        except Exception as error:
+            dumped = None
+            if (change is None or change.by_script) and label not in self._warned:
+                self._warned.add(label)
+                text = f"{label} cannot reach the workers ({error}); set it in the initializer"
+                warnings.warn(text, RuntimeWarning, stacklevel=1)
+        if dumped and dumped.globals:
+            probe = partial(_with_globals, probe, dumped.globals)
+            seen = _snapshot(probe(), 5)
+        return _Reading(module, change, probe, seen, dumped)
+
+    def _pack_sources(self) -> bytes:
+        """With the script's own under `__main__`, and the package that it is a module of."""
+        sources = {name: tuple(each) for name, each in self._sources.of.items()}
+        if path := source.path():
+            sources["__main__"] = os.path.abspath(path), source.text().encode(errors="replace")
+        package = modules.script_globals().get("__package__")
+        return zlib.compress(marshal.dumps((sources, package), 2), 1)

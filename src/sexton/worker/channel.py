@@ -1,0 +1,44 @@
+"""A worker's channel to its agent, on which any thread, and any process that it forks, may log."""
+
+import os
+import threading
+
+from sexton.contain.channel import Channel
+
+# Linux writes this much to a socket in one piece, whoever else is writing.
+_MAX_FROM_FORKS = 32 << 10
+
+
+class SharedChannel(Channel):
+    def __init__(self, fd: int) -> None:
+        super().__init__(fd)
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._sender: int | None = None
+        self._deferred: type[BaseException] | None = None
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        self._lock, self._sender, self._deferred = threading.RLock(), None, None
+
+    def send(self, *frame: object) -> None:
+        with self._lock:
+            self._sender = threading.get_ident()
+            try:
+                super().send(*frame)
+            finally:
+                self._sender, deferred, self._deferred = None, self._deferred, None
+        if deferred:
+            raise deferred
+
+    def relay(self, kind: str, data: bytes) -> None:
+        """To the pool's client."""
+        if os.getpid() != self._pid and len(data) > _MAX_FROM_FORKS:
+            raise ValueError(f"a forked process may log {_MAX_FROM_FORKS:,} bytes at once")
+        self.send("relay", kind, data)
+
+    def raise_between_frames(self, error: type[BaseException]) -> None:
+        """For a signal handler, which must not cut a frame in two."""
+        if self._sender != threading.get_ident():
+            raise error
+        self._deferred = error

@@ -1,0 +1,66 @@
+"""Stores what a call returned or raised."""
+
+import os
+import pickle
+import sys
+import traceback
+from typing import Any
+
+from sexton.script.results import ResultPickler
+from sexton.wire import values
+
+_MAX_CHARACTERS = 64 << 10
+_NO_TERMINAL = "a worker has no terminal for a debugger; debug with sexton.Pool(inline=True)"
+
+
+class Failure(Exception):
+    """The call failed in our hands, not in the function's. The cause is chained."""
+
+
+def describe(error: BaseException) -> str:
+    """The traceback, from the first frame that is the user's."""
+    trace = error.__traceback__
+    while trace and trace.tb_frame.f_globals.get("__package__") in (__package__, "sexton.script"):
+        trace = trace.tb_next
+    text = "".join(traceback.format_exception(type(error), error, trace))
+    if len(text) > _MAX_CHARACTERS:
+        text = f"{text[: _MAX_CHARACTERS // 2]}\n[...]\n{text[-_MAX_CHARACTERS // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()
+
+
+def refuse_breakpoint(*args: Any, **kwargs: Any) -> Any:
+    if not os.environ.get("PYTHONBREAKPOINT"):  # which may name a remote debugger, or none
+        raise RuntimeError(f"breakpoint() was reached, but {_NO_TERMINAL}")
+    return sys.__breakpointhook__(*args, **kwargs)
+
+
+def _explain(sentence: str, cause: BaseException) -> str:
+    summary = "".join(traceback.format_exception_only(cause)).splitlines()[0][:1000]
+    return f"{sentence}: {summary}\n{describe(cause)}"
+
+
+class Outcomes:
+    def __init__(self, blobs: str, has_other_readers: bool) -> None:
+        self._blobs = blobs
+        self._has_other_readers = has_other_readers
+
+    def store(self, ticket: int, ok: bool, value: Any) -> tuple[bool, values.Stored | None, str]:
+        """A failure comes with its traceback. One of ours has no value, and a sentence first."""
+        if ok and (value is None or values.are_plain(value if type(value) is tuple else [value])):
+            return True, pickle.dumps(value), ""
+        if not ok and isinstance(value, Failure) and value.__cause__:
+            return False, None, _explain(str(value), value.__cause__)
+        if not ok and isinstance(value, ImportError):
+            value.add_note(f"(on node {os.environ.get('SEXTON_NODE')})")
+        if not ok and type(value).__name__ == "BdbQuit":
+            value.args = (_NO_TERMINAL,)
+        trace = "" if ok else describe(value)
+        try:
+            writer = values.Writer()
+            pickler = ResultPickler(writer, self._has_other_readers)
+            pickler.dump(value)
+            return ok, values.store(writer.take(), self._blobs, lambda: f"{ticket}.result"), trace
+        except BaseException as error:
+            what = "its result" if ok else f"its exception, a {type(value).__name__},"
+            text = _explain(f"{what} could not be pickled", error) + trace
+            return False, None, text.encode(errors="backslashreplace").decode()

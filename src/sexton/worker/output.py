@@ -1,0 +1,99 @@
+"""Keeps what a call prints, and where it was, through a crash of its worker.
+
+The agent reads the worker's **remains** once it is dead; `contain/channel.py` has their layout.
+"""
+
+import ctypes
+import faulthandler
+import io
+import mmap
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+from sexton.contain.channel import STACK_OFFSET, write_all
+
+_LINE_BUFFERED = 1  # _IOLBF
+_libc = ctypes.CDLL(None)
+
+
+class _WholeLines(io.FileIO):
+    """Writes whole lines, as workers share their stdout. The rest waits in the remains."""
+
+    def __init__(self, memory: mmap.mmap) -> None:
+        super().__init__(1, "w", closefd=False)
+        self._memory: mmap.mmap | bytearray = memory
+        self._line = b""
+        self._lock = threading.RLock()
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        self._memory, self._line, self._lock = bytearray(STACK_OFFSET), b"", threading.RLock()
+
+    def write(self, data: Any) -> int:
+        with self._lock:
+            text = self._line + (new := bytes(data))
+            end = text.rfind(b"\n") + 1
+            if len(text) - end > STACK_OFFSET - 2 or b"\r" in new:
+                end = len(text)
+            self._hold(text[end:])
+            if end:
+                write_all(1, text[:end])
+        return len(new)
+
+    def _hold(self, line: bytes) -> None:
+        self._line = line
+        self._memory[: 2 + len(line)] = len(line).to_bytes(2) + line
+
+    def flush(self) -> None:
+        if self._line:
+            with self._lock:
+                line = self._line
+                self._hold(b"")
+                write_all(1, line)
+
+
+def _replace(name: str, file: io.FileIO) -> None:
+    old = getattr(sys, name)
+    old.flush()
+    new = io.TextIOWrapper(file, old.encoding, old.errors, "\n", write_through=True)
+    file.name, new.mode = f"<{name}>", "w"  # type: ignore[misc]
+    setattr(sys, name, new)
+    setattr(sys, f"__{name}__", new)
+
+
+def keep_through_crashes(remains: str | None, is_captured: bool) -> None:
+    """`is_captured`: stdout and stderr are files of this worker's own."""
+    for name in ("stdout", "__stdoutp"):  # what native code prints; the second is of the BSDs
+        with suppress(ValueError):
+            _libc.setvbuf(ctypes.c_void_p.in_dll(_libc, name), None, _LINE_BUFFERED, 0)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    if is_captured:
+        _replace("stdout", io.FileIO(1, "w", closefd=False))
+        _replace("stderr", io.FileIO(2, "w", closefd=False))
+    if remains is None:
+        return
+    with suppress(OSError):  # a full disk
+        fd = os.open(remains, os.O_RDWR | os.O_CREAT, 0o600)
+        write_all(fd, bytes(STACK_OFFSET))
+        if not is_captured:
+            _replace("stdout", _WholeLines(mmap.mmap(fd, STACK_OFFSET)))
+        faulthandler.register(signal.SIGURG, fd)
+        if not faulthandler.is_enabled():  # or else the user has chosen where it writes
+            faulthandler.enable(fd)
+            os.register_at_fork(after_in_child=faulthandler.disable)
+
+
+def flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        try:  # noqa: SIM105 (this is the hot path)
+            stream.flush()
+        except Exception:
+            pass
+
+
+def flush_native() -> None:
+    _libc.fflush(None)
