@@ -86,3 +86,11 @@ def service(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield service
     service.end()
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """The working directory is `tmp_path`, and Python buffers as it does for users."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    return tmp_path
