@@ -136,7 +136,7 @@ def test_run_waits_for_the_last_housekeeping_and_stops_at_a_failure(state):
     assert b"disk full" in done.stderr
     assert cli.sexton(f"run -j1 {state} -- echo ::: d e").stdout == b"d\ne\n"
     last = cli.sexton(f"run {state} {failing} -- true")
-    assert last.returncode == 0
+    assert last.returncode == 1
     assert b"the housekeeping failed: exit status 1: disk full" in last.stderr
 
 

@@ -9,11 +9,11 @@ from sexton.cli.inputs import InputError, plan
 
 @pytest.fixture
 def table(tmp_path):
-    def table(data, *words):
+    def table(data, *words, comment=None):
         path = tmp_path / "grid.csv"
         path.write_bytes(data)
         flags = {"shell": False, "span": None, "file": None, "null": False}
-        return plan(["echo", *words], table=str(path), **flags)
+        return plan(["echo", *words], table=str(path), comment=comment, **flags)
 
     return table
 
@@ -94,3 +94,39 @@ def test_what_is_ambiguous_stops_the_plan(table, data, word, message):
     with pytest.raises(InputError, match=message) as raised:
         table(data, word)
     assert str(raised.value).isprintable()
+
+
+SECTIONS = b"[Header],,\nindex,4,\nDate,1,2,3\n\n[Reads]\n75\n" + b"Key,1\n" * 60
+
+
+@pytest.mark.parametrize("words", [["{id}", "{index}"], ["{1}", "{index/}"], []])
+@pytest.mark.parametrize("section", [b"[Data]\n", b"\n[BCLConvert_Data],,\n"])
+def test_sections_above_and_below_the_header(table, section, words, capfd):
+    data = SECTIONS + section + b"id,index\ns1,AC\ns2,TG\n\n[Cloud]\nid,x,y\n"
+    assert arguments(table(data, *words)) == [["s1", "AC"], ["s2", "TG"]]
+    assert "the table ends where the section '[Cloud]' begins" in capfd.readouterr().err
+
+
+def test_the_header_may_be_row_100(table):
+    assert arguments(table(b"note\n" * 99 + b"a,b\n1,2\n", "{b}")) == [["2"]]
+    assert arguments(table(b"note\n" * 90 + b"a,b\n1,2\n")) == [["1", "2"]]
+    with pytest.raises(InputError, match="names no column"):
+        table(b"note\n" * 100 + b"a,b\n1,2\n", "{b}")
+
+
+def test_a_row_that_may_be_a_comment_runs_and_is_pointed_out_once(table, capfd):
+    assert arguments(table(b"a,b\nx,1\n#y,2\n#z,3\n", "{a}")) == [["x"], ["#y"], ["#z"]]
+    (message,) = capfd.readouterr().err.splitlines()
+    assert "line 3" in message
+    assert "--comment '#'" in message
+    table(b"# runs, March\na,b\n")
+    assert "line 1: the header is" in capfd.readouterr().err
+    with pytest.raises(InputError, match=r"line 2: .* --comment '#'"):
+        table(b"a,b\n# note\n", "{b}")
+
+
+@pytest.mark.parametrize("words", [["{a}", "{b}"], []])
+def test_comments_are_skipped_wherever_a_row_begins(table, words, capfd):
+    data = b'# x,y,z\na,b\n# 5,"disk\n"1\n#2",#3\n  #,,,,,x\n"# a, b",\n4,5\n'
+    assert arguments(table(data, *words, comment="#")) == [["1\n#2", "#3"], ["4", "5"]]
+    assert capfd.readouterr().err == ""

@@ -22,7 +22,7 @@ def _work_in_tmp_path(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("line", "stdin", "expected"),
     [
-        ("echo once", b"unread\n", b"once\n"),
+        ("echo once", b"", b"once\n"),
         ("echo {#} {} {.} {/} ::: d/a.x b", b"", b"1 d/a.x d/a a.x\n2 b b b\n"),
         ("echo ::: a b ::: 1 2", b"", b"a 1\na 2\nb 1\nb 2\n"),
         ("echo :::", b"", b""),

@@ -120,7 +120,15 @@ def test_no_bar_erases_values_as_they_are_typed(terminal):
     procs.until(lambda: procs.running("sexton.mains.early"))
     terminal.type(f"a\nb\n{CTRL_D}")
     assert terminal.status() == 0
-    assert terminal.written() == "got a\r\ngot b\r\nstatus=0\r\n"
+    after_any_warning = terminal.written().rpartition("own\r\n")[2]
+    assert after_any_warning == "got a\r\ngot b\r\nstatus=0\r\n"
+
+
+def test_a_run_that_waits_for_typed_values_says_so(terminal):
+    terminal.run("python -c 'print({})'")
+    terminal.expect("reading values from the terminal")
+    terminal.type(CTRL_D)
+    assert terminal.status() == 0
 
 
 def test_ctrl_c_cancels(terminal):

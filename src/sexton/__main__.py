@@ -1,5 +1,8 @@
 """`python -m sexton` is the `sexton` command."""
 
-from sexton.cli.main import main
+try:
+    from sexton.cli.main import main
+except KeyboardInterrupt:
+    raise SystemExit(130) from None
 
 main()

@@ -2,15 +2,38 @@
 
 import os
 from collections.abc import Hashable
+from itertools import count
+
+from msgspec import structs
 
 from sexton.agent import environment
 from sexton.agent.keeper import Keeper
 from sexton.agent.slot import Host, Slot, reason_for
 from sexton.contain.channel import Frame
 from sexton.contain.keeper import Ended
-from sexton.model.jobs import Command, Context, Outcome, Stream
+from sexton.model.jobs import SLOT_NUMBER, Command, Context, Outcome, Stream
 from sexton.model.messages import Assign, Stopping
 from sexton.model.units import printable
+
+
+class SlotNumbers:
+    """What {%} stands for. A slot takes the lowest that is free, and keeps it until it is idle."""
+
+    def __init__(self) -> None:
+        self._held: dict[Slot, int] = {}
+
+    def fill(self, assign: Assign, slot: Slot) -> Assign:
+        task = assign.task
+        if type(task) is not Command or SLOT_NUMBER not in b"".join(task.argv):
+            return assign
+        if slot not in self._held:
+            taken = set(self._held.values())
+            self._held[slot] = next(number for number in count(1) if number not in taken)
+        argv = [word.replace(SLOT_NUMBER, b"%d" % self._held[slot]) for word in task.argv]
+        return structs.replace(assign, task=structs.replace(task, argv=argv))
+
+    def release(self, slot: Slot) -> None:
+        self._held.pop(slot, None)
 
 
 class CommandSlot(Slot):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 
 from sexton.agent import environment
-from sexton.agent.command_slot import CommandSlot
+from sexton.agent.command_slot import CommandSlot, SlotNumbers
 from sexton.agent.external_slot import ExternalSlot, Offer
 from sexton.agent.keeper import Keeper, Site
 from sexton.agent.slot import Slot
@@ -40,6 +40,7 @@ class Slots:
         self.all: set[Slot] = set()
         self._most_workers = math.ceil(cpus / UNIT)
         self._lanes: dict[int, Slot] = {}
+        self._numbers = SlotNumbers()
         self._idle: dict[Slot, float] = {}  # and since when; the longest first
         self._externals: set[ExternalSlot] = set()
         self._thinning = Timer(site.loop)
@@ -52,7 +53,7 @@ class Slots:
         if assign.devices or assign.hosts:
             assign = environment.with_grant(assign, self.site.devices)
         slot = self._lanes.get(assign.lane) or self._take_slot(assign, context)
-        slot.give(assign, context)
+        slot.give(self._numbers.fill(assign, slot), context)
 
     def _slot_of(self, assign: Assign) -> Slot | None:
         slot = self._lanes.get(assign.lane)
@@ -201,6 +202,7 @@ class Slots:
         if not slot.attempts and slot.lane is not None:
             del self._lanes[slot.lane]
             slot.lane = None
+            self._numbers.release(slot)
         if slot.retiring:
             self._idle.pop(slot, None)
         elif not slot.attempts:

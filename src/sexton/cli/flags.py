@@ -15,10 +15,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _INPUTS = [
     click.option("--shell", is_flag=True, help="Run the command through /bin/sh."),
+    click.option("--bash", is_flag=True, help="Run it, or the lines of --file, through bash."),
+    click.option("--literal", is_flag=True, help="The command has no placeholders."),
+    click.option("--dry-run", is_flag=True, help="Print each command, and run none."),
     click.option("--table", metavar="FILE", help="One job for each row; {column} is its cell."),
+    click.option("--comment", metavar="TEXT", help="Skip the table's rows that begin with it."),
     click.option("--range", "span", metavar="A-B", help="One job for each number from A to B."),
     click.option("--file", metavar="FILE", help="One shell command a line."),
-    click.option("-0", "--null", is_flag=True, help="Values on stdin end in NUL, not newline."),
+    click.option("-0", "--null", is_flag=True, help="Values end in NUL, on stdin or in files."),
     click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND [::: VALUE...]"),
 ]
 _OPTIONS = [
@@ -76,10 +80,12 @@ def pairs(flag: str, texts: tuple[str, ...]) -> dict[str, str]:
     return dict(text.split("=", 1) for text in texts)
 
 
-def take_plan(flags: dict[str, Any]) -> inputs.Plan:
-    """Removes the input flags. Raises InputError."""
-    sources = {name: flags.pop(name) for name in ("shell", "table", "span", "file", "null")}
-    return inputs.plan(flags.pop("words"), **sources)
+def take_plan(flags: dict[str, Any], *, elsewhere: bool) -> inputs.Plan:
+    """Removes the input flags. Raises InputError or ValueError."""
+    names = ("shell", "bash", "literal", "table", "comment", "span", "file", "null")
+    sources = {name: flags.pop(name) for name in names}
+    env, cwd = pairs("--env", flags["env"]), flags["cwd"]
+    return inputs.plan(flags.pop("words"), **sources, env=env, cwd=cwd, elsewhere=elsewhere)
 
 
 def options(flags: dict[str, Any]) -> dict[str, Any]:
@@ -87,6 +93,8 @@ def options(flags: dict[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in flags.items() if value not in (None, ())}
     if "resource" in given:
         given["resources"] = pairs("--resource", given.pop("resource"))
+    if any("{%}" in path for path in (*flags["send"], *flags["fetch"])):
+        raise ValueError("--send and --fetch are filled in before a job has its {%}; use {#}")
     if "send" in given:
         given["files"] = given.pop("send")
     if "after" in given:

@@ -1,11 +1,17 @@
 """The `sexton` command. Every error that is the user's to mend is one line, with no traceback."""
 
+# ruff: noqa: E402
+from sexton.cli import interrupts
+
+interrupts.exit_at_once()
+
 import gc
 import importlib
 import os
 import re
 import signal
 import sys
+import warnings
 from typing import NoReturn
 
 import click
@@ -41,7 +47,11 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        module = importlib.import_module(f"sexton.cli.{_COMMANDS[cmd_name]}")
+        interrupts.exit_at_once()
+        try:
+            module = importlib.import_module(f"sexton.cli.{_COMMANDS[cmd_name]}")
+        finally:
+            interrupts.raise_again()
         command: click.Command = getattr(module, f"{cmd_name}_command")
         if isinstance(command, click.Group):
             command.epilog = _examples(command)
@@ -75,6 +85,7 @@ def main() -> NoReturn:
     if os.name != "posix":
         sys.exit("sexton needs Linux, macOS or a BSD. On Windows, run it in WSL")
     gc.set_threshold(50_000)  # imports make no garbage
+    warnings.showwarning = lambda message, *_, **__: status.say(str(message))
     # Under `stty tostop` a write from the background would stop us, while our jobs ran on.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     # A new descriptor must not take the place of a closed stdout or stderr.
@@ -97,3 +108,6 @@ def main() -> NoReturn:
         code = status.INTERRUPTED
     gc.freeze()  # or the exit would search all that was imported for cycles
     sys.exit(code or 0)
+
+
+interrupts.raise_again()

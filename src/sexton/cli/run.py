@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from sexton.cli import flags, pilot_flags, printer, status
+from sexton.cli import flags, parallel_flags, pilot_flags, printer, status
+from sexton.cli.dry_run import print_commands
 from sexton.cli.feeder import Feeder
 from sexton.cli.inputs import InputError, Plan
 from sexton.cli.summary import Summary
@@ -37,8 +38,12 @@ _LINGER_S = 1.0
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-@click.command("run", context_settings={"allow_interspersed_args": False})
-@click.option("-j", "--jobs", metavar="N", help="CPUs to use.  [default: all that are allowed]")
+@click.command(
+    "run", cls=parallel_flags.Advising, context_settings={"allow_interspersed_args": False}
+)
+@click.option(
+    "-j", "--jobs", metavar="N", help="CPUs to use, or 50%, +2, -1.  [default: all allowed]"
+)
 @click.option("--keep-order", "-k", is_flag=True, help="Print output in the order of the input.")
 @click.option("--tag", is_flag=True, help="Begin each line of output with its job's values.")
 @click.option("--max-fails", metavar="N", help="Cancel the rest once N jobs have failed.")
@@ -56,12 +61,15 @@ def run_command(
     state: str | None,
     offer: tuple[str, ...],
     pilot: str | None,
+    dry_run: bool,
     **job_flags: Any,
 ) -> int:
     """Run a command once for each input, in parallel.
 
-    In the command, {} is the value, {.} the value without its extension, {/} its base name and
-    {#} its position. With a placeholder and no other source, values are read from stdin.
+    In the command, {} is the value, {.} the value without its extension, {/} its base name, {//}
+    its directory, {/.} its base name without extension, {#} the job's position and {%} its slot.
+    Values follow :::, or are the lines of files after ::::, and :::+ or ::::+ pairs two lists.
+    With a placeholder and no other source, values are read from stdin.
 
     \b
     Examples:
@@ -72,9 +80,10 @@ def run_command(
     """
     with status.bad_input(InputError, ValueError, OSError, RuntimeError):
         most_fails = None if max_fails is None else units.count("--max-fails", max_fails, least=1)
-        plan = flags.take_plan(job_flags)
+        plan = flags.take_plan(job_flags, elsewhere=pilot not in (None, "local"))
         hooks = {name: job_flags.pop(name) for name in ("prolog", "housekeeping", "hook_timeout")}
         request = _pilot(pilot, pilot_flags.take(job_flags), hooks)
+        jobs = parallel_flags.jobs(jobs)
         cpus = flags.cpus(jobs, least=0 if pilot else 1) or (0 if pilot else capacity.cpus())
         named = flags.pairs("--offer", offer)
         offered = {name: named.pop(name, None) for name in ("memory", "gpus")}
@@ -83,12 +92,17 @@ def run_command(
             raise ValueError("--key and --after refer to earlier jobs, so they need --state")
         given = flags.options(job_flags)
         commands = Commands(given, several=not plan.once, resumable=state is not None)
+        if dry_run:
+            print_commands(plan, commands)
+            return status.OK
         if request is None or (pilot == "local" and not request.setup):
             # Another machine, or a set-up line, may bring what this one lacks.
             commands.check_program(plan.program)
         batch = Batch(commands, Settings(setup), state, request)
         run = _Run(plan, batch, keep_order, tag, most_fails)
-    return run.finish()
+    code = run.finish()
+    plan.warn_of_ignored_input()
+    return code
 
 
 def _pilot(engine: str | None, given: dict[str, Any], hooks: dict[str, Any]) -> Request | None:
@@ -278,7 +292,7 @@ class _Run:
             return self._status
         if feeder.error and not isinstance(feeder.error, RuntimeError):
             return status.BAD_INPUT
-        if breakage or feeder.error:
+        if breakage or feeder.error or self._batch.housekeeping_failed:
             return status.NOT_DONE
         return status.OK if summary.states["done"] == summary.ended else status.NOT_DONE
 

@@ -23,6 +23,12 @@ def say(text: str, prefix: str = "sexton: ") -> None:
         os.write(2, f"{prefix}{printable(text)}\n".encode())
 
 
+def warn(text: str) -> None:
+    """As `say`, but a progress bar may be on the line."""
+    has_bar = os.isatty(2) and os.environ.get("TERM") != "dumb"
+    say(text, "\r\x1b[K" * has_bar + "sexton: ")
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
 

@@ -7,20 +7,23 @@ from typing import Any
 
 import click
 
-from sexton.cli import common, flags, status
+from sexton.cli import common, flags, parallel_flags, status
+from sexton.cli.dry_run import print_commands
 from sexton.cli.inputs import InputError, Plan
 from sexton.client.commands import Commands
-from sexton.client.remote import Remote
+from sexton.client.remote import Remote, StateDirectory
 from sexton.model.requests import Explain, Submit
 
 _BATCH = 1000
 
 
-@click.command("submit", context_settings={"allow_interspersed_args": False})
+@click.command(
+    "submit", cls=parallel_flags.Advising, context_settings={"allow_interspersed_args": False}
+)
 @common.state_flag
 @common.json_flag
 @flags.job_flags
-def submit_command(state: str | None, as_json: bool, **job_flags: Any) -> None:
+def submit_command(state: str | None, as_json: bool, dry_run: bool, **job_flags: Any) -> None:
     """Queue a command once for each input, and print the ids.
 
     It takes the inputs and placeholders of `run`. Jobs get this directory and environment.
@@ -30,11 +33,16 @@ def submit_command(state: str | None, as_json: bool, **job_flags: Any) -> None:
       sexton submit --range 1-100 -- ./sim {}
       sexton submit --after 1-100 --shell -- 'cat out/* > all.txt'
     """
+    if dry_run:
+        with status.bad_input(InputError), common.plain_errors():
+            if as_json:
+                raise ValueError("--dry-run prints lines for a shell, not JSON; drop --json")
+            print_commands(*_prepare(job_flags, StateDirectory(state).has("keys.json")))
+        return
     with status.bad_input(InputError), common.service(state) as remote:
-        plan = flags.take_plan(job_flags)
-        commands = Commands(flags.options(job_flags), several=not plan.once, resumable=False)
-        commands.send_to(remote.directory.incoming, remote.directory.blobs, durable=True)
         nodes_elsewhere = remote.directory.has("keys.json")
+        plan, commands = _prepare(job_flags, nodes_elsewhere)
+        commands.send_to(remote.directory.incoming, remote.directory.blobs, durable=True)
         if not nodes_elsewhere:  # which may have what this machine lacks
             commands.check_program(plan.program)
         if why := remote.ask(Explain(commands.options, None)):
@@ -49,6 +57,12 @@ def submit_command(state: str | None, as_json: bool, **job_flags: Any) -> None:
         finally:
             if as_json:
                 common.print_json(accepted)
+        plan.warn_of_ignored_input()
+
+
+def _prepare(job_flags: dict[str, Any], nodes_elsewhere: bool) -> tuple[Plan, Commands]:
+    plan = flags.take_plan(job_flags, elsewhere=nodes_elsewhere)
+    return plan, Commands(flags.options(job_flags), several=not plan.once, resumable=False)
 
 
 def _submit(remote: Remote, commands: Commands, plan: Plan) -> Iterator[list[int]]:

@@ -87,6 +87,8 @@ class Batch:
         self._settings = settings
         self._state = state
         self._follower: threading.Thread | None = None
+        self._watcher: threading.Thread | None = None
+        self.housekeeping_failed = False  # known once it is closed
         cpus = (settings.setup and settings.setup.cpus) or 0
         if pilot:
             cpus += pilot.most * pilot.nodes * (pilot.agent.cpus or _LARGE_NODE)
@@ -118,6 +120,21 @@ class Batch:
         for node in link.ask(ListNodes()) if link.backend.durable else ():
             if node["local"] and (node["reason"] or "").startswith(("for job ", "after job ")):
                 link.ask(Drain(node["name"], None))
+        setups = (self._settings.setup, self._pilot and self._pilot.agent)
+        if any(setup and setup.housekeeping for setup in setups):
+            self._watcher = threading.Thread(target=self._watch, args=[link.events()], daemon=True)
+            self._watcher.start()
+
+    def _watch(self, events: Iterator[dict[str, Any]]) -> None:
+        """Housekeeping ends after its job, and the last one while the pool is closing."""
+        stuck = set()
+        for event in events:
+            if event["type"] == "stuck":
+                stuck.add((event["attempt"], event["node"]))
+            elif event["type"] == "cleaned":
+                stuck.discard((event["attempt"], event["node"]))
+                self.housekeeping_failed |= "error" in event
+        self.housekeeping_failed |= bool(stuck)
 
     def submit(self, item: Item, *, stream: bool) -> None:
         """Raises ValueError for a command that is too long, and RuntimeError once it is closed."""
@@ -192,6 +209,8 @@ class Batch:
         self._link.close(0 if force else None)
         if self._follower:
             self._follower.join(1)
+        if self._watcher:
+            self._watcher.join()
         output, self._output = self._output, None
         for fd in output or ():
             os.close(fd)

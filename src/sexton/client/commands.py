@@ -11,8 +11,12 @@ import msgspec
 from sexton.client import options
 from sexton.client.context import Surroundings
 from sexton.client.sending import Sender
+from sexton.contain.command import find_program
 from sexton.model.jobs import Command, Options
 from sexton.model.requests import Submit
+
+_OF_A_SHELL = (".", "cd", "command", "eval", "exec", "exit", "export", "for", "if", "set", "while")
+_OF_BASH = ("[[", "declare", "let", "pushd", "source", "time")
 
 
 class Item(Protocol):
@@ -51,16 +55,21 @@ class Commands:
                 raise ValueError(f"cannot send {os.fsdecode(path)!r}: there is no such file")
         if program is None or (self._files and "/" in program):
             return
-        path = (self.context.env | dict(self.options.env)).get(b"PATH", os.defpath.encode())
-        folders = [b""] if "/" in program else path.split(b":")
-        candidates = [os.path.join(cwd, folder, os.fsencode(program)) for folder in folders]
-        files = list(filter(os.path.isfile, candidates))
-        if not any(os.access(file, os.X_OK) for file in files):
-            cause = "no such file" if "/" in program else "it is not on PATH"
-            hint = "; for a shell command, add --shell" if " " in program else ""
-            raise ValueError(
-                f"cannot run {program!r}: {'it is not executable' if files else cause}{hint}"
-            )
+        env, name = self.context.env | dict(self.options.env), os.fsencode(program)
+        file = find_program(name, env.get(b"PATH", os.defpath.encode()), cwd)
+        if file and os.access(file, os.X_OK):
+            return
+        cause = "no such file" if "/" in program else "it is not on PATH"
+        hint = ""
+        if b"BASH_FUNC_%s%%%%" % name in env:
+            hint = "; to run bash's exported function, add --bash"
+        elif program in _OF_BASH:
+            hint = "; for a command of bash, add --bash"
+        elif program in _OF_A_SHELL or not set(program).isdisjoint(" =;|<>($"):
+            hint = "; for a shell command, add --shell"
+        raise ValueError(
+            f"cannot run {program!r}: {'it is not executable' if file else cause}{hint}"
+        )
 
     def send_to(self, incoming: str, blobs: str, durable: bool) -> None:
         self._sender = Sender(incoming, blobs, durable)

@@ -78,7 +78,10 @@ def _env(base: Options, given: object) -> tuple[tuple[bytes, bytes], ...]:
 def argv_of(what: str, given: Any) -> list[bytes]:
     """A list is a program and its arguments, and text goes to /bin/sh."""
     if isinstance(given, str | bytes):
+        from sexton.client import bashisms  # only text pays for importing it
+
         argv = [b"/bin/sh", b"-c", os_text(what, given)]
+        bashisms.warn(what, os.fsdecode(argv[2]))
     else:
         words = [given] if isinstance(given, os.PathLike) else given
         argv = [os_text("an argument", word) for word in words]

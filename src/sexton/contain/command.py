@@ -113,6 +113,10 @@ def spawn(launch: Launch, env: dict[bytes, bytes], outputs: list[Output], direct
         try:
             return start(launch.argv)
         except OSError as error:
+            if error.errno == errno.ENOENT:
+                path = env.get(b"PATH", os.defpath.encode())
+                program = find_program(launch.argv[0], path, launch.cwd)
+                error.strerror = (program and missing_interpreter(program)) or error.strerror
             if error.errno != errno.ENOEXEC:
                 raise
         # A script with no #! line, which shells and xargs run too.
@@ -120,6 +124,31 @@ def spawn(launch: Launch, env: dict[bytes, bytes], outputs: list[Output], direct
     finally:
         if 0 in ends:
             os.close(ends[0])
+
+
+def find_program(name: bytes, path: bytes, cwd: bytes) -> bytes | None:
+    """The file that would be run, or else one of that name that is not executable."""
+    folders = [b""] if b"/" in name else path.split(b":")
+    files = list(filter(os.path.isfile, (os.path.join(cwd, folder, name) for folder in folders)))
+    return max(files, key=lambda file: os.access(file, os.X_OK), default=None)
+
+
+def missing_interpreter(program: bytes) -> str | None:
+    """Says so if a script's #! line names nothing. The kernel would blame the script itself."""
+    try:
+        with open(program, "rb") as file:
+            line = file.readline(256)
+    except OSError:
+        return None
+    words = [word for word in line[2:].rstrip(b"\n").replace(b"\t", b" ").split(b" ") if word]
+    if not line.startswith(b"#!") or not words:
+        return None
+    is_by_env = len(words) == 2 and words[0].endswith(b"/env")
+    if words[is_by_env].endswith(b"\r"):
+        return "it has CRLF line ends, which spoil its #! line; convert it, as with dos2unix"
+    if words[0].startswith(b"/") and not os.path.exists(words[0]):
+        return f"its #! line names the interpreter {os.fsdecode(words[0])!r}, which does not exist"
+    return None
 
 
 def _open_input(stored: Stored, directory: str) -> int:

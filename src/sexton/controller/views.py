@@ -8,7 +8,7 @@ from sexton.controller.controller import Controller
 from sexton.controller.history import Row
 from sexton.core import explain, stock
 from sexton.core.state import Node, World
-from sexton.model.jobs import STATES, Command, Outcome
+from sexton.model.jobs import SLOT_NUMBER, STATES, Command, Outcome
 from sexton.model.records import Entry
 from sexton.model.units import printable
 
@@ -68,7 +68,9 @@ def job_in_full(controller: Controller, row: Row) -> View:
     return view | {
         "why": why,
         "pids": [pid for each in ranks for pid in each.lane.node.stuck.get(each.id, ())],
-        "command": list(map(_text, task.argv)) if isinstance(task, Command) else None,
+        "command": [_text(word.replace(SLOT_NUMBER, b"{%}")) for word in task.argv]
+        if isinstance(task, Command)
+        else None,
         "cwd": _text(options.cwd or context.context.cwd),
         "key": options.key,
         "needs": stock.show_need(stock.need_of(options, None)) | {"nodes": options.nodes},

@@ -108,6 +108,10 @@ class Call(Data, tag=1):
     shared: tuple[File, ...] = ()
 
 
+# In a command's arguments, which can hold no NUL, it stands for the number that the node fills in.
+SLOT_NUMBER = b"\0"
+
+
 class Command(Data, tag=2):
     argv: list[bytes]
     input: Value | None = None

@@ -1,28 +1,40 @@
 """Turns the words and flags of `run` and `submit` into a lazy stream of commands.
 
 Whatever can be known beforehand is checked by `plan`, before any job starts. Only a pipe can fail
-later. No source is ever held in memory.
+later. No source is held in memory, but for the lists that a product repeats.
 """
 
+import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import count, islice, product
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from functools import cache, partial
+from itertools import count, islice
 from math import prod
 from typing import NamedTuple
 
+from sexton.cli import status
+
+from . import descriptors, pitfalls
 from .errors import InputError, show
+from .lists import Lists, split
 from .sources import Source
-from .template import Item, Template, column_names, script_item
+from .template import Item, Shell, Template, column_names, script_item
 
 __all__ = ["InputError", "Item", "Plan", "plan"]
+
+# Whoever has typed no value by then may not know that any is wanted.
+_TYPING_S = 2.0
 
 
 class Plan(NamedTuple):
     items: Iterator[Item]
     total: int | None  # None for a pipe
-    program: str | None  # argv[0], when every job shares it and no shell is used
+    program: str | None  # argv[0], when every job shares it and it is not /bin/sh
     typed: bool = False  # the input comes from a terminal
     once: bool = False  # there is no input
+    # To be called at the end, by when a slow pipe may have written.
+    warn_of_ignored_input: Callable[[], None] = lambda: None
 
 
 def plan(
@@ -33,63 +45,223 @@ def plan(
     span: str | None,
     file: str | None,
     null: bool,
+    bash: bool = False,
+    literal: bool = False,
+    comment: str | None = None,
+    env: Mapping[str, str] | None = None,
+    cwd: str | None = None,
+    elsewhere: bool = False,
 ) -> Plan:
-    """Choose the source and check it. `span` is --range, and `null` is -0."""
-    command, *lists = _split(words)
+    """Choose the source and check it. `span` is --range, and `null` is -0.
+
+    `env` and `cwd` are the flags of those names. With `elsewhere`, other machines may run the jobs.
+    """
+    command, lists = split(words)
+    files = [each for each in lists if each[0].startswith("::::")]
     given = {
-        ":::": bool(lists),
+        lists[0][0] if lists else ":::": bool(lists),
         "--range": span is not None,
         "--table": table is not None,
         "--file": file is not None,
-        "-0": null,
+        "-0": null and not files,
     }
     chosen = [flag for flag in given if given[flag]]
     if len(chosen) > 1:
         raise InputError(f"{' and '.join(chosen)} are different sources of input; give only one")
-    if file is not None:
-        if command:
-            raise InputError(
-                f"--file holds whole commands, but {show(' '.join(command))} was given too; "
-                "drop it, or drop --file and send the values to stdin"
-            )
-        return _from_file(file)
-    if not "".join(command).strip():
-        raise InputError("no command was given; put one after --, as in: -- gzip {} ::: *.txt")
-    if lists:
-        return _from_lists(Template(command, shell, width=len(lists), numbered=True), lists)
-    if span is not None:
-        return _from_range(Template(command, shell), span)
-    if table is not None:
-        return _from_table(command, shell, table)
-    template = Template(command, shell, append=null)
-    if template.has_placeholder:
-        return _from_stdin(template, null)
-    item = template.fill(1, ())
-    return Plan(iter([item._replace(tag=item.name)]), 1, template.program, once=True)
-
-
-def _split(words: Sequence[str]) -> list[list[str]]:
-    groups: list[list[str]] = [[]]
-    for word in words:
-        if word == ":::":
-            groups.append([])
+    if comment is not None and (table is None or not comment.strip()):
+        raise InputError("--comment needs --table, and the text with which its comments begin")
+    if file is not None and command:
+        raise InputError(
+            f"--file holds whole commands, but {show(' '.join(command))} was given too; "
+            "drop it, or drop --file and send the values to stdin"
+        )
+    if file is None and not "".join(command).strip():
+        raise InputError(
+            "no command was given; put one after --, as in: -- gzip {} ::: *.txt, "
+            "or give whole commands with --file"
+        )
+    arguments = [word for each in (command, *lists) if each not in files for word in each]
+    descriptors.refuse_inherited([*arguments, *(env or {}).values()], " ".join(command))
+    descriptors.refuse_stdin(arguments, " ".join(command))
+    chosen_shell: Shell | None = "bash" if bash else "/bin/sh" if shell else None
+    planner = _Planner(command, chosen_shell, literal, env or {}, cwd or ".", elsewhere)
+    try:
+        if file is not None:
+            planned = planner.from_file(file)
+        elif lists:
+            planned = planner.from_lists(lists, null)
+        elif span is not None:
+            planned = _from_range(planner.template(), span)
+        elif table is not None:
+            planned = planner.from_table(table, comment)
         else:
-            groups[-1].append(word)
-    return groups
+            planned = planner.from_stdin(null)
+        planner.check()
+    except BaseException:
+        planner.files.close()
+        raise
+    return planner.finish(planned)
+
+
+class _Planner:
+    def __init__(
+        self,
+        command: list[str],
+        shell: Shell | None,
+        literal: bool,
+        env: Mapping[str, str],
+        cwd: str,
+        elsewhere: bool,
+    ) -> None:
+        self._command = command
+        self._shell = shell
+        self._literal = literal
+        self._added_env = env
+        self._env = {**os.environ, **env}
+        self._cwd = cwd
+        self._elsewhere = elsewhere
+        self._warn = cache(status.warn)  # a regular file is read twice
+        self._reads_stdin = False
+        self._template: Template | None = None
+        self.files = ExitStack()
+
+    def template(
+        self,
+        *,
+        width: int = 1,
+        numbered: bool = False,
+        column: Callable[[str, bool], int | None] | None = None,
+        append: bool = True,
+    ) -> Template:
+        template = Template(
+            self._command, self._shell, literal=self._literal, width=width, numbered=numbered,
+            column=column, append=append,
+        )  # fmt: skip
+        self._template = template
+        return template
+
+    def check(self) -> None:
+        """Looks for pitfalls in the command, once its source is known."""
+        template, command, warn = self._template, self._command, self._warn
+        if template is None:
+            return
+        if self._shell == "/bin/sh" and template.script:
+            pitfalls.ShellCheck(self._env, self._elsewhere, warn).check(template.script)
+        if not self._literal:
+            has_input = template.has_placeholder or descriptors.stdin_holds_input()
+            pitfalls.check_braces(command, template.is_placeholder, has_input, warn)
+        if template.has_placeholder:
+            pitfalls.check_env(self._added_env, warn)
+        if self._shell is None:
+            pitfalls.check_operators(command, warn)
+        words = " ".join(command).split() if self._shell else command
+        must_run = not (self._shell or self._elsewhere)
+        pitfalls.check_script(words, self._env, self._cwd, must_run, warn)
+
+    def from_lists(self, given: list[list[str]], null: bool) -> Plan:
+        lists = Lists(given, null, self._open, self._warn)
+        template = self.template(width=lists.width, numbered=True)
+        if lists.files:
+            return self._stream(
+                lists.files, lambda: _fill(template, lists.rows()), template.program
+            )
+        groups = lists.groups()
+        total = prod(map(len, groups))
+        if total:
+            # The product may be vast, so try each value once, and then the longest together.
+            for index in range(max(map(len, groups))):
+                template.fill(1, sum((rows[index % len(rows)] for rows in groups), ()))
+            longest = (max(rows, key=lambda row: sum(map(len, row))) for rows in groups)
+            template.fill(total, sum(longest, ()))
+        return Plan(_fill(template, lists.rows()), total, template.program)
+
+    def from_stdin(self, null: bool) -> Plan:
+        template = self.template(append=null)
+        if not template.has_placeholder:
+            item = template.fill(1, ())
+            return Plan(iter([item._replace(tag=item.name)]), 1, template.program, once=True)
+        source = self._open("-")
+        own_braces = "add --literal if the braces are the command's own"
+
+        def read() -> Iterator[Item]:
+            if source.typed and not source.is_ready_within(_TYPING_S):
+                self._warn(f"reading values from the terminal, until Ctrl-D; {own_braces}")
+            item = None
+            for item in _fill(template, zip(source.records() if null else source.values())):
+                yield item
+            if item is None and not null:
+                self._warn(
+                    f"nothing ran, as stdin held no values for the placeholder; {own_braces}"
+                )
+
+        return self._stream([source], read, template.program)
+
+    def from_file(self, path: str) -> Plan:
+        source, shell = self._open(path), self._shell or "/bin/sh"
+        check = pitfalls.ShellCheck(self._env, self._elsewhere, self._warn).check
+        checked = 0
+
+        def read() -> Iterator[Item]:
+            nonlocal checked
+            for position, (line, script) in enumerate(source.commands(), 1):
+                if shell == "/bin/sh" and line > checked:
+                    check(script, f"{source.name}, line {line}: ")
+                    checked = line
+                yield script_item(position, script, shell)
+
+        return self._stream([source], read, None)
+
+    def from_table(self, path: str, comment: str | None) -> Plan:
+        from .table import Table  # only a table pays for importing csv
+
+        source = self._open(path)
+        names, required = column_names([] if self._literal else self._command)
+        table = Table(source, names, required, comment, self._warn)
+        template = self.template(width=len(table.columns), numbered=True, column=table.find)
+        rows = partial(table.rows, template.needs)
+        return self._stream([source], lambda: _fill(template, rows()), template.program)
+
+    def finish(self, planned: Plan) -> Plan:
+        def items() -> Iterator[Item]:
+            with self.files:
+                yield from planned.items
+
+        def warn_of_ignored_input() -> None:
+            # With another source, GNU parallel ignores it too, and a loop around us may own it.
+            if self._reads_stdin or (not planned.once and descriptors.stdin_is_the_parents()):
+                return
+            if descriptors.stdin_holds_input():
+                remedy = "write {} in the command" if planned.once else "give no other source"
+                self._warn(
+                    f"stdin is ignored, and no job gets it; {remedy} to take its lines as values, "
+                    "or add </dev/null"
+                )
+
+        warn_of_ignored_input()
+        program = "bash" if self._shell == "bash" else planned.program
+        return planned._replace(
+            items=items(), program=program, warn_of_ignored_input=warn_of_ignored_input
+        )
+
+    def _open(self, path: str) -> Source:
+        source = self.files.enter_context(closing(Source(path)))
+        if source.is_stdin and self._reads_stdin:
+            raise InputError("stdin is named twice, but can be read only once; save it to a file")
+        self._reads_stdin |= source.is_stdin
+        return source
+
+    @staticmethod
+    def _stream(
+        sources: list[Source], read: Callable[[], Iterator[Item]], program: str | None
+    ) -> Plan:
+        """Read a regular file twice, first to check and count it, and a pipe once, on demand."""
+        total = sum(1 for _ in read()) if all(each.regular for each in sources) else None
+        # The bound keeps out lines that the jobs themselves append.
+        return Plan(islice(read(), total), total, program, any(each.typed for each in sources))
 
 
 def _fill(template: Template, rows: Iterable[Sequence[str]]) -> Iterator[Item]:
     return map(template.fill, count(1), rows)
-
-
-def _from_lists(template: Template, lists: list[list[str]]) -> Plan:
-    total = prod(map(len, lists))
-    if total:
-        # The product may be vast, so try each value once, and then the longest together.
-        for index in range(max(map(len, lists))):
-            template.fill(1, [values[index % len(values)] for values in lists])
-        template.fill(total, [max(values, key=len) for values in lists])
-    return Plan(_fill(template, product(*lists)), total, template.program)
 
 
 def _from_range(template: Template, span: str) -> Plan:
@@ -106,43 +278,3 @@ def _from_range(template: Template, span: str) -> Plan:
     digits = max(len(end) if end.startswith("0") else 0 for end in ends)
     rows = ((str(number).zfill(digits),) for number in range(first, last + 1))
     return Plan(_fill(template, rows), last - first + 1, template.program)
-
-
-def _from_stdin(template: Template, null: bool) -> Plan:
-    source = Source("-")
-    read = source.records if null else source.values
-    return _stream(source, lambda: _fill(template, zip(read())), template.program)
-
-
-def _from_file(path: str) -> Plan:
-    source = Source(path)
-    return _stream(source, lambda: map(script_item, count(1), source.commands()), None)
-
-
-def _from_table(command: list[str], shell: bool, path: str) -> Plan:
-    from .table import Table  # only a table pays for importing csv
-
-    source = Source(path)
-    with source.closing_on_error():
-        table = Table(source, *column_names(command))
-        template = Template(
-            command, shell, width=len(table.columns), numbered=True, column=table.find
-        )
-    return _stream(source, lambda: _fill(template, table.rows(template.needs)), template.program)
-
-
-def _stream(source: Source, read: Callable[[], Iterator[Item]], program: str | None) -> Plan:
-    """Read a regular file twice, first to check and count it, and a pipe once, on demand."""
-    total = None
-    if source.regular:
-        with source.closing_on_error():
-            total = sum(1 for _ in read())
-
-    def items() -> Iterator[Item]:
-        try:
-            # The bound keeps out lines that the jobs themselves append.
-            yield from islice(read(), total)
-        finally:
-            source.close()
-
-    return Plan(items(), total, program, source.typed)

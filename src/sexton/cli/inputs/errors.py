@@ -1,6 +1,11 @@
 """The error for bad input. Its text stays one printable line, whatever the input held."""
 
+from collections.abc import Callable
+
 SHOWN_CHARACTERS = 200
+
+# Tells the user of something that may be a mistake, and goes on.
+Warn = Callable[[str], None]
 
 
 class InputError(Exception):

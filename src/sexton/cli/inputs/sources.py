@@ -72,21 +72,23 @@ class Source:
                 ) from None
             raise InputError(f"cannot open {self.name}: {error.strerror}; check the path") from None
         self.regular = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
+        self.is_stdin = path in ("-", "/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
         self.typed = self._file.isatty()
         self._start = self._file.tell() if self.regular else 0
-        with self.closing_on_error():
+        try:
             self._check_terminal()
+        except InputError:
+            self.close()
+            raise
 
     def close(self) -> None:
         self._file.close()
 
-    @contextmanager
-    def closing_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self.close()
-            raise
+    def is_ready_within(self, timeout_s: float) -> bool:
+        import select
+
+        self._check_terminal()
+        return bool(select.select([self._file], [], [], timeout_s)[0])
 
     def records(self) -> Iterator[str]:
         """NUL-separated values, exactly as they are."""
@@ -101,16 +103,19 @@ class Source:
             yield os.fsdecode(rest)
 
     def values(self) -> Iterator[str]:
-        """One value a line. A lone CR ends no line, since a file name may hold one."""
-        for line in self.lines(newline="\n", on_nul="use -0 for NUL-separated values"):
-            if not line.isspace():
-                yield line.removesuffix("\n").removesuffix("\r")
+        """One value a line, less blank lines."""
+        return filter(str.strip, self.stripped_lines())
 
-    def commands(self) -> Iterator[str]:
-        """One command a line, less blank lines and comments."""
-        for line in self.lines():
+    def stripped_lines(self) -> Iterator[str]:
+        """Without their endings. A lone CR ends no line, since a file name may hold one."""
+        for line in self.lines(newline="\n", on_nul="use -0 for NUL-separated values"):
+            yield line.removesuffix("\n").removesuffix("\r")
+
+    def commands(self) -> Iterator[tuple[int, str]]:
+        """One command a line, with its number, less blank lines and comments."""
+        for number, line in enumerate(self.lines(), 1):
             if line.lstrip()[:1] not in ("", "#"):
-                yield line.removesuffix("\n")
+                yield number, line.removesuffix("\n")
 
     def lines(
         self,

@@ -8,14 +8,18 @@ import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
-from itertools import islice, tee
+from itertools import chain, islice, tee
 from typing import NamedTuple
 
-from .errors import InputError, show
+from .errors import InputError, Warn, show
 from .sources import Source
+from .template import MODIFIERS
 
 _DELIMITERS = "\t;,"  # the first wins a tie, being the least likely inside a name
-_HEADER_WITHIN_ROWS = 20
+_HEADER_WITHIN_ROWS = 100
+_SHAPE_ROWS = 20  # so many show whether a table has several columns
+_COMMENT_MARKS = ("#", "//")
+_SECTION = re.compile(r"\[[^\[\]]+\]")
 _MAX_LINE_KIB = 2048
 _SHOWN_COLUMNS = 30
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t ]*\n?', re.IGNORECASE)
@@ -37,8 +41,18 @@ class _Candidate(NamedTuple):
 class Table:
     """`names` are the braces in the command; those in `required` can only mean a column."""
 
-    def __init__(self, source: Source, names: Sequence[str], required: Sequence[str]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        names: Sequence[str],
+        required: Sequence[str],
+        comment: str | None,
+        warn: Warn,
+    ) -> None:
         self._source = source
+        self._comment = comment
+        self._warn = warn
+        self._in_section = False
         self._names = set(map(_fold, names))
         self._required = set(map(_fold, required))
         header = self._find_header()
@@ -47,12 +61,16 @@ class Table:
         while not self.columns[-1]:
             self.columns.pop()
         self._delimiter = header.delimiter
+        self._in_section &= len(self.columns) > 1
+        if not self._names & _keys(self.columns) and (mark := self._comment_mark(header.text)):
+            problem = f"the header is {show(header.text[0].rstrip(), 60)}, which may be a comment"
+            warn(str(source.error(header.line, f"{problem}; skip those with --comment {mark!r}")))
         self._header_end = header.line + len(header.text) - 1
         # A pipe cannot be read again, so it goes on from where the header ended.
         self._below = None if source.regular else header.below
 
-    def find(self, name: str) -> int | None:
-        """The column that `{name}` stands for, or None where the braces are plain text."""
+    def find(self, name: str, strict: bool) -> int | None:
+        """The column of that name, or None. If `strict`, None only for what may be plain text."""
         key = _fold(name)
         if not key:
             return None
@@ -68,7 +86,8 @@ class Table:
             )
         if found:
             return found[0]
-        if (key in self._required and name == name.strip()) or _is_misspelt(name, keys):
+        is_required = name == name.strip() and not self._required.isdisjoint(_keys([name]))
+        if strict and (is_required or _is_misspelt(name, keys)):
             listed = ", ".join(show(column, 40) for column in self.columns[:_SHOWN_COLUMNS])
             more = ", ..." if len(keys) > _SHOWN_COLUMNS else ""
             raise InputError(
@@ -82,23 +101,39 @@ class Table:
         self._below = None
         width = len(self.columns)
         line = self._header_end + 1
+        has_warned = False
         for cells, text in self._parse(lines, line, self._delimiter):
+            if self._in_section and _is_section(cells):
+                problem = f"the table ends where the section {show(cells[0])} begins"
+                self._warn(str(self._source.error(line, problem)))
+                return
+            mark = self._comment_mark(text)
+            hint = f"; if it is a comment, add --comment {mark!r}" if mark else ""
             self._check_quotes(text, line, self._delimiter)
             if any(cells[width:]):
                 raise self._source.error(
                     line,
                     f"{show(text[0].rstrip(), 60)} has more cells than the header's {width}; "
-                    f"name every column, and quote cells that hold {show(self._delimiter)}",
+                    f"name every column, and quote cells that hold {show(self._delimiter)}{hint}",
                 )
             if any(cells):
                 if len(cells) < needs:
                     raise self._source.error(
                         line,
                         f"{show(text[0].rstrip(), 60)} has no cell for column "
-                        f"{show(self.columns[needs - 1])}; add one, or remove the row",
+                        f"{show(self.columns[needs - 1])}; add one, or remove the row{hint}",
                     )
+                if mark and not has_warned:
+                    problem = f"{show(text[0].rstrip(), 60)} is run as a job, as are rows like it"
+                    self._warn(str(self._source.error(line, problem + hint)))
+                    has_warned = True
                 yield cells[:width]
             line += len(text)
+
+    def _comment_mark(self, text: list[str]) -> str | None:
+        """How the row begins, if it looks like a comment and the user has named none."""
+        start = text[0].lstrip('" \t') if self._comment is None else ""
+        return next((mark for mark in _COMMENT_MARKS if start.startswith(mark)), None)
 
     def _lines(self) -> Iterator[str]:
         return self._source.lines(limit_kib=_MAX_LINE_KIB)
@@ -106,17 +141,21 @@ class Table:
     def _parse(
         self, lines: Iterable[str], line: int, delimiter: str
     ) -> Iterator[tuple[list[str], list[str]]]:
-        """Each row's cells, and the lines that it took."""
+        """Each row's cells, and the lines that it took. A comment counts as an empty row."""
         text: list[str] = []
+        comment = self._comment
 
         def recorded() -> Iterator[str]:
             for each in lines:
-                text.append(each)
-                yield each
+                # Before it is parsed, as a comment need not close its quotes.
+                is_comment = comment and not text and each.lstrip(" ").startswith(comment)
+                text.append("\n" if is_comment else each)
+                yield text[-1]
 
         try:
             for cells in csv.reader(recorded(), delimiter=delimiter, skipinitialspace=True):
-                yield [cell.strip() for cell in cells], text
+                is_comment = comment and text[0].startswith(f'"{comment}')  # a spreadsheet's
+                yield [] if is_comment else [cell.strip() for cell in cells], text
                 line += len(text)
                 text = []
         except csv.Error:
@@ -163,14 +202,25 @@ class Table:
             line, after_gap = line + len(text), not any(cells)
 
     def _fit(self, cells: list[str]) -> tuple[int, int, int]:
-        return len(self._names.intersection(map(_fold, cells))), _filled(cells), len(cells)
+        return len(self._names & _keys(cells)), _filled(cells), len(cells)
 
     def _find_header(self) -> _Candidate:
         """Tell the header from a title by the names that the command uses, or else by shape."""
         named = self._required or any(map(_PHRASE.fullmatch, self._names))
         rows: list[_Candidate] = []
-        for row in islice(self._candidates(), _HEADER_WITHIN_ROWS):
+        candidates = islice(self._candidates(), _HEADER_WITHIN_ROWS)
+        top = list(islice(candidates, 1))
+        # In a file of sections, such as a sequencer's sample sheet, one is named for the data.
+        for row in candidates if top and _is_section(top[0].cells) else ():
+            above = top[-1].cells
+            is_data = _is_section(above) and above[0].lower().endswith("data]")
+            if is_data and not _is_section(row.cells) and self._required <= _keys(row.cells):
+                self._in_section = True
+                return row
+            top.append(row)
+        for row in chain(top, candidates):
             if self._is_named_header(row, rows):
+                self._in_section = bool(rows) and _is_section(rows[-1].cells)
                 return row
             rows.append(row)
             if not named and (_filled(rows[0].cells) > 1 or not self._source.regular):
@@ -180,26 +230,38 @@ class Table:
         for index, row in enumerate(rows):
             if _filled(row.cells) > 1:
                 # Otherwise this is a table of one column, with a delimiter in some of its cells.
-                below = rows[index + 1 :]
+                below = rows[index + 1 : _SHAPE_ROWS + index * (index >= _SHAPE_ROWS - 1)]
                 if below and all(row.delimiter in each.text[0] for each in below):
                     return row
                 break
         return rows[0]
 
     def _is_named_header(self, row: _Candidate, above: list[_Candidate]) -> bool:
-        keys = set(map(_fold, row.cells))
+        keys = _keys(row.cells)
         if not (self._names & keys and self._required <= keys):
             return False
         # A cell of data may equal a name by chance, but then the row above is no narrower.
-        return row.after_gap or all(
+        starts = [at for at, each in enumerate(above) if each.after_gap or _is_section(each.cells)]
+        if row.after_gap or (above and _is_section(above[-1].cells)):
+            return True
+        return all(
             _filled(next(self._parse(title.text, title.line, row.delimiter))[0])
             < _filled(row.cells)
-            for title in above
+            for title in above[max(starts, default=0) :]
         )
 
 
 def _fold(name: str) -> str:
     return " ".join(name.split()).casefold()
+
+
+def _keys(cells: list[str]) -> set[str]:
+    """All that braces may hold to mean one of these columns."""
+    return {_fold(cell) + modifier for cell in cells if cell for modifier in ("", *MODIFIERS)}
+
+
+def _is_section(cells: list[str]) -> bool:
+    return _filled(cells) == 1 and bool(_SECTION.fullmatch(cells[0]))
 
 
 def _filled(cells: list[str]) -> int:

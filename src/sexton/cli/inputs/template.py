@@ -6,8 +6,10 @@ Values are never scanned for placeholders, and never become part of a shell scri
 import os
 import re
 from collections.abc import Callable, Sequence
-from shlex import quote
-from typing import NamedTuple
+from shlex import join, quote
+from typing import Literal, NamedTuple
+
+from sexton.model.jobs import SLOT_NUMBER
 
 from .errors import InputError, show
 from .sources import MAX_ARGUMENT_BYTES, too_long
@@ -16,6 +18,11 @@ _BRACES = re.compile(r"(?<!\$)\{([^{}]*)\}")
 _WORD = re.compile(r"[^\W\d]\w*(?:[.-]\w+)*")
 _INTEGER = re.compile(r"([-+]?)0*([1-9][0-9]*|0)")
 _ALWAYS_FITS = MAX_ARGUMENT_BYTES // 4  # characters, at UTF-8's widest
+_SLOT = SLOT_NUMBER.decode()
+_MODIFIED = re.compile(r"(.*?)(//|/\.|/|\.)", re.DOTALL)
+_POSITION = re.compile(r"-?[1-9][0-9]*")
+
+Shell = Literal["/bin/sh", "bash"]
 
 
 class Item(NamedTuple):
@@ -25,6 +32,26 @@ class Item(NamedTuple):
     name: str  # the command, for people
     values: Sequence[str] = ()
     template: "Template | None" = None
+    shell: Shell | None = None
+
+    def quoted(self) -> str:
+        """As a line for a shell. It shows every job in slot 1."""
+        argv = [word.replace(_SLOT, "1") for word in self.argv]
+        if self.shell is None:
+            # Without quotes, a shell would take such a program for an assignment.
+            is_assignment = "=" in argv[0] and quote(argv[0]) == argv[0]
+            return " ".join(
+                [f"'{argv[0]}'" if is_assignment else quote(argv[0]), *map(quote, argv[1:])]
+            )
+        from sexton.client.shell import with_values
+
+        script = with_values(argv[2], argv[4:])
+        if script is None:
+            return join(argv)
+        # What changes a shell would reach the lines after it.
+        changes = r"\b(cd|exec|exit|export|set|trap|ulimit|umask|unset)\b|(^|[;&|]\s*)(\w+=|\. )|\n"
+        is_plain = self.shell == "/bin/sh" and not re.search(changes, script)
+        return script if is_plain else join([self.shell, "-c", script])
 
     def expand(self, word: str) -> list[str]:
         """Fills in the placeholders of a flag's value."""
@@ -44,40 +71,46 @@ _Parts = list[str | _Placeholder]
 def column_names(words: Sequence[str]) -> tuple[list[str], list[str]]:
     """The braces that may name a table's columns, and those among them that must."""
     names = [name for word in words for name in _BRACES.findall(word) if re.search(r"\w", name)]
-    return [name for name in names if not name.isdigit()], list(filter(_WORD.fullmatch, names))
+    required = [name for name in names if _WORD.fullmatch(_split_modifier(name)[0])]
+    return [name for name in names if not name.isdigit()], required
 
 
-def script_item(position: int, script: str) -> Item:
-    return Item(position, _checked(_shell_argv(script)), script, script)
+def script_item(position: int, script: str, shell: Shell) -> Item:
+    return Item(position, _checked(_shell_argv(shell, script)), script, script, shell=shell)
 
 
 class Template:
     """A command for rows of `width` values.
 
     `numbered` allows {1} and up, and `column` looks up a table's names. With `append`, a command
-    that has no placeholder gets the values as its last arguments.
+    that has no placeholder gets the values as its last arguments. A `literal` one has none.
     """
 
     def __init__(
         self,
         words: Sequence[str],
-        shell: bool,
+        shell: Shell | None,
         *,
+        literal: bool = False,
         width: int = 1,
         numbered: bool = False,
-        column: Callable[[str], int | None] | None = None,
+        column: Callable[[str, bool], int | None] | None = None,
         append: bool = True,
     ) -> None:
         self._width = width
-        self._numbers = {str(index + 1): index for index in range(width if numbered else 0)}
+        self._shell = shell
+        self._literal = literal
+        # {1} may be a regular expression's, but not where {1.} or the like stands beside it.
+        modified = (_split_modifier(name) for word in words for name in _BRACES.findall(word))
+        self._numbered = numbered or any(how and _POSITION.fullmatch(at) for at, how in modified)
         self._column = column
-        self._script: str | None = None
+        self.script: str | None = None
         self._parameters: list[tuple[_Placeholder, bool]] = []
         everything = _Placeholder("{}", width, width, lambda _, values: values)
         if shell:
             self._words = [self._compile_script(" ".join(words), everything if append else None)]
         else:
-            self._words = [self._parse(word) for word in words]
+            self._words = [[word] if literal else self._parse(word) for word in words]
             if append and not any(map(_placeholders, self._words)):
                 self._words.append([everything])
         used = [each for parts in self._words for each in _placeholders(parts)]
@@ -86,7 +119,7 @@ class Template:
         self.program = None if shell or _placeholders(self._words[0]) else words[0]
 
     def fill(self, position: int, values: Sequence[str]) -> Item:
-        if self._script is None:
+        if self._shell is None:
             argv: list[str] = []
             for parts in self._words:
                 if len(parts) != 1:
@@ -97,12 +130,17 @@ class Template:
                     argv += part.get(position, values)
             name = " ".join(map(quote, argv))
         else:
-            argv = _shell_argv(self._script)
+            assert self.script is not None
+            argv = _shell_argv(self._shell, self.script)
             for placeholder, arithmetic in self._parameters:
                 got = placeholder.get(position, values)
                 argv += [_integer(" ".join(got), placeholder)] if arithmetic else got
             name = _join(self._words[0], position, values)
-        return Item(position, _checked(argv), " ".join(values), name, values, self)
+        name = name.replace(_SLOT, "{%}")
+        return Item(position, _checked(argv), " ".join(values), name, values, self, self._shell)
+
+    def is_placeholder(self, name: str) -> bool:
+        return self._resolve(name) is not None
 
     def expand(self, word: str, position: int, values: Sequence[str]) -> list[str]:
         parts = self._parse(word)
@@ -118,7 +156,8 @@ class Template:
         parts: _Parts = []
         end = 0
         for match in _BRACES.finditer(word):
-            if placeholder := self._resolve(match[1]):
+            is_of_git = word.endswith("@{-", 0, match.start() + 2)  # as in git checkout @{-1}
+            if not is_of_git and (placeholder := self._resolve(match[1])):
                 parts += [word[end : match.start()], placeholder]
                 end = match.end()
         return [part for part in (*parts, word[end:]) if part]
@@ -127,34 +166,60 @@ class Template:
         text, width = "{" + name + "}", self._width
         if name == "":
             return _Placeholder(text, width, width, lambda _, values: values)
-        if name in (".", "/"):
-            change = _without_extension if name == "." else _base_name
+        if name in MODIFIERS:
+            change = MODIFIERS[name]
             return _Placeholder(text, width, width, lambda _, values: list(map(change, values)))
         if name == "#":
             return _Placeholder(text, 1, 0, lambda position, _: (str(position),))
-        found = self._column(name) if self._column else None
-        index = self._numbers.get(name) if found is None else found
+        # A column's own name may end as a modifier does, as "No." does.
+        index, modifier = self._column(name, False) if self._column else None, ""
+        if index is None and name == "%":
+            return _Placeholder(text, 1, 0, lambda *_: (_SLOT,))
+        if index is None:
+            base, modifier = _split_modifier(name)
+            index = self._index(base, self._numbered or bool(modifier))
+            if index is None and modifier and _POSITION.fullmatch(base):
+                has = "is only one value" if width == 1 else f"are only {width} values"
+                raise InputError(f"{show(text)} names no value, as there {has} for each job")
         if index is None:
             return None
-        return _Placeholder(text, 1, index + 1, lambda _, values: (values[index],))
+        at, modify = index, MODIFIERS.get(modifier, str)
+        return _Placeholder(text, 1, at + 1, lambda _, values: (modify(values[at]),))
+
+    def _index(self, name: str, numbered: bool) -> int | None:
+        if self._column and (found := self._column(name, True)) is not None:
+            return found
+        if not (numbered and _POSITION.fullmatch(name) and len(name) < 10):
+            return None
+        number = int(name)
+        if abs(number) > self._width:
+            return None
+        return number - 1 if number > 0 else self._width + number
 
     def _compile_script(self, text: str, appended: _Placeholder | None) -> _Parts:
         """Set the script and its parameters, and return the parts of the job's name."""
-        from .shell import Slot, rewrite
+        from sexton.client import shell
 
-        parts = self._parse(text)
-        script = rewrite([p if isinstance(p, str) else Slot(p.text, p.width) for p in parts])
+        def rewrite(parts: _Parts) -> shell.Script:
+            slots = [p if isinstance(p, str) else shell.Slot(p.text, p.width) for p in parts]
+            try:
+                return shell.rewrite(slots, bash=self._shell == "bash")
+            except ValueError as error:
+                raise InputError(str(error)) from None
+
+        parts: _Parts = [text] if self._literal else self._parse(text)
+        script = rewrite(parts)
         if appended and not script.parameters:
             bare = "".join(p if isinstance(p, str) else p.text for p in parts).rstrip()
             parts = [bare + " ", appended]
-            script = rewrite([bare + " ", Slot(appended.text, appended.width)])
+            script = rewrite(parts)
             if not script.ends_in_argument:
                 raise InputError(
                     f"values cannot be added as arguments at the end of {show(text)}; "
                     "write {} where they belong"
                 )
         by_text = {each.text: each for each in _placeholders(parts)}
-        self._script = script.text
+        self.script = script.text
         self._parameters = [(by_text[slot.text], number) for slot, number in script.parameters]
         _checked([script.text])
         return [
@@ -180,20 +245,42 @@ def _base_name(path: str) -> str:
     return path.rstrip("/").rpartition("/")[2] or path
 
 
+def _directory(path: str) -> str:
+    """As `dirname` gives it."""
+    head = os.path.dirname(path.rstrip("/")).rstrip("/")
+    return head or ("/" if path.startswith("/") else ".")
+
+
+MODIFIERS: dict[str, Callable[[str], str]] = {
+    ".": _without_extension,
+    "/": _base_name,
+    "//": _directory,
+    "/.": lambda path: _without_extension(_base_name(path)),
+}
+
+
+def _split_modifier(name: str) -> tuple[str, str]:
+    found = _MODIFIED.fullmatch(name)
+    return (found[1], found[2]) if found else (name, "")
+
+
 def _integer(value: str, placeholder: _Placeholder) -> str:
     """Bash evaluates anything else as an expression, and every shell reads 010 as octal."""
+    if value == _SLOT:
+        return value
     match = _INTEGER.fullmatch(value)
     if not match:
         raise InputError(
             f"{show(value)} is not an integer, but {show(placeholder.text)} stands in shell "
-            "arithmetic; correct the value, or move the placeholder out of $((...))"
+            "arithmetic; correct the value, or move the placeholder out of the arithmetic"
         )
     return match[1] + match[2]
 
 
-def _shell_argv(script: str) -> list[str]:
+def _shell_argv(shell: Shell, script: str) -> list[str]:
     # Without the space, sh would take such a script for options of its own.
-    return ["/bin/sh", "-c", " " + script if script.startswith(("-", "+")) else script, "sh"]
+    text = " " + script if script.startswith(("-", "+")) else script
+    return [shell, "-c", text, os.path.basename(shell)]
 
 
 def _checked(argv: list[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Rewrites a shell script so that each placeholder reads a variable.
+"""Reads a shell script: to outline its syntax, or to make each placeholder read a variable.
 
 No value is seen here, so none can become script text. The scanner follows just enough of the
 shell's grammar to know which quotes surround a placeholder, and copies all else as it is. Syntax
@@ -6,16 +6,18 @@ errors are left for the shell to report.
 """
 
 import re
+import shlex
 from collections import deque
 from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from .errors import InputError, show
-
 _MARK = "\0"  # stands for a placeholder: no command line can hold it
 _WORD_ENDS = " \t\n;&|()<>"
 _BEFORE_COMMAND = {"!", "{", "do", "elif", "else", "if", "then", "until", "while"}
+_QUOTED = "\1"
+_COMPARISON = r"-(?:eq|ne|lt|le|gt|ge)"
+_RANGE = re.compile(rf"\{{(?=[^}}]*{_MARK})[-\w{_MARK}]+(\.\.[-\w{_MARK}]+){{1,2}}\}}")
 
 
 class Slot(NamedTuple):
@@ -30,6 +32,27 @@ class Script(NamedTuple):
     ends_in_argument: bool  # the last placeholder is an argument of a command, all by itself
 
 
+class Word(NamedTuple):
+    text: str
+    bare: str  # with a control character for each part that is quoted or expanded
+
+
+class Simple(NamedTuple):
+    """A simple command, less its assignments and redirections."""
+
+    words: list[Word]
+    end: str  # the operator after it
+
+    @property
+    def name(self) -> str:
+        return self.words[0].text if self.words else ""
+
+
+class Syntax(NamedTuple):
+    commands: list[Simple]
+    constructs: list[str]  # operators and expansions, as they are written
+
+
 class _In(Enum):
     BARE = auto()
     DOUBLE_QUOTES = auto()
@@ -37,16 +60,43 @@ class _In(Enum):
     ARITHMETIC = auto()
 
 
-def rewrite(parts: Sequence[str | Slot]) -> Script:
+def outline(script: str) -> Syntax:
+    syntax = Syntax([], [])
+    _Scanner(script.replace(_MARK, ""), _Slots([]), syntax, bash=False).commands()
+    return syntax
+
+
+def rewrite(parts: Sequence[str | Slot], *, bash: bool) -> Script:
+    """Raises ValueError for a placeholder where no variable would be read."""
     slots = _Slots(parts)
     marked = "".join(part if isinstance(part, str) else _MARK for part in parts)
-    text = _Scanner(marked, slots).commands()
+    text = _Scanner(marked, slots, Syntax([], []), bash).commands()
     names = [name for group in slots.variables.values() for name in group]
     if names:
         # Functions, `shift` and `set --` change $1. On the first line, so line numbers hold.
         copies = " ".join(f"{name}=${{{number}}}" for number, name in enumerate(names, 1))
         text = f"{copies}; set --; {text}"
     return Script(text, list(slots.variables), slots.expanded, slots.last_is_argument)
+
+
+def with_values(script: str, values: Sequence[str]) -> str | None:
+    """A rewritten script with its values in place, for people. None where that takes more care."""
+    if not values:
+        return script
+    text = script.partition("; set --; ")[2]
+    if re.search(r'`|<<|\\"|\$\{(?!_sexton_)|\$\w*"?\$\{', text):
+        return None
+    if any("!" in value or not value.isprintable() for value in values):
+        return None
+
+    def fill(found: re.Match[str]) -> str:
+        if found[2]:  # it is among other text, in double quotes or in arithmetic
+            return re.sub(r'[\\$`"]', r"\\\g<0>", values[int(found[2]) - 1])
+        value = values[int(found[1]) - 1]
+        is_syntax = re.search("[=,]", value) or text.startswith(("<", ">"), found.end())
+        return f"'{value}'" if is_syntax and shlex.quote(value) == value else shlex.quote(value)
+
+    return re.sub(r'"\$\{_sexton_(\d+)\}"|\$\{_sexton_(\d+)\}', fill, text)
 
 
 class _Slots:
@@ -77,16 +127,26 @@ class _Slots:
 
     def refuse(self, text: str, place: str, remedy: str) -> None:
         if _MARK in text:
-            raise InputError(f"{show(self._next()[1].text)} cannot be filled in {place}; {remedy}")
+            raise ValueError(f"{self._next()[1].text!r} cannot be filled in {place}; {remedy}")
 
 
 class _Scanner:
     """Each method consumes one construct and returns its new text."""
 
-    def __init__(self, text: str, slots: _Slots) -> None:
+    def __init__(self, text: str, slots: _Slots, syntax: Syntax, bash: bool) -> None:
         self._text = text
         self._at = 0
         self._slots = slots
+        self._syntax = syntax
+        self._bash = bash
+
+    def _within(self, text: str) -> "_Scanner":
+        return _Scanner(text, self._slots, self._syntax, self._bash)
+
+    def _note(self, pattern: str) -> None:
+        """Adds the construct that begins here, if there is one, to the outline."""
+        if match := re.compile(pattern).match(self._text, self._at):
+            self._syntax.constructs.append(match[0])
 
     def _take(self, pattern: str) -> str:
         match = re.compile(pattern, re.DOTALL).match(self._text, self._at)
@@ -101,7 +161,10 @@ class _Scanner:
         opened: list[str] = []  # "(" and "case", in which `)` ends a pattern
         documents: list[tuple[str, bool]] = []  # here-documents that begin on the next line
         at_command, redirecting = True, False
+        words: list[Word] = []
+        in_pattern = in_test = False  # of a case; between [[ and ]]
         while self._at < len(self._text):
+            self._note(r"&>|>&[ \t]*\S|\|&|<<<|[<>]\(|;;?&")
             if token := self._take(r"[ \t]+|\\\n|[0-9]+(?=[<>])"):
                 out += token
             elif token := self._take(r"#[^\n]*"):
@@ -111,13 +174,18 @@ class _Scanner:
                 self._slots.refuse(word, "as a here-document's delimiter", "use a fixed word")
                 documents.append((word, "-" in token))
                 out += token + word
-            elif token := self._take(r"<<<|[<>][&|>]?"):
+            elif token := self._take(r"<<<|[<>][&|>]?" + "|&>>?" * self._bash):
                 out += token
                 redirecting = True
             elif token := self._take(r"\(\("):
-                out += token + self._arithmetic()
-            elif token := self._take(r"[\n;&|()]"):
+                out += token + (body := self._arithmetic())
+                self._syntax.constructs.append(token + body)
+            elif token := self._take(r";;|\|\||[\n;&|()]"):
                 out += token
+                if not in_pattern:
+                    self._syntax.commands.append(Simple(words, token))
+                words = []
+                in_pattern = token == ";;" or (in_pattern and token != ")")
                 at_command, redirecting = True, False
                 if token == "\n":
                     out += "".join(self._here_document(*document) for document in documents)
@@ -131,26 +199,60 @@ class _Scanner:
             elif redirecting:
                 out += self.text(_WORD_ENDS, _In.BARE)
                 redirecting = False
+            elif self._bash and self._is_number(words, in_test):
+                out += self.text(_WORD_ENDS, _In.ARITHMETIC)
+                words.append(Word(_QUOTED, _QUOTED))
             elif self._take(rf"{_MARK}(?![^{_WORD_ENDS}])"):
                 subject = re.search(r"\bcase[ \t]+\Z", out) and opened[-1:] == ["case"]
                 out += '"' + self._slots.expand(" " if subject else '" "') + '"'
                 self._slots.last_is_argument = not at_command
                 at_command = False
+                words.append(Word(_QUOTED, _QUOTED))
             else:
-                word = self.text(_WORD_ENDS, _In.BARE)
+                self._refuse_range()
+                bare: list[str] = []
+                word = self.text(_WORD_ENDS, _In.BARE, bare)
                 out += word
+                if re.fullmatch(r"\w+\+?=", word) and self._text.startswith("(", self._at):
+                    self._syntax.constructs.append("=(")
+                in_test = (at_command and word == "[[") or (in_test and word != "]]")
+                if word == "in" and len(words) == 2 and words[0].text == "case":
+                    in_pattern = True
                 if at_command and word == "case":
                     opened.append(word)
                 elif at_command and word == "esac" and opened[-1:] == ["case"]:
                     opened.pop()
+                    in_pattern = False
                 at_command &= word in _BEFORE_COMMAND or bool(re.match(r"\w+=", word))
+                if not at_command:
+                    words.append(Word(word, "".join(bare)))
+        self._syntax.commands.append(Simple(words, ""))
         return out
 
-    def text(self, ends: str, place: _In) -> str:
+    def _is_number(self, before: list[Word], in_test: bool) -> bool:
+        """Whether bash evaluates the next word, which would run what a value holds."""
+        word = re.compile(rf'[-+*/%=\w"]*{_MARK}[-+*/%\w"{_MARK}]*(?![^{_WORD_ENDS}])')
+        if not (found := word.match(self._text, self._at)) or found[0].count('"') % 2:
+            return False
+        if before and before[0].text == "let":
+            return True
+        follows = before and re.fullmatch(_COMPARISON, before[-1].text)
+        precedes = re.compile(rf"\s+{_COMPARISON}\s").match(self._text, found.end())
+        return in_test and bool(follows or precedes)
+
+    def _refuse_range(self) -> None:
+        """Bash expands braces before variables."""
+        word = re.compile(rf"""[^{_WORD_ENDS}'"\\]*""").match(self._text, self._at)
+        if word and (found := _RANGE.search(word[0])):
+            self._slots.refuse(found[0], "inside a range in braces", "write $(seq FIRST LAST)")
+
+    def text(self, ends: str, place: _In, bare: list[str] | None = None) -> str:
         """Text with expansions in it, up to but without one of the characters in `ends`."""
         out = ""
         while self._at < len(self._text) and (char := self._text[self._at]) not in ends:
             self._at += 1
+            if bare is not None:
+                bare.append(_QUOTED if char in "\\'\"`$" else char)
             if char == _MARK:
                 expansion = self._slots.expand(arithmetic=place is _In.ARITHMETIC)
                 out += f'"{expansion}"' if place is _In.BARE else expansion
@@ -169,7 +271,8 @@ class _Scanner:
             elif char == "`":
                 out += char + self._backticks(place)
             elif char == "$":
-                out += char + self._after_dollar(place)
+                out += (expansion := char + self._after_dollar(place))
+                self._syntax.constructs.append(expansion)
             else:
                 out += char
         return out
@@ -196,15 +299,15 @@ class _Scanner:
             return token + self.text("}", place) + self._take(r"\}")
         if place is _In.BARE and self._take("'"):
             return "'" + self._single_quoted(r"(?:\\.|[^'])*'?", reopen="$'")
-        return self._take(r"\$")
+        return self._take(r"\$|\w+")
 
     def _backticks(self, place: _In) -> str:
         """The shell removes one level of backslashes before it reads what is inside."""
         body = self._take(r"(?:\\.|[^`])*")
+        special = r'\\`"' if place is _In.DOUBLE_QUOTES else r"\\`"
+        commands = self._within(re.sub(rf"\\([{special}$])", r"\1", body)).commands()
         if _MARK in body:
-            special = r'\\`"' if place is _In.DOUBLE_QUOTES else r"\\`"
-            plain = re.sub(rf"\\([{special}$])", r"\1", body)
-            body = re.sub(rf"[{special}]", r"\\\g<0>", _Scanner(plain, self._slots).commands())
+            body = re.sub(rf"[{special}]", r"\\\g<0>", commands)
         return body + self._take("`")
 
     def _here_document(self, word: str, indented: bool) -> str:
@@ -212,9 +315,9 @@ class _Scanner:
         last_line = (r"\t*" if indented else "") + re.escape(delimiter) + r"(?:\n|\Z)"
         body = self._take(rf"(?:(?!{last_line})[^\n]*\n?)*")
         if delimiter == word:
-            body = _Scanner(body, self._slots).text("", _In.HERE_DOCUMENT)
+            body = self._within(body).text("", _In.HERE_DOCUMENT)
         else:
             self._slots.refuse(
-                body, "inside a quoted here-document", f"remove the quotes from {show(word)}"
+                body, "inside a quoted here-document", f"remove the quotes from {word!r}"
             )
         return body + self._take(last_line)

@@ -1,0 +1,64 @@
+"""Tells a user of GNU parallel what to type in place of a flag that sexton lacks."""
+
+import math
+import re
+
+import click
+
+from sexton.contain import capacity
+
+_ADVICE = {
+    "--pipe --pipepart --pipe-part --block --round-robin": (
+        "jobs get no stdin; cut the input into files with split, and give those as values"
+    ),
+    "-X -m --xargs -n --max-args -N --max-replace-args -L -l --max-lines": (
+        "each job takes one value; make rows of several with xargs -n, or use --table"
+    ),
+    "--colsep --col-sep -C --header --csv --skip-first-line": (
+        "use --table FILE, whose first row names the columns"
+    ),
+    "-a --arg-file": "put :::: FILE after the command",
+    "--link --xapply": "put :::+ between the lists",
+    "--joblog --resume --resume-failed --retry-failed": "use run --state DIR",
+    "--results --files": "redirect each job's output, as in --shell -- 'sim {} > {}.out'",
+    "--halt --halt-on-error": "use run --max-fails N",
+    "-I -i --replace --rpl --plus": "the placeholders are fixed; --literal turns them off",
+    "-q --quote": "leave it out, as words stay as they are without --shell",
+    "-d --delimiter": "use -0, with tr to make the delimiter a NUL",
+    "-S --sshlogin --sshloginfile --slf": "use run --pilot ssh --pilot-host HOST",
+    "--transfer --transferfile --basefile --return --trc --cleanup": "use --send and --fetch",
+    "--workdir --wd": "use --cwd DIR",
+    "-P --max-procs": "use run -j N",
+    "--memfree": "use --memory SIZE",
+    "--dryrun -t --verbose": "--dry-run prints the commands",
+    "--tagstring --tag-string": "use run --tag",
+    "--bar --eta --progress": "leave it out, as run shows a progress bar on a terminal",
+    "-u --ungroup --line-buffer --linebuffer --lb": "a job's output is printed when it ends",
+    "--will-cite --no-notice --gnu --group -r --no-run-if-empty": "leave it out",
+    "-j --jobs -k --keep-order --tag": "it is a flag of run, and not of submit",
+}
+
+
+class Advising(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            for flags, advice in _ADVICE.items():
+                if error.option_name in flags.split():
+                    flag = error.option_name
+                    raise click.UsageError(
+                        f"this command lacks GNU parallel's {flag}; {advice}"
+                    ) from None
+            raise
+
+
+def jobs(text: str | None) -> str | None:
+    """Works out a -j that counts from the CPUs, as 50%, +2 and -1 do. It is at least 1."""
+    found = re.fullmatch(r"([-+][0-9]{1,9})|([0-9]{1,9}(?:\.[0-9]+)?)%", (text or "").strip())
+    if not found:
+        return text
+    cpus = capacity.cpus()
+    return str(
+        max(1, cpus + int(found[1]) if found[1] else math.ceil(cpus * float(found[2]) / 100))
+    )
