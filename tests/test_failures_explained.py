@@ -143,8 +143,8 @@ def test_an_initializer_and_a_finalizer_log_too():
     assert quietly("""
         import logging, sys
         logging.basicConfig(level=logging.INFO, format="%(message)s", stream=sys.stdout)
-        life = {"initializer": lambda: logging.info("up"), "finalizer": lambda: logging.info("down")}
-        with sexton.Pool(1, **life) as pool:
+        def down(): logging.info("down")
+        with sexton.Pool(1, initializer=logging.info, initargs=["up"], finalizer=down) as pool:
             pool.submit(logging.info, "call").result()
     """).split() == ["up", "call", "down"]
 

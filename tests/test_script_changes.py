@@ -8,6 +8,8 @@ import pytest
 
 from scripts import quietly, run, write
 
+import sexton
+
 pytestmark = pytest.mark.usefixtures("here")
 
 EDIT = """

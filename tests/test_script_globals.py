@@ -110,7 +110,7 @@ def test_a_large_global_is_stored_once_and_again_when_it_changes(value):
         BIG = {value}
         ALIAS = [BIG]
         def first(): return BIG[0], ALIAS[0] is BIG, N
-        def large(): return [n for n in os.listdir("s/blobs") if os.path.getsize(f"s/blobs/{{n}}") > 1e5]
+        def large(): return [each for each in os.scandir("s/blobs") if each.stat().st_size > 1e5]
         with sexton.Pool(1, state="s") as pool:
             for N in range(5):
                 assert pool.submit(first).result() == (BIG[0], True, N)
