@@ -197,3 +197,35 @@ def test_a_child_that_could_never_run_is_refused_on_a_private_pool(pool):
     job = pool.submit(lambda: sexton.current_pool().options(cpus=3) and None)
     with pytest.raises(ValueError, match="needs 3 CPUs"):
         job.result()
+
+
+def test_a_job_reads_other_jobs_by_id(tmp_path):
+    def read(*ids):
+        pool = sexton.current_pool()
+        small, large, command, failed = map(pool.job, ids)
+        later = pool.submit(abs, -7)
+        later.result()
+        results = small.result(), len(large.result()), command.result().stdout
+        return *results, type(failed.exception()), pool.job(later.id).result()
+
+    with sexton.Pool(1, state=tmp_path / "state") as pool:
+        jobs = [pool.submit(abs, -5), pool.submit(bytes, 1 << 20), pool.command("echo hi")]
+        jobs.append(pool.submit(divmod, 1, 0))
+        for _ in range(2):
+            answer = pool.submit(read, *[job.id for job in jobs]).result()
+            assert answer == (5, 1 << 20, b"hi\n", ZeroDivisionError, 7)
+
+
+def test_a_job_waits_for_a_live_job_by_id_without_a_state_directory(tmp_path):
+    def large():
+        procs.until((tmp_path / "go").exists)
+        return bytes(1 << 20)
+
+    def read(job_id):
+        other = sexton.current_pool().job(job_id)
+        (tmp_path / "go").touch()
+        return len(other.result())
+
+    with sexton.Pool(2) as pool:
+        first = pool.submit(large)
+        assert pool.submit(read, first.id).result() == len(first.result()) == 1 << 20

@@ -6,9 +6,8 @@ import sys
 
 import pytest
 
-from scripts import quietly, run, write
-
 import sexton
+from scripts import quietly, run, write
 
 pytestmark = pytest.mark.usefixtures("here")
 

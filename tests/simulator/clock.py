@@ -42,6 +42,7 @@ class Party:
         self.frozen = False
         self.fuse = None  # it dies after so many more steps
         self.ends = []
+        self.caught = set()
         self._on_death = on_death
         self._soon = {}
         self._missed = []

@@ -4,6 +4,7 @@ Session and stages are real. This file does for them what `mains.agent`, `agent.
 `agent.dialer` do.
 """
 
+from sexton.agent import interruptions
 from sexton.agent.session import Session
 from sexton.agent.stages import Stages
 from sexton.model import messages as m
@@ -83,6 +84,11 @@ class Running:
         machine.spool.party = party
         self.session = session = Session(party, offer, machine.spool, stages, machine.spool.read())
         self.runner.session = session
+        if world.delays_reports:
+            shares = interruptions.REMOTE if machine.remote else interruptions.LOCAL
+            self.runner.report = interruptions.Interruptions(
+                party, stages.running, self.runner.report, session.say, shares
+            ).report
         session.replaces, machine.replaces = machine.replaces, None
         session.on_silence, session.on_other = self._lose, self._on_other
         session.on_left = lambda clean: party.kill()

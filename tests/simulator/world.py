@@ -30,6 +30,7 @@ class World:
         self.seen = Counter()
         self._show, self._only = show, only
         self.hooked = self.random.choice([0, 0.5, 1])
+        self.delays_reports = seed % 4 == 3  # the rest keep the races of reports that come at once
         self.service = Service(self)
         self.machines = [
             Machine(self, f"n{index}", remote=index > 0 or self.chance(0.4))

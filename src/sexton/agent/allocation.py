@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import time
 
@@ -51,6 +52,12 @@ def left_s() -> float | None:
         return None
     end = os.environ.get("SLURM_JOB_END_TIME") or _ask("squeue", "-h", "-j", job, "-o", "%e")
     return int(end) - time.time() if re.fullmatch(r"[0-9]+\s*", end) else None
+
+
+def warns_with(signum: signal.Signals) -> bool:
+    """Whether `sbatch --signal` has Slurm send this signal as the time limit nears."""
+    name = os.environ.get("SEXTON_WARNING_SIGNAL", "").upper().removeprefix("SIG")
+    return name in (signum.name.removeprefix("SIG"), str(signum.value))
 
 
 def kill_wait_s() -> float | None:

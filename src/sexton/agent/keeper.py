@@ -47,6 +47,9 @@ class Listener(Protocol):
 
     def on_sent(self, signum: int, pids: list[int]) -> None: ...
 
+    def on_caught(self, stops: bool) -> None:
+        """The keeper got a signal from outside. An external worker's keeper `stops` its worker."""
+
     def on_measured(self, attempt: int, size: int) -> None: ...
 
     def on_ended(self, ended: Ended) -> None: ...
@@ -135,6 +138,8 @@ class Keeper:
                 self._listener.on_sweeping()
             elif kind == "sent":
                 self._listener.on_sent(*fields[1:])
+            elif kind == "caught":
+                self._listener.on_caught(*fields)
             elif kind == "measured":
                 self._listener.on_measured(*fields)
             elif kind == "stuck":

@@ -4,18 +4,13 @@ from collections.abc import Callable
 
 from sexton.agent.session import Session
 from sexton.contain.startup import say
-from sexton.model.pilots import TIME_UP
+from sexton.model.pilots import TIME_UP, margin_s
 from sexton.wire.loop import Loop, Timer
 
 _LOOK_S = 0.25
 _FIRST_CONTACT_S = 30.0
 _LEASES = 3
 _SHORTEST_ABSENCE_S = 10.0
-
-
-def margin_s(left_s: float) -> float:
-    """How long before its end a pilot cancels itself."""
-    return min(max(left_s / 10, 1.0), 120.0, left_s / 2)
 
 
 def end_in_time(loop: Loop, session: Session, left_s: float) -> None:

@@ -5,7 +5,7 @@ import signal
 import sys
 from functools import partial
 
-from sexton.agent import census, members
+from sexton.agent import census, interruptions, members
 from sexton.agent.cache import Cache
 from sexton.agent.door import Door
 from sexton.agent.forks import Family
@@ -22,11 +22,9 @@ from sexton.model import messages as m
 from sexton.model.jobs import UNIT, Context
 from sexton.model.nodes import Agent, Offer, Setup
 from sexton.wire.connection import Peer
-from sexton.wire.loop import Loop, Timer
+from sexton.wire.loop import Loop
 from sexton.wire.transfer import Fetcher, read_piece, read_values
 
-_TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
-_MOMENT_S = 0.2
 _MAX_BACKLOG_BYTES = 256 << 20
 
 
@@ -91,6 +89,15 @@ class Node:
         self.session = Session(loop, self.offer, spool, self._stages, earlier or [])
         self.session.on_other = self._on_other
         self.session.on_forget = self._slots.discard
+        shares = interruptions.REMOTE if remote else interruptions.LOCAL
+        if self.offer.hooks:
+            shares = shares._replace(command=shares.alone, call=shares.alone)
+        self.interruptions = interruptions.Interruptions(
+            loop, self._stages.running, self._slots.report, self.session.say, shares
+        )
+        if "SLURM_JOB_ID" in os.environ:
+            self.interruptions.expect_slurm()
+        self._slots.report, self._slots.warn = self.interruptions.report, self.interruptions.warn
         self._slots.progress = self._on_progress
         self._progress: dict[int, m.Progress] = {}
         self._door = Door(self._slots, self.session, self._stages.running)
@@ -107,27 +114,6 @@ class Node:
             self._progress = {k: v for k, v in self._progress.items() if self._stages.running(k)}
         self._progress[progress.attempt] = progress
         self.session.say(progress)
-
-    def expect_engine_signals(self) -> None:
-        """Slurm signals a job and its agent alike, in no set order. It is not the job's failure."""
-        deliver = self._slots.report
-
-        def after_a_moment(finished: m.Finished) -> None:
-            if self.session.leaving:
-                deliver(m.Stopping(finished.attempt, "cancel"))
-                # If it left processes behind it was stopping already, and that has no effect.
-                finished.outcome.reason = "cancel"
-            deliver(finished)
-
-        def report(message: m.Report | m.Returned) -> None:
-            if isinstance(message, m.Finished) and message.outcome.returncode in _TERMINATED:
-                Timer(self._loop).set(
-                    _MOMENT_S * (not self.session.leaving), partial(after_a_moment, message)
-                )
-            else:
-                deliver(message)
-
-        self._slots.report = report
 
     def connect(self, peer: Peer) -> None:
         self.session.connect(peer)

@@ -57,6 +57,7 @@ class Host(Protocol):
     report: Callable[[Report], None]
     progress: Callable[[Progress], None]
     relay: Callable[[Relayed], None]
+    warn: Callable[[], None]  # that every process of the node may be getting a signal
     is_closing: bool
 
     def remains(self, attempt: int, outcome: Outcome) -> Outcome: ...
@@ -83,6 +84,7 @@ class Slot(ABC):
         self._keeper: Keeper | None = None
         self._ready: Stream | None = None  # where attempts go, once somebody is there to claim them
         self._announced = 0
+        self._is_interrupted = False
         self._timeout = Timer(self._loop)
         self._patience = Timer(self._loop)
 
@@ -170,6 +172,12 @@ class Slot(ABC):
         if self.attempts:
             self._host.report(Signalled(self._signalled().attempt, signum, tuple(pids)))
 
+    def on_caught(self, stops: bool) -> None:
+        if stops:
+            self._is_interrupted = True
+        else:
+            self._host.warn()
+
     def _signalled(self) -> Assign:
         return self.attempts[0]
 
@@ -236,6 +244,8 @@ class Slot(ABC):
         self._timeout.clear()
         if self._peak_bytes:
             outcome.peak_bytes, self._peak_bytes = max(outcome.peak_bytes, self._peak_bytes), 0
+        if self._is_interrupted:
+            outcome.reason = outcome.reason or "cancel"
         finished = Finished(self.attempts.popleft().attempt, outcome)
         if self.attempts:
             self._loop.soon(self._advance)

@@ -45,6 +45,7 @@ class Slots:
         self._externals: set[ExternalSlot] = set()
         self._thinning = Timer(site.loop)
         self.progress: Callable[[Progress], None] = lambda progress: None
+        self.warn: Callable[[], None] = lambda: None
         self.is_closing = False
         self._closing: Callable[[bool], None] | None = None
         self._force = False

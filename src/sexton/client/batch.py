@@ -14,10 +14,12 @@ from sexton.client.job import Job
 from sexton.client.link import Link
 from sexton.client.stack import private_backend
 from sexton.contain.channel import write_all
+from sexton.contain.startup import say
 from sexton.model.jobs import UNIT, Outcome, Reason, State, Stream, Value
 from sexton.model.nodes import Settings
 from sexton.model.pilots import Request
 from sexton.model.requests import AddPilot, Drain, Explain, Final, ListNodes, ShowJob
+from sexton.model.units import printable
 
 _PIECE_BYTES = 1 << 18
 _LARGE_NODE = 128 * UNIT  # what is assumed of a node whose size is left to its engine
@@ -34,6 +36,14 @@ class Report(NamedTuple):
     stdout: list[Value]
     stderr: list[Value]
     found: bool  # it was done before this run
+
+
+class _RunLink(Link):
+    checks_keys = False  # a run's command may change under its key
+
+    def warn(self, text: str) -> None:
+        if not self.stall:  # or else the run is about to end, and to say why
+            say(printable(text))
 
 
 class _Reporting(Job[None]):
@@ -101,7 +111,7 @@ class Batch:
         Raises ValueError if no job could run.
         """
         self._report = report
-        self._link = link = Link(private_backend(self._settings, self._state, output))
+        self._link = link = _RunLink(private_backend(self._settings, self._state, output))
         self._commands.send_to(link.backend.incoming, link.backend.blobs, link.backend.durable)
         is_followed = link.backend.durable or self._pilot
         self._output = (os.dup(output[0]), os.dup(output[1])) if is_followed else None

@@ -173,7 +173,8 @@ class Job(Future[T]):
         """Returns the final state, once every process of the job is gone."""
         link = self._link
         if not (link.wait(self._wait, timeout) if link else self._wait(timeout)):
-            raise TimeoutError(f"{self._title()} is still {self._job_state}")
+            why = link.why_queued(self, timeout) if link else ""
+            raise TimeoutError(f"{self._title()} is still {self._job_state}{why}")
         return self._job_state
 
     def _wait(self, timeout: float | None) -> bool:

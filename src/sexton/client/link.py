@@ -5,11 +5,13 @@ sends whatever is queued in one write, one receives, and one runs callbacks, whi
 block, submit, or wait for another job.
 """
 
+import math
 import os
 import selectors
 import socket
 import threading
 import time
+import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -37,12 +39,15 @@ _FROZEN_S = 4 * STUCK_AFTER_S + 6
 _STALLED_S = 1.0
 # How long `close`, an exit or a question waits for a service that is not there.
 _ABSENT_S = 10.0
+# How much longer than its timeout a wait may take, to learn why its job is still queued.
+_EXPLAIN_S = 0.4
 
 NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # the client may have restored the default
 
 
 class Link:
     sends_code = True  # its own modules, if its calls may run on other machines
+    checks_keys = True  # it warns of a key that finds a job with other work
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -59,6 +64,7 @@ class Link:
         self._standing = Standing()
         self._absent_since: float | None = None
         self._submitted = 0
+        self._has_unrunnable = False
         self._shut = self._quit = self._closing = self._dismissed = False
         self._gone = threading.Event()  # every process is
         self._over = threading.Event()  # and every callback has run
@@ -91,6 +97,16 @@ class Link:
     def wait(self, wait: Callable[[float | None], bool], timeout_s: float | None) -> bool:
         """Every wait for a job goes through here."""
         return wait(timeout_s)
+
+    def why_queued(self, job: Job[Any], timeout_s: float | None) -> str:
+        """For the TimeoutError of a wait, where the job may be waiting for a pilot."""
+        is_poll = not timeout_s or timeout_s <= 0
+        may_know = self._has_unrunnable or (not is_poll and bool(self.roster.views or self.stall))
+        if may_know and job.state == "queued":
+            with suppress(ConnectionError, RuntimeError, ValueError):
+                if job._id and (why := self.ask(r.ShowJob(job._id), _EXPLAIN_S)["why"]):
+                    return f": it {why}"
+        return ""
 
     def events(self) -> Events:
         events = Events()
@@ -129,12 +145,13 @@ class Link:
         if self._closing or self._pid != os.getpid():
             raise self.breakage() if self.broken else RuntimeError("the pool is shut down")
 
-    def ask(self, question: r.Question) -> Any:
+    def ask(self, question: r.Question, timeout_s: float = math.inf) -> Any:
         """Raises ValueError with what the controller holds against it."""
+        deadline = time.monotonic() + timeout_s
         with self.lock:
             self._check_open()
             self._outbox.put(ask := self._standing.open(question))
-        answer = self._standing.wait(ask, self._is_absent)
+        answer = self._standing.wait(ask, lambda: self._is_absent() or time.monotonic() > deadline)
         if answer is None:
             raise ConnectionError("the service is not running; restart it with `sexton up`")
         if not answer.id:
@@ -334,6 +351,13 @@ class Link:
                 self.fail(f"a job {message.why}")
         elif isinstance(message, Relayed):
             self._tracker.relay.take(message)
+        elif isinstance(message, r.Unrunnable):
+            self._has_unrunnable = True
+            self.warn(
+                f"job {message.job} ({message.name}) waits for another pilot: it {message.why}"
+            )
+        elif isinstance(message, r.KeyTaken):
+            self._tracker.on_key_taken(message)
         elif isinstance(message, r.Progressed):
             self._tracker.on_progress(message)
         elif isinstance(message, r.Happened):
@@ -345,6 +369,13 @@ class Link:
             self.roster.update(message.views)
         else:
             self._dismissed = True
+
+    def warn(self, text: str) -> None:
+        """On the receiving thread, which a filter that makes errors of warnings must not end."""
+        try:
+            warnings.warn(text, RuntimeWarning, stacklevel=1)
+        except RuntimeWarning as warning:
+            warnings.showwarning(warning, RuntimeWarning, __file__, 0)
 
     def fail(self, message: str, trace: str = "", *, stop: bool = True) -> None:
         with self.lock:

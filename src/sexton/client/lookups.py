@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from sexton.client import errors, outcomes
-from sexton.client.job import Job, StoredJob
+from sexton.client.job import Job, Reader, StoredJob
 from sexton.client.link import Link
 from sexton.client.packer import Packer
 from sexton.model import requests as r
@@ -14,11 +14,22 @@ def one(link: Link, packer: Packer, job_id: int) -> Job[Any]:
     if own := link.handle_of(job_id):
         return own
     try:
-        return _handles(link, packer, [link.ask(r.ShowJob(job_id))])[0]
+        view = link.ask(r.ShowJob(job_id))
     except ValueError as error:
         # This raises again if the fault is the journal's, and the job may well exist.
         link.ask(r.ListJobs(r.Selection([(job_id, job_id)], lenient=True)))
         raise errors.NoSuchJob(str(error)) from None
+    if found := _handles(link, packer, [view]):
+        return found[0]
+    if link.backend.private:
+        raise errors.NoSuchJob(
+            f"job {job_id} was submitted by a job, and only a pool with a state directory shares it"
+        )
+    # In a job's own pool, files come with the job's end and do not stay, so they are read at once.
+    job: Job[Any] = Job(link, view["name"], _reader(view), packer)
+    job._id, job._looked_up = job_id, True
+    link.watch([job])
+    return job
 
 
 def every(link: Link, packer: Packer) -> list[Job[Any]]:
@@ -41,8 +52,11 @@ def _handles(link: Link, packer: Packer, views: list[dict[str, Any]]) -> list[Jo
 
 def _stored(link: Link, packer: Packer, view: dict[str, Any]) -> Job[Any]:
     """Until it ends it holds the packer, so a pool that nobody else holds stays connected."""
-    argv = view["command"]
-    reader = partial(outcomes.read_command, argv) if argv else outcomes.read_call
-    job = StoredJob(link, view["name"], reader, packer)
+    job = StoredJob(link, view["name"], _reader(view), packer)
     job._id = view["id"]
     return job
+
+
+def _reader(view: dict[str, Any]) -> Reader:
+    argv = view["command"]
+    return partial(outcomes.read_command, argv) if argv else outcomes.read_call

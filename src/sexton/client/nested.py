@@ -95,6 +95,11 @@ class _NestedLink(Link):
         job._waiters = _Waiters(self)
         super().submit(job, context, message)
 
+    def watch(self, jobs: list[Job[Any]]) -> None:
+        for job in jobs:
+            job._waiters = _Waiters(self)
+        super().watch(jobs)
+
     def wait(self, wait: Callable[[float | None], bool], timeout_s: float | None) -> bool:
         if timeout_s is not None and timeout_s <= 0:
             return wait(0)

@@ -9,8 +9,11 @@ from itertools import count
 from os import urandom
 from typing import Any, TypeVar
 
+from sexton.client.reused_keys import ReusedKeys
+from sexton.contain.startup import say
 from sexton.model import requests as r
 from sexton.model.jobs import Context, Data
+from sexton.model.units import printable
 from sexton.wire import frames, greetings
 from sexton.wire.directory import NoService, StateDirectory, StateError
 
@@ -41,6 +44,7 @@ class Remote:
         self._serial = 0
         self._newest: int | None = None
         self._questions = count(1)
+        self._reused_keys = ReusedKeys()
         self._connect()
 
     def _connect(self) -> None:
@@ -146,7 +150,10 @@ class Remote:
             after = page[-1]["id"]
 
     def submit(self, context: Context, submits: list[r.Submit]) -> list[int | str]:
-        """For each, its id once it is in the journal, or why it was refused."""
+        """For each, its id once it is in the journal, or why it was refused.
+
+        A key that finds a job with another command gets a line on stderr.
+        """
         verdicts: list[int | str] = []
 
         def exchange() -> None:
@@ -161,6 +168,10 @@ class Remote:
                     self._newest = max([self._newest, *set(message.jobs) - set(message.found)])
                 elif isinstance(message, r.Refused):
                     verdicts.extend([message.why] * message.count)
+                elif isinstance(message, r.KeyTaken):
+                    submit = submits[before + message.position]
+                    if text := self._reused_keys.warning(submit, message):
+                        say(printable(text))
                 self._serial += len(verdicts) - before
 
         self._despite_crashes(exchange)

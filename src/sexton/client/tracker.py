@@ -1,6 +1,7 @@
 """A client's job handles, and what the controller's messages do to them."""
 
 import os
+import warnings
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,12 +11,14 @@ from typing import TYPE_CHECKING, Any
 from sexton.client import errors, outcomes
 from sexton.client.job import Job
 from sexton.client.relayed import Relay
+from sexton.client.reused_keys import ReusedKeys
 from sexton.model.jobs import Context, Data, Outcome, State
 from sexton.model.requests import (
     Accepted,
     Changed,
     Final,
     Hello,
+    KeyTaken,
     Progressed,
     Refused,
     Stop,
@@ -28,6 +31,10 @@ if TYPE_CHECKING:
     from sexton.client.link import Link
 
 Submission = tuple[Job[Any], Context, Submit]
+
+
+def _raise(error: BaseException, *_: object) -> None:
+    raise error
 
 
 class Tracker:
@@ -45,6 +52,15 @@ class Tracker:
         self.answered = 0  # submits
         self.ended = 0  # of those
         self.newest: int | None = None  # no submit that is yet unanswered has an id up to this
+        self._reused_keys = ReusedKeys(self._backend.incoming, self._backend.blobs)
+
+    def on_key_taken(self, message: KeyTaken) -> None:
+        job, _, submit = self.unaccepted[message.position]
+        if self._link.checks_keys and (text := self._reused_keys.warning(submit, message)):
+            try:
+                warnings.warn(text, RuntimeWarning, stacklevel=1)
+            except RuntimeWarning as error:  # a filter has made it one
+                job._reader = partial(_raise, error)
 
     def on_accepted(self, message: Accepted) -> None:
         found = set(message.found)

@@ -10,6 +10,7 @@ From the agent                          To the agent
   hint TICKET SIGNAL                                          a signal that is no event
   measure ATTEMPT LIMIT                   measured ATTEMPT BYTES
   fence DEADLINE                          stuck TICKET PIDS
+                                          caught STOPS        it was signalled from outside
                                           ended *Ended
 
 At the deadline it acts as if the agent had died, which holds even if the agent is frozen.
@@ -38,7 +39,8 @@ from sexton.contain.trees import Marked, Tree, become_subreaper, descendants, ma
 WORKER = 0
 MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
 # Stopping a job is the agent's decision. Engines send these to every process that they can find.
-_WITHSTOOD = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_WITHSTOOD = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Post(NamedTuple):
@@ -162,14 +164,18 @@ class Keeper:
                 if fd == wakeup:
                     signals = set(os.read(wakeup, 4096))
                     child_died = signal.SIGCHLD in signals
-                    if self._foreground and signals.intersection(_WITHSTOOD[:3]) and self._tenant:
-                        again = self.interrupted and signal.SIGINT in signals
-                        self._stop(0 if again else self._tenant.grace_s)
-                        self.interrupted = True
+                    if not signals.isdisjoint(_ENDING):
+                        self._on_signal(is_ctrl_c=signal.SIGINT in signals)
                 elif fd == self._channel.fd:
                     self._listen()
                 elif self._tenant:
                     self._pump(self._tenant, fd)
+
+    def _on_signal(self, is_ctrl_c: bool) -> None:
+        self._channel.send("caught", self._foreground)
+        if self._foreground and self._tenant:
+            self._stop(0 if is_ctrl_c and self.interrupted else self._tenant.grace_s)
+            self.interrupted = True
 
     def close(self) -> None:
         signal.set_wakeup_fd(-1)

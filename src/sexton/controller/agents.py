@@ -25,6 +25,7 @@ from sexton.model.messages import (
     Cleaned,
     Counted,
     Define,
+    Exited,
     Finished,
     FromAgent,
     Join,
@@ -152,6 +153,9 @@ class AgentEnd:
             controller.apply(Returned([each for each in message.attempts if each in node.attempts]))
             for attempt in node.written_off.keys() & message.attempts:
                 controller.apply(SettledLate(self.name, attempt))
+        elif isinstance(message, Exited):
+            if message.attempt in node.attempts:
+                controller.apply(message)
         elif isinstance(message, Ping):
             controller.apply(NodeHeard(self.name))
             self._peer.send([message])

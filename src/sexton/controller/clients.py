@@ -8,11 +8,12 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from sexton.controller import questions, submits, views
 from sexton.controller.controller import Chore, Controller
 from sexton.controller.history import JournalError
-from sexton.core import pilots
+from sexton.core import lanes, pilots
 from sexton.core.events import PilotStopRequested
 from sexton.model.jobs import Context
 from sexton.model.messages import Retire, Warm
@@ -174,6 +175,8 @@ class ClientEnd:
                 self._context = message.context
             elif isinstance(message, Stop):
                 ids = self._own() if message.jobs is None else message.jobs
+                if message.jobs is None and message.verb == "withdraw":
+                    ids = self._without_a_slot(ids)
                 controller.add_chore(controller.stop(message.verb, ids))
             elif isinstance(message, Prepare):
                 self._prepare(message.context)
@@ -201,6 +204,13 @@ class ClientEnd:
         ids = [job.id for job in self._controller.world.jobs.values() if job.owner == self.owner]
         return sorted(ids + [job_id for job_id, own in self.watched.items() if own])
 
+    def _without_a_slot(self, ids: list[int]) -> list[int]:
+        """For `cancel_futures`. A job that finds a free slot counts as begun, however new it is."""
+        world = self._controller.world
+        self._controller.place()
+        placed = {each.job_id for each in world.attempts.values() if lanes.has_slot(each)}
+        return [each for each in ids if each not in placed]
+
     def _submit(self, batch: list[Submit]) -> None:
         if self._context is None:
             self.drop()
@@ -214,15 +224,18 @@ class ClientEnd:
                 self._inbox.append(Watch([job_id], own=True))
             else:
                 what = (self.owner, self._serial, self._context, batch[:count])
-                count = submits.take(self._controller, *what, self._on_verdict)
+                count = submits.take(self._controller, *what, partial(self._on_verdict, batch))
             self._serial += count
             batch = batch[count:]
         self._controller.loop.soon(self._controller.settle)
 
-    def _on_verdict(self, verdict: Accepted | Refused) -> None:
+    def _on_verdict(self, batch: list[Submit], verdict: Accepted | Refused) -> None:
+        found = list(verdict.found) if isinstance(verdict, Accepted) else []
+        for taken in submits.unlike(self._controller, batch, found):
+            self.tell(taken)
         self.tell(verdict)
-        if isinstance(verdict, Accepted) and verdict.found:
-            self._watch(list(verdict.found), own=True)
+        if found:
+            self._watch(found, own=True)
 
     def _watch(self, ids: list[int], own: bool) -> None:
         controller = self._controller

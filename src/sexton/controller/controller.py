@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 from sexton import core
 from sexton.controller.blobs import Blobs
 from sexton.controller.history import History, JournalError
+from sexton.controller.unrunnable import UnrunnableJobs
 from sexton.core import explain, nodes, pilots, records, stalls
 from sexton.core.events import (
     Discard,
@@ -26,7 +27,7 @@ from sexton.core.events import (
 from sexton.model.jobs import Outcome
 from sexton.model.messages import Leave, Verb
 from sexton.model.nodes import Setup
-from sexton.model.requests import Changed, Farewell, Final, PilotsChanged, Progressed
+from sexton.model.requests import Changed, Farewell, Final, PilotsChanged, Progressed, Unrunnable
 from sexton.wire.loop import Callback, Loop, Timer
 
 if TYPE_CHECKING:
@@ -77,6 +78,7 @@ class Controller:
         self._retry_timer = Timer(loop)
         self._tick_due = 0.0
         self._epoch = -1
+        self._unrunnable = UnrunnableJobs(loop, world, self._report_unrunnable)
 
     @property
     def trouble(self) -> str:
@@ -147,13 +149,18 @@ class Controller:
         records.mark_saved(self.world)
         return True
 
-    def settle(self) -> None:
+    def place(self) -> None:
         if self.world.heads and not (self.closing or self.trouble):
             self.apply(Place())
-            self.loop.unsoon(self.settle)
+
+    def settle(self) -> None:
+        self.place()
+        self.loop.unsoon(self.settle)
         if self.commit():
-            if self.owner is not None and (self.world.parked or self._stalled):
-                self._report_stall()
+            if self.owner is not None:
+                self._unrunnable.watch()
+                if self.world.parked or self._stalled:
+                    self._report_stall()
             while self.unsent:
                 self.unsent.popitem()[0].flush()
             while self._discards:
@@ -196,6 +203,11 @@ class Controller:
         if stalled.why != self._stalled and (client := self.clients.get(self.owner or 0)):
             self._stalled = stalled.why
             client.tell(stalled)
+
+    def _report_unrunnable(self, message: Unrunnable) -> None:
+        if not self.closing and (client := self.clients.get(self.owner or 0)):
+            client.tell(message)
+            self.loop.soon(self.settle)
 
     def add_chore(self, chore: Chore) -> None:
         self._chores[chore] = None

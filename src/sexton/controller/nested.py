@@ -105,6 +105,7 @@ class NestedEnd(ClientEnd):
     def tell(self, message: r.ToClient) -> None:
         if type(message) is r.Final and (files := message.outcome.files()):
             outcome, blobs = message.outcome, self._controller.blobs
+            is_own = message.job not in self.watched
             try:
                 if max(size for _, size in files) > r.LARGEST_NESTED:
                     raise OSError(f"it is past the limit of {show_size(r.LARGEST_NESTED)}")
@@ -117,8 +118,8 @@ class NestedEnd(ClientEnd):
                 message = structs.replace(
                     message, state="failed", reason="exception", outcome=failed
                 )
-            if not self._controller.history.durable:
-                blobs.discard(outcome)
+            if is_own and not self._controller.history.durable:
+                self._controller.discard(outcome)
         super().tell(message)
 
     def drop(self) -> None:

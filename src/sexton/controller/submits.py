@@ -1,12 +1,13 @@
 """Decides of each submit whether it is a new job, a job that exists, or refused."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from sexton.controller.controller import Controller
 from sexton.controller.history import JournalError
 from sexton.core.events import StopRequested, Submitted
 from sexton.model.jobs import Context, Outcome, inputs
-from sexton.model.requests import Accepted, Final, Refused, Submit
+from sexton.model.requests import Accepted, Final, KeyTaken, Refused, Submit
 
 MOST_LIVE_JOBS = 10_000_000
 
@@ -65,6 +66,20 @@ def take(
     if controller.closing and private:
         controller.apply(StopRequested("cancel", ids))
     return count
+
+
+def unlike(controller: Controller, submits: list[Submit], found: list[int]) -> Iterator[KeyTaken]:
+    """The jobs that keys found and whose bytes differ. Only a client can tell what that means."""
+    for position, (submit, job_id) in enumerate(zip(submits, found, strict=False)):
+        with suppress(JournalError):  # reading its result will say so
+            if job := controller.world.jobs.get(job_id):
+                name, task, options = job.name, job.task, job.options
+            elif record := controller.history.job(job_id):
+                name, task, options = record.name, record.spec.task, record.spec.options
+            else:
+                continue
+            if task != submit.task:
+                yield KeyTaken(position, job_id, name, options.name is not None, task)
 
 
 def _why_closed(controller: Controller, owner: int, parent: int) -> str:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from sexton.model import messages
 from sexton.model.jobs import Context, Outcome
-from sexton.model.messages import Join, Report, Returned, Verb
+from sexton.model.messages import Exited, Join, Report, Returned, Verb
 from sexton.model.pilots import Pilot, PilotVerb, Request, Sighting
 from sexton.model.records import AttemptRecord, Entry, JobRecord, NodeRecord
 from sexton.model.requests import Changed, Final, Submit
@@ -166,7 +166,7 @@ Event = (
     | NodeLeaving | NodeGone | DrainRequested | HousekeepingKilled | Tick | Place | Restored
     | SettledLate | Noted | Recounted | Reclaimed | Report | Returned
     | PilotAdded | PilotHandedOver | PilotRefused | PilotSeen | PilotStopRequested | Scale
-    | LendRequested | NodeResized
+    | LendRequested | NodeResized | Exited
 )  # fmt: skip
 
 

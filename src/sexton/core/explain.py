@@ -1,10 +1,8 @@
 """Says in words why a job is not running, and why a node takes none."""
 
-from sexton.core import nodes, placement, stock
+from sexton.core import nodes, placement, prospects, stock
 from sexton.core.state import Job, Node, World
-from sexton.model.jobs import UNIT
 from sexton.model.records import Need
-from sexton.model.units import show_amount, show_size
 
 
 def node_state(world: World, node: Node) -> tuple[str, str | None]:
@@ -30,28 +28,6 @@ def node_state(world: World, node: Node) -> tuple[str, str | None]:
     return state, "; ".join(reasons) or None
 
 
-def _amounts(need: Need) -> list[tuple[str, int]]:
-    return [("CPUs", need.cpus), *([("GPUs", need.gpus)] if need.gpus else []), *need.counts]
-
-
-def _words(name: str, amount: int) -> str:
-    if name == "memory":
-        return f"{show_size(amount)} of memory"
-    if name in ("CPUs", "GPUs"):
-        return f"{show_amount(amount)} {name[:3] if amount == UNIT else name}"
-    return f"{show_amount(amount)} of {name!r}"
-
-
-def _has(node: Node, name: str) -> int:
-    total = node.total
-    return {"CPUs": total.cpus, "GPUs": sum(total.devices)}.get(name, total.counts.get(name, 0))
-
-
-def _all_of(need: Need) -> str:
-    each = f" on each of {need.nodes} nodes" if need.nodes > 1 else ""
-    return ", ".join(_words(*amount) for amount in _amounts(need)) + each
-
-
 def _candidates(world: World, need: Need) -> list[Node] | str:
     """The nodes that could run it if they were open and empty, or why there are too few."""
     found = [node for node in world.nodes.values() if node.presence in ("connected", "away")]
@@ -64,17 +40,17 @@ def _candidates(world: World, need: Need) -> list[Node] | str:
         pilot = next(iter(world.live_pilots.values()), None)
         coming = f"; pilot {pilot.id} is {pilot.state}" if pilot else ""
         return f"needs a node, but none has joined{coming}"
-    for name, amount in _amounts(need):
-        most = max(_has(node, name) for node in found)
+    for name, amount in stock.amounts(need):
+        most = max(stock.amount(node.total, name) for node in found)
         if amount > most:
-            shown = show_size(most) if name == "memory" else show_amount(most)
+            shown = stock.show_amount_of(name, most)
             has = f"the largest node has {shown}" if most else "no node has any"
             if need.node is not None:
                 has = f"node {need.node} has {shown if most else 'none'}"
-            return f"needs {_words(name, amount)}, but {has}"
+            return f"needs {stock.words(name, amount)}, but {has}"
     found = [node for node in found if stock.fits(need, node.total)]
     if not found:
-        return f"needs {_all_of(need)}, but no node has all of that"
+        return f"needs {stock.all_of(need)}, but no node has all of that"
     loading = [node for node in found if node.local or need.python in (None, node.offer.python)]
     if not loading:
         theirs = " or ".join(sorted({node.offer.python for node in found}))
@@ -93,6 +69,8 @@ def why_never(world: World, need: Need) -> str | None:
 
 
 def why_parked(world: World, need: Need) -> str | None:
+    if world.live_pilots and (why := prospects.why_never(world, need)):
+        return why
     found = _candidates(world, need)
     if isinstance(found, str):
         return found
@@ -120,4 +98,4 @@ def why_waiting(world: World, job: Job) -> str | None:
     held = [each for node in full[:10] for each in node.attempts.values() if each.granted]
     names = [f"{each.job_id}{' (housekeeping)' * (each.phase != 'running')}" for each in held]
     holders = f"{', '.join(names[:5])}{' and more' * (len(names) > 5)}"
-    return f"waits for {_all_of(job.need)}, held by job {holders}"
+    return f"waits for {stock.all_of(job.need)}, held by job {holders}"

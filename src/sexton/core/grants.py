@@ -76,6 +76,7 @@ def _vacate(world: World, attempt: Attempt, *, final: bool) -> None:
     lane.node.attempts.pop(attempt.id, None)
     if attempt in lane.attempts:
         lane.attempts.remove(attempt)
+        lane.exited -= attempt.exited
     if attempt.granted:
         ledger.release(world, attempt, final=final)
         if lane.attempts:

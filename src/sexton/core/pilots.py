@@ -79,6 +79,11 @@ def nodes_of(world: World, pilot: Pilot) -> list[Node]:
     return [node for node in world.nodes.values() if node.offer.pilot == pilot.id]
 
 
+def nodes_to_come(pilot: Pilot) -> int:
+    """Of a live pilot that is no automatic request."""
+    return 0 if pilot.verb else max(0, pilot.request.nodes - pilot.joined)
+
+
 def children(world: World, pilot: Pilot) -> list[Pilot]:
     return [each for each in world.live_pilots.values() if each.parent == pilot.id]
 

@@ -13,7 +13,7 @@ from itertools import islice
 
 from sexton.core import lanes, ledger, queues, stock
 from sexton.core.events import Order, Place
-from sexton.core.state import Attempt, Bucket, Gang, Job, Lane, Node, World
+from sexton.core.state import Attempt, Bucket, Gang, Job, Lane, Node, Shape, Stock, World
 from sexton.model.messages import Assign
 from sexton.model.records import Need
 
@@ -40,6 +40,13 @@ def _are_enough(nodes: Iterator[Node], need: Need) -> bool:
     return sum(1 for _ in islice(nodes, need.nodes)) == need.nodes
 
 
+def _can_be_met(world: World, bucket: Bucket) -> bool:
+    """The answer holds until a node opens or closes, unless time may run out for it."""
+    need = bucket.need
+    is_known = bucket.checked == world.epoch and not (need.time_s and world.live_pilots)
+    return is_known or _are_enough(_able(world, need), need)
+
+
 def on_place(world: World, _: Place) -> None:
     blocked: list[Bucket] = []
     while len(blocked) < MOST_BLOCKED and (bucket := queues.take_bucket(world)):
@@ -47,7 +54,7 @@ def on_place(world: World, _: Place) -> None:
             queues.serve(world, bucket)
         if job is None:
             queues.put_back(world, bucket)
-        elif bucket.checked == world.epoch or _are_enough(_able(world, job.need), job.need):
+        elif _can_be_met(world, bucket):
             bucket.checked = world.epoch
             if bucket.blocked != job.order:
                 bucket.blocked, bucket.elders = job.order, world.last_attempt
@@ -80,15 +87,31 @@ def _place(world: World, job: Job, blocked: list[Bucket]) -> bool:
     has_files = options.files or options.fetch
     if chosen:
         node = chosen[0]
-        alone = has_files or need.gpus or node.offer.hooks or (need.time_s and node.ends_at)
+        alone = has_files or need.gpus or node.offer.hooks
         lane = Lane(world.last_attempt + 1, node, None if alone else shape)
         _assign(world, job, lane)
         lanes.offer(world, lane)
         return True
-    if not (blocked or has_files) and (short := lanes.with_room(world, shape)):
-        _assign(world, job, short)
-        return True
-    return False
+    if blocked or has_files:
+        return False
+    following = lanes.with_room(world, shape) or _take_over(world, shape, need)
+    if following:
+        world.emptied.pop(following, None)
+        _assign(world, job, following)
+    return following is not None
+
+
+def _take_over(world: World, shape: Shape, need: Need) -> Lane | None:
+    """A lane that only waits for reports may go on with any job that its grant covers."""
+    for lane in world.emptied:
+        held = lane.attempts[-1].need
+        if stock.fits(need, Stock(held.cpus, [], dict(held.counts))) and suits(
+            world, need, lane.node
+        ):
+            lanes.close(world, lane)
+            lane.shape = shape
+            return lane
+    return None
 
 
 def _is_saved(world: World, node: Node, blocked: Bucket, overtaker: Need) -> bool:

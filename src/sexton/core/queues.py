@@ -9,6 +9,7 @@ go to more parents, and each of those holds a process.
 """
 
 from heapq import heappop, heappush
+from itertools import islice
 
 from sexton.core.state import Bucket, Job, Owner, World
 
@@ -83,6 +84,16 @@ def has_jobs(world: World, bucket: Bucket) -> bool:
     while bucket.orders and bucket.orders[0] & _MASK not in world.jobs:
         heappop(bucket.orders)
     return bool(bucket.orders)
+
+
+def count(world: World, bucket: Bucket, most: int) -> int:
+    """Its jobs, without those that ended in the queue."""
+    live = (order for order in bucket.orders if order & _MASK in world.jobs)
+    return sum(1 for _ in islice(live, most))
+
+
+def some_job(world: World, bucket: Bucket) -> Job | None:
+    return world.jobs[bucket.orders[0] & _MASK] if has_jobs(world, bucket) else None
 
 
 def serve(world: World, bucket: Bucket) -> None:

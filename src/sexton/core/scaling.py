@@ -6,8 +6,8 @@ against its request. The gaps between requests then grow, and after a few it ask
 
 from msgspec import structs
 
-from sexton.core import pilots, queues, stock
-from sexton.core.events import Scale
+from sexton.core import pilots, placement, prospects, queues, stock
+from sexton.core.events import Place, Scale
 from sexton.core.state import Scaler, World
 from sexton.model.jobs import UNIT
 from sexton.model.pilots import Pilot
@@ -15,13 +15,15 @@ from sexton.model.records import Need
 
 MOST_FAILURES = 3
 _BACK_OFF_S = 2.0
-# Of a pilot's time, this much is sure to be left for a job.
-_USABLE = 0.9
 
 
 def on_scale(world: World, _: Scale) -> None:
     ended, world.ended_children = world.ended_children, []
-    for request in [each for each in world.live_pilots.values() if each.request.auto]:
+    requests = [each for each in world.live_pilots.values() if each.request.auto]
+    if any(request.verb is None for request in requests):
+        # A node may have joined in this very batch, and what it can take is no demand.
+        placement.on_place(world, Place())
+    for request in requests:
         scaler = world.scalers.setdefault(request.id, Scaler())
         for child in pilots.children(world, request):
             _watch(world, request, scaler, child)
@@ -36,15 +38,14 @@ def on_scale(world: World, _: Scale) -> None:
 
 
 def _misfit(world: World, request: Pilot, need: Need) -> str:
-    wanted, scaler = request.request, world.scalers.get(request.id)
+    wanted = request.request
     if need.node is not None:
         return f"it is for the node {need.node}"
     if need.nodes > wanted.nodes * wanted.most:
         return f"it needs {need.nodes} nodes"
-    if need.time_s and wanted.time_s and need.time_s >= _USABLE * wanted.time_s:
+    if need.time_s and wanted.time_s and need.time_s >= prospects.USABLE * wanted.time_s:
         return f"its timeout of {need.time_s:g} s is too long for {wanted.time_s:g} s"
-    total = scaler and scaler.total
-    if (total and not stock.fits(need, total)) or need.cpus > (wanted.agent.cpus or need.cpus):
+    if not stock.fits(need, prospects.size(world, request, need)):
         amounts = stock.show_need(need).items()
         return f"it needs {', '.join(f'{name}={n}' for name, n in amounts if n)}"
     return ""
@@ -53,13 +54,15 @@ def _misfit(world: World, request: Pilot, need: Need) -> str:
 def demand(world: World, request: Pilot) -> tuple[int, str]:
     """The CPUs that wait for such pilots, and why some job that waits would not fit one."""
     waiting, misfit = 0, ""
+    enough = request.request.most * request.request.nodes * _node_cpus(world, request)
     for bucket in world.buckets.values():
         if queues.has_jobs(world, bucket):
             need = bucket.need
             why = _misfit(world, request, need)
             misfit = misfit or why
             cpus = need.cpus if need.nodes == 1 else max(need.cpus, _node_cpus(world, request))
-            waiting += 0 if why else len(bucket.orders) * cpus * need.nodes
+            if not why:
+                waiting += queues.count(world, bucket, 1 + enough // cpus) * cpus * need.nodes
     return waiting, misfit
 
 
@@ -104,15 +107,18 @@ def _scale(world: World, request: Pilot, scaler: Scaler, waiting: int, misfit: s
     wanted, live = request.request, pilots.children(world, request)
     paused = request.failures >= MOST_FAILURES
     if not paused and world.now >= scaler.not_before:
-        each = wanted.nodes * _node_cpus(world, request)
+        node_cpus = _node_cpus(world, request)
         coming = sum(child.state == "pending" for child in live)
+        nodes_coming = sum(map(pilots.nodes_to_come, live))
         # After a failure, one at a time until one works.
         most_coming = 1 if request.failures else wanted.most
-        while len(live) < wanted.most and coming * each < waiting and coming < most_coming:
+        while len(live) < wanted.most and coming < most_coming:
+            if nodes_coming * node_cpus >= waiting:
+                break
             single = structs.replace(wanted, auto=False)
             live.append(Pilot(pilots.next_id(world), single, request.owner, request.id))
             pilots.add(world, live[-1])
-            coming += 1
+            coming, nodes_coming = coming + 1, nodes_coming + wanted.nodes
     reason = "" if waiting or not misfit else f"a job waits that no such pilot could run: {misfit}"
     if request.failures:
         doing = f"paused after {request.failures} failures" if paused else "backing off"

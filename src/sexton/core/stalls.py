@@ -1,7 +1,10 @@
 """Whether a private pool waits in vain. Its client may have nobody else to tell it."""
 
-from sexton.core import explain, queues, scaling
+from collections.abc import Iterator
+
+from sexton.core import explain, pilots, prospects, queues, scaling
 from sexton.core.state import Node, World
+from sexton.model.records import Need
 from sexton.model.requests import Stalled
 
 
@@ -9,9 +12,19 @@ def _may_grow(world: World) -> bool:
     return any(
         scaling.demand(world, pilot)[0] > 0
         if pilot.request.auto
-        else pilot.verb or pilot.joined < pilot.request.nodes or not _has_agent(world, pilot.id)
+        else pilot.verb
+        or (_may_help(world) if pilots.nodes_to_come(pilot) else not _has_agent(world, pilot.id))
         for pilot in world.live_pilots.values()
     )
+
+
+def _may_help(world: World) -> bool:
+    """Nobody should wait in an engine's queue for nodes that are known to be of no use."""
+    return not all(prospects.why_never(world, need) for need in _parked(world))
+
+
+def _parked(world: World) -> Iterator[Need]:
+    return (bucket.need for bucket in world.parked if queues.has_jobs(world, bucket))
 
 
 def _has_agent(world: World, pilot: int) -> bool:
@@ -28,14 +41,14 @@ def find(world: World) -> Stalled:
         return Stalled("")
     if any(node.local and _is_going(node) for node in world.nodes.values()):
         return Stalled("")  # its agent is being replaced
-    buckets = (bucket for bucket in world.parked if queues.has_jobs(world, bucket))
-    why = next(filter(None, (explain.why_parked(world, each.need) for each in buckets)), "")
+    why = next(filter(None, (explain.why_parked(world, need) for need in _parked(world))), "")
     asked = [pilot for pilot in world.pilots.values() if pilot.parent is None]
     if not why or not asked:
         return Stalled(why)
     last = next((pilot for pilot in reversed(asked) if pilot.state == "failed"), asked[-1])
     if last.state in ("pending", "running"):
-        return Stalled(last.reason.removeprefix("a job ") or why)
+        is_about_jobs = last.request.auto and last.reason
+        return Stalled(last.reason.removeprefix("a job ") if is_about_jobs else why)
     never_ran = last.state == "failed" and not last.joined
     ended = "failed" if last.state == "failed" else f"is {last.state}"
     return Stalled(f"has nowhere to run, as pilot {last.id} {ended}: {last.reason}", never_ran)

@@ -61,6 +61,7 @@ class Lane(Struct, eq=False):
     node: Node
     shape: Shape | None  # None: nothing may be queued behind what it has
     attempts: "deque[Attempt]" = field(default_factory=deque)
+    exited: int = 0  # so many of the first are over, and only their reports are yet to come
 
 
 class Job(Struct, eq=False, gc=False):
@@ -109,6 +110,7 @@ class Attempt(Struct, eq=False, gc=False):
     culprit: bool = False  # the first of its gang to fail
     lending: bool = False  # it waits for its children
     lent: int = 0  # CPUs, which are meanwhile no part of its need
+    exited: bool = False  # it is counted in its lane's `exited`
 
 
 class Bucket(Struct, eq=False):
@@ -165,6 +167,7 @@ class World(Struct):
     epoch: int = 0  # rises whenever a node opens or closes
     roomy: dict[str, Node] = {}  # open nodes with CPUs free
     hungry: dict[Shape, dict[Lane, None]] = {}  # lanes that may have room, in turn
+    emptied: dict[Lane, None] = {}  # lanes whose attempts have all exited
     pace_s: dict[Shape, float] = {}  # how long such jobs have lately taken
     holding: dict[int, Gang] = {}  # gangs whose clean nodes wait for the rest
     broods: dict[int, set[int]] = {}  # the live jobs that each attempt has submitted

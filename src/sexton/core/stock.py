@@ -4,6 +4,7 @@ from sexton.core.state import Stock
 from sexton.model.jobs import UNIT, Options
 from sexton.model.nodes import Offer
 from sexton.model.records import Need
+from sexton.model.units import show_amount, show_size
 
 
 def need_of(options: Options, python: str | None) -> Need:
@@ -55,6 +56,31 @@ def show(stock: Stock) -> dict[str, float]:
 
 def show_need(need: Need) -> dict[str, float]:
     return show(Stock(need.cpus, [need.gpus], dict(need.counts)))
+
+
+def amounts(need: Need) -> list[tuple[str, int]]:
+    return [("CPUs", need.cpus), *([("GPUs", need.gpus)] if need.gpus else []), *need.counts]
+
+
+def amount(stock: Stock, name: str) -> int:
+    return {"CPUs": stock.cpus, "GPUs": sum(stock.devices)}.get(name, stock.counts.get(name, 0))
+
+
+def show_amount_of(name: str, amount: int) -> str:
+    return show_size(amount) if name == "memory" else show_amount(amount)
+
+
+def words(name: str, amount: int) -> str:
+    if name == "memory":
+        return f"{show_size(amount)} of memory"
+    if name in ("CPUs", "GPUs"):
+        return f"{show_amount(amount)} {name[:3] if amount == UNIT else name}"
+    return f"{show_amount(amount)} of {name!r}"
+
+
+def all_of(need: Need) -> str:
+    each = f" on each of {need.nodes} nodes" if need.nodes > 1 else ""
+    return ", ".join(words(*amount) for amount in amounts(need)) + each
 
 
 def _number(units: int) -> float:

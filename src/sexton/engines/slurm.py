@@ -10,6 +10,7 @@ from contextlib import suppress
 from sexton.engines import Allocation, EngineError, Sighting
 from sexton.engines.scripts import set_up
 from sexton.model.jobs import UNIT
+from sexton.model.pilots import Request
 
 _GONE = {
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY",
@@ -37,6 +38,7 @@ _SCRIPT = """#!/bin/bash
 trap '[ "${{sexton_is_set_up-}}" ] || kill -KILL -$$' EXIT
 {setup}
 sexton_is_set_up=1
+export SEXTON_WARNING_SIGNAL={warning}
 export SLURM_JOB_END_TIME=$(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o %e)
 export SEXTON_KILL_WAIT=$(scontrol show config | sed -n 's/^KillWait *= *\\([0-9]*\\).*/\\1/p')
 srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \\
@@ -72,6 +74,14 @@ def _run(allocation: Allocation, *argv: str, stdin: str = "", timeout_s: int = _
     return os.fsdecode(done.stdout)
 
 
+def _warning_signal(request: Request) -> str:
+    """Of `--signal=[R:]SIGNAL[@TIME]`. With `B:`, only the batch script gets it."""
+    given = [b"--signal", request.env.get(b"SBATCH_SIGNAL", b""), *request.arguments]
+    specs = re.findall(r"(?:^|\0)--signal[=\0]([^\0]*)", os.fsdecode(b"\0".join(given)))
+    found = re.fullmatch(r"(?:R:)?(\w+)(?:@\d+)?", specs[-1], re.ASCII)
+    return found[1] if found else ""
+
+
 def _count_ends(log: str | None) -> int:
     """Only srun knows of a task that failed while the others run on."""
     if log:
@@ -101,7 +111,9 @@ class Slurm:
         ours = [f"--job-name={allocation.name}", f"--output={log}", f"--error={log}"]
         ours += ["--open-mode=append", "--no-requeue", "--parsable"]
         command = [*map(os.fsdecode, request.command), "0", f"{allocation.directory}/ticket"]
-        script = _SCRIPT.format(setup=set_up(request), command=shlex.join(command))
+        script = _SCRIPT.format(
+            setup=set_up(request), warning=_warning_signal(request), command=shlex.join(command)
+        )
         printed = _run(allocation, "sbatch", *flags, *extra, *ours, stdin=script)
         if not (ids := re.findall(r"^(\d+)(?:;.*)?$", printed, re.MULTILINE)):
             raise EngineError(f"sbatch printed no job id: {printed.strip()}")

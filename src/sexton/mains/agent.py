@@ -59,11 +59,18 @@ class _Agent:
             self.loop.in_thread(succession.wait_for_survivors, session.recover)
         self._signalled = False
         self._kill_wait_s: float | None = None
-        self.loop.on_signal(signal.SIGTERM, partial(self._on_signal, signal.SIGTERM))
-        self.loop.on_signal(signal.SIGINT, partial(self._on_signal, signal.SIGINT))
+        self.leave_on(signal.SIGTERM, signal.SIGINT)
+
+    def leave_on(self, *signals: signal.Signals) -> None:
+        self.node.interruptions.end_on(*signals)
+        for signum in signals:
+            self.loop.on_signal(signum, partial(self._on_signal, signum))
 
     def _on_signal(self, signum: signal.Signals) -> None:
         """Only Ctrl-C kills when repeated: engines send their SIGTERM more than once."""
+        if signum == signal.SIGUSR2:
+            self.force()
+            return
         force = signum == signal.SIGINT and self._signalled
         if self._kill_wait_s is not None and not self._signalled:
             Timer(self.loop).set(self._kill_wait_s / 2, self.force)
@@ -74,14 +81,9 @@ class _Agent:
         self._kill_wait_s = kill_wait_s
         if left_s is not None:
             lifetime.end_in_time(self.loop, self.session, max(left_s, 0))
-        if "SLURM_JOB_ID" in os.environ:
-            self.node.expect_engine_signals()
 
     def force(self) -> None:
         self.session.leave("kill", "its pilot was killed")
-
-    def hang_up(self) -> None:
-        self._on_signal(signal.SIGHUP)
 
     def _on_left(self, clean: bool) -> None:
         self._clean = clean
@@ -162,7 +164,10 @@ def remote(access_path: str, setup: Setup, spool_path: str | None) -> NoReturn:
     except (OSError, ValueError) as error:
         shutil.rmtree(agent.directory)
         raise ValueError(f"the keys in {access_path} are damaged: {error}") from None
-    agent.loop.on_signal(signal.SIGHUP, (lambda: None) if under_nohup else agent.hang_up)
+    if under_nohup:
+        agent.loop.on_signal(signal.SIGHUP, lambda: None)
+    else:
+        agent.leave_on(signal.SIGHUP)
     agent.mind_allocation(left_s, allocation.kill_wait_s())
     hosts = access.hosts
 
@@ -213,9 +218,11 @@ def pilot(home: str, rank: int, salvaging: bool, guard: int) -> NoReturn:
     agent = _Agent(Spool(f"{home}/spool", 1), access.service, setup, None, True, ticket.pilot)
     loop, session = agent.loop, agent.session
     agent.mind_allocation(min(limits, default=None), None)
-    loop.on_signal(signal.SIGHUP, agent.hang_up)
-    loop.on_signal(signal.SIGUSR1, lambda: None)
-    loop.on_signal(signal.SIGUSR2, agent.force)
+    agent.leave_on(signal.SIGHUP, signal.SIGUSR2)
+    if allocation.warns_with(signal.SIGUSR1):  # it leaves on any other that it withstands
+        loop.on_signal(signal.SIGUSR1, agent.node.interruptions.mark_running)
+    else:
+        loop.on_signal(signal.SIGUSR1, lambda: None)
     # The engine takes the guard's end for the node's, so no job may go on to use its grace.
     watch(loop, guardian, lambda: session.leave("kill", "its guard died"))
     if salvaging:

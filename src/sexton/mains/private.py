@@ -30,6 +30,8 @@ from sexton.wire.connection import Direct
 from sexton.wire.loop import Loop
 from sexton.wire.watch import watch
 
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
 
 class _Stack:
     def __init__(
@@ -48,6 +50,7 @@ class _Stack:
         controller.make_fleet = partial(fleets.make, controller, doors, settings, None, directory)
         if settings.setup:
             node = Node(loop, settings.setup, this_agent("private"), directory, directory)
+            node.interruptions.end_on(*_SIGNALS)
             if server:
                 node.adopt(server)
             up, down = Direct(loop.soon), Direct(loop.soon)
@@ -59,7 +62,7 @@ class _Stack:
             controller.make_fleet = partial(controller.make_fleet, on_child=node.spare)
 
         self.stream = doors.admit(socket.socket(fileno=connection), self._abandon).stream
-        for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for signum in _SIGNALS:
             loop.on_signal(signum, lambda: self._quit(force=bool(controller.closing)))
         watch(loop, Process(*settings.client), self._abandon)
 

@@ -271,10 +271,16 @@ class Relayed(Data, tag=80):
     offset: int = 0  # in its output
 
 
+class Exited(Data, tag=72):
+    """Its processes are gone, but `Finished` is delayed. The next job of its lane may start."""
+
+    attempt: Id
+
+
 Aside = Peek | Census | Exterminate | Warm | Retire | SetCpus | AskWorkers | AskTree
 Order = Assign | StopAttempt | SignalAttempt | StopHousekeeping | Leave
 ToAgent = Order | Aside | Define | Acknowledge | Welcome | Refuse | Ping | Read | Piece | Tunnel
 FromAgent = (
     Report | Returned | Join | Leaving | Left | Ping | Read | Piece | Peeked | Counted | Resized
-    | Workers | Progress | Tunnel | Tree | Relayed
+    | Workers | Progress | Tunnel | Tree | Exited | Relayed
 )  # fmt: skip

@@ -12,6 +12,11 @@ FINAL_PILOT: frozenset[PilotState] = frozenset({"done", "killed", "failed"})
 TIME_UP = "its time limit is near"
 
 
+def margin_s(left_s: float) -> float:
+    """How long before its end a pilot cancels itself."""
+    return min(max(left_s / 10, 1.0), 120.0, left_s / 2)
+
+
 class Request(Data):
     """What a user asked for. With `auto`, it stands for up to `most` such pilots."""
 

@@ -332,6 +332,24 @@ class Farewell(Data, tag=17):
     unsettled: str = ""  # what may still be running
 
 
+class Unrunnable(Data, tag=26):
+    """No node or pilot that a private pool has can ever run this job, or others of its need."""
+
+    job: int
+    name: str
+    why: str  # completes "it ..."
+
+
+class KeyTaken(Data, tag=27):
+    """Comes before `Accepted`, for a submit whose key finds a job with other bytes in its task."""
+
+    position: int  # among the submits that are not yet answered
+    job: int
+    name: str
+    is_labelled: bool  # the name is its user's choice, and not its function's
+    task: Task
+
+
 ToClient = (
     Greeted
     | Accepted
@@ -346,4 +364,6 @@ ToClient = (
     | Happened
     | Relayed
     | FilePiece
+    | Unrunnable
+    | KeyTaken
 )

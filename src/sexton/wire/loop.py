@@ -30,6 +30,7 @@ class Loop:
         self._timers: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
         self._on_signal: dict[int, Callback] = {}
+        self.caught: set[int] = set()  # signals so far, also those whose callbacks are yet to run
         self._running = True
         self._from_threads: deque[Callback] = deque()
         self._doorbell: int | None = None
@@ -82,7 +83,7 @@ class Loop:
             signal.set_wakeup_fd(wakeup_end, warn_on_full_buffer=False)
             self.watch(wakeup, lambda: self._signalled(os.read(wakeup, 4096)))
         self._on_signal[signum] = callback
-        signal.signal(signum, lambda *_: None)
+        signal.signal(signum, lambda *_: self.caught.add(signum))
 
     def _signalled(self, signals: bytes) -> None:
         for signum in set(signals) & self._on_signal.keys():

@@ -1,0 +1,91 @@
+"""Which jobs no node can ever run, counting the nodes that pilots have yet to bring.
+
+An amount that is left to the engine counts as enough, until a node of that pilot shows it.
+"""
+
+import math
+import re
+from typing import NamedTuple
+
+from sexton.core import pilots, stock
+from sexton.core.state import Node, Stock, World
+from sexton.model.jobs import UNIT
+from sexton.model.pilots import Pilot, margin_s
+from sexton.model.records import Need
+
+# Of an automatic pilot's time, this much is sure to be left for a job.
+USABLE = 0.9
+
+
+class _Prospect(NamedTuple):
+    """Some nodes that are alike, present or to come."""
+
+    nodes: int
+    total: Stock
+    has_name: bool  # the one that the job asks for, if it asks
+    python: str | None  # None: it runs any client's functions
+    time_s: float
+
+
+def size(world: World, pilot: Pilot, need: Need) -> Stock:
+    """Of one of its nodes. Where that is not known, it is what the job needs."""
+    scaler = world.scalers.get(pilot.parent or pilot.id)
+    if scaler and scaler.total:
+        return scaler.total
+    agent = pilot.request.agent
+    gpus = len(agent.gpus) if isinstance(agent.gpus, tuple) else agent.gpus
+    devices = [UNIT] * (-(-need.gpus // UNIT) if gpus is None else gpus)
+    memory = agent.memory or dict(need.counts).get("memory", 0)
+    return Stock(agent.cpus or need.cpus, devices, {"memory": memory, **dict(agent.resources)})
+
+
+def _of_node(world: World, node: Node, need: Need) -> _Prospect:
+    total = stock.offered(node.resized) if node.resized else node.total
+    python = None if node.local else node.offer.python
+    time_s = math.inf if node.ends_at is None else node.ends_at - world.now
+    return _Prospect(1, total, need.node in (None, node.name), python, time_s)
+
+
+def _of_pilot(world: World, pilot: Pilot, need: Need) -> _Prospect:
+    request, time_s = pilot.request, pilot.request.time_s or math.inf
+    if request.auto:
+        nodes, has_name = 0 if pilot.verb else request.most * request.nodes, need.node is None
+        time_s *= USABLE
+    else:
+        nodes = pilots.nodes_to_come(pilot)
+        has_name = need.node is None or bool(re.search(rf"\.p{pilot.id}(\.\d+)?$", need.node))
+        time_s -= margin_s(time_s)
+    return _Prospect(nodes, size(world, pilot, need), has_name, request.python, time_s)
+
+
+def why_never(world: World, need: Need) -> str | None:
+    """Completes "a job ...". A node that is drained, busy or out of touch may yet run it."""
+    present = (
+        node
+        for node in world.nodes.values()
+        if node.presence in ("connected", "away") or node.local  # a local agent is replaced
+    )
+    found = [_of_node(world, node, need) for node in present if node.local or not node.leaving]
+    found += (_of_pilot(world, pilot, need) for pilot in world.live_pilots.values())
+    if not (found := [each for each in found if each.nodes]):
+        return "needs a node, but there is none, and no pilot will bring one"
+    if not (found := [each for each in found if each.has_name]):
+        return (
+            f"needs the node {need.node!r}, but there is no such node, and no pilot will bring it"
+        )
+    for name, amount in stock.amounts(need):
+        most = max(stock.amount(each.total, name) for each in found)
+        if amount > most:
+            has = f"has more than {stock.show_amount_of(name, most)}" if most else "has any"
+            return f"needs {stock.words(name, amount)}, but no node or pilot {has}"
+    if not (found := [each for each in found if stock.fits(need, each.total)]):
+        return f"needs {stock.all_of(need)}, but no node or pilot has all of that"
+    if not (
+        found := [each for each in found if not need.python or each.python in (None, need.python)]
+    ):
+        return f"needs Python {need.python} for its function, but no node or pilot has it"
+    if not (found := [each for each in found if (need.time_s or -math.inf) < each.time_s]):
+        return f"needs {need.time_s:g} s for its timeout, but no pilot has that much time left"
+    if (count := sum(each.nodes for each in found)) < need.nodes:
+        return f"needs {need.nodes} nodes, but only {count} can run it"
+    return None
