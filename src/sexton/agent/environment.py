@@ -16,7 +16,19 @@ from sexton.model.units import show_amount
 _OPENMP = b"OMP_NUM_THREADS"
 # These fall back on OpenMP's, so they are left unset when the user has chosen that.
 _FOLLOWERS = (b"OPENBLAS_NUM_THREADS", b"MKL_NUM_THREADS", b"BLIS_NUM_THREADS")
-_OTHERS = (b"NUMEXPR_NUM_THREADS", b"NUMBA_NUM_THREADS", b"VECLIB_MAXIMUM_THREADS")
+# Arrow and PyTorch read OpenMP's.
+_OTHERS = (
+    b"NUMEXPR_NUM_THREADS",
+    b"NUMBA_NUM_THREADS",
+    b"VECLIB_MAXIMUM_THREADS",
+    b"POLARS_MAX_THREADS",
+    b"RAYON_NUM_THREADS",
+    b"TF_NUM_INTRAOP_THREADS",
+    b"OPENCV_FOR_THREADS_NUM",
+    b"DASK_NUM_WORKERS",
+    b"LOKY_MAX_CPU_COUNT",  # what joblib's n_jobs=-1 means, with any backend
+    b"PYTHON_CPU_COUNT",  # os.cpu_count and os.process_cpu_count, from Python 3.13
+)
 # Names the thread variables that are our choice, which a job's own pool may choose anew.
 _CHOSEN = b"SEXTON_THREAD_VARIABLES"
 _DEVICES = b"CUDA_VISIBLE_DEVICES"

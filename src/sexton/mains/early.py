@@ -14,7 +14,8 @@ def private(
     start_clean([connection, lock])
     recipes, server = Recipes(directory, directory), None
     if isinstance(likely, list):
-        server = recipes.start(recipes.for_workers(sys.executable, likely, [], dict(os.environb)))
+        env = {b"PYTHON_CPU_COUNT": b"1", **os.environb}  # as a job with one CPU will have it
+        server = recipes.start(recipes.for_workers(sys.executable, likely, [], env))
     elif likely:
         server = recipes.start(recipes.for_commands())
 
