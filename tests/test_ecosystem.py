@@ -1,4 +1,4 @@
-"""joblib, scikit-learn, Dask, asyncio and Jupyter drive a pool, and the examples run."""
+"""joblib, scikit-learn, asyncio and Jupyter drive a pool, and the examples run."""
 
 import asyncio
 import importlib
@@ -54,13 +54,6 @@ def test_a_failure_in_joblib_stops_the_rest_and_spares_a_given_pool(joblib, pool
             lazy = joblib.Parallel(return_as="generator")(joblib.delayed(abs)(-n) for n in range(9))
             assert list(lazy) == list(range(9))
     procs.until(lambda: not pool.jobs())
-
-
-def test_dask_computes_on_a_pool(pool):
-    import dask
-
-    parts = [dask.delayed(lambda n: n * ("SEXTON_JOB" in os.environ))(n) for n in range(10)]
-    assert dask.compute(dask.delayed(sum)(parts), scheduler=pool) == (45,)
 
 
 def test_a_job_can_be_awaited_and_a_cancelled_task_cancels_it(pool):

@@ -53,6 +53,7 @@ class Link:
         self.backend = backend
         self.lock = threading.RLock()
         self.broken: tuple[str, str] | None = None  # a message, and a traceback
+        self.workers_ended_by = ""  # the method that its user called for that
         self.stall = ""  # why the controller can run nothing that is queued
         self.roster = Roster()
         self._readers = weakref.WeakSet[Events]()
@@ -177,6 +178,10 @@ class Link:
         self._quit |= self.backend.private
         stop = r.Stop("kill" if force else "cancel")
         self._outbox.put(r.Quit(force) if self.backend.private else stop)
+
+    def end_workers(self, force: bool) -> None:
+        self.workers_ended_by = "kill_workers" if force else "terminate_workers"
+        self.quit(force)
 
     def _let_go(self, force: bool) -> None:
         if self.backend.private:

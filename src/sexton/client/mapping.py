@@ -2,13 +2,15 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from itertools import count, islice
 from typing import Any
 
 from msgspec import structs
 
 from sexton.client.job import Job
+from sexton.client.labels import Labels
 from sexton.model.jobs import Options
 
 
@@ -37,22 +39,41 @@ def keyed(
 
 def results(
     submit: Callable[[tuple[Any, ...]], Job[Any]],
-    items: Iterable[tuple[Any, ...]],
+    items: Iterator[tuple[Any, ...]],
     timeout: float | None,
     buffersize: int | None,
-    chunked: bool,
+    labels: Labels,
 ) -> Iterator[Any]:
     deadline = None if timeout is None else time.monotonic() + timeout
-    jobs = deque(map(submit, islice(items, buffersize)))
+    jobs: deque[Job[Any]] = deque()
+
+    def submit_more(limit: int | None) -> None:
+        for item in islice(items, limit):
+            jobs.append(submit(item))
+            labels.add(item)
+
+    submit_more(buffersize)
+    if not buffersize:
+        items = iter(())  # `zip` would hold on to an item
 
     # Apart, so that the submitting above is done before the first result is asked for.
     def collect() -> Iterator[Any]:
         try:
             while jobs:
-                jobs[0].exception(None if deadline is None else deadline - time.monotonic())
+                try:
+                    failure = jobs[0].exception(
+                        None if deadline is None else deadline - time.monotonic()
+                    )
+                except (TimeoutError, CancelledError) as error:
+                    labels.name_first(error)
+                    raise
+                if failure is not None:
+                    labels.name_first(failure)
+                    del failure  # the traceback would hold this frame, which holds the exception
+                labels.drop_first()
                 if buffersize:
-                    jobs.extend(map(submit, islice(items, 1)))
-                if chunked:
+                    submit_more(1)
+                if labels.chunksize > 1:
                     yield from jobs.popleft().result()
                 else:
                     yield jobs.popleft().result()

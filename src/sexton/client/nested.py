@@ -123,6 +123,10 @@ class _NestedLink(Link):
     def shutdown(self) -> None:
         """The connection lasts as long as the call."""
 
+    def end_workers(self, force: bool) -> None:
+        """The workers are not its own, so it stops only its jobs."""
+        self.stop("kill" if force else "cancel", None)
+
     def wait_for_all(self) -> None:
         self.ask(r.Status())
         for job in self.own_handles():

@@ -15,7 +15,9 @@ from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
 from sexton.client import lookups, mapping, options, outcomes, parcels, pilot_options, setups
+from sexton.client.dask import DaskWindow, is_dask_batch, offered_cpus, without_key
 from sexton.client.job import Job, Reader
+from sexton.client.labels import Labels
 from sexton.client.link import Link
 from sexton.client.options import Given
 from sexton.client.packer import Function, Packer
@@ -25,7 +27,7 @@ from sexton.client.stack import private_backend
 from sexton.contain import capacity, launch
 from sexton.model import requests as r
 from sexton.model import units
-from sexton.model.jobs import UNIT, Command, Options, Task
+from sexton.model.jobs import UNIT, Command, Options, Task, Unsendable
 from sexton.model.nodes import Settings
 from sexton.worker import chunk
 from sexton.worker.cancelled import Cancelled
@@ -56,9 +58,11 @@ class Pool(Executor):
     state: a directory for a journal, with which jobs that have a `key` are not run twice.
     memory, gpus, resources: what to offer, in place of what is detected.
     prolog, housekeeping: commands to run before and after each attempt, within `hook_timeout`.
+    inline: calls run in this process, for a debugger. By default, if SEXTON_INLINE is 1.
     """
 
     __module__ = "sexton"
+    _starts_workers_ahead = True
 
     def __init__(
         self,
@@ -78,28 +82,31 @@ class Pool(Executor):
         prolog: setups.Hook | None = None,
         housekeeping: setups.Hook | None = None,
         hook_timeout: float | str | None = None,
+        inline: bool | None = None,
     ) -> None:
         if max_workers is None:
             max_workers = capacity.cpus()
-        # Dask and others read the size of an executor from this name.
-        self._max_workers = units.count(
-            "max_workers", max_workers, least=0, most=options.MOST_WORKERS
-        )
+        self._cpus = units.count("max_workers", max_workers, least=0, most=options.MOST_WORKERS)
         setup = setups.check(
-            self._max_workers, memory=memory, gpus=gpus, resources=resources, prolog=prolog,
+            self._cpus, memory=memory, gpus=gpus, resources=resources, prolog=prolog,
             housekeeping=housekeeping, hook_timeout=hook_timeout,
         )  # fmt: skip
         workers = Workers(
             initializer, initargs, finalizer, max_tasks_per_child, preload, import_main
         ).checked()
-        self._open(
-            Link(private_backend(Settings(setup if self._max_workers else None), state)), workers
-        )
-        if self._max_workers:
+        if setups.is_inline(inline):
+            from sexton.client.inline import make_inline
+
+            make_inline(self, workers, state=state, prolog=prolog, housekeeping=housekeeping)
+            return
+        self._open(Link(private_backend(Settings(setup if self._cpus else None), state)), workers)
+        if self._cpus and self._starts_workers_ahead:
             self._link.send(r.Prepare(self._packer.context.now()))
 
     def _open(self, link: Link, workers: Workers) -> None:
         self._link = link
+        self._workers = workers
+        self._dask = DaskWindow(link)
         self._options = Options()
         self._files: tuple[bytes, ...] = ()
         self._possible: set[object] = set()  # needs that were asked about
@@ -115,14 +122,19 @@ class Pool(Executor):
     def _on(cls, link: Link, workers: Workers) -> Self:
         pool = cls.__new__(cls)
         pool._open(link, workers)
-        pool._max_workers = max(1, pool._offered())
+        pool._cpus = max(1, pool._offered())
         return pool
 
     def _offered(self) -> int:
-        return int(sum(node["total"]["cpus"] for node in self.nodes() if node["state"] == "up"))
+        return int(offered_cpus(self._link))
+
+    @property
+    def _max_workers(self) -> int:
+        """Dask and others read the size of an executor from this name."""
+        return self._dask.size(self._cpus, self._options)
 
     def __repr__(self) -> str:
-        return f"<sexton.Pool of {self._max_workers} CPUs>"
+        return f"<sexton.Pool of {self._cpus} CPUs>"
 
     def _repr_html_(self) -> str:
         from sexton.client import notebook
@@ -166,7 +178,7 @@ class Pool(Executor):
         """A private pool will not grow. A service may."""
         wanted = self._options
         needs = tuple(getattr(wanted, name) for name in options.NEEDS)
-        if needs in self._possible or (self._link.backend.private and not self._max_workers):
+        if needs in self._possible or (self._link.backend.private and not self._cpus):
             return
         if why := self._link.ask(r.Explain(wanted, None)):
             if self._link.backend.private or self._link.ask(r.Status())["controller"]["private"]:
@@ -176,12 +188,15 @@ class Pool(Executor):
             self._possible.add(needs)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Job[T]:
+        if is_dask_batch(fn):
+            given = without_key(self._options, "Dask")
+            return self._dask.watch(self._call("dask", self._function(fn), args, kwargs, given))
         return self._call(_name_of(fn), self._function(fn), args, kwargs)
 
     def _function(self, fn: Callable[..., Any]) -> Function:
         context = self._packer.context
         context.refresh()
-        if context.has_sent_code or not (self._link.backend.private and self._max_workers):
+        if context.has_sent_code or not (self._link.backend.private and self._cpus):
             launch.check_interpreter()  # a service starts workers with it
             context.send_own_code(stacklevel=4)
         return self._packer.function(fn)
@@ -193,8 +208,11 @@ class Pool(Executor):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         given: Options | None = None,
+        on_pickled: Callable[[Task], None] | None = None,
     ) -> Job[Any]:
         task, holds = self._packer.call(function, args, kwargs)
+        if on_pickled:
+            on_pickled(task)
         name = self._options.name or name
         return self._submit(task, given or self._options, name, outcomes.read_call, holds)
 
@@ -223,10 +241,14 @@ class Pool(Executor):
         name = _name_of(fn)
         if chunksize > 1:
             fn, items = partial(chunk.run, fn), mapping.chunks(items, chunksize)  # type: ignore[assignment]
-        submit = partial(self._call, name, self._function(fn), kwargs={})
+        labels = Labels(name, chunksize, self._can_pickle)
+        submit = partial(self._call, name, self._function(fn), kwargs={}, on_pickled=labels.weigh)
         if self._options.key is not None:
             submit = mapping.keyed(submit, self._options, chunksize)  # type: ignore[assignment]
-        return mapping.results(submit, items, timeout, buffersize, chunksize > 1)
+        return mapping.results(submit, items, timeout, buffersize, labels)
+
+    def _can_pickle(self, args: tuple[Any, ...]) -> bool:
+        return not isinstance(self._packer.call(self._function(int), args, {})[0], Unsendable)
 
     def command(
         self, argv_or_text: Sequence[Word] | Word, *, input: bytes | str | None = None
@@ -258,7 +280,8 @@ class Pool(Executor):
         """Changes how many CPUs this machine offers. No running job is harmed."""
         count = units.count("max_workers", max_workers, least=1, most=options.MOST_WORKERS)
         self._link.ask(r.Resize(None, count * UNIT))
-        self._max_workers = count if self._link.backend.private else max(1, self._offered())
+        self._cpus = count if self._link.backend.private else max(1, self._offered())
+        self._dask.resize(self._cpus)
         self._possible.clear()
 
     def restart_workers(self) -> None:
@@ -333,6 +356,17 @@ class Pool(Executor):
         if wait:
             self._link.join()
 
+    def terminate_workers(self) -> None:
+        """As in Python 3.14: shuts the pool down, sends SIGTERM to what runs, and does not wait.
+
+        Jobs that had begun raise `BrokenProcessPool`, and the others are cancelled.
+        """
+        self._link.end_workers(force=False)
+
+    def kill_workers(self) -> None:
+        """As `terminate_workers`, with SIGKILL."""
+        self._link.end_workers(force=True)
+
     def close(self, timeout: float | str | None = None) -> None:
         """Cancels its jobs and pilots, kills them at the timeout, and returns once all is gone."""
         link = self._link
@@ -370,6 +404,7 @@ def connect(
     finalizer: Callable[[], object] | None = None,
     preload: Iterable[str] | None = None,
     import_main: bool = False,
+    inline: bool | None = None,
 ) -> Pool:
     """A pool on the service that `sexton up` started. Its jobs outlive this process.
 
@@ -382,6 +417,10 @@ def connect(
     workers = Workers(
         initializer, initargs, finalizer, max_tasks_per_child, preload, import_main
     ).checked()
+    if setups.is_inline(inline):
+        from sexton.client.inline import make_inline
+
+        return make_inline(Pool.__new__(Pool), workers)
     try:
         return Pool._on(Link(Service(StateDirectory(state))), workers)
     except NoService as error:

@@ -31,6 +31,17 @@ def _hook(what: str, given: Hook | None) -> tuple[bytes, ...]:
     return tuple(options.argv_of(what, given)) if given else ()
 
 
+def is_inline(given: bool | None) -> bool:
+    if given is None:
+        text = os.environ.get("SEXTON_INLINE", "")
+        if text not in ("", "0", "1"):
+            raise ValueError(f"SEXTON_INLINE is {text!r}, but must be 0 or 1")
+        return text == "1"
+    if not isinstance(given, bool):
+        raise TypeError(f"inline is {given!r}, but must be True or False")
+    return given
+
+
 def check(
     cpus: int | None,
     *,

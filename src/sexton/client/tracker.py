@@ -111,6 +111,11 @@ class Tracker:
             if link.broken and final.state != "done":
                 reason = final.reason if outcome.broken else "lost"
                 job._settle("failed", reason, outcome, None, link.breakage())
+            elif link.workers_ended_by and final.state == "cancelled" and final.attempts:
+                error = errors.broken(f"{job._title()} was stopped by {link.workers_ended_by}()")
+                with job._condition:  # as a Future it has failed, but the job's state is true
+                    job._settle("failed", final.reason, outcome, None, error)
+                    job._job_state = final.state
             else:
                 job._conclude(final, self._backend.blobs)
             self._after(job)
