@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from peers import PPE
+from peers import PPE, RELEASED
 
 
 class Case(NamedTuple):
@@ -66,6 +66,15 @@ GROUPS = {
         _busy(1, "even", 0.9), _busy(1, "heavy", 0.9),
         _busy(10, "even", 0.98), _busy(10, "heavy", 0.98),
     ],
+    "release": [
+        Case("No-op calls, each by submit", "pools.calls", "rate", "/s", "sexton",
+             {RELEASED: 0.95}),
+        Case("One call at a time", "pools.calls", "latency", "ms", "sexton", {RELEASED: None}),
+        Case("Import, start, first result, shutdown", "pools.start", "time", "s", "sexton",
+             {RELEASED: None}),
+        Case("Idle memory, all processes", "pools.start", "memory", "MiB", "sexton",
+             {RELEASED: None}),
+    ],
     "profile": [
         _cost("client", "the client"), _cost("between", "controller and agent"),
         _cost("workers", "the worker"),
@@ -77,6 +86,10 @@ GROUPS = {
         Case("A shared 50 MB array, 1,000 jobs: pickled", "services.sharing", "pickled", "times",
              "sexton", {}),
         Case("The same: sent to each node", "services.sharing", "crossings", "times", "sexton", {}),
+        Case("A 50 MB global, 1,000 submits: sent to each node", "services.large_global",
+             "crossings", "times", "sexton", {}),
+        Case("The same: time for each submit", "services.large_global", "submit", "ms", "sexton",
+             {}),
     ],
     "scale": [
         Case("Lazy map: rate at the end", "pools.lazy", "rate", "/s", _MILLION, {"100,000": 0.8}),

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 WORKERS = 2
 PPE = "ProcessPoolExecutor"
+RELEASED = "last release"  # `run.py` puts its source first on the path, and calls it "sexton"
 
 
 class RayPool:

@@ -10,16 +10,35 @@ import platform
 import statistics
 import subprocess
 import sys
+import tempfile
+from functools import cache
 from pathlib import Path
 
 import plot
 from cases import GROUPS
+from peers import RELEASED
+
+RELEASED_COMMIT = "5138886"
+
+
+@cache
+def released_source():
+    """A directory that holds the last release's `src`, for as long as this program runs."""
+    directory = tempfile.TemporaryDirectory()
+    archive = ["git", "-C", Path(__file__).parents[1], "archive", RELEASED_COMMIT, "src"]
+    source = subprocess.run(archive, stdout=subprocess.PIPE, check=True).stdout
+    subprocess.run(["tar", "-x", "-C", directory.name], input=source, check=True)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", directory.name], check=True)
+    return directory
 
 
 def measure(work, runner):
     module, function = work.split(".")
+    env = dict(os.environ)
+    if runner == RELEASED:
+        runner, env["PYTHONPATH"] = "sexton", f"{released_source().name}/src"
     argv = [sys.executable, Path(__file__).with_name(f"{module}.py"), function, runner]
-    done = subprocess.run(argv, capture_output=True, text=True)
+    done = subprocess.run(argv, capture_output=True, text=True, env=env)
     if done.returncode:
         print(f"{work} failed for {runner}: {done.stderr[-500:]}", file=sys.stderr)
     return None if done.returncode else json.loads(done.stdout.splitlines()[-1])
@@ -56,7 +75,8 @@ def report(case, runs, bars):
         if ours and theirs and statistics.median(theirs) > 0:
             factor = statistics.median(ours) / statistics.median(theirs)
             ratio = f"{factor:.3g}x"
-            if case.ours in ("sexton", "journalled") and case.unit not in ("%", "µs"):
+            is_plotted = peer != RELEASED and case.unit not in ("%", "µs")
+            if case.ours in ("sexton", "journalled") and is_plotted:
                 bars.append(
                     (f"{case.title}: {peer}", factor if case.more_is_better else 1 / factor)
                 )

@@ -187,6 +187,23 @@ def sharing(_):
     return {"pickled": Counted.pickled, "crossings": sent / 50_000_000 / len(nodes)}
 
 
+def large_global(_):
+    global TABLE
+    import numpy
+
+    def look_up(row):
+        return TABLE[row] and os.environ["SEXTON_NODE"]
+
+    TABLE = numpy.ones(50_000_000 // 8)
+    with sexton.Pool(0) as pool:
+        pool.add_pilot("local", nodes=2, cpus=1)
+        before, jobs = psutil.net_io_counters().bytes_sent, []
+        took = timed(lambda: jobs.extend(pool.submit(look_up, row) for row in range(1000)))
+        nodes = {job.result() for job in jobs}
+        sent = psutil.net_io_counters().bytes_sent - before
+    return {"crossings": sent / 50_000_000 / len(nodes), "submit": 1000 * took / len(jobs)}
+
+
 def on_ray(runner):
     from peers import RayPool, ray_cluster
 

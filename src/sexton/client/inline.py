@@ -23,9 +23,9 @@ from typing import Any, NoReturn, Self, TypeVar, Unpack, cast
 
 from sexton.client import errors, options, outcomes
 from sexton.client.job import Job
-from sexton.client.pool_context import Workers
 from sexton.client.pilot import Pilot
 from sexton.client.pool import Pool, Word, _name_of
+from sexton.client.pool_context import Workers
 from sexton.contain import instance
 from sexton.model import units
 from sexton.model.jobs import Options, Outcome, Reason
