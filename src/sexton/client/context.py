@@ -18,7 +18,9 @@ _environ: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 # `os.getcwd` lets go of the GIL, and a change of threads at each submit costs more than the submit.
 _getcwd = ctypes.PyDLL(None).getcwd
 _getcwd.argtypes, _getcwd.restype = (ctypes.c_void_p, ctypes.c_size_t), ctypes.c_char_p
-_Path = ctypes.c_char * 4096
+_BUFFER_BYTES = 4096
+_buffer = ctypes.create_string_buffer(_BUFFER_BYTES)  # the GIL is held until it has been copied
+_ADDRESS = ctypes.addressof(_buffer)
 
 
 class Surroundings:
@@ -33,7 +35,7 @@ class Surroundings:
 
     def now(self) -> Context:
         """The same object for as long as nothing has changed."""
-        cwd, seen = _getcwd(_Path(), 4096) or os.getcwdb(), self._seen
+        cwd, seen = _getcwd(_ADDRESS, _BUFFER_BYTES) or os.getcwdb(), self._seen
         if "multiprocessing.managers" in sys.modules and "authkey" not in self._fixed:
             self.add(authkey=bytes(sys.modules["multiprocessing"].current_process().authkey))
             seen = None

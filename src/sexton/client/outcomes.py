@@ -3,6 +3,8 @@
 import re
 import subprocess
 import sys
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from sexton.client import errors, stacks
@@ -64,9 +66,15 @@ def _last_exception(trace: str) -> str:
     return printable(" ".join(text.split())[:1000])
 
 
-def read_call(job: Job[Any], final: Final, directory: str) -> Any:
+@cache
+def _loader() -> Callable[[Value, str], Any]:
+    """The command line needs no cloudpickle, and an import in each call costs a microsecond."""
     from sexton.wire import values
 
+    return partial(values.load, hook=values.KEEP_OWN_CLASSES, copy=True)
+
+
+def read_call(job: Job[Any], final: Final, directory: str) -> Any:
     outcome = final.outcome
     if outcome.notes:
         from sexton.script import copies
@@ -75,7 +83,7 @@ def read_call(job: Job[Any], final: Final, directory: str) -> Any:
     if outcome.value is None or final.reason not in (None, "exception"):
         raise _error(job, final)
     try:
-        value = values.load(outcome.value, directory, values.KEEP_OWN_CLASSES, copy=True)
+        value = _loader()(outcome.value, directory)
     except Exception as error:
         what = "exception" if final.reason else "result"
         message = f"{job._title()}: its {what} could not be unpickled: {error!r}"

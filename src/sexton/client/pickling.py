@@ -5,6 +5,7 @@ import sys
 import weakref
 import zlib
 from collections.abc import Callable
+from itertools import repeat
 from operator import is_
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, Literal
@@ -39,8 +40,8 @@ def _global_names(code: CodeType) -> list[str]:
 
 def _parts(function: FunctionType, names: list[str]) -> list[object]:
     """All that goes into a function's pickle and can be replaced."""
-    found = function.__globals__.get
-    return [function.__code__, function.__defaults__, *[found(name, _ABSENT) for name in names]]
+    found = map(function.__globals__.get, names, repeat(_ABSENT))
+    return [function.__code__, function.__defaults__, *found]
 
 
 class _Frozen:

@@ -58,7 +58,8 @@ def last_import() -> tuple[int, int, int]:
         last = next(reversed(sys.modules.values()))
     except RuntimeError:  # another thread is importing
         return 0, 0, 0
-    return len(sys.modules), id(last), id(globals_of(last).get("__spec__"))
+    found = last.__dict__ if type(last) is ModuleType else globals_of(last)
+    return len(sys.modules), id(last), id(found.get("__spec__"))
 
 
 class _Owners:

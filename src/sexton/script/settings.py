@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from itertools import count
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 from sexton.script import modules
@@ -29,7 +30,7 @@ def _by_functions(module: str, getter: str, setter: str) -> Setting:
     def apply(found: Any, value: object) -> None:
         getattr(found, setter)(value)
 
-    return Setting(module, lambda found: getattr(found, getter)(), apply)
+    return Setting(module, methodcaller(getter), apply)
 
 
 def _by_keywords(module: str, getter: str, setter: str, probe: Any = None) -> Setting:

@@ -45,7 +45,7 @@ def text() -> str:
 
 def cells() -> list[str]:
     """What has been run in IPython or a notebook, as plain Python."""
-    found = script_globals().get("_ih")
+    found = sys.modules["__main__"].__dict__.get("_ih")
     return found if isinstance(found, list) else []
 
 

@@ -43,7 +43,7 @@ Setter = Callable[[Callable[[Any, Any], Any], Any, Any], Any]
 class Hook(NamedTuple):
     """Steps in where cloudpickle gives a function or a class its state."""
 
-    name: str
+    name: bytes
     wrapper: Callable[[], Setter]  # called before each load
 
 
@@ -143,7 +143,7 @@ def remove(directory: str, name: str) -> None:
 def load(stored: Stored, directory: str, hook: Hook, *, copy: bool = False) -> Any:
     """Buffers come out writable, and writing to them changes no file."""
     if isinstance(stored, bytes):
-        if hook.name.encode() in stored:
+        if hook.name in stored:
             return _Unpickler(io.BytesIO(stored), hook).load()
         return pickle.loads(stored)
     file, buffers = _open(stored, directory, copy=copy)
@@ -204,7 +204,7 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        hooked = name == self._hook.name and module.startswith("cloudpickle")
+        hooked = name.encode() == self._hook.name and module.startswith("cloudpickle")
         return partial(self._wrap, found) if hooked else found
 
 
@@ -214,4 +214,4 @@ def _keep_own_classes() -> Setter:
 
 
 # cloudpickle would overwrite the methods of the client's classes with the worker's copies.
-KEEP_OWN_CLASSES = Hook("_class_setstate", _keep_own_classes)
+KEEP_OWN_CLASSES = Hook(b"_class_setstate", _keep_own_classes)

@@ -81,6 +81,7 @@ class Baseline:
         self._settings = _settings()
         self._job = Variable(b"SEXTON_JOB")
         self._attempt = Variable(b"SEXTON_ATTEMPT")
+        self._number = 0  # of the last attempt
         self._fds: list[int] = []
         self._env: dict[bytes, bytes] = {}
         self._values: list[Any] = []
@@ -115,16 +116,18 @@ class Baseline:
 
     def enter_directory(self) -> None:
         """By its name, which may have passed to a new directory since the last call."""
-        try:  # noqa: SIM105 (this is the hot path)
+        try:
             os.chdir(self._directory)
         except OSError:
-            pass
+            os.fchdir(self._fds[3])
 
     def name_job(self, job: int, number: int) -> None:
-        for variable, value in ((self._job, b"%d" % job), (self._attempt, b"%d" % number)):
-            if _environ.get(variable.name) != value:
-                variable.set(value)
-                _environ[variable.name] = self._env[variable.name] = value
+        value = _environ[b"SEXTON_JOB"] = self._env[b"SEXTON_JOB"] = b"%d" % job
+        self._job.set(value)
+        if number != self._number:
+            value = _environ[b"SEXTON_ATTEMPT"] = self._env[b"SEXTON_ATTEMPT"] = b"%d" % number
+            self._attempt.set(value)
+            self._number = number
 
     def restore(self) -> bool:
         """Returns False if something cannot be undone. The worker must then be replaced."""
@@ -139,11 +142,10 @@ class Baseline:
                     if now != was:
                         put(was)
             _signal.pthread_sigmask(_signal.SIG_SETMASK, self._mask)
-            stdin, stdout, stderr, here = self._fds
+            stdin, stdout, stderr, _ = self._fds
             os.dup2(stdin, 0)
             os.dup2(stdout, 1)
             os.dup2(stderr, 2)
-            os.fchdir(here)
             os.umask(self._umask)
             if _environ != self._env:
                 self._restore_environment()

@@ -3,7 +3,7 @@
 import os
 import threading
 
-from sexton.contain.channel import Channel
+from sexton.contain.channel import Channel, pack, write_all
 
 # Linux writes this much to a socket in one piece, whoever else is writing.
 _MAX_FROM_FORKS = 32 << 10
@@ -25,7 +25,9 @@ class SharedChannel(Channel):
         with self._lock:
             self._sender = threading.get_ident()
             try:
-                super().send(*frame)
+                write_all(self.fd, pack(frame))
+            except ConnectionError:
+                pass  # the agent is gone, which the next read shows
             finally:
                 self._sender, deferred, self._deferred = None, self._deferred, None
         if deferred:

@@ -98,6 +98,8 @@ class Worker:
         was_stopped, self._terminated = self._terminated, False
         finalizer, self._finalizer = self._finalizer, None
         if finalizer:
+            with suppress(OSError):
+                self._baseline.enter_directory()
             ok, error = self._guard(finalizer)
             if not ok:
                 say(f"a worker's finalizer failed:\n{describe(error)}")

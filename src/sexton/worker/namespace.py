@@ -32,7 +32,7 @@ def _set_function(set_state: Any, function: FunctionType, state: Any) -> Any:
     return set_state(function, state)
 
 
-_HOOK = values.Hook("_function_setstate", lambda: _set_function)
+_HOOK = values.Hook(b"_function_setstate", lambda: _set_function)
 
 
 def load(stored: values.Stored) -> Any:

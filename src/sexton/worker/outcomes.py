@@ -9,6 +9,7 @@ from typing import Any
 from sexton.script.results import ResultPickler
 from sexton.wire import values
 
+_NONE = pickle.dumps(None)
 _MAX_CHARACTERS = 64 << 10
 _NO_TERMINAL = "a worker has no terminal for a debugger; debug with sexton.Pool(inline=True)"
 
@@ -46,7 +47,9 @@ class Outcomes:
 
     def store(self, ticket: int, ok: bool, value: Any) -> tuple[bool, values.Stored | None, str]:
         """A failure comes with its traceback. One of ours has no value, and a sentence first."""
-        if ok and (value is None or values.are_plain(value if type(value) is tuple else [value])):
+        if ok and value is None:
+            return True, _NONE, ""
+        if ok and values.are_plain(value if type(value) is tuple else [value]):
             return True, pickle.dumps(value), ""
         if not ok and isinstance(value, Failure) and value.__cause__:
             return False, None, _explain(str(value), value.__cause__)
