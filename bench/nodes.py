@@ -18,10 +18,10 @@ from peers import timed
 from pools import SEXTON
 from services import command, queue, remote, service
 
-from sexton.model import messages as m
-from sexton.model import requests
 from sexton.model.jobs import UNIT, Outcome
 from sexton.model.nodes import Agent, Offer
+from sexton.protocol import agent as ap
+from sexton.protocol import client as cp
 from sexton.wire import tls
 from sexton.wire.connection import Connection
 from sexton.wire.loop import Loop, Timer
@@ -52,27 +52,27 @@ class StandIn:
         self.timer.set(0.5, self.dial)
 
     def greeted(self, connection, _):
-        connection.send([m.Join(self.offer, list(self.held)), *self.held.values()])
+        connection.send([ap.Join(self.offer, list(self.held)), *self.held.values()])
         self.ping()
-        return m.ToAgent, self.receive, self.redial
+        return ap.ToAgent, self.receive, self.redial
 
     def ping(self):
-        self.connection.send([m.Ping(0)])
+        self.connection.send([ap.Ping(0)])
         self.timer.set(15, self.ping)
 
     def receive(self, messages):
         replies = []
         for each in messages:
-            if isinstance(each, m.Assign | m.StopAttempt):
-                runs = isinstance(each, m.Assign) and each.task.argv[0] != b"true"
-                report = m.Started(each.attempt) if runs else m.Finished(each.attempt, Outcome(1))
+            if isinstance(each, ap.Assign | ap.StopAttempt):
+                runs = isinstance(each, ap.Assign) and each.task.argv[0] != b"true"
+                report = ap.Started(each.attempt) if runs else ap.Finished(each.attempt, Outcome(1))
                 self.held[each.attempt] = report
                 replies.append(report)
-            elif isinstance(each, m.Acknowledge):
+            elif isinstance(each, ap.Acknowledge):
                 for attempt in each.attempts:
                     self.held.pop(attempt, None)
-            elif isinstance(each, m.Leave):
-                replies.append(m.Left())
+            elif isinstance(each, ap.Leave):
+                replies.append(ap.Left())
         if replies:
             self.connection.send(replies)
 
@@ -94,10 +94,10 @@ def until(condition):
 
 def measure(count, slots, commands):
     def connected():
-        return sum(node["connected"] for node in remote().ask(requests.ListNodes())) == count
+        return sum(node["connected"] for node in remote().ask(cp.ListNodes())) == count
 
     def jobs(state):
-        return remote().ask(requests.Status())["jobs"][state]
+        return remote().ask(cp.Status())["jobs"][state]
 
     with service("-j0", "--listen", "127.0.0.1:0") as controller:
         before = controller.memory_info().rss

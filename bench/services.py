@@ -17,10 +17,10 @@ from peers import WORKERS, state_directory, timed, warm
 from pools import SEXTON, rate
 
 import sexton
-from sexton.client.context import Surroundings
-from sexton.client.remote import Remote, StateDirectory
-from sexton.model import requests
+from sexton.client.blocking import Remote, StateDirectory
+from sexton.client.serialize.context import Surroundings
 from sexton.model.jobs import Command, Options
+from sexton.protocol import client as cp
 
 
 def command(*words):
@@ -45,7 +45,7 @@ def queue(count, argv=(b"true",)):
     link, context = remote(), Surroundings().now()
     for at in range(0, count, 1000):
         words = ([*argv, b"%d" % each] for each in range(at, min(at + 1000, count)))
-        link.submit(context, [requests.Submit(Command(w), Options(), "true") for w in words])
+        link.submit(context, [cp.Submit(Command(w), Options(), "true") for w in words])
 
 
 def median_time(function, count):
@@ -146,20 +146,21 @@ def placing(runner):
     """The core alone: jobs of 20 shapes, on 8 nodes of 16 CPUs."""
     from sexton import core
     from sexton.core import events, records
-    from sexton.model import jobs, messages, nodes
+    from sexton.model import jobs, nodes
+    from sexton.protocol import agent as ap
 
     count, world, running = int(runner.replace(",", "")), core.World(), []
     for name in "abcdefgh":
         agent = nodes.Agent(name, 1, 1, ("", "", ""))
         offer = nodes.Offer(name, agent, 16 * jobs.UNIT, counts={"memory": 64 << 30})
-        core.apply(world, events.NodeJoined(messages.Join(offer, []), None), 0)
+        core.apply(world, events.NodeJoined(ap.Join(offer, []), None), 0)
     shapes = [Options(cpus=(1 + n % 5) * jobs.UNIT, memory=(1 + n // 5) << 30) for n in range(20)]
-    submits = [requests.Submit(Command([b"true"]), shapes[n % 20]) for n in range(count)]
+    submits = [cp.Submit(Command([b"true"]), shapes[n % 20]) for n in range(count)]
     core.apply(world, events.Submitted(1, 0, Surroundings().now(), submits), 0)
     began = time.perf_counter()
     while world.jobs:
         running += [each.message.attempt for each in core.apply(world, events.Place(), 0)]
-        core.apply(world, messages.Finished(running.pop(0), jobs.Outcome(wall_s=60)), 0)
+        core.apply(world, ap.Finished(running.pop(0), jobs.Outcome(wall_s=60)), 0)
         records.mark_saved(world)
     return {"time": 1e6 * (time.perf_counter() - began) / count}
 

@@ -6,9 +6,9 @@ from sexton import core
 from sexton.core import records
 from sexton.core.events import NodeHeard, NodeJoined, Notice, Order, Place, Submitted, Tick
 from sexton.model.jobs import UNIT, Command, Context, Options, Outcome
-from sexton.model.messages import Assign, Finished, Join
 from sexton.model.nodes import Agent, Offer
-from sexton.model.requests import Final, Submit
+from sexton.protocol.agent import Assign, Finished, Join
+from sexton.protocol.client import Final, Submit
 
 CONTEXT = Context(1, b"/", {}, b"python", [], [], [])
 

@@ -6,16 +6,16 @@ The controller and its journal are real. The node is a script, which holds what 
 import pytest
 
 from sexton import core
-from sexton.controller import audit
-from sexton.controller.agents import AgentEnd
-from sexton.controller.blobs import Blobs
 from sexton.controller.controller import Controller
-from sexton.controller.journal import Journal
+from sexton.controller.handlers.agent import AgentEnd
+from sexton.controller.requests import audit
 from sexton.core.events import Submitted
-from sexton.model import messages as m
+from sexton.journal.writer import Journal
 from sexton.model.jobs import UNIT, Command, Context, Options, Outcome
 from sexton.model.nodes import Agent, Offer
-from sexton.model.requests import Submit
+from sexton.protocol import agent as ap
+from sexton.protocol.client import Submit
+from sexton.store.value_store import Blobs
 
 
 class Loop:
@@ -54,25 +54,25 @@ class Node:
         self.frozen, self.unanswered = False, []
         self.end = AgentEnd(controller, self, None)
         agent = Agent(name, 1, 1, ("host", "boot", "pids"))
-        self.say(m.Join(Offer(name, agent, 2 * UNIT, 2, {"licence": UNIT}), [], False, None, None))
+        self.say(ap.Join(Offer(name, agent, 2 * UNIT, 2, {"licence": UNIT}), [], False, None, None))
 
     def say(self, message):
         self.loop.soon(lambda: self.end.receive([message]))
 
     def send(self, messages):
         for message in messages:
-            if isinstance(message, m.Assign):
+            if isinstance(message, ap.Assign):
                 self.holds.append(message.attempt)
-                self.say(m.Started(message.attempt))
-            elif isinstance(message, m.Census):
-                answer = m.Counted(message.question, self.holds[:], self.strays)
+                self.say(ap.Started(message.attempt))
+            elif isinstance(message, ap.Census):
+                answer = ap.Counted(message.question, self.holds[:], self.strays)
                 (self.unanswered.append if self.frozen else self.say)(answer)
-            elif isinstance(message, m.Exterminate):
+            elif isinstance(message, ap.Exterminate):
                 self.loop.now += 0.5
 
     def finish(self, attempt):
         self.holds.remove(attempt)
-        self.say(m.Finished(attempt, Outcome(1.0)))
+        self.say(ap.Finished(attempt, Outcome(1.0)))
         self.loop.run()
 
 
@@ -166,7 +166,7 @@ def test_a_job_of_which_its_node_knows_nothing_is_lost(rig):
 
 
 def test_but_not_while_a_process_of_it_will_not_die(rig):
-    rig.a.holds, rig.a.strays = [], [m.Stray(99, 1, 1)]
+    rig.a.holds, rig.a.strays = [], [ap.Stray(99, 1, 1)]
     assert rig.audit(fix=True) == {("vanished", "a"): False, ("stray_processes", "a"): False}
     assert rig.free() == HELD
 

@@ -15,8 +15,8 @@ import procs
 import pytest
 
 import sexton
-from sexton.client.link import Link
-from sexton.model.requests import ToClient
+from sexton.client.connection import Link
+from sexton.protocol.client import ToClient
 from sexton.wire import frames, greetings
 
 

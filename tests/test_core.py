@@ -11,17 +11,9 @@ from sexton import core
 from sexton.core import records, transitions
 from sexton.core.events import NodeJoined, Notice, Order, Place, StopRequested, Submitted
 from sexton.model.jobs import FINAL, UNIT, Command, Context, Options, Outcome
-from sexton.model.messages import (
-    Assign,
-    Finished,
-    Join,
-    Returned,
-    Started,
-    Stopping,
-    Stuck,
-)
 from sexton.model.nodes import Agent, Offer
-from sexton.model.requests import Final, Submit
+from sexton.protocol.agent import Assign, Finished, Join, Returned, Started, Stopping, Stuck
+from sexton.protocol.client import Final, Submit
 
 CONTEXT = Context(1, b"/", {}, b"python", [], [], [])
 EXTRAS = [

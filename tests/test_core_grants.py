@@ -6,7 +6,7 @@ from simulator.checkers import summary
 
 from sexton.core.events import NodeAway, StopRequested, Tick
 from sexton.model.jobs import Outcome
-from sexton.model.messages import Cleaned, Finished, Started, StopAttempt, Stuck
+from sexton.protocol.agent import Cleaned, Finished, Started, StopAttempt, Stuck
 
 
 def three_ranks(release_after_s=0):

@@ -3,12 +3,13 @@
 import pytest
 from driving import Driver
 
-from sexton.core import lanes, prospects, stalls, stock
+from sexton.core import lanes, prospects, stalls
 from sexton.core.events import NodeJoined, PilotAdded, Scale, StopRequested
+from sexton.model import resources
 from sexton.model.jobs import UNIT, Options
-from sexton.model.messages import Exited, Join
 from sexton.model.nodes import Agent, Offer, Setup
 from sexton.model.pilots import Request
+from sexton.protocol.agent import Exited, Join
 
 
 def add(driver, nodes=1, time_s=None, most=None, cpus=1, **sizes):
@@ -72,8 +73,8 @@ def test_jobs_that_were_cancelled_in_the_queue_ask_for_no_pilot():
 def test_a_pending_pilot_of_known_size_is_known_to_be_of_no_use(most, need, words):
     driver = Driver()
     add(driver, nodes=2, time_s=3600, most=most, gpus=0, memory=1 << 30)
-    assert prospects.why_never(driver.world, stock.need_of(Options(), "3.11")) is None
-    assert words in prospects.why_never(driver.world, stock.need_of(Options(**need), None))
+    assert prospects.why_never(driver.world, resources.need_of(Options(), "3.11")) is None
+    assert words in prospects.why_never(driver.world, resources.need_of(Options(**need), None))
 
 
 def test_a_size_that_is_left_to_the_engine_is_enough_until_it_is_seen():

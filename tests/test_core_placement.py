@@ -8,7 +8,7 @@ from driving import Driver
 from sexton import core
 from sexton.core.events import DrainRequested, Place, StopRequested
 from sexton.model.jobs import UNIT, Outcome
-from sexton.model.messages import Finished
+from sexton.protocol.agent import Finished
 
 
 @pytest.fixture

@@ -7,26 +7,26 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from msgspec import msgpack
 
-from sexton.model import messages as m
 from sexton.model.jobs import Command, Options, Outcome
 from sexton.model.nodes import Agent, Offer
-from sexton.model.requests import FromClient
+from sexton.protocol import agent as ap
+from sexton.protocol.client import FromClient
 from sexton.wire import frames, greetings
 
 thorough = settings(max_examples=60, deadline=None, database=None, derandomize=True)
-KINDS = [m.FromAgent, m.ToAgent, FromClient]
+KINDS = [ap.FromAgent, ap.ToAgent, FromClient]
 
 ids = st.integers(0, 2**63 - 1)
 values = st.binary(max_size=40) | st.tuples(st.just("7.result"), ids)
 offer = Offer("n", Agent("spool", 1, 2, ("host", "boot", "pids")), 10_000, counts={"memory": 1})
 from_agent = st.one_of(
-    st.builds(m.Finished, ids, st.builds(Outcome, value=values, stdout=values, error=st.text())),
-    st.builds(m.Join, st.just(offer), st.lists(ids, max_size=3)),
-    st.builds(m.Piece, st.just("7.stdout"), ids, st.binary(max_size=40)),
-    st.builds(m.Leaving, st.text()),
+    st.builds(ap.Finished, ids, st.builds(Outcome, value=values, stdout=values, error=st.text())),
+    st.builds(ap.Join, st.just(offer), st.lists(ids, max_size=3)),
+    st.builds(ap.Piece, st.just("7.stdout"), ids, st.binary(max_size=40)),
+    st.builds(ap.Leaving, st.text()),
 )
 to_agent = st.builds(
-    m.Assign, ids, ids, ids, ids, ids, st.just(Command([b"x"])), st.just(Options())
+    ap.Assign, ids, ids, ids, ids, ids, st.just(Command([b"x"])), st.just(Options())
 )
 anything = st.recursive(
     st.none() | st.integers(-1, 2**64 - 1) | st.floats() | st.text() | st.binary(),
@@ -49,7 +49,7 @@ def survives(data):
 @given(st.lists(st.lists(from_agent, max_size=3), max_size=4), st.integers(1, 50))
 def test_messages_arrive_whole_however_the_stream_is_cut(batches, step):
     data = b"".join(map(frames.encode, batches))
-    decoder, buffer, found = frames.Decoder(m.FromAgent), bytearray(), []
+    decoder, buffer, found = frames.Decoder(ap.FromAgent), bytearray(), []
     for start in range(0, len(data), step):
         buffer += data[start : start + step]
         found += decoder.take(buffer)
@@ -83,21 +83,21 @@ def test_a_known_tag_with_any_fields(tag, fields):
 
 
 def test_an_oversized_frame_is_refused_by_its_length_alone():
-    decoder = frames.Decoder(m.FromAgent)
+    decoder = frames.Decoder(ap.FromAgent)
     assert decoder.take(bytearray(frames.LARGEST_FRAME.to_bytes(4))) == []
     with pytest.raises(frames.BadFrame, match="past the limit"):
         decoder.take(bytearray((frames.LARGEST_FRAME + 1).to_bytes(4)))
 
 
 def test_a_large_batch_is_split_into_frames():
-    batch = [m.Peeked(number, bytes(1 << 20)) for number in range(40)]
-    assert frames.Decoder(m.FromAgent).take(bytearray(frames.encode(batch))) == batch
+    batch = [ap.Peeked(number, bytes(1 << 20)) for number in range(40)]
+    assert frames.Decoder(ap.FromAgent).take(bytearray(frames.encode(batch))) == batch
 
 
 @pytest.mark.parametrize("name", ["../keys.json", "/etc/passwd", "1.a/../b", "1.stdout\n", ""])
 def test_no_file_name_leads_out_of_its_directory(name):
     with pytest.raises(frames.BadFrame):
-        frames.Decoder(m.FromAgent).take(bytearray(frames.encode([m.Read(name, 0)])))
+        frames.Decoder(ap.FromAgent).take(bytearray(frames.encode([ap.Read(name, 0)])))
 
 
 @thorough

@@ -11,8 +11,8 @@ import pytest
 
 import sexton
 from sexton.agent import interruptions
-from sexton.model import messages as m
 from sexton.model.jobs import Command, Options, Outcome
+from sexton.protocol import agent as ap
 
 # Each exits 0 when its processes get SIGTERM.
 SCRIPTS = {
@@ -143,7 +143,7 @@ class Scene:
     def __init__(self):
         self.now, self.caught, self.timers = 0.0, set(), []
         self.delivered, self.said = [], []
-        assign = m.Assign(1, 1, 1, 1, 0, Command([b"true"]), Options())
+        assign = ap.Assign(1, 1, 1, 1, 0, Command([b"true"]), Options())
         self.interruptions = interruptions.Interruptions(
             self, lambda _: assign, self.delivered.append, self.said.append, interruptions.REMOTE
         )
@@ -168,22 +168,22 @@ class Scene:
         self.now = end
 
     def reasons(self):
-        return [each.outcome.reason for each in self.delivered if type(each) is m.Finished]
+        return [each.outcome.reason for each in self.delivered if type(each) is ap.Finished]
 
 
 def test_a_delayed_end_frees_its_slot_at_once_and_is_not_overtaken():
     scene = Scene()
-    reports = [m.Finished(1, Outcome(wall_s=10)), m.Started(2), m.Finished(2, Outcome())]
+    reports = [ap.Finished(1, Outcome(wall_s=10)), ap.Started(2), ap.Finished(2, Outcome())]
     for report in reports:
         scene.report(report)
-    assert (scene.delivered, scene.said) == ([], [m.Exited(1), m.Exited(2)])
+    assert (scene.delivered, scene.said) == ([], [ap.Exited(1), ap.Exited(2)])
     scene.wait(1)
     assert (scene.delivered, scene.reasons()) == (reports, [None, None])
 
 
 def test_a_very_short_job_is_reported_at_once():
     scene = Scene()
-    scene.report(m.Finished(1, Outcome(wall_s=0.0001)))
+    scene.report(ap.Finished(1, Outcome(wall_s=0.0001)))
     assert (scene.reasons(), scene.said) == ([None], [])
 
 
@@ -191,7 +191,7 @@ def test_a_very_short_job_is_reported_at_once():
 def test_the_job_first_and_then_the_agent(keeper_too, reason):
     """If no keeper is signalled, neither was the job, which had just finished."""
     scene = Scene()
-    scene.report(m.Finished(1, Outcome(wall_s=10, returncode=0)))
+    scene.report(ap.Finished(1, Outcome(wall_s=10, returncode=0)))
     scene.wait(0.1)
     scene.caught.add(signal.SIGTERM)
     if keeper_too:
@@ -204,7 +204,7 @@ def test_slurms_sigcont_covers_the_shortest_job_and_the_latest_signal():
     scene = Scene()
     scene.interruptions.expect_slurm()
     scene.caught.add(signal.SIGCONT)
-    scene.report(m.Finished(1, Outcome(wall_s=0.0001, returncode=0)))
+    scene.report(ap.Finished(1, Outcome(wall_s=0.0001, returncode=0)))
     scene.wait(1.5)
     scene.caught.add(signal.SIGTERM)
     scene.wait(1)
@@ -213,12 +213,12 @@ def test_slurms_sigcont_covers_the_shortest_job_and_the_latest_signal():
 
 def test_a_job_that_had_finished_before_its_leftovers_were_signalled_stays_done():
     scene = Scene()
-    scene.report(m.Started(1))
+    scene.report(ap.Started(1))
     scene.wait(10)
-    scene.report(m.Stopping(1, None))
+    scene.report(ap.Stopping(1, None))
     scene.wait(1)
     scene.caught.add(signal.SIGTERM)
     scene.interruptions.warn()
-    scene.report(m.Finished(1, Outcome(wall_s=11, returncode=0)))
-    assert scene.delivered[1] == m.Stopping(1, None)
+    scene.report(ap.Finished(1, Outcome(wall_s=11, returncode=0)))
+    assert scene.delivered[1] == ap.Stopping(1, None)
     assert scene.reasons() == [None]

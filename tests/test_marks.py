@@ -8,8 +8,8 @@ import sys
 import procs
 import pytest
 
+from sexton.contain.containment import Marked
 from sexton.contain.process import identify, table
-from sexton.contain.trees import Marked
 
 
 @pytest.fixture

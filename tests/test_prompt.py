@@ -14,7 +14,8 @@ import pytest
 import tmux
 
 import sexton
-from sexton.cli import main, progress
+from sexton.cli import main
+from sexton.cli.output import progress
 
 MARKUP = "<img src=x onerror=alert(1)>&amp;"
 

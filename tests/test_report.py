@@ -12,7 +12,8 @@ import pages
 import procs
 
 import sexton
-from sexton.web import bands, drawing, report
+from sexton.web import drawing, report
+from sexton.web import timeline as bands
 
 MARKUP = "</title></svg><script>alert(1)</script>"
 

@@ -251,7 +251,7 @@ runpy.run_module("sexton", run_name="__main__")
 """
 
 
-@pytest.mark.parametrize("module", ["click", "sexton.cli.status", "msgspec"])
+@pytest.mark.parametrize("module", ["click", "sexton.cli.output.status", "msgspec"])
 def test_ctrl_c_during_imports_is_a_quiet_exit(module):
     command = [sys.executable, "-c", INTERRUPTED, module, "run", "true"]
     done = subprocess.run(command, capture_output=True, preexec_fn=reset_signals)

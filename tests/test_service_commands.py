@@ -11,8 +11,8 @@ import kept
 import procs
 import pytest
 
-from sexton.client.remote import Remote, StateDirectory
-from sexton.model.requests import ReadOutput
+from sexton.client.blocking import Remote, StateDirectory
+from sexton.protocol.client import ReadOutput
 
 FIELDS = {"id", "name", "state", "reason", "exit_code", "signal", "attempts", "node", "leftovers"}
 

@@ -174,7 +174,7 @@ def test_a_second_user_is_refused(service):
     socket = json.loads((service.state / "lock").read_text())["socket"]
     os.chmod(".", 0o755)
     source = f"""
-        import os, socket, sexton.cli.looking, sexton.cli.service, sexton.cli.main, sys
+        import os, socket, sexton.cli.commands.history, sexton.cli.commands.service, sexton.cli.main, sys
         os.seteuid(65534)
         try:
             socket.socket(socket.AF_UNIX).connect({socket!r})

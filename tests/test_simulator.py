@@ -11,14 +11,14 @@ from simulator import faults
 from simulator.world import World
 
 from sexton.agent import session
+from sexton.agent.attempts import Stages
 from sexton.agent.session import Session
 from sexton.agent.spool import Took
-from sexton.agent.stages import Stages
 from sexton.controller.controller import Controller
-from sexton.controller.journal import Journal
 from sexton.core import attempts, ledger, records
-from sexton.model import messages as m
+from sexton.journal.writer import Journal
 from sexton.model.jobs import Outcome
+from sexton.protocol import agent as ap
 
 SEEDS = 300
 BLOCK = 50
@@ -99,8 +99,8 @@ def any_lost_job_runs_again(patch):
 
 def stuck_passes_for_dead(patch):
     def report(original, self, report):
-        if type(report) is m.Stuck and not self.held[report.attempt].finished:
-            self.say(m.Finished(report.attempt, Outcome(reason="lost"), housekeeping=True))
+        if type(report) is ap.Stuck and not self.held[report.attempt].finished:
+            self.say(ap.Finished(report.attempt, Outcome(reason="lost"), housekeeping=True))
         original(self, report)
 
     wrap(patch, Session, "report", report)
@@ -130,7 +130,7 @@ def a_stop_hits_the_neighbours(patch):
 
 def spooled_reports_are_not_read(patch):
     def replay(original, self, record):
-        if not isinstance(record, m.Finished | m.Cleaned):
+        if not isinstance(record, ap.Finished | ap.Cleaned):
             original(self, record)
 
     wrap(patch, Session, "_replay", replay)

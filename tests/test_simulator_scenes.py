@@ -4,8 +4,8 @@ from simulator.clients import Client
 from simulator.machines import CONTEXT, Machine
 from simulator.world import World
 
-from sexton.model import requests as r
 from sexton.model.jobs import Command, Options
+from sexton.protocol import client as cp
 
 
 def calm_world():
@@ -32,22 +32,24 @@ def test_an_agent_whose_first_join_is_never_answered_dials_again():
 def test_a_client_hears_no_new_id_before_those_that_it_missed():
     """It would name that id on its next connection, and the older jobs would be taken again."""
     world = calm_world()
-    refused, taken = (r.Submit(Command([name, b"1", b"sound"]), Options()) for name in (b"a", b"b"))
+    refused, taken = (
+        cp.Submit(Command([name, b"1", b"sound"]), Options()) for name in (b"a", b"b")
+    )
     client, heard = Client(world), []
 
     def connect(hello):
         end = world.service.admit_client(client.party)
         end.receive, end.ended = heard.extend, lambda: None
-        end.send([hello, r.Use(CONTEXT)])
+        end.send([hello, cp.Use(CONTEXT)])
         return end
 
     def send(end, submit):
         heard.clear()
         end.send([submit])
         world.clock.run_for(1)
-        return [job for each in heard if type(each) is r.Accepted for job in each.jobs]
+        return [job for each in heard if type(each) is cp.Accepted for job in each.jobs]
 
-    assert send(connect(r.Hello(99, serial=1)), taken) == [1]
-    again = connect(r.Hello(99, serial=0, since=0))
+    assert send(connect(cp.Hello(99, serial=1)), taken) == [1]
+    again = connect(cp.Hello(99, serial=0, since=0))
     assert send(again, refused) == []
     assert send(again, taken) == [2, 1]

@@ -11,8 +11,8 @@ from msgspec import msgpack
 
 from sexton.agent.spool import FORMAT, Dropped, Header, Spool, SpoolError, Took
 from sexton.model.jobs import Outcome
-from sexton.model.messages import Finished, Started
 from sexton.model.nodes import Agent, Setup
+from sexton.protocol.agent import Finished, Started
 
 thorough = settings(max_examples=150, deadline=None, database=None, derandomize=True)
 HEADER = Header(FORMAT, "service", Agent("spool", 1, 2, ("host", "boot", "pids")), [], Setup())

@@ -11,7 +11,7 @@ import procs
 import tmux
 from test_stuck import MAY_NOT_KILL, UNKILLABLE, needs_root
 
-from sexton.cli import top_frame
+from sexton.cli.output import top_frame
 
 HOSTILE = "\x1b]2;owned\x07\x1b[2J\x9b1m\r[red]x"
 COLOUR = re.compile(r"\x1b\[(\d+;)*([349][0-8]|10\d)(;\d+)*m")

@@ -153,7 +153,7 @@ def _keys(label, value):
 
 def output(state):
     """The fields of JSON and of stored records, jobs' variables, and metrics. Starts a service."""
-    from sexton.client.remote import StateDirectory
+    from sexton.client.blocking import StateDirectory
     from sexton.web.metrics import Metrics
     from sexton.web.source import Source
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import cli
 
 import sexton
-from sexton.controller.database import FORMAT
+from sexton.journal.schema import FORMAT
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 

@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 
 from sexton import core
 from sexton.core.attempts import MOST_RERUNS
-from sexton.model import messages as m
-from sexton.model import requests as r
 from sexton.model.jobs import UNIT
+from sexton.protocol import agent as ap
+from sexton.protocol import client as cp
 from simulator.disk import MemoryJournal
 
 
@@ -35,7 +35,7 @@ class Limits:
         self.forgotten.update(machine.assigned)
 
     def on_unspooled(self, records):
-        self.unspooled.update(each.attempt for each in records if type(each) is m.Finished)
+        self.unspooled.update(each.attempt for each in records if type(each) is ap.Finished)
 
     def is_repeat(self, tree):
         """An agent that cannot know that housekeeping was done, does it again."""
@@ -85,7 +85,7 @@ class EndedMeansGone(Checker):
         if tree.assign.job in self._final and tree.kind != "housekeeping":
             self.demand(self.limits.may_linger(tree), tree, "starts after its job has ended")
         held = tree.keeper.runner.session.held[tree.assign.attempt]
-        is_stuck = tree.kind == "job" and any(type(report) is m.Stuck for report in held.reports)
+        is_stuck = tree.kind == "job" and any(type(report) is ap.Stuck for report in held.reports)
         self.demand(not is_stuck, tree, "starts while its attempt is said to be stuck")
 
 
@@ -143,7 +143,7 @@ class FreedMeansFree(Checker):
         self.demand(entry.detail["final"] == is_last, entry, "is wrongly marked")
 
     def on_answered(self, question, answer):
-        if isinstance(question, r.Audit) and not answer.error:
+        if isinstance(question, cp.Audit) and not answer.error:
             alarms = [each for each in answer.value if each["kind"] != "unreachable"]
             self.demand(not alarms, "the audit found", alarms)
 
@@ -192,9 +192,9 @@ class NothingIsLost(Checker):
 
     def on_spooled(self, records):
         for record in records:
-            if type(record) is m.Stopping and record.cause:
+            if type(record) is ap.Stopping and record.cause:
                 self._results[record.attempt] = None
-            elif type(record) is m.Finished and not record.outcome.reason:
+            elif type(record) is ap.Finished and not record.outcome.reason:
                 self._results.setdefault(record.attempt, self._ends[int(record.outcome.value)])
 
     def on_rest(self):
@@ -296,7 +296,7 @@ def summary(state):
     def shown(job):
         # Once a rank was stuck, its job stays `stopping` even if the others run on undisturbed.
         ranks = state.ranks(job)
-        undisturbed = ranks and ranks[0].gang and not any(r.cause for r in ranks[0].gang.ranks)
+        undisturbed = ranks and ranks[0].gang and not any(cp.cause for r in ranks[0].gang.ranks)
         return "running" if undisturbed and job.state == "stopping" else job.state
 
     jobs = {

@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from sexton.model import requests as r
 from sexton.model.jobs import UNIT, Command, Options
+from sexton.protocol import client as cp
 from simulator.clock import Party
 from simulator.machines import CONTEXT
 
@@ -41,13 +41,13 @@ class Client:
         if self.unaccepted:
             self._newest = self._newest or 0
         since = self._newest if self.unaccepted else None
-        messages = [r.Hello(self.owner, self._answered, since)]
+        messages = [cp.Hello(self.owner, self._answered, since)]
         for own in (True, False):
-            messages.append(r.Watch([job for job in self.open if self.open[job] == own], own))
+            messages.append(cp.Watch([job for job in self.open if self.open[job] == own], own))
         messages += [stop for stop in self._stops if self.open.keys() & stop.jobs]
-        self.questions = {n: q for n, q in self.questions.items() if not isinstance(q, r.ONCE)}
-        messages += [r.Use(CONTEXT), *self.unaccepted]
-        self._send(messages + [r.Ask(*each) for each in self.questions.items()])
+        self.questions = {n: q for n, q in self.questions.items() if not isinstance(q, cp.ONCE)}
+        messages += [cp.Use(CONTEXT), *self.unaccepted]
+        self._send(messages + [cp.Ask(*each) for each in self.questions.items()])
 
     def _send(self, messages):
         cut = self.world.random.randint(0, len(messages))
@@ -57,24 +57,24 @@ class Client:
 
     def _receive(self, messages):
         for message in messages:
-            if isinstance(message, r.Greeted) and self._newest is None:
+            if isinstance(message, cp.Greeted) and self._newest is None:
                 self._newest = message.last_job
-            elif isinstance(message, r.Accepted):
+            elif isinstance(message, cp.Accepted):
                 for job in message.jobs:
                     self.world.check("accepted", self.unaccepted.popleft(), job)
                     self.known.append(job)
                     self.open[job] = True
                     self._newest = self._newest if job in message.found else job
                 self._answered += len(message.jobs)
-            elif isinstance(message, r.Refused):
+            elif isinstance(message, cp.Refused):
                 self.world.note("submit refused", message.why)
                 for _ in range(message.count):
                     self.world.check("refused", self.unaccepted.popleft())
                 self._answered += message.count
-            elif isinstance(message, r.Final):
+            elif isinstance(message, cp.Final):
                 self.world.check("shown", message)
                 self.open.pop(message.job, None)
-            elif isinstance(message, r.Answer):
+            elif isinstance(message, cp.Answer):
                 self.answer = message
                 self.world.check("answered", self.questions.pop(message.id), message)
 
@@ -89,7 +89,7 @@ class Client:
             task = Command([b"%d" % next(world.numbers), b"%g" % seconds, manner])
             if world.chance(0.1):
                 task.input = ("1.input", 1 << 20)
-            submits.append(r.Submit(task, options))
+            submits.append(cp.Submit(task, options))
         self.unaccepted += submits
         self._send(submits)
 
@@ -121,7 +121,7 @@ class Client:
     def stop(self):
         if self.open:
             verb = self.world.random.choice(["withdraw", "cancel", "kill"])
-            self._stops.append(r.Stop(verb, [self._pick(), self._pick()]))
+            self._stops.append(cp.Stop(verb, [self._pick(), self._pick()]))
             self.world.check("asked_to_stop", self._stops[-1])
             self._send([self._stops[-1]])
 
@@ -129,15 +129,15 @@ class Client:
         if self.open and self.end:
             job = self._pick()
             self.world.check("asked_to_signal", job)
-            self.ask(r.SignalJobs(r.Selection([(job, job)]), 10))
+            self.ask(cp.SignalJobs(cp.Selection([(job, job)]), 10))
 
     def operate(self):
         node = self.world.random.choice(self.world.machines).name
-        questions = [r.Drain(node, "repairs"), r.KillHousekeeping(None, node), r.ListNodes()]
-        questions += [r.Drain(node, None)] * 3 + [r.Audit(False), r.Audit(True), r.Status()]
-        self.ask(self.world.random.choice([*questions, r.ListHousekeeping()]))
+        questions = [cp.Drain(node, "repairs"), cp.KillHousekeeping(None, node), cp.ListNodes()]
+        questions += [cp.Drain(node, None)] * 3 + [cp.Audit(False), cp.Audit(True), cp.Status()]
+        self.ask(self.world.random.choice([*questions, cp.ListHousekeeping()]))
 
     def ask(self, question):
         number = next(self.world.numbers)
         self.questions[number] = question
-        self._send([r.Ask(number, question)])
+        self._send([cp.Ask(number, question)])

@@ -5,9 +5,9 @@ import sqlite3
 import msgspec
 
 from sexton.agent.spool import Record
-from sexton.controller import database
-from sexton.controller.journal import Journal
 from sexton.core import records
+from sexton.journal import schema
+from sexton.journal.writer import Journal
 
 _RECORDS = msgspec.msgpack.Decoder(list[Record])
 
@@ -17,7 +17,7 @@ class Database:
 
     def __init__(self):
         self.db = sqlite3.connect(":memory:", isolation_level=None)
-        self.db.executescript(database._SCHEMA)
+        self.db.executescript(schema._SCHEMA)
         self.room = "plenty"  # or "reserve", which is enough to commit, or "none"
 
     def __getattr__(self, name):
@@ -37,7 +37,7 @@ class MemoryJournal(Journal):
         super().__init__(world, "simulated", lambda: 0.0)
 
     def _open(self):
-        database._never_closed.append(self._disk)  # as `connect` does; `restore` takes it out
+        schema._never_closed.append(self._disk)  # as `connect` does; `restore` takes it out
         return self._disk
 
     def _note_commits(self, commits):

@@ -5,11 +5,11 @@ Session and stages are real. This file does for them what `mains.agent`, `agent.
 """
 
 from sexton.agent import interruptions
+from sexton.agent.attempts import Stages
 from sexton.agent.session import Session
-from sexton.agent.stages import Stages
-from sexton.model import messages as m
 from sexton.model.jobs import UNIT, Context
 from sexton.model.nodes import Agent, Offer, Setup
+from sexton.protocol import agent as ap
 from sexton.wire.loop import Timer
 from simulator import network
 from simulator.clock import Party
@@ -128,20 +128,20 @@ class Running:
         self._timer.set(self.world.random.uniform(0.01, 0.9), self._dial)
 
     def _receive(self, messages):
-        if isinstance(messages[0], m.Refuse):
+        if isinstance(messages[0], ap.Refuse):
             self.world.note("refused", self.machine.name)
             if messages[0].holder.machine[0] == self.machine.host:  # so it can be proven dead
                 self.session.replaces = messages[0].holder.spool
             self._lose()
         else:
-            self.machine.assigned |= {a.attempt: a for a in messages if type(a) is m.Assign}
+            self.machine.assigned |= {a.attempt: a for a in messages if type(a) is ap.Assign}
             self.session.receive(messages)
 
     def _on_other(self, message):
         def count(_):
-            self.session.say(m.Counted(message.question, list(self.session.held), []))
+            self.session.say(ap.Counted(message.question, list(self.session.held), []))
 
-        if isinstance(message, m.Census):
+        if isinstance(message, ap.Census):
             self.party.in_thread(list, count)
 
     def repeat_reports(self):

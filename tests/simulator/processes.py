@@ -6,10 +6,10 @@ They live on the world's clock, so they go on while their agent is frozen or dea
 import math
 from collections import deque
 
-from sexton.agent.slot import PATIENCE_S
-from sexton.agent.stages import FIRST_HOOK
-from sexton.model import messages as m
+from sexton.agent.attempts import FIRST_HOOK
+from sexton.agent.slots.base import PATIENCE_S
 from sexton.model.jobs import Outcome
+from sexton.protocol import agent as ap
 
 STUCK_AFTER_S = 2.0
 
@@ -53,7 +53,7 @@ class Tree:
         if self.alive and self.returncode is None:
             self.returncode = returncode
             if leaves_others:
-                self.keeper.tell(m.Stopping(self.own.attempt, None))
+                self.keeper.tell(ap.Stopping(self.own.attempt, None))
                 self.stop(self.own.options.grace_s)
             else:
                 self.vanish()
@@ -75,11 +75,11 @@ class Tree:
 
     def _signal(self, signum):
         self.signalled = True
-        self.keeper.tell(m.Signalled(self.own.attempt, signum, (self.pid,)))
+        self.keeper.tell(ap.Signalled(self.own.attempt, signum, (self.pid,)))
 
     def _stick(self):
         if self.alive:
-            self.keeper.tell(m.Stuck(self.own.attempt, (self.pid,)))
+            self.keeper.tell(ap.Stuck(self.own.attempt, (self.pid,)))
 
     def vanish(self, returncode=-9):
         if self.alive:
@@ -148,7 +148,7 @@ class Keeper:
         outcome.returncode = code
         if self.world.chance(0.15):
             outcome.stdout = (f"{attempt}.stdout", 1 << 20)
-        self.tell(m.Finished(attempt, outcome))
+        self.tell(ap.Finished(attempt, outcome))
         self.claim()
 
 
@@ -186,7 +186,7 @@ class Runner:
     def _announce(self, keeper):
         if keeper.attempts and (head := keeper.attempts[0]).attempt > keeper.announced:
             keeper.announced = head.attempt
-            self.report(m.Started(head.attempt))
+            self.report(ap.Started(head.attempt))
             if head.options.timeout_s is not None:
                 self.party.later(head.options.timeout_s, self._time_out, keeper, head)
 
@@ -203,7 +203,7 @@ class Runner:
         keeper.tickets.clear()
         self._review(keeper)
         if unbegun:
-            self.report(m.Returned(unbegun[::-1]))
+            self.report(ap.Returned(unbegun[::-1]))
 
     def _review(self, keeper):
         if not keeper.attempts:
@@ -212,7 +212,7 @@ class Runner:
     def _interrupt(self, keeper, assign, cause):
         self._hand_back(keeper)
         if keeper.attempts and keeper.attempts[-1] is assign:
-            self.report(m.Stopping(assign.attempt, cause))
+            self.report(ap.Stopping(assign.attempt, cause))
             if keeper.tree:
                 self.world.check("stopped", keeper.tree, cause)
                 keeper.tree.stop(0 if cause == "kill" else assign.options.grace_s)
@@ -229,18 +229,18 @@ class Runner:
         keeper = self.keepers.get(assign.lane)
         if keeper and keeper.tree and keeper.tree.own is assign:
             self.world.check("signalled", keeper.tree)
-            keeper.tell(m.Signalled(assign.attempt, signum, (keeper.tree.pid,)))
+            keeper.tell(ap.Signalled(assign.attempt, signum, (keeper.tree.pid,)))
 
     def hear(self, keeper, report):
         """None means that the keeper is dead, and its tree empty."""
         if not keeper.attempts:
             return
-        if report is None or type(report) is m.Stuck:
+        if report is None or type(report) is ap.Stuck:
             self._hand_back(keeper)
         if report is None and keeper.attempts:
             lost = Outcome(reason="lost", error="its keeper was killed")
-            report = m.Finished(keeper.attempts[0].attempt, lost)
-        if type(report) is m.Finished:
+            report = ap.Finished(keeper.attempts[0].attempt, lost)
+        if type(report) is ap.Finished:
             keeper.attempts.popleft()
             self._review(keeper)
             self.party.later(0.0002, self._announce, keeper)

@@ -1,12 +1,12 @@
 """The real controller with its journal and connections, put together as `mains.controller` does."""
 
 from sexton import core
-from sexton.controller.agents import AgentEnd
-from sexton.controller.clients import ClientEnd
 from sexton.controller.controller import Controller
+from sexton.controller.handlers.agent import AgentEnd
+from sexton.controller.handlers.client import ClientEnd
 from sexton.core.events import Tick
-from sexton.model.messages import FromAgent, ToAgent
-from sexton.model.requests import FromClient, ToClient
+from sexton.protocol.agent import FromAgent, ToAgent
+from sexton.protocol.client import FromClient, ToClient
 from simulator import network
 from simulator.clock import Party
 from simulator.disk import Blobs, Database, MemoryJournal, Transfers

@@ -8,7 +8,7 @@ from itertools import count
 from random import Random
 from zlib import crc32
 
-from sexton.model import requests as r
+from sexton.protocol import client as cp
 from simulator import checkers, faults
 from simulator.clients import Client
 from simulator.clock import Clock
@@ -112,9 +112,9 @@ class World:
                     machine.agent.party.run(machine.agent.session.leave, "drain", "to grow")
                 node = self.service.controller.world.nodes.get(machine.name)
                 if node and node.drain is not None:
-                    operator.party.run(operator.ask, r.Drain(machine.name, None))
+                    operator.party.run(operator.ask, cp.Drain(machine.name, None))
             self.clock.run_for(3)
-        operator.party.run(operator.ask, r.Audit(fix=False))
+        operator.party.run(operator.ask, cp.Audit(fix=False))
         self.clock.run_for(2)
         assert not operator.questions and operator.answer.value == [], operator.answer
         self.check("rest")

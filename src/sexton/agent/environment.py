@@ -10,8 +10,8 @@ from msgspec import structs
 from sexton.contain.startup import say
 from sexton.model import units
 from sexton.model.jobs import UNIT, Context, Options
-from sexton.model.messages import Assign
 from sexton.model.units import show_amount
+from sexton.protocol.agent import Assign
 
 _OPENMP = b"OMP_NUM_THREADS"
 # These fall back on OpenMP's, so they are left unset when the user has chosen that.

@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from sexton.agent.stages import Report
-from sexton.model import messages as m
+from sexton.agent.attempts import Report
 from sexton.model.jobs import Call
+from sexton.protocol import agent as ap
 from sexton.wire.loop import Loop, Timer
 
 LONGEST_DELAY_S = 0.2
@@ -57,9 +57,9 @@ class Interruptions:
     def __init__(
         self,
         loop: Loop,
-        running: Callable[[int], m.Assign | None],
+        running: Callable[[int], ap.Assign | None],
         deliver: Callable[[Report], None],
-        say: Callable[[m.Exited], None],
+        say: Callable[[ap.Exited], None],
         shares: Shares,
     ) -> None:
         self._loop = loop
@@ -113,32 +113,32 @@ class Interruptions:
         delayed = _Delayed(report, self._loop.time() + (delay_s or 0), delay_s is not None)
         delayed.is_suspect = self._in_allocation or self._is_signalled() or _looks_hit(report)
         self._lanes.setdefault(assign.lane, deque()).append(delayed)
-        if type(report) is m.Finished:
-            self._say(m.Exited(attempt))
+        if type(report) is ap.Finished:
+            self._say(ap.Exited(attempt))
         self._review_at(delayed.due)
 
     def _delay_s(self, report: Report) -> float | None:
         """None unless it is the first news of an end that the job seems to have come to itself."""
-        if type(report) is m.Finished:
+        if type(report) is ap.Finished:
             self._began.pop(report.attempt, None)
             if report.attempt in self._stopping:
                 self._stopping.remove(report.attempt)
             elif report.outcome.reason in _OWN_REASONS:
                 return self._delay_after(report, report.outcome.wall_s)
-        elif type(report) is m.Started:
+        elif type(report) is ap.Started:
             self._began[report.attempt] = self._loop.time()
-        elif type(report) is m.Stopping and report.attempt not in self._stopping:
+        elif type(report) is ap.Stopping and report.attempt not in self._stopping:
             self._stopping.add(report.attempt)
             if report.cause in _OWN_REASONS:
                 now = self._loop.time()
                 return self._delay_after(report, now - self._began.get(report.attempt, now))
-        elif type(report) is m.Returned:
+        elif type(report) is ap.Returned:
             self._stopping.difference_update(report.attempts)
             for attempt in report.attempts:
                 self._began.pop(attempt, None)
         return None
 
-    def _delay_after(self, report: m.Finished | m.Stopping, run_s: float) -> float:
+    def _delay_after(self, report: ap.Finished | ap.Stopping, run_s: float) -> float:
         if _looks_hit(report) or self._is_warned() or self._is_signalled():
             return LONGEST_DELAY_S
         if run_s < _SHORTEST_DELAY_S or not (assign := self._running(report.attempt)):
@@ -179,15 +179,15 @@ class Interruptions:
                 del self._lanes[lane]
 
     def _cancel(self, report: Report) -> None:
-        if type(report) is m.Stopping:
+        if type(report) is ap.Stopping:
             report.cause = "cancel"
-        elif type(report) is m.Finished:
+        elif type(report) is ap.Finished:
             report.outcome.reason = "cancel"
 
 
 def _attempt(report: Report) -> int:
-    return report.attempts[0] if isinstance(report, m.Returned) else report.attempt
+    return report.attempts[0] if isinstance(report, ap.Returned) else report.attempt
 
 
 def _looks_hit(report: Report) -> bool:
-    return type(report) is m.Finished and report.outcome.returncode in _SIGNALLED_STATUSES
+    return type(report) is ap.Finished and report.outcome.returncode in _SIGNALLED_STATUSES

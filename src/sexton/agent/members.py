@@ -2,9 +2,9 @@
 
 from contextlib import suppress
 
-from sexton.agent.keeper import Keeper
-from sexton.model.messages import Member, Tree
+from sexton.agent.keeper_handle import Keeper
 from sexton.model.units import printable
+from sexton.protocol.agent import Member, Tree
 
 _MOST_MEMBERS = 200
 _LONGEST_COMMAND = 300

@@ -5,9 +5,9 @@ import shutil
 import time
 from contextlib import suppress
 
-from sexton.agent.node import this_agent
+from sexton.agent.agent import this_agent
 from sexton.agent.spool import FORMAT, PRINTED, Header, Record, Spool
-from sexton.contain import instance
+from sexton.contain import rundir
 from sexton.contain.process import Process, is_alive
 from sexton.model.nodes import Agent, Setup
 
@@ -16,13 +16,13 @@ _RETRY_S = 2.0
 
 def is_dead(agent: Agent) -> bool:
     """Only if that can be proven from here."""
-    is_here = list(agent.machine) == instance.machine()
+    is_here = list(agent.machine) == rundir.machine()
     return is_here and not is_alive(Process(agent.pid, agent.start))
 
 
 def may_predate_boot(agent: Agent) -> bool:
     """It proves nothing, as two machines may have one host name."""
-    host, boot, _ = instance.machine()
+    host, boot, _ = rundir.machine()
     return agent.machine[0] == host and agent.machine[1] != boot
 
 
@@ -32,7 +32,7 @@ class Succession:
         if earlier and earlier.service != service:
             spool.clear()
         self.records: list[Record] = spool.read()
-        same_machine = earlier is not None and list(earlier.agent.machine) == instance.machine()
+        same_machine = earlier is not None and list(earlier.agent.machine) == rundir.machine()
         self._instances = earlier.instances if earlier and same_machine else []
         self.survivors = self._sweep()
         # Holding its lock proves the earlier agent dead.
@@ -44,7 +44,7 @@ class Succession:
         spool.claim(Header(FORMAT, service, self.agent, [*self._instances, directory], setup))
 
     def _sweep(self) -> tuple[int, ...]:
-        left = {path: instance.clear_own(path) for path in self._instances}
+        left = {path: rundir.clear_own(path) for path in self._instances}
         self._instances = [path for path, pids in left.items() if pids]
         return tuple(pid for pids in left.values() for pid in pids)
 

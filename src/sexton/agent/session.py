@@ -13,11 +13,11 @@ from typing import Literal, Protocol
 
 from msgspec import Struct, structs
 
+from sexton.agent.attempts import Stages
 from sexton.agent.spool import Dropped, Record, Took
-from sexton.agent.stages import Stages
-from sexton.model import messages as m
 from sexton.model.jobs import Context, Outcome
 from sexton.model.nodes import Offer
+from sexton.protocol import agent as ap
 from sexton.wire.connection import Peer
 from sexton.wire.loop import Callback, Loop, Timer
 
@@ -40,25 +40,25 @@ class Spool(Protocol):
 
 class Held(Struct, gc=False):
     job: int
-    reports: list[m.Report]
+    reports: list[ap.Report]
     signals: int = 0
 
-    def add(self, report: m.Report) -> None:
+    def add(self, report: ap.Report) -> None:
         """Pids that are no longer stuck must not be said again."""
-        if type(report) is m.Signalled:
+        if type(report) is ap.Signalled:
             self.signals += 1
-        elif self.reports and type(report) in (m.Stuck, m.Finished):
-            self.reports = [each for each in self.reports if type(each) is not m.Stuck]
+        elif self.reports and type(report) in (ap.Stuck, ap.Finished):
+            self.reports = [each for each in self.reports if type(each) is not ap.Stuck]
         self.reports.append(report)
 
     @property
-    def finished(self) -> m.Finished | None:
-        return next((each for each in self.reports if type(each) is m.Finished), None)
+    def finished(self) -> ap.Finished | None:
+        return next((each for each in self.reports if type(each) is ap.Finished), None)
 
     @property
     def is_over(self) -> bool:
         last = self.reports[-1] if self.reports else None
-        return type(last) is m.Cleaned or (type(last) is m.Finished and not last.housekeeping)
+        return type(last) is ap.Cleaned or (type(last) is ap.Finished and not last.housekeeping)
 
 
 class Session:
@@ -78,14 +78,14 @@ class Session:
         self.leaving: str | None = None  # why
         self.has_joined = False
         self.after_joining: Callback = lambda: None
-        self.on_other: Callable[[m.ToAgent], None] = lambda message: None
+        self.on_other: Callable[[ap.ToAgent], None] = lambda message: None
         self.on_forget: Callable[[Outcome], None] = lambda outcome: None
         self.on_silence: Callback = lambda: None
         self.on_left: Callable[[bool], None] = lambda clean: None
         self._contexts: dict[int, Context] = {}
-        self._unrecorded: dict[int, tuple[m.Assign, Context]] = {}
+        self._unrecorded: dict[int, tuple[ap.Assign, Context]] = {}
         self._records: list[Record] = []
-        self._outbox: list[m.FromAgent] = []
+        self._outbox: list[ap.FromAgent] = []
         self._joined_at = self._renewed_at = 0.0
         self._force = False
         self._orderly = True
@@ -114,7 +114,7 @@ class Session:
         for attempt in self._orphans:
             held = self.held[attempt]
             if survivors:
-                self.report(m.Stuck(attempt, survivors))
+                self.report(ap.Stuck(attempt, survivors))
             else:
                 self._stages.recover(attempt, held.job, finished=bool(held.finished))
         if not survivors:
@@ -125,11 +125,11 @@ class Session:
         self._outbox.clear()
         self._joined_at = now = self._loop.time()
         left_s = None if self.ends_at is None else self.ends_at - now
-        join = m.Join(
+        join = ap.Join(
             structs.replace(self._offer), list(self.held), bool(self.leaving), self.replaces, left_s
         )
         reports = [report for held in self.held.values() for report in held.reports]
-        peer.send([join, *([m.Leaving(self.leaving)] if self.leaving else []), *reports])
+        peer.send([join, *([ap.Leaving(self.leaving)] if self.leaving else []), *reports])
         self._plan_ping()
 
     def disconnect(self) -> None:
@@ -139,34 +139,34 @@ class Session:
         self._pinger.clear()
         self._review()
 
-    def receive(self, messages: list[m.ToAgent]) -> None:
+    def receive(self, messages: list[ap.ToAgent]) -> None:
         if self._is_silent():  # it was frozen, and these may be from before it was written off
             self.on_silence()
             return
         for message in messages:
-            if type(message) is m.Assign:
+            if type(message) is ap.Assign:
                 self._on_assign(message)
-            elif type(message) is m.Acknowledge:
+            elif type(message) is ap.Acknowledge:
                 self._on_acknowledge(message.attempts)
-            elif isinstance(message, m.Define):
+            elif isinstance(message, ap.Define):
                 if message.forget_others:
                     self._contexts.clear()
                 self._contexts[message.context.id] = message.context
-            elif isinstance(message, m.StopAttempt):
+            elif isinstance(message, ap.StopAttempt):
                 self._stop(message.attempt, message.verb)
-            elif isinstance(message, m.SignalAttempt):
+            elif isinstance(message, ap.SignalAttempt):
                 self._stages.signal(message.attempt, message.signal)
-            elif isinstance(message, m.StopHousekeeping):
+            elif isinstance(message, ap.StopHousekeeping):
                 self._stages.stop_housekeeping(message.attempt)
-            elif isinstance(message, m.Welcome):
+            elif isinstance(message, ap.Welcome):
                 self.lease_s = message.lease_s
                 self._renew(self._joined_at)
                 self.has_joined = True
                 self._plan_ping()
                 self.after_joining()
-            elif isinstance(message, m.Ping):
+            elif isinstance(message, ap.Ping):
                 self._renew(message.sent_at)
-            elif isinstance(message, m.Leave):
+            elif isinstance(message, ap.Leave):
                 self.leave(message.verb, "it was told to")
             else:
                 self._patience.clear()
@@ -194,12 +194,12 @@ class Session:
         if self._is_silent():
             self.on_silence()
         elif self.peer:
-            self.peer.send([m.Ping(self._loop.time())])
+            self.peer.send([ap.Ping(self._loop.time())])
             self._plan_ping()
 
-    def _on_assign(self, assign: m.Assign) -> None:
+    def _on_assign(self, assign: ap.Assign) -> None:
         if self.leaving:
-            self.say(m.Returned([assign.attempt]))
+            self.say(ap.Returned([assign.attempt]))
         elif assign.attempt not in self.held:
             self.held[assign.attempt] = Held(assign.job, [])
             self._unrecorded[assign.attempt] = assign, self._contexts[assign.context]
@@ -215,26 +215,26 @@ class Session:
         self._patience.clear()
         self._review()
 
-    def _stop(self, attempt: int, verb: m.Verb) -> None:
+    def _stop(self, attempt: int, verb: ap.Verb) -> None:
         if self._unrecorded.pop(attempt, None):
-            self.report(m.Returned([attempt]))
+            self.report(ap.Returned([attempt]))
         else:
             self._stages.stop(attempt, verb)
 
-    def report(self, report: m.Report | m.Returned) -> None:
-        if isinstance(report, m.Returned):
+    def report(self, report: ap.Report | ap.Returned) -> None:
+        if isinstance(report, ap.Returned):
             for attempt in report.attempts:
                 del self.held[attempt]
             self._records.append(Dropped(report.attempts))
         else:
             held = self.held[report.attempt]
-            if type(report) is m.Signalled:
+            if type(report) is ap.Signalled:
                 report.index = held.signals
             held.add(report)
             self._records.append(report)
         self.say(report)
 
-    def say(self, message: m.FromAgent) -> None:
+    def say(self, message: ap.FromAgent) -> None:
         """It goes after all that was reported before it."""
         self._outbox.append(message)
         self._loop.soon(self._flush)
@@ -263,7 +263,7 @@ class Session:
         """A later call may be harsher. `orderly` is False if it only clears up after a death."""
         if not self.leaving:
             self.leaving, self._orderly = why, orderly
-            self.say(m.Leaving(why))
+            self.say(ap.Leaving(why))
         for attempt in list(self._unrecorded):
             self._stop(attempt, "withdraw")
         if verb == "kill" and not self._force:
@@ -296,6 +296,6 @@ class Session:
     def _go(self) -> None:
         clean, self._clean = self._clean, None
         if clean is not None:
-            self.say(m.Left(self._orderly or not clean))
+            self.say(ap.Left(self._orderly or not clean))
             self._flush()
             self.on_left(clean)

@@ -15,8 +15,8 @@ from zlib import crc32
 import msgspec
 
 from sexton.model.jobs import Data
-from sexton.model.messages import Report
 from sexton.model.nodes import Agent, Setup
+from sexton.protocol.agent import Report
 
 FORMAT = 1
 _COMPACT_BYTES = 1 << 20

@@ -10,8 +10,8 @@ from typing import Any
 import click
 import msgspec
 
-from sexton.cli import printer, status
-from sexton.client.remote import Remote, StateDirectory, StateError
+from sexton.cli.output import printer, status
+from sexton.client.blocking import Remote, StateDirectory, StateError
 from sexton.model.units import printable
 
 View = dict[str, Any]

@@ -2,8 +2,8 @@
 
 import os
 
-from sexton.cli import printer, status
 from sexton.cli.inputs import Plan
+from sexton.cli.output import printer, status
 from sexton.client.commands import Commands
 from sexton.model.units import printable
 

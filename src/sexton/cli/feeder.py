@@ -6,7 +6,7 @@ from concurrent.futures import Future, wait
 from queue import SimpleQueue
 
 from sexton.cli.inputs import InputError, Item, Plan
-from sexton.client.batch import Batch
+from sexton.client.run import Batch
 
 # A pipe that ends this soon after its first value has only that one, so the job's output streams.
 _SINGLE_S = 0.05

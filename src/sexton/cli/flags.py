@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import click
 
 from sexton.cli import ids, inputs
-from sexton.client import setups
+from sexton.client import node_options
 from sexton.client.options import MOST_WORKERS
 from sexton.model import units
 from sexton.model.nodes import Setup
@@ -111,4 +111,4 @@ def setup(flags: dict[str, Any], least: int) -> Setup:
     """From the node flags. Raises ValueError."""
     given: dict[str, Any] = dict(flags, resources=pairs("--resource", flags["resource"]))
     del given["resource"]
-    return setups.check(cpus(given.pop("jobs"), least), **given)
+    return node_options.check(cpus(given.pop("jobs"), least), **given)

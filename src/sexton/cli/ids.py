@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from sexton.model.jobs import State
-from sexton.model.requests import Selection
+from sexton.protocol.client import Selection
 
 
 def ranges(words: Iterable[str]) -> list[tuple[int, int]]:

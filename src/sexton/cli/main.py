@@ -16,7 +16,7 @@ from typing import NoReturn
 
 import click
 
-from sexton.cli import status
+from sexton.cli.output import status
 
 # Where each command is defined. Only the one that is asked for is imported.
 _MODULES = {
@@ -25,10 +25,10 @@ _MODULES = {
     "submit": "submit",
     "workers": "workers worker resize",
     "pilots": "pilot",
-    "looking": "status list show logs events",
+    "history": "status list show logs events",
     "top": "top",
     "web": "web report",
-    "acting": "wait cancel kill signal retry forget",
+    "jobs": "wait cancel kill signal retry forget",
     "nodes": "nodes drain undrain housekeeping audit",
 }
 _COMMANDS = {name: module for module, names in _MODULES.items() for name in names.split()}
@@ -49,7 +49,7 @@ class _Commands(click.Group):
             return None
         interrupts.exit_at_once()
         try:
-            module = importlib.import_module(f"sexton.cli.{_COMMANDS[cmd_name]}")
+            module = importlib.import_module(f"sexton.cli.commands.{_COMMANDS[cmd_name]}")
         finally:
             interrupts.raise_again()
         command: click.Command = getattr(module, f"{cmd_name}_command")

@@ -14,8 +14,8 @@ from typing import Any
 
 import msgspec
 
+from sexton.store.state_dir import NoService, StateDirectory
 from sexton.wire import frames, greetings
-from sexton.wire.directory import NoService, StateDirectory
 
 _HELLO, _ASK, _DOWN, _FAREWELL = 5, 7, 12, 17
 

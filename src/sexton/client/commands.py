@@ -9,11 +9,11 @@ from typing import Any, Protocol
 import msgspec
 
 from sexton.client import options
-from sexton.client.context import Surroundings
-from sexton.client.sending import Sender
+from sexton.client.serialize.context import Surroundings
+from sexton.client.uploads import Sender
 from sexton.contain.command import find_program
 from sexton.model.jobs import Command, Options
-from sexton.model.requests import Submit
+from sexton.protocol.client import Submit
 
 _OF_A_SHELL = (".", "cd", "command", "eval", "exec", "exit", "export", "for", "if", "set", "while")
 _OF_BASH = ("[[", "declare", "let", "pushd", "source", "time")

@@ -15,11 +15,11 @@ from typing import Any, Self
 
 from msgspec import structs
 
+from sexton.client.connection import Link
 from sexton.client.job import Job
-from sexton.client.link import Link
-from sexton.model import requests as r
 from sexton.model.jobs import UNIT, Options
 from sexton.model.pilots import FINAL_PILOT
+from sexton.protocol import client as cp
 
 REFRESH_S = 0.25
 # Automatic pilots are requested only for jobs that wait, so at least this many more are submitted.
@@ -27,7 +27,7 @@ _WAITING_JOBS = 32
 
 
 def offered_cpus(link: Link) -> float:
-    nodes = link.ask(r.ListNodes())
+    nodes = link.ask(cp.ListNodes())
     return float(sum(node["total"]["cpus"] for node in nodes if node["state"] == "up"))
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from sexton.client.link import Link
+    from sexton.client.connection import Link
 
 _links: set["Link"] = set()
 forget = _links.discard

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from sexton.model.jobs import Stream
-from sexton.model.requests import Question, ReadOutput
+from sexton.protocol.client import Question, ReadOutput
 
 _LOOK_S = 0.1
 

@@ -21,15 +21,15 @@ from itertools import count
 from types import SimpleNamespace
 from typing import Any, NoReturn, Self, TypeVar, Unpack, cast
 
-from sexton.client import errors, options, outcomes
+from sexton.client import errors, options, results
 from sexton.client.job import Job
 from sexton.client.pilot import Pilot
 from sexton.client.pool import Pool, Word, _name_of
-from sexton.client.pool_context import Workers
-from sexton.contain import instance
+from sexton.client.serialize.pool_context import Workers
+from sexton.contain import rundir
 from sexton.model import units
 from sexton.model.jobs import Options, Outcome, Reason
-from sexton.model.requests import Final
+from sexton.protocol.client import Final
 from sexton.worker import current
 
 P = TypeVar("P", bound=Pool)
@@ -124,7 +124,7 @@ def _surroundings(job_id: int, attempt: int, given: Options) -> Iterator[None]:
         env = dict(given.env) | {
             b"SEXTON_JOB": b"%d" % job_id,
             b"SEXTON_ATTEMPT": b"%d" % attempt,
-            b"SEXTON_NODE": os.fsencode(instance.node_name()),
+            b"SEXTON_NODE": os.fsencode(rundir.node_name()),
             b"SEXTON_CPUS": units.show_amount(given.cpus).encode(),
             b"SEXTON_SCRATCH": os.fsencode(scratch),
         }
@@ -206,7 +206,7 @@ class InlinePool(Pool):
             job._reason = reason
             outcome = Outcome(returncode=status, stdout=done.stdout, stderr=done.stderr)
             final = Final(job.id, "failed" if reason else "done", reason, 1, outcome)
-            return outcomes.read_command(argv_or_text, job, final, "")
+            return results.read_command(argv_or_text, job, final, "")
 
         words = argv[2:] if isinstance(argv_or_text, str | bytes) else argv
         return self._run(options.short_name(os.fsdecode(b" ".join(words))), run, is_call=False)

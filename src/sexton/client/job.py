@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from sexton.client.condition import Condition
 from sexton.model import units
 from sexton.model.jobs import Outcome, Reason, State
-from sexton.model.messages import Verb
-from sexton.model.requests import Final, Selection, SignalJobs
+from sexton.protocol.agent import Verb
+from sexton.protocol.client import Final, Selection, SignalJobs
 
 if TYPE_CHECKING:
-    from sexton.client.link import Link
+    from sexton.client.connection import Link
 
 T = TypeVar("T")
 

@@ -3,21 +3,21 @@
 from functools import partial
 from typing import Any
 
-from sexton.client import errors, outcomes
+from sexton.client import errors, results
+from sexton.client.connection import Link
 from sexton.client.job import Job, Reader, StoredJob
-from sexton.client.link import Link
-from sexton.client.packer import Packer
-from sexton.model import requests as r
+from sexton.client.serialize.serializer import Packer
+from sexton.protocol import client as cp
 
 
 def one(link: Link, packer: Packer, job_id: int) -> Job[Any]:
     if own := link.handle_of(job_id):
         return own
     try:
-        view = link.ask(r.ShowJob(job_id))
+        view = link.ask(cp.ShowJob(job_id))
     except ValueError as error:
         # This raises again if the fault is the journal's, and the job may well exist.
-        link.ask(r.ListJobs(r.Selection([(job_id, job_id)], lenient=True)))
+        link.ask(cp.ListJobs(cp.Selection([(job_id, job_id)], lenient=True)))
         raise errors.NoSuchJob(str(error)) from None
     if found := _handles(link, packer, [view]):
         return found[0]
@@ -34,7 +34,7 @@ def one(link: Link, packer: Packer, job_id: int) -> Job[Any]:
 
 def every(link: Link, packer: Packer) -> list[Job[Any]]:
     found: list[Job[Any]] = []
-    while page := link.ask(r.ListJobs(r.Selection(), found[-1].id if found else 0, True)):
+    while page := link.ask(cp.ListJobs(cp.Selection(), found[-1].id if found else 0, True)):
         found += _handles(link, packer, page)
         if not link.backend.durable and not (found and found[-1].id == page[-1]["id"]):
             break
@@ -59,4 +59,4 @@ def _stored(link: Link, packer: Packer, view: dict[str, Any]) -> Job[Any]:
 
 def _reader(view: dict[str, Any]) -> Reader:
     argv = view["command"]
-    return partial(outcomes.read_command, argv) if argv else outcomes.read_call
+    return partial(results.read_command, argv) if argv else results.read_call

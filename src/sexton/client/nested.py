@@ -12,17 +12,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from sexton.client import stack
+from sexton.client.connection import Link
 from sexton.client.job import Job
-from sexton.client.link import Link
 from sexton.client.pool import Pool
-from sexton.client.pool_context import Workers
-from sexton.model import requests as r
+from sexton.client.serialize.pool_context import Workers
+from sexton.client.transports import private as stack
 from sexton.model.jobs import Context, Data, inputs
 from sexton.model.units import show_size
+from sexton.protocol import client as cp
+from sexton.store.transfer import unasked_pieces
 from sexton.wire import greetings
 from sexton.wire.stream import short_path
-from sexton.wire.transfer import unasked_pieces
 from sexton.worker import current
 
 
@@ -87,10 +87,10 @@ class _NestedLink(Link):
         self._sent: set[str] = set()
         super().__init__(backend)
 
-    def submit(self, job: Job[Any], context: Context, message: r.Submit) -> None:
+    def submit(self, job: Job[Any], context: Context, message: cp.Submit) -> None:
         for _, size in inputs(message.task, None, message.options):
-            if size > r.LARGEST_NESTED:
-                limit = show_size(r.LARGEST_NESTED)
+            if size > cp.LARGEST_NESTED:
+                limit = show_size(cp.LARGEST_NESTED)
                 raise ValueError(f"a job's own jobs take values and files of at most {limit}")
         job._waiters = _Waiters(self)
         super().submit(job, context, message)
@@ -106,7 +106,7 @@ class _NestedLink(Link):
         with self.lock:
             self._waiting += 1
             if self._waiting == 1:
-                self._outbox.put(r.Lend(True))
+                self._outbox.put(cp.Lend(True))
         woken = False
         try:
             woken = wait(timeout_s)
@@ -115,10 +115,10 @@ class _NestedLink(Link):
             with self.lock:
                 self._waiting -= 1
                 if is_last := not self._waiting:
-                    self._outbox.put(r.Lend(False))
+                    self._outbox.put(cp.Lend(False))
             if is_last and woken:
                 with suppress(ConnectionError, RuntimeError):
-                    self.ask(r.AwaitCpus())
+                    self.ask(cp.AwaitCpus())
 
     def shutdown(self) -> None:
         """The connection lasts as long as the call."""
@@ -128,14 +128,14 @@ class _NestedLink(Link):
         self.stop("kill" if force else "cancel", None)
 
     def wait_for_all(self) -> None:
-        self.ask(r.Status())
+        self.ask(cp.Status())
         for job in self.own_handles():
             job.wait()
 
     def _carry(self, messages: list[Data]) -> Iterator[Sequence[Data]]:
         """The node need not share the controller's files, so they go ahead of their submits."""
         for message in messages:
-            if isinstance(message, r.Submit):
+            if isinstance(message, cp.Submit):
                 for name, _ in inputs(message.task, None, message.options):
                     if name not in self._sent:
                         yield from ([each] for each in unasked_pieces(self.backend.incoming, name))
@@ -143,15 +143,15 @@ class _NestedLink(Link):
         yield messages
 
     def _write(self, sock: socket.socket, messages: list[Data]) -> None:
-        if isinstance(messages[0], r.Hello):  # alone, as nothing may come before it
+        if isinstance(messages[0], cp.Hello):  # alone, as nothing may come before it
             self._sent.clear()
-            super()._write(sock, [messages[0], r.Lend(self._waiting > 0)])
+            super()._write(sock, [messages[0], cp.Lend(self._waiting > 0)])
             messages = messages[1:]
         for batch in self._carry(messages) if messages else ():
             super()._write(sock, list(batch))
 
-    def _on_other(self, message: r.ToClient) -> None:
-        if isinstance(message, r.FilePiece):
+    def _on_other(self, message: cp.ToClient) -> None:
+        if isinstance(message, cp.FilePiece):
             with open(
                 f"{self.backend.blobs}/{message.name}", "ab" if message.offset else "wb"
             ) as file:

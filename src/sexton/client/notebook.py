@@ -6,10 +6,10 @@ from contextlib import suppress
 from html import escape
 from typing import Any
 
+from sexton.client.connection import Link
 from sexton.client.job import Job
-from sexton.client.link import Link
-from sexton.model import requests as r
 from sexton.model.units import printable
+from sexton.protocol import client as cp
 
 _PATIENCE_S = 2.0
 _MOST_ROWS = 10
@@ -63,7 +63,7 @@ def _overview(link: Link) -> dict[str, Any] | str:
 
     def ask() -> None:
         try:
-            found.append(link.ask(r.Overview()))
+            found.append(link.ask(cp.Overview()))
         except RuntimeError:
             found.append("it is broken" if link.broken else "it has been shut down")
         except Exception as error:

@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from sexton.client.link import Link
+from sexton.client.connection import Link
 from sexton.model.pilots import FINAL_PILOT, PilotState, PilotVerb
 
 _KILL_S = 40.0  # more than Slurm's usual time from SIGTERM to SIGKILL

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
-from sexton.client import options, setups
-from sexton.contain import launch
-from sexton.contain.trees import MARK_PREFIX
+from sexton.client import node_options, options
+from sexton.contain import spawn
+from sexton.contain.containment import MARK_PREFIX
 from sexton.model import units
 from sexton.model.pilots import Request
 
@@ -28,8 +28,8 @@ class Given(TypedDict, total=False):
     args: Iterable[str]
     setup: str | Iterable[str]
     python: str
-    prolog: setups.Hook
-    housekeeping: setups.Hook
+    prolog: node_options.Hook
+    housekeeping: node_options.Hook
     hook_timeout: float | str
     auto: bool
     max: int
@@ -81,7 +81,7 @@ def request(engine: str, given: Mapping[str, Any]) -> Request:
     if not given.get("auto") and given.keys() & {"max", "idle"}:
         raise ValueError("max and idle are for a pilot with auto")
     shared = ("memory", "resources", "prolog", "housekeeping", "hook_timeout")
-    agent = setups.check(
+    agent = node_options.check(
         units.count("cpus", given["cpus"], least=1, most=most) if "cpus" in given else None,
         gpus=units.count("gpus", given["gpus"]) if "gpus" in given else None,
         **{name: given[name] for name in shared if name in given},
@@ -90,7 +90,7 @@ def request(engine: str, given: Mapping[str, Any]) -> Request:
         command = [options.os_text("python", given["python"]), b"-m", b"sexton.mains.pilot"]
     else:
         path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-        words = launch.command(sys.executable, [], path, "sexton.mains.pilot.main()")
+        words = spawn.command(sys.executable, [], path, "sexton.mains.pilot.main()")
         command = list(map(os.fsencode, words))
     return Request(
         engine,

@@ -14,21 +14,23 @@ from functools import partial
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
-from sexton.client import lookups, mapping, options, outcomes, parcels, pilot_options, setups
+from sexton.client import lookups, node_options, options, pilot_options, results
+from sexton.client import map as mapping
+from sexton.client.connection import Link
 from sexton.client.dask import DaskWindow, is_dask_batch, offered_cpus, without_key
 from sexton.client.job import Job, Reader
-from sexton.client.labels import Labels
-from sexton.client.link import Link
+from sexton.client.map_labels import Labels
 from sexton.client.options import Given
-from sexton.client.packer import Function, Packer
 from sexton.client.pilot import Pilot, end_all
-from sexton.client.pool_context import Workers
-from sexton.client.stack import private_backend
-from sexton.contain import capacity, launch
-from sexton.model import requests as r
+from sexton.client.serialize.pool_context import Workers
+from sexton.client.serialize.serializer import Function, Packer
+from sexton.client.transports.private import private_backend
+from sexton.contain import capacity, spawn
 from sexton.model import units
 from sexton.model.jobs import UNIT, Command, Options, Task, Unsendable
 from sexton.model.nodes import Settings
+from sexton.protocol import client as cp
+from sexton.store import value_refs
 from sexton.worker import chunk
 from sexton.worker.cancelled import Cancelled
 
@@ -79,29 +81,29 @@ class Pool(Executor):
         memory: int | str | None = None,
         gpus: int | Sequence[int | str] | None = None,
         resources: Mapping[str, float] | None = None,
-        prolog: setups.Hook | None = None,
-        housekeeping: setups.Hook | None = None,
+        prolog: node_options.Hook | None = None,
+        housekeeping: node_options.Hook | None = None,
         hook_timeout: float | str | None = None,
         inline: bool | None = None,
     ) -> None:
         if max_workers is None:
             max_workers = capacity.cpus()
         self._cpus = units.count("max_workers", max_workers, least=0, most=options.MOST_WORKERS)
-        setup = setups.check(
+        setup = node_options.check(
             self._cpus, memory=memory, gpus=gpus, resources=resources, prolog=prolog,
             housekeeping=housekeeping, hook_timeout=hook_timeout,
         )  # fmt: skip
         workers = Workers(
             initializer, initargs, finalizer, max_tasks_per_child, preload, import_main
         ).checked()
-        if setups.is_inline(inline):
+        if node_options.is_inline(inline):
             from sexton.client.inline import make_inline
 
             make_inline(self, workers, state=state, prolog=prolog, housekeeping=housekeeping)
             return
         self._open(Link(private_backend(Settings(setup if self._cpus else None), state)), workers)
         if self._cpus and self._starts_workers_ahead:
-            self._link.send(r.Prepare(self._packer.context.now()))
+            self._link.send(cp.Prepare(self._packer.context.now()))
 
     def _open(self, link: Link, workers: Workers) -> None:
         self._link = link
@@ -180,8 +182,8 @@ class Pool(Executor):
         needs = tuple(getattr(wanted, name) for name in options.NEEDS)
         if needs in self._possible or (self._link.backend.private and not self._cpus):
             return
-        if why := self._link.ask(r.Explain(wanted, None)):
-            if self._link.backend.private or self._link.ask(r.Status())["controller"]["private"]:
+        if why := self._link.ask(cp.Explain(wanted, None)):
+            if self._link.backend.private or self._link.ask(cp.Status())["controller"]["private"]:
                 raise ValueError(f"with {given}, a job {why}")
             warnings.warn(f"with {given}, a job will wait: it {why}", RuntimeWarning, stacklevel=3)
         if len(self._possible) < _MOST_NEEDS:
@@ -197,7 +199,7 @@ class Pool(Executor):
         context = self._packer.context
         context.refresh()
         if context.has_sent_code or not (self._link.backend.private and self._cpus):
-            launch.check_interpreter()  # a service starts workers with it
+            spawn.check_interpreter()  # a service starts workers with it
             context.send_own_code(stacklevel=4)
         return self._packer.function(fn)
 
@@ -214,7 +216,7 @@ class Pool(Executor):
         if on_pickled:
             on_pickled(task)
         name = self._options.name or name
-        return self._submit(task, given or self._options, name, outcomes.read_call, holds)
+        return self._submit(task, given or self._options, name, results.read_call, holds)
 
     def _submit(
         self, task: Task, given: Options, name: str, reader: Reader, holds: object
@@ -223,7 +225,7 @@ class Pool(Executor):
             given, files = self._packer.with_files(given, self._files)
             holds = holds, files
         job: Job[Any] = Job(self._link, name, reader, holds)
-        self._link.submit(job, self._packer.context.now(), r.Submit(task, given, name))
+        self._link.submit(job, self._packer.context.now(), cp.Submit(task, given, name))
         return job
 
     def map(
@@ -265,10 +267,10 @@ class Pool(Executor):
         parcel = None
         if input is not None:
             data = memoryview(input.encode() if isinstance(input, str) else input)
-            parcel = parcels.of_bytes(data, self._link.backend)
+            parcel = value_refs.of_bytes(data, self._link.backend)
         name = self._options.name or options.short_name(name)
         task = Command(argv, parcel.value if parcel else None)
-        reader = partial(outcomes.read_command, argv_or_text)
+        reader = partial(results.read_command, argv_or_text)
         return self._submit(task, self._options, name, reader, parcel)
 
     def share(self, value: T) -> T:
@@ -279,7 +281,7 @@ class Pool(Executor):
     def resize(self, max_workers: int) -> None:
         """Changes how many CPUs this machine offers. No running job is harmed."""
         count = units.count("max_workers", max_workers, least=1, most=options.MOST_WORKERS)
-        self._link.ask(r.Resize(None, count * UNIT))
+        self._link.ask(cp.Resize(None, count * UNIT))
         self._cpus = count if self._link.backend.private else max(1, self._offered())
         self._dask.resize(self._cpus)
         self._possible.clear()
@@ -288,11 +290,11 @@ class Pool(Executor):
         """Replaces each worker once its call has ended. The new ones import the files anew."""
         self._link.check()
         self._packer.context.restart()
-        self._link.send(r.RestartWorkers())
+        self._link.send(cp.RestartWorkers())
 
     def workers(self) -> list[dict[str, Any]]:
         """As `sexton workers --json` prints them."""
-        return list(self._link.ask(r.ListWorkers()))
+        return list(self._link.ask(cp.ListWorkers()))
 
     def events(self) -> Iterator[dict[str, Any]]:
         """All that happens from now until the pool ends, as `sexton events --json` prints it."""
@@ -308,18 +310,18 @@ class Pool(Executor):
 
     def nodes(self) -> list[dict[str, Any]]:
         """As `sexton nodes --json` prints them."""
-        return list(self._link.ask(r.ListNodes()))
+        return list(self._link.ask(cp.ListNodes()))
 
     def drain(self, node: str, reason: str = "drained by its user") -> None:
         """Lets the node's jobs finish, and starts no more there."""
-        self._link.ask(r.Drain(units.label("node", node), options.short_name(str(reason))))
+        self._link.ask(cp.Drain(units.label("node", node), options.short_name(str(reason))))
 
     def undrain(self, node: str) -> None:
-        self._link.ask(r.Drain(units.label("node", node), None))
+        self._link.ask(cp.Drain(units.label("node", node), None))
 
     def audit(self, fix: bool = False) -> list[dict[str, Any]]:
         """Compares journal, ledger and nodes. Returns what it found, so nothing if all is well."""
-        return list(self._link.ask(r.Audit(bool(fix))))
+        return list(self._link.ask(cp.Audit(bool(fix))))
 
     def add_pilot(self, engine: str, **given: Unpack[pilot_options.Given]) -> Pilot:
         """Requests machines from "slurm", "ray", "ssh" or "local", and returns at once.
@@ -335,7 +337,7 @@ class Pool(Executor):
         self._link.check()
         request = pilot_options.request(engine, given)
         self._packer.context.send_own_code(stacklevel=3)
-        number = self._link.ask(r.AddPilot(request))["id"]
+        number = self._link.ask(cp.AddPilot(request))["id"]
         roster = self._link.roster
         with roster.changed:
             roster.changed.wait_for(lambda: number in roster.views or roster.closed)
@@ -345,7 +347,7 @@ class Pool(Executor):
     def pilots(self) -> list[Pilot]:
         """By id, also those of other clients and those that automatic requests made."""
         with suppress(RuntimeError):  # the pool has ended, and the last word stands
-            self._link.ask(r.Status())
+            self._link.ask(cp.Status())
         return [Pilot(self._link, number) for number in sorted(self._link.roster.views)]
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -411,13 +413,13 @@ def connect(
     `state` is by default SEXTON_STATE, or else the user's default directory. Raises ConnectionError
     if no service runs there.
     """
-    from sexton.client.kept import Service
-    from sexton.wire.directory import NoService, StateDirectory
+    from sexton.client.transports.service import Service
+    from sexton.store.state_dir import NoService, StateDirectory
 
     workers = Workers(
         initializer, initargs, finalizer, max_tasks_per_child, preload, import_main
     ).checked()
-    if setups.is_inline(inline):
+    if node_options.is_inline(inline):
         from sexton.client.inline import make_inline
 
         return make_inline(Pool.__new__(Pool), workers)

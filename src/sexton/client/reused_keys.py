@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 
 from sexton.model.jobs import Call, Command, Value
-from sexton.model.requests import KeyTaken, Submit
+from sexton.protocol.client import KeyTaken, Submit
 
 # A loop may make any number of keys, so each function gets warnings for only so many.
 _MOST_KEYS = 10
@@ -51,11 +51,11 @@ class ReusedKeys:
         return "another kind of task" if {type(ours), type(theirs)} == {Call, Command} else None
 
     def _between_calls(self, ours: Call, theirs: Call) -> str | None:
-        from sexton.client import outlines
+        from sexton.client import pickle_diff
 
-        if outlines.arguments_differ(ours.arguments, theirs.arguments, self._directories):
+        if pickle_diff.arguments_differ(ours.arguments, theirs.arguments, self._directories):
             return "other arguments"
-        if outlines.functions_differ(ours.function, theirs.function, self._directories):
+        if pickle_diff.functions_differ(ours.function, theirs.function, self._directories):
             return "another function"
         return None
 

@@ -7,14 +7,15 @@ import time
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from sexton.client import any_protocol, kept, stack
-from sexton.client.remote import OtherProtocol, Remote
-from sexton.contain import instance
+from sexton.client import any_protocol
+from sexton.client.blocking import OtherProtocol, Remote
+from sexton.client.transports import private, service
+from sexton.contain import rundir
+from sexton.contain.containment import containment
 from sexton.contain.process import Process, is_alive, send
-from sexton.contain.trees import containment
 from sexton.model.nodes import Settings
-from sexton.model.requests import Complete, Down
-from sexton.wire.directory import InUse, NoService, StateDirectory, StateError
+from sexton.protocol.client import Complete, Down
+from sexton.store.state_dir import InUse, NoService, StateDirectory, StateError
 
 _TRIES = 5
 _LONGEST_LOG = 10 << 20
@@ -33,7 +34,7 @@ def _start(directory: StateDirectory, settings: Settings, *, closing: float = 0)
             os.replace(directory.log, f"{directory.log}.1")
     log = os.open(directory.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     try:
-        process = kept.start_controller(directory, settings, (log, log), closing=closing)
+        process = service.start_controller(directory, settings, (log, log), closing=closing)
         process.returncode = 0  # it is not ours to wait for
     finally:
         os.close(log)
@@ -94,7 +95,7 @@ def up_in_foreground(
 ) -> NoReturn:
     containment()
     directory.prepare()
-    argv = stack.own_command(kept.controller_call(directory, settings, None, as_json=as_json))
+    argv = private.own_command(service.controller_call(directory, settings, None, as_json=as_json))
     sys.stdout.flush()
     os.execv(argv[0], argv)
 
@@ -102,7 +103,7 @@ def up_in_foreground(
 def _see_out(remote: Remote) -> None:
     address = remote.directory.address()
     remote.wait_for_end()
-    if address and address.machine == instance.machine() and remote.farewell:
+    if address and address.machine == rundir.machine() and remote.farewell:
         while is_alive(Process(address.pid, address.start)):
             time.sleep(0.002)
 
@@ -132,7 +133,7 @@ def down(directory: StateDirectory, timeout_s: float) -> str:
             _end_agents(directory, deadline)
             raise
         address = directory.address()
-        here = address and address.machine == instance.machine()
+        here = address and address.machine == rundir.machine()
         controller = [Process(address.pid, address.start)] if address and here else []
         remote.deadline = max(deadline, time.monotonic()) + _FROZEN_S
         _send(controller, signal.SIGCONT)
@@ -196,7 +197,7 @@ def _end_agents(directory: StateDirectory, deadline: float) -> None:
     _end_by_signals(agents, deadline)
     for name in names:
         for path in directory.instances(name):
-            instance.clear_own(path)
+            rundir.clear_own(path)
 
 
 def _wait_for_lock(directory: StateDirectory) -> None:

@@ -5,8 +5,8 @@ from contextlib import suppress
 from itertools import count
 from queue import Empty, SimpleQueue
 
-from sexton.model import requests as r
 from sexton.model.jobs import Data
+from sexton.protocol import client as cp
 from sexton.wire import greetings
 
 _LOOK_S = 0.5
@@ -15,15 +15,15 @@ _LOOK_S = 0.5
 class Standing:
     def __init__(self) -> None:
         self._sent: dict[object, Data] = {}
-        self._askers: dict[int, SimpleQueue[r.Answer]] = {}
+        self._askers: dict[int, SimpleQueue[cp.Answer]] = {}
         self._numbers = count(1)
 
-    def open(self, question: r.Question) -> r.Ask:
-        ask = r.Ask(next(self._numbers), question)
+    def open(self, question: cp.Question) -> cp.Ask:
+        ask = cp.Ask(next(self._numbers), question)
         self._askers[ask.id] = SimpleQueue()
         return ask
 
-    def wait(self, ask: r.Ask, is_hopeless: Callable[[], bool]) -> r.Answer | None:
+    def wait(self, ask: cp.Ask, is_hopeless: Callable[[], bool]) -> cp.Answer | None:
         try:
             while not is_hopeless():
                 with suppress(Empty):
@@ -33,28 +33,28 @@ class Standing:
             del self._askers[ask.id]
             self._sent.pop(ask.id, None)
 
-    def answer(self, answer: r.Answer) -> None:
+    def answer(self, answer: cp.Answer) -> None:
         if asker := self._askers.get(answer.id):
             asker.put(answer)
 
     def dismiss(self) -> None:
         """Each that waits gets an answer with no id."""
         for asker in list(self._askers.values()):
-            asker.put(r.Answer(0, None))
+            asker.put(cp.Answer(0, None))
 
     def remember(self, message: Data) -> None:
-        if isinstance(message, r.Ask) and message.id in self._askers:
+        if isinstance(message, cp.Ask) and message.id in self._askers:
             self._sent[message.id] = message
-        elif isinstance(message, r.Stop) and message.jobs is None:
+        elif isinstance(message, cp.Stop) and message.jobs is None:
             self._sent[message.verb] = message
-        elif isinstance(message, r.StopPilot):
+        elif isinstance(message, cp.StopPilot):
             self._sent[message.verb, message.pilot] = message
-        elif isinstance(message, r.Quit):
+        elif isinstance(message, cp.Quit):
             self._sent["quit", message.force] = message
 
     def recap(self) -> list[Data]:
         for key, message in list(self._sent.items()):
-            if isinstance(message, r.Ask) and isinstance(message.question, r.ONCE):
+            if isinstance(message, cp.Ask) and isinstance(message.question, cp.ONCE):
                 self._sent.pop(key, None)
-                self.answer(r.Answer(message.id, None, greetings.IN_DOUBT))
+                self.answer(cp.Answer(message.id, None, greetings.IN_DOUBT))
         return list(self._sent.values())

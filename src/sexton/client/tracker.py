@@ -8,12 +8,12 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from sexton.client import errors, outcomes
+from sexton.client import errors, results
 from sexton.client.job import Job
-from sexton.client.relayed import Relay
+from sexton.client.relay import Relay
 from sexton.client.reused_keys import ReusedKeys
 from sexton.model.jobs import Context, Data, Outcome, State
-from sexton.model.requests import (
+from sexton.protocol.client import (
     Accepted,
     Changed,
     Final,
@@ -28,7 +28,7 @@ from sexton.model.requests import (
 )
 
 if TYPE_CHECKING:
-    from sexton.client.link import Link
+    from sexton.client.connection import Link
 
 Submission = tuple[Job[Any], Context, Submit]
 
@@ -103,8 +103,8 @@ class Tracker:
         if job := self.jobs.pop(final.job, None):
             self.active.pop(final.job, None)
             has_printed = outcome.stdout or outcome.stderr or outcome.ranks
-            if has_printed and job._reader is outcomes.read_call and not job._found:
-                read = partial(outcomes.contents, outcome, directory=self._backend.blobs)
+            if has_printed and job._reader is results.read_call and not job._found:
+                read = partial(results.contents, outcome, directory=self._backend.blobs)
                 self.relay.print_rest(final, read)
             if outcome.broken and final.state == "failed" and not job._found:
                 link.fail(*outcome.error.partition("\n")[::2])

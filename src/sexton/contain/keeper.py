@@ -29,12 +29,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from sexton.contain import instance, scratch
+from sexton.contain import rundir, scratch
 from sexton.contain.channel import Channel, Frame, Tickets
 from sexton.contain.command import Launch, Output, Stored, spawn
+from sexton.contain.containment import Marked, Tree, become_subreaper, descendants, marks, set_mark
 from sexton.contain.process import Process, identify, send, table
 from sexton.contain.sweep import Sweep
-from sexton.contain.trees import Marked, Tree, become_subreaper, descendants, marks, set_mark
 
 WORKER = 0
 MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
@@ -57,7 +57,7 @@ class Post(NamedTuple):
 
     @property
     def marking(self) -> str:
-        return f"{instance.mark_name(self.instance)}={self.mark}"
+        return f"{rundir.mark_name(self.instance)}={self.mark}"
 
 
 class Ended(NamedTuple):
@@ -98,7 +98,7 @@ class Keeper:
         self.interrupted = False
         if not foreground:
             os.setsid()
-        set_mark(instance.mark_name(post.instance), post.mark)
+        set_mark(rundir.mark_name(post.instance), post.mark)
         self._post = post
         self._process = identify(os.getpid())
         self._marked: Marked | None = None
@@ -109,7 +109,7 @@ class Keeper:
         else:
             self._marked = Marked(post.marking, [self._process.pid], self._process.start)
             self._tree = self._marked
-        path = instance.record_path(post.instance, post.mark)
+        path = rundir.record_path(post.instance, post.mark)
         self._record = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         self._note()
         scratch.renew(post.scratch)
@@ -270,7 +270,7 @@ class Keeper:
 
     def _note(self, *processes: Process) -> None:
         with suppress(OSError):  # a full disk must not cost a running job its keeper
-            instance.write_record(self._record, [self._process, *processes])
+            rundir.write_record(self._record, [self._process, *processes])
 
     def _pump(self, tenant: _Tenant, fd: int) -> None:
         for output in tenant.outputs:

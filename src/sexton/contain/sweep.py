@@ -7,8 +7,8 @@ and stops once it has its own proof that the tree is empty.
 import signal
 from collections.abc import Callable
 
+from sexton.contain.containment import Tree
 from sexton.contain.process import Process, send
-from sexton.contain.trees import Tree
 
 STUCK_AFTER_S = 2.0
 _FIRST_GAP_S = 0.001

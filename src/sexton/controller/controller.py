@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING, Any, Literal
 from weakref import WeakValueDictionary
 
 from sexton import core
-from sexton.controller.blobs import Blobs
-from sexton.controller.history import History, JournalError
 from sexton.controller.unrunnable import UnrunnableJobs
 from sexton.core import explain, nodes, pilots, records, stalls
 from sexton.core.events import (
@@ -24,17 +22,19 @@ from sexton.core.events import (
     StopRequested,
     Tick,
 )
+from sexton.journal.memory import History, JournalError
 from sexton.model.jobs import Outcome
-from sexton.model.messages import Leave, Verb
 from sexton.model.nodes import Setup
-from sexton.model.requests import Changed, Farewell, Final, PilotsChanged, Progressed, Unrunnable
+from sexton.protocol.agent import Leave, Verb
+from sexton.protocol.client import Changed, Farewell, Final, PilotsChanged, Progressed, Unrunnable
+from sexton.store.value_store import Blobs
 from sexton.wire.loop import Callback, Loop, Timer
 
 if TYPE_CHECKING:
-    from sexton.controller.agents import AgentEnd
-    from sexton.controller.clients import ClientEnd
-    from sexton.controller.fleet import Fleet
-    from sexton.controller.inquiry import Inquiry
+    from sexton.controller.handlers.agent import AgentEnd
+    from sexton.controller.handlers.client import ClientEnd
+    from sexton.controller.operations import Inquiry
+    from sexton.controller.pilots.manager import Fleet
 
 # Long work is done a step at a time, so that heartbeats and kills go on. A step sees all committed.
 # It yields True to go on in the next turn, or False to sleep until something has happened.

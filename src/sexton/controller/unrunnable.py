@@ -9,7 +9,7 @@ from itertools import chain, islice
 from sexton.core import prospects, queues
 from sexton.core.state import World
 from sexton.model.records import Need
-from sexton.model.requests import Unrunnable
+from sexton.protocol.client import Unrunnable
 from sexton.wire.loop import Loop, Timer
 
 _LOOK_S = 0.25

@@ -5,9 +5,10 @@ from collections import Counter
 from typing import Any
 
 from sexton.controller.controller import Controller
-from sexton.controller.history import Row
-from sexton.core import explain, stock
+from sexton.core import explain
 from sexton.core.state import Node, World
+from sexton.journal.memory import Row
+from sexton.model import resources
 from sexton.model.jobs import SLOT_NUMBER, STATES, Command, Outcome
 from sexton.model.records import Entry
 from sexton.model.units import printable
@@ -73,7 +74,7 @@ def job_in_full(controller: Controller, row: Row) -> View:
         else None,
         "cwd": _text(options.cwd or context.context.cwd),
         "key": options.key,
-        "needs": stock.show_need(stock.need_of(options, None)) | {"nodes": options.nodes},
+        "needs": resources.show_need(resources.need_of(options, None)) | {"nodes": options.nodes},
         "priority": options.priority,
         "after": options.after,
         "timeout": options.timeout_s,
@@ -103,7 +104,7 @@ def node(world: World, node: Node) -> View:
             "state": each.job.state
             if each.job and each.phase == "running"
             else _PHASES[each.phase],
-            "resources": stock.show_need(each.need),
+            "resources": resources.show_need(each.need),
             "pids": node.stuck.get(each.id, ()),
         }
         for each in granted
@@ -120,8 +121,8 @@ def node(world: World, node: Node) -> View:
         "local": node.local,
         "connected": node.presence == "connected",
         "pilot": offer.pilot,
-        "total": stock.show(node.total),
-        "free": stock.show(node.free),
+        "total": resources.show(node.total),
+        "free": resources.show(node.free),
         "holders": holders,
     }
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from sexton.core import (
     attempts,
+    autoscale,
     events,
     grants,
     lanes,
@@ -19,20 +20,19 @@ from sexton.core import (
     placement,
     records,
     repairs,
-    requests,
-    scaling,
+    submit,
 )
 from sexton.core.state import World
-from sexton.model import messages
+from sexton.protocol import agent as ap
 
 __all__ = ["World", "apply"]
 
 _HANDLERS: dict[type, Callable[[World, Any], None]] = {
     events.Restored: records.on_restored,
-    events.Submitted: requests.on_submitted,
-    events.StopRequested: requests.on_stop_requested,
-    events.Abandoned: requests.on_abandoned,
-    events.SignalRequested: requests.on_signal_requested,
+    events.Submitted: submit.on_submitted,
+    events.StopRequested: submit.on_stop_requested,
+    events.Abandoned: submit.on_abandoned,
+    events.SignalRequested: submit.on_signal_requested,
     events.NodeJoined: pilots.on_node_joined,
     events.NodeHeard: nodes.on_heard,
     events.NodeAway: nodes.on_away,
@@ -50,18 +50,18 @@ _HANDLERS: dict[type, Callable[[World, Any], None]] = {
     events.PilotRefused: pilots.on_refused,
     events.PilotSeen: pilots.on_seen,
     events.PilotStopRequested: pilots.on_stop_requested,
-    events.Scale: scaling.on_scale,
+    events.Scale: autoscale.on_scale,
     events.LendRequested: lending.on_lend_requested,
     events.NodeResized: nodes.on_resized,
     events.Place: placement.on_place,
-    messages.Started: attempts.on_started,
-    messages.Stopping: attempts.on_stopping,
-    messages.Stuck: attempts.on_stuck,
-    messages.Signalled: attempts.on_signalled,
-    messages.Exited: lanes.on_exited,
-    messages.Finished: attempts.on_finished,
-    messages.Returned: attempts.on_returned,
-    messages.Cleaned: grants.on_cleaned,
+    ap.Started: attempts.on_started,
+    ap.Stopping: attempts.on_stopping,
+    ap.Stuck: attempts.on_stuck,
+    ap.Signalled: attempts.on_signalled,
+    ap.Exited: lanes.on_exited,
+    ap.Finished: attempts.on_finished,
+    ap.Returned: attempts.on_returned,
+    ap.Cleaned: grants.on_cleaned,
 }
 
 
@@ -72,7 +72,7 @@ def apply(world: World, event: events.Event, now: float) -> list[events.Effect]:
     _HANDLERS[type(event)](world, event)
     while world.orphans:
         orphans, world.orphans = world.orphans, []
-        requests.on_stop_requested(world, events.StopRequested("cancel", orphans))
+        submit.on_stop_requested(world, events.StopRequested("cancel", orphans))
     if world.lenders:
         lending.settle(world)
     return effects

@@ -9,7 +9,8 @@ from sexton.core.events import Discard, Order
 from sexton.core.state import Attempt, Gang, Job, World
 from sexton.core.transitions import move
 from sexton.model.jobs import Outcome, Reason
-from sexton.model.messages import (
+from sexton.model.records import Entry
+from sexton.protocol.agent import (
     Cleaned,
     Finished,
     Returned,
@@ -19,7 +20,6 @@ from sexton.model.messages import (
     Stopping,
     Stuck,
 )
-from sexton.model.records import Entry
 
 MOST_RERUNS = 5
 

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from sexton.model import messages
 from sexton.model.jobs import Context, Outcome
-from sexton.model.messages import Exited, Join, Report, Returned, Verb
 from sexton.model.pilots import Pilot, PilotVerb, Request, Sighting
 from sexton.model.records import AttemptRecord, Entry, JobRecord, NodeRecord
-from sexton.model.requests import Changed, Final, Submit
+from sexton.protocol import agent as ap
+from sexton.protocol.agent import Exited, Join, Report, Returned, Verb
+from sexton.protocol.client import Changed, Final, Submit
 
 
 class Submitted(Struct):
@@ -172,7 +172,7 @@ Event = (
 
 class Order(Struct, gc=False):
     node: str
-    message: messages.Order
+    message: ap.Order
     context: Context | None = None  # the one that an assignment names
 
 

@@ -1,7 +1,8 @@
 """Says in words why a job is not running, and why a node takes none."""
 
-from sexton.core import nodes, placement, prospects, stock
+from sexton.core import nodes, placement, prospects
 from sexton.core.state import Job, Node, World
+from sexton.model import resources
 from sexton.model.records import Need
 
 
@@ -40,17 +41,17 @@ def _candidates(world: World, need: Need) -> list[Node] | str:
         pilot = next(iter(world.live_pilots.values()), None)
         coming = f"; pilot {pilot.id} is {pilot.state}" if pilot else ""
         return f"needs a node, but none has joined{coming}"
-    for name, amount in stock.amounts(need):
-        most = max(stock.amount(node.total, name) for node in found)
+    for name, amount in resources.amounts(need):
+        most = max(resources.amount(node.total, name) for node in found)
         if amount > most:
-            shown = stock.show_amount_of(name, most)
+            shown = resources.show_amount_of(name, most)
             has = f"the largest node has {shown}" if most else "no node has any"
             if need.node is not None:
                 has = f"node {need.node} has {shown if most else 'none'}"
-            return f"needs {stock.words(name, amount)}, but {has}"
-    found = [node for node in found if stock.fits(need, node.total)]
+            return f"needs {resources.words(name, amount)}, but {has}"
+    found = [node for node in found if resources.fits(need, node.total)]
     if not found:
-        return f"needs {stock.all_of(need)}, but no node has all of that"
+        return f"needs {resources.all_of(need)}, but no node has all of that"
     loading = [node for node in found if node.local or need.python in (None, node.offer.python)]
     if not loading:
         theirs = " or ".join(sorted({node.offer.python for node in found}))
@@ -92,10 +93,10 @@ def why_waiting(world: World, job: Job) -> str | None:
         return why
     found = _candidates(world, job.need)
     assert not isinstance(found, str)
-    if sum(node.open and stock.fits(job.need, node.free) for node in found) >= job.need.nodes:
+    if sum(node.open and resources.fits(job.need, node.free) for node in found) >= job.need.nodes:
         return "waits its turn: what is free is saved for a job ahead of it"
-    full = [node for node in found if node.open and not stock.fits(job.need, node.free)]
+    full = [node for node in found if node.open and not resources.fits(job.need, node.free)]
     held = [each for node in full[:10] for each in node.attempts.values() if each.granted]
     names = [f"{each.job_id}{' (housekeeping)' * (each.phase != 'running')}" for each in held]
     holders = f"{', '.join(names[:5])}{' and more' * (len(names) > 5)}"
-    return f"waits for {stock.all_of(job.need)}, held by job {holders}"
+    return f"waits for {resources.all_of(job.need)}, held by job {holders}"

@@ -3,7 +3,7 @@
 from sexton.core import lanes, ledger
 from sexton.core.events import HousekeepingKilled, Order
 from sexton.core.state import Attempt, Gang, Node, World
-from sexton.model.messages import Cleaned, StopHousekeeping
+from sexton.protocol.agent import Cleaned, StopHousekeeping
 
 
 def on_cleaned(world: World, event: Cleaned) -> None:

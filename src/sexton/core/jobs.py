@@ -6,7 +6,7 @@ from sexton.core.state import Job, World
 from sexton.core.transitions import Move, move
 from sexton.model.jobs import Outcome, Reason
 from sexton.model.records import Entry
-from sexton.model.requests import Changed, Final
+from sexton.protocol.client import Changed, Final
 
 
 def admit(world: World, job: Job) -> None:

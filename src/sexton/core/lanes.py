@@ -3,7 +3,7 @@
 import math
 
 from sexton.core.state import Attempt, Lane, Shape, World
-from sexton.model.messages import Exited
+from sexton.protocol.agent import Exited
 
 # A lane holds about this much measured work behind its first attempt.
 AHEAD_S = 0.012

@@ -3,8 +3,9 @@
 from functools import lru_cache
 from typing import Any
 
-from sexton.core import lanes, queues, stock
+from sexton.core import lanes, queues
 from sexton.core.state import Attempt, Node, World
+from sexton.model import resources
 from sexton.model.records import Need
 
 _FINAL, _PARTIAL = {"final": True}, {"final": False}
@@ -12,12 +13,12 @@ _FINAL, _PARTIAL = {"final": True}, {"final": False}
 
 @lru_cache(maxsize=256)
 def _detail(need: Need, devices: tuple[int, ...]) -> dict[str, Any]:
-    amounts = {name: amount for name, amount in stock.show_need(need).items() if amount}
+    amounts = {name: amount for name, amount in resources.show_need(need).items() if amount}
     return {"resources": amounts} | ({"devices": devices} if devices else {})
 
 
 def grant(world: World, attempt: Attempt) -> None:
-    assert stock.fits(attempt.need, attempt.lane.node.free)
+    assert resources.fits(attempt.need, attempt.lane.node.free)
     hold(world, attempt)
     attempt.lane.node.grants += 1
     world.tell("grant", attempt, _detail(attempt.need, attempt.devices))
@@ -27,7 +28,7 @@ def hold(world: World, attempt: Attempt) -> None:
     node = attempt.lane.node
     assert not attempt.granted
     attempt.granted = True
-    stock.add(node.free, attempt.need, attempt.devices, -1)
+    resources.add(node.free, attempt.need, attempt.devices, -1)
     if not node.free.cpus:
         world.roomy.pop(node.name, None)
 
@@ -36,7 +37,7 @@ def release(world: World, attempt: Attempt, *, final: bool) -> None:
     node = attempt.lane.node
     assert attempt.granted and node.free.cpus + attempt.need.cpus <= node.total.cpus
     attempt.granted = False
-    stock.add(node.free, attempt.need, attempt.devices, 1)
+    resources.add(node.free, attempt.need, attempt.devices, 1)
     if node.open and node.free.cpus and not node.owing:
         world.roomy[node.name] = node
     world.tell("release", attempt, _FINAL if final else _PARTIAL)
@@ -45,8 +46,8 @@ def release(world: World, attempt: Attempt, *, final: bool) -> None:
 def shift(attempt: Attempt, need: Need) -> None:
     """Changes what a granted attempt holds."""
     free = attempt.lane.node.free
-    stock.add(free, attempt.need, attempt.devices, 1)
-    stock.add(free, need, attempt.devices, -1)
+    resources.add(free, attempt.need, attempt.devices, 1)
+    resources.add(free, need, attempt.devices, -1)
     assert attempt.granted and free.cpus >= 0
     attempt.need = need
 
@@ -71,14 +72,14 @@ def refresh(world: World, node: Node) -> None:
 
 def _try_resize(world: World, node: Node) -> None:
     assert node.resized
-    total = stock.offered(node.resized)
-    free = stock.copy(total)
+    total = resources.offered(node.resized)
+    free = resources.copy(total)
     for attempt in node.attempts.values():
         if attempt.granted:
             if any(index >= len(free.devices) for index in attempt.devices):
                 return
-            stock.add(free, attempt.need, attempt.devices, -1)
-    if stock.is_solvent(free):
+            resources.add(free, attempt.need, attempt.devices, -1)
+    if resources.is_solvent(free):
         node.offer, node.resized, node.total, node.free = node.resized, None, total, free
-        world.tell_of_node("capacity", node, {"total": stock.show(total)})
+        world.tell_of_node("capacity", node, {"total": resources.show(total)})
         queues.reconsider(world)

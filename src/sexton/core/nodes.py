@@ -7,7 +7,7 @@ hold never began, and one that a new spool does not hold is lost.
 
 from msgspec import structs
 
-from sexton.core import attempts, grants, ledger, stock
+from sexton.core import attempts, grants, ledger
 from sexton.core.events import (
     Disconnect,
     DrainRequested,
@@ -22,8 +22,9 @@ from sexton.core.events import (
     Tick,
 )
 from sexton.core.state import Attempt, Node, World
-from sexton.model.messages import Join, Refuse, Returned, StopAttempt, Verb
+from sexton.model import resources
 from sexton.model.records import Entry
+from sexton.protocol.agent import Join, Refuse, Returned, StopAttempt, Verb
 
 # No more than this is counted from one tick to the next. The rest, the controller was frozen.
 _LONGEST_STEP_S = 2.0
@@ -75,7 +76,7 @@ def on_joined(world: World, event: NodeJoined) -> None:
     offer, holds = event.join.offer, set(event.join.holds)
     node = world.nodes.get(offer.name)
     if node is None:
-        node = Node(offer.name, offer, stock.offered(offer), stock.offered(offer))
+        node = Node(offer.name, offer, resources.offered(offer), resources.offered(offer))
         world.nodes[node.name] = node
     was = node.offer
     if (was.cpus, was.gpus, was.counts) == (offer.cpus, offer.gpus, offer.counts):
@@ -91,7 +92,7 @@ def on_joined(world: World, event: NodeJoined) -> None:
     node.note = node.note if node.leaving else ""
     node.ends_at = None if event.join.left_s is None else world.now + event.join.left_s
     detail = {"pid": offer.agent.pid, "host": offer.agent.machine[0]}
-    world.tell_of_node("join", node, detail | {"total": stock.show(node.total)})
+    world.tell_of_node("join", node, detail | {"total": resources.show(node.total)})
 
     unknown = [each for each in node.attempts.values() if each.id not in holds]
     if was.agent.spool == offer.agent.spool:

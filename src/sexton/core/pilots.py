@@ -22,9 +22,9 @@ from sexton.core.events import (
     PilotStopRequested,
 )
 from sexton.core.state import Node, World
-from sexton.model.messages import Leave
 from sexton.model.pilots import FINAL_PILOT, TIME_UP, Pilot, PilotState, PilotVerb
 from sexton.model.records import Entry
+from sexton.protocol.agent import Leave
 
 # Older ones are dropped, with their nodes. Their events stay.
 MOST_FINAL = 200

@@ -11,11 +11,12 @@ it waits for one generation of overtakers at most, and no job needs to say how l
 from collections.abc import Iterator
 from itertools import islice
 
-from sexton.core import lanes, ledger, queues, stock
+from sexton.core import lanes, ledger, queues
 from sexton.core.events import Order, Place
 from sexton.core.state import Attempt, Bucket, Gang, Job, Lane, Node, Shape, Stock, World
-from sexton.model.messages import Assign
+from sexton.model import resources
 from sexton.model.records import Need
+from sexton.protocol.agent import Assign
 
 # Past this many different needs that are blocked, no more gaps are looked for.
 MOST_BLOCKED = 32
@@ -32,7 +33,7 @@ def suits(world: World, need: Need, node: Node) -> bool:
 
 def _able(world: World, need: Need) -> Iterator[Node]:
     for node in world.nodes.values():
-        if node.open and stock.fits(need, node.total) and suits(world, need, node):
+        if node.open and resources.fits(need, node.total) and suits(world, need, node):
             yield node
 
 
@@ -72,7 +73,7 @@ def _place(world: World, job: Job, blocked: list[Bucket]) -> bool:
     chosen: list[Node] = []
     for node in world.roomy.values():
         if (
-            stock.fits(need, node.free)
+            resources.fits(need, node.free)
             and suits(world, need, node)
             and not (blocked and any(_is_saved(world, node, each, need) for each in blocked))
         ):
@@ -105,7 +106,7 @@ def _take_over(world: World, shape: Shape, need: Need) -> Lane | None:
     """A lane that only waits for reports may go on with any job that its grant covers."""
     for lane in world.emptied:
         held = lane.attempts[-1].need
-        if stock.fits(need, Stock(held.cpus, [], dict(held.counts))) and suits(
+        if resources.fits(need, Stock(held.cpus, [], dict(held.counts))) and suits(
             world, need, lane.node
         ):
             lanes.close(world, lane)
@@ -116,7 +117,7 @@ def _take_over(world: World, shape: Shape, need: Need) -> Lane | None:
 
 def _is_saved(world: World, node: Node, blocked: Bucket, overtaker: Need) -> bool:
     need = blocked.need
-    if not (stock.fits(need, node.total) and suits(world, need, node)):
+    if not (resources.fits(need, node.total) and suits(world, need, node)):
         return False
     # To take only what is to spare does no harm.
     counts = dict(need.counts)
@@ -134,11 +135,11 @@ def _is_saved(world: World, node: Node, blocked: Bucket, overtaker: Need) -> boo
 
 def _is_clear(node: Node, blocked: Bucket) -> bool:
     """The job would fit, but for those that overtook it."""
-    rest = stock.copy(node.total)
+    rest = resources.copy(node.total)
     for attempt in node.attempts.values():
         if attempt.granted and attempt.id <= blocked.elders:
-            stock.add(rest, attempt.need, attempt.devices, -1)
-    return stock.fits(blocked.need, rest)
+            resources.add(rest, attempt.need, attempt.devices, -1)
+    return resources.fits(blocked.need, rest)
 
 
 def _assign_gang(world: World, job: Job, nodes: list[Node]) -> None:
@@ -161,7 +162,7 @@ def _assign(
         attempt.id, lane.id, job.id, job.attempts + 1, job.context.id, job.task, job.options
     )
     if need.gpus:
-        assign.devices = attempt.devices = stock.choose_devices(need, node.free)
+        assign.devices = attempt.devices = resources.choose_devices(need, node.free)
     if gang:
         attempt.gang, assign.rank, assign.hosts = gang, len(gang.ranks), hosts
         gang.ranks.append(attempt)

@@ -7,8 +7,9 @@ import math
 import re
 from typing import NamedTuple
 
-from sexton.core import pilots, stock
+from sexton.core import pilots
 from sexton.core.state import Node, Stock, World
+from sexton.model import resources
 from sexton.model.jobs import UNIT
 from sexton.model.pilots import Pilot, margin_s
 from sexton.model.records import Need
@@ -40,7 +41,7 @@ def size(world: World, pilot: Pilot, need: Need) -> Stock:
 
 
 def _of_node(world: World, node: Node, need: Need) -> _Prospect:
-    total = stock.offered(node.resized) if node.resized else node.total
+    total = resources.offered(node.resized) if node.resized else node.total
     python = None if node.local else node.offer.python
     time_s = math.inf if node.ends_at is None else node.ends_at - world.now
     return _Prospect(1, total, need.node in (None, node.name), python, time_s)
@@ -73,13 +74,13 @@ def why_never(world: World, need: Need) -> str | None:
         return (
             f"needs the node {need.node!r}, but there is no such node, and no pilot will bring it"
         )
-    for name, amount in stock.amounts(need):
-        most = max(stock.amount(each.total, name) for each in found)
+    for name, amount in resources.amounts(need):
+        most = max(resources.amount(each.total, name) for each in found)
         if amount > most:
-            has = f"has more than {stock.show_amount_of(name, most)}" if most else "has any"
-            return f"needs {stock.words(name, amount)}, but no node or pilot {has}"
-    if not (found := [each for each in found if stock.fits(need, each.total)]):
-        return f"needs {stock.all_of(need)}, but no node or pilot has all of that"
+            has = f"has more than {resources.show_amount_of(name, most)}" if most else "has any"
+            return f"needs {resources.words(name, amount)}, but no node or pilot {has}"
+    if not (found := [each for each in found if resources.fits(need, each.total)]):
+        return f"needs {resources.all_of(need)}, but no node or pilot has all of that"
     if not (
         found := [each for each in found if not need.python or each.python in (None, need.python)]
     ):

@@ -1,10 +1,11 @@
 """Turns the world's changes into records for the journal, and its records back into a world."""
 
-from sexton.core import grants, jobs, ledger, queues, stock
+from sexton.core import grants, jobs, ledger, queues
 from sexton.core.events import Restored
-from sexton.core.requests import Maker
 from sexton.core.state import Attempt, Gang, Job, Lane, Node, Unsaved, World
+from sexton.core.submit import Maker
 from sexton.core.transitions import move
+from sexton.model import resources
 from sexton.model.pilots import FINAL_PILOT
 from sexton.model.records import AttemptRecord, Changes, JobRecord, NodeRecord, Spec, Tally
 
@@ -74,7 +75,9 @@ def on_restored(world: World, event: Restored) -> None:
     world.ticked_at = world.now
     for saved in event.nodes:
         offer = saved.offer
-        node = Node(offer.name, offer, stock.offered(offer), stock.offered(offer), saved.local)
+        node = Node(
+            offer.name, offer, resources.offered(offer), resources.offered(offer), saved.local
+        )
         node.lease_s, node.note, node.drain = saved.lease_s, saved.note, saved.drain
         node.presence = "away" if saved.presence == "connected" else saved.presence
         node.written_off = saved.written_off

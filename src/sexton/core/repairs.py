@@ -1,8 +1,9 @@
 """What an audit may set right. Each is an ordinary event, and is in the journal like any other."""
 
-from sexton.core import attempts, grants, ledger, stock
+from sexton.core import attempts, grants, ledger
 from sexton.core.events import Noted, Reclaimed, Recounted
 from sexton.core.state import World
+from sexton.model import resources
 
 
 def on_noted(world: World, event: Noted) -> None:
@@ -12,12 +13,12 @@ def on_noted(world: World, event: Noted) -> None:
 def on_recounted(world: World, event: Recounted) -> None:
     node = world.nodes[event.name]
     node.attempts = {key: each for key, each in node.attempts.items() if key in world.attempts}
-    node.free = stock.copy(node.total)
+    node.free = resources.copy(node.total)
     for attempt in node.attempts.values():
         if attempt.granted or attempt is attempt.lane.attempts[0]:
             attempt.granted = False
             ledger.hold(world, attempt)
-    world.tell_of_node("recount", node, {"free": stock.show(node.free), "by": "audit"})
+    world.tell_of_node("recount", node, {"free": resources.show(node.free), "by": "audit"})
     ledger.refresh(world, node)
 
 

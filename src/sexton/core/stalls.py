@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from sexton.core import explain, pilots, prospects, queues, scaling
+from sexton.core import autoscale, explain, pilots, prospects, queues
 from sexton.core.state import Node, World
 from sexton.model.records import Need
-from sexton.model.requests import Stalled
+from sexton.protocol.client import Stalled
 
 
 def _may_grow(world: World) -> bool:
     return any(
-        scaling.demand(world, pilot)[0] > 0
+        autoscale.demand(world, pilot)[0] > 0
         if pilot.request.auto
         else pilot.verb
         or (_may_help(world) if pilots.nodes_to_come(pilot) else not _has_agent(world, pilot.id))

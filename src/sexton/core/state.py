@@ -17,7 +17,7 @@ from sexton.model.jobs import Context, Options, Outcome, Reason, State, Task
 from sexton.model.nodes import Offer
 from sexton.model.pilots import Pilot
 from sexton.model.records import Entry, Need, Phase, Presence
-from sexton.model.requests import Final
+from sexton.protocol.client import Final
 
 # Jobs that can follow each other in a lane: the context's id, the kind of task, the need, the
 # environment, and whether they may be rerun.

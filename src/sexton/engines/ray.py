@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from sexton.contain import launch
+from sexton.contain import spawn
 from sexton.engines import Allocation, EngineError
 from sexton.engines.scripts import with_ticket_on_stdin
 from sexton.engines.tended import Tended, note_ends
@@ -50,7 +50,7 @@ class Ray(Tended):
             scripts,
         )
         call = f"sexton.engines.ray.drive{arguments!a}"
-        return [launch.command(sys.executable, [], sys.path, call)]
+        return [spawn.command(sys.executable, [], sys.path, call)]
 
 
 def _actor_class() -> type:

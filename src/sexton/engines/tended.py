@@ -16,7 +16,7 @@ from contextlib import suppress
 
 import msgspec
 
-from sexton.contain import launch
+from sexton.contain import spawn
 from sexton.engines import Allocation, Sighting
 from sexton.model.units import show_returncode
 
@@ -45,7 +45,7 @@ class Tended(ABC):
         ):
             fcntl.flock(lock, fcntl.LOCK_EX)
             tender = subprocess.Popen(
-                launch.command(sys.executable, ["-S"], sys.path, call),
+                spawn.command(sys.executable, ["-S"], sys.path, call),
                 stdin=control,
                 stdout=log,
                 stderr=log,

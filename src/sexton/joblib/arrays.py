@@ -18,7 +18,7 @@ from typing import Any
 from sexton.client.errors import JobError
 from sexton.client.job import Job
 from sexton.client.pool import Pool
-from sexton.contain import instance
+from sexton.contain import rundir
 from sexton.joblib import maps
 from sexton.joblib.hooks import DefaultMode
 from sexton.wire import values
@@ -144,7 +144,7 @@ class ArraySender:
             os.makedirs(parent, exist_ok=True)
             self._folder = tempfile.mkdtemp(prefix="joblib_memmapping_folder_", dir=parent)
         else:
-            self._folder, self._folder_lock = instance.create()
+            self._folder, self._folder_lock = rundir.create()
         return self._folder
 
     def forget(self) -> None:

@@ -12,7 +12,7 @@ import joblib
 from joblib._parallel_backends import FallbackToBackend, SequentialBackend
 from joblib.parallel import AutoBatchingMixin, ParallelBackendBase, get_active_backend
 
-from sexton.client import setups
+from sexton.client import node_options
 from sexton.client.dask import without_key
 from sexton.client.inline import InlinePool
 from sexton.client.pool import Pool
@@ -88,7 +88,7 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             "idle_worker_timeout", _IDLE_TIMEOUT_S if idle is None else idle
         )
         spec = self._spec(size, settings)
-        if isinstance(spec.given, InlinePool) or (not spec.given and setups.is_inline(None)):
+        if isinstance(spec.given, InlinePool) or (not spec.given and node_options.is_inline(None)):
             self._initialize_inline(spec)
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
         self.terminate()  # joblib does not after a call that failed to begin

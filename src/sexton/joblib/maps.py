@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
-from sexton.contain import instance
+from sexton.contain import rundir
 from sexton.wire import values
 
 try:
@@ -33,7 +33,7 @@ _copies: list[tuple[str, int, Any, Any]] = []
 
 @cache
 def _kernel() -> str:
-    return instance.machine()[1]
+    return rundir.machine()[1]
 
 
 def host() -> tuple[str, str]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from sexton.client.nested import _NestedPool
-from sexton.client.packer import Packer
 from sexton.client.pool import Pool
+from sexton.client.serialize.serializer import Packer
 
 
 class WorkerSpec(NamedTuple):

@@ -11,17 +11,17 @@ from typing import NoReturn
 import msgspec
 
 from sexton.agent import allocation, lifetime, recovery
-from sexton.agent.dialer import Dialer, GiveUp, Opener
-from sexton.agent.node import Node
+from sexton.agent.agent import Node
+from sexton.agent.reconnect import Dialer, GiveUp, Opener
 from sexton.agent.spool import Spool, SpoolError
-from sexton.contain import instance
+from sexton.contain import rundir
 from sexton.contain.process import Process, identify
 from sexton.contain.startup import say, start_clean
 from sexton.model.nodes import Setup
-from sexton.wire.directory import NoService, StateDirectory, StateError, default_home
+from sexton.store.state_dir import NoService, StateDirectory, StateError, default_home
 from sexton.wire.loop import Loop, Timer
+from sexton.wire.process_watch import watch
 from sexton.wire.stream import Stream
-from sexton.wire.watch import watch
 
 _CONNECT_S = 5.0
 
@@ -41,8 +41,8 @@ class _Agent:
         self.status = 0
         self._spool = spool
         self._remote = blobs is None
-        instance.clear_abandoned()
-        self.directory, _ = instance.create()
+        rundir.clear_abandoned()
+        self.directory, _ = rundir.create()
         succession = recovery.Succession(spool, service, self.directory, setup)
         if blobs is None:
             blobs = f"{spool.directory}/blobs"
@@ -98,7 +98,7 @@ class _Agent:
             shutil.rmtree(self.directory, ignore_errors=True)
             if self._remote and not self.session.held:
                 recovery.remove(self._spool.directory)
-        os._exit(2 if dialer.gave_up else 0 if self._clean else instance.STUCK_STATUS)
+        os._exit(2 if dialer.gave_up else 0 if self._clean else rundir.STUCK_STATUS)
 
 
 def local(path: str, name: str, setup: bytes, client: tuple[int, int] | None) -> NoReturn:
@@ -125,7 +125,7 @@ def local(path: str, name: str, setup: bytes, client: tuple[int, int] | None) ->
             address = directory.address()
             if not os.path.exists(f"{spool.directory}/lock"):
                 raise GiveUp(f"the state directory {path} was removed")
-            if address and address.machine != instance.machine() and agent.session.has_joined:
+            if address and address.machine != rundir.machine() and agent.session.has_joined:
                 raise GiveUp(f"the service has moved to {address.machine[0]}")
             return partial(Stream, agent.loop, directory.dial())
         except (NoService, StateError) as error:
@@ -145,7 +145,7 @@ def remote(access_path: str, setup: Setup, spool_path: str | None) -> NoReturn:
     left_s = allocation.left_s()
     access_path = os.path.abspath(access_path)
     access = tls.read_access(access_path)
-    setup.name = setup.name or instance.node_name()
+    setup.name = setup.name or rundir.node_name()
     spool_path = spool_path or f"{default_home()}/spools/{access.service}-{setup.name}"
     spool_path = os.path.abspath(spool_path)
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
@@ -205,14 +205,14 @@ def _connect(hosts: list[str], port: int) -> socket.socket:
 def pilot(home: str, rank: int, salvaging: bool, guard: int) -> NoReturn:
     """One node of a pilot. When `salvaging`, it only settles what the last agent left."""
     from sexton.wire import tls
-    from sexton.wire.tickets import Ticket
+    from sexton.wire.pilot_config import Ticket
 
     guardian = identify(guard)
     start_clean([])
     with open(f"{home}/ticket", "rb") as file:
         ticket = msgspec.json.decode(file.read(), type=Ticket)
     setup, access = ticket.setup, ticket.access
-    setup.name = f"{instance.node_name()[:80]}.p{ticket.pilot}" + (f".{rank}" if rank else "")
+    setup.name = f"{rundir.node_name()[:80]}.p{ticket.pilot}" + (f".{rank}" if rank else "")
     allocation.complete(setup)
     limits = [each for each in (allocation.left_s(), ticket.time_s) if each is not None]
     agent = _Agent(Spool(f"{home}/spool", 1), access.service, setup, None, True, ticket.pilot)

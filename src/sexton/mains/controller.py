@@ -13,23 +13,24 @@ from functools import partial
 import msgspec
 
 from sexton import core
-from sexton.contain import instance
+from sexton.contain import rundir
 from sexton.contain.process import Process, identify, is_alive
 from sexton.contain.startup import say, start_clean
-from sexton.controller import audit, views
-from sexton.controller.blobs import Blobs
+from sexton.controller import views
 from sexton.controller.controller import Chore, Controller
-from sexton.controller.doors import Doors
-from sexton.controller.history import JournalError
-from sexton.controller.journal import Journal
-from sexton.controller.selections import BadQuestion
+from sexton.controller.requests import audit
+from sexton.controller.requests.selections import BadQuestion
+from sexton.controller.server import Doors
 from sexton.core.events import Abandoned, PilotStopRequested
+from sexton.journal.memory import JournalError
+from sexton.journal.writer import Journal
 from sexton.mains import fleets
-from sexton.mains.warden import Warden
+from sexton.mains.supervisor import Warden
 from sexton.model.nodes import Settings
-from sexton.wire.directory import IN_USE, Address, InUse, StateDirectory, StateError
+from sexton.store.state_dir import IN_USE, Address, InUse, StateDirectory, StateError
+from sexton.store.value_store import Blobs
 from sexton.wire.loop import Loop, Timer
-from sexton.wire.watch import watch
+from sexton.wire.process_watch import watch
 
 DOWN_TIMEOUT_S = 30.0
 # After a kill, an agent that has not left in this time is frozen.
@@ -45,7 +46,7 @@ def _take_lock(directory: StateDirectory) -> int:
     began = time.monotonic()
     while (lock := directory.lock()) is None:
         address, waited_s = directory.address(), time.monotonic() - began
-        here = address and address.machine == instance.machine()
+        here = address and address.machine == rundir.machine()
         alive = address and (not here or is_alive(Process(address.pid, address.start)))
         orphaned = here and address and address.client and not is_alive(Process(*address.client))
         if address and alive and not (orphaned and waited_s < _SUCCESSION_S):
@@ -64,8 +65,8 @@ class _Service:
         self._settings = settings
         self.status = 0
         self._lock = _take_lock(directory)
-        if (earlier := directory.address()) and earlier.machine == instance.machine():
-            instance.remove(os.path.dirname(earlier.socket))
+        if (earlier := directory.address()) and earlier.machine == rundir.machine():
+            rundir.remove(os.path.dirname(earlier.socket))
         self.loop = loop = Loop()
         self._world = world = core.World(settings.release_after_s)
         self._journal = Journal(world, directory.journal)
@@ -80,7 +81,7 @@ class _Service:
         self._kill_at = math.inf
         self._rounds.set(_ROUND_S, self._look_at_directory)
 
-        self._home, _ = instance.create(short=True)
+        self._home, _ = rundir.create(short=True)
         try:
             self._open_doors()
         except BaseException:
@@ -125,10 +126,13 @@ class _Service:
         directory, settings = self._directory, self._settings
         doors = Doors(self._controller, settings.lease_s)
         if settings.listen:
-            from sexton.controller import listening
+            from sexton.controller import tls_listener
 
             host, port = settings.listen
-            settings.listen = host, listening.listen(doors, directory.path, host, port, self._home)
+            settings.listen = (
+                host,
+                tls_listener.listen(doors, directory.path, host, port, self._home),
+            )
         home = self._home
         self._controller.make_fleet = partial(
             fleets.make, self._controller, doors, settings, directory.path, home
@@ -141,7 +145,7 @@ class _Service:
             with suppress(OSError):  # a full disk
                 directory.write("service.json", settings)
         me = identify(os.getpid())
-        directory.publish(self._lock, Address(path, *me, instance.machine(), settings.client))
+        directory.publish(self._lock, Address(path, *me, rundir.machine(), settings.client))
 
     def _audit(self) -> None:
         if self._controller.commit():

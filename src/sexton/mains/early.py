@@ -3,7 +3,7 @@
 import os
 import sys
 
-from sexton.agent.servers import Recipes
+from sexton.agent.server_specs import Recipes
 from sexton.contain.startup import start_clean
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from sexton.controller.controller import Controller
-from sexton.controller.doors import Doors
+from sexton.controller.server import Doors
 from sexton.model.nodes import Settings
 
 if TYPE_CHECKING:
-    from sexton.controller.fleet import Fleet
+    from sexton.controller.pilots.manager import Fleet
 
 
 def make(
@@ -19,7 +19,7 @@ def make(
     home: str,
     on_child: Callable[[int], None] = lambda pid: None,
 ) -> "Fleet":
-    from sexton.controller.fleet import Fleet
-    from sexton.controller.harbour import Harbour
+    from sexton.controller.pilots.files import Harbour
+    from sexton.controller.pilots.manager import Fleet
 
     return Fleet(controller, Harbour(doors, settings, state, home), on_child)

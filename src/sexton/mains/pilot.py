@@ -17,12 +17,12 @@ from contextlib import suppress
 import msgspec
 
 from sexton.agent import allocation, spool
-from sexton.contain import instance, launch
+from sexton.contain import rundir, spawn
 from sexton.contain.startup import say, start_clean
 from sexton.model.jobs import UNIT
-from sexton.wire.directory import write_private
+from sexton.store.state_dir import write_private
 from sexton.wire.loop import Loop, Timer
-from sexton.wire.tickets import Ticket
+from sexton.wire.pilot_config import Ticket
 
 # An agent that is forced has this long to report, before it is killed itself.
 _FORCE_S = 1.0
@@ -32,7 +32,7 @@ class _Guard:
     def __init__(self, ticket: Ticket, rank: int, tie: int | None) -> None:
         self.loop = loop = Loop()
         self.status = 1
-        self._home, _ = instance.create()
+        self._home, _ = rundir.create()
         write_private(f"{self._home}/ticket", msgspec.json.encode(ticket))
         self._rank = rank
         self._forced = self._salvaging = False
@@ -48,9 +48,7 @@ class _Guard:
 
     def _start(self) -> None:
         arguments = (self._home, self._rank, self._salvaging, os.getpid())
-        argv = launch.command(
-            sys.executable, [], sys.path, f"sexton.mains.agent.pilot{arguments!a}"
-        )
+        argv = spawn.command(sys.executable, [], sys.path, f"sexton.mains.agent.pilot{arguments!a}")
         self._pid = os.posix_spawn(argv[0], argv, os.environ)
 
     def _signal(self, *signals: int) -> None:
@@ -91,7 +89,7 @@ class _Guard:
             self._start()
             return
         for path in header.instances if header else ():
-            if pids := instance.clear_own(path):
+            if pids := rundir.clear_own(path):
                 say(f"pid {', '.join(map(str, pids))} outlived SIGKILL")
         shutil.rmtree(self._home, ignore_errors=True)
         os._exit(self.status)

@@ -14,21 +14,21 @@ from functools import partial
 import msgspec
 
 from sexton import core
-from sexton.agent.node import Node, this_agent
-from sexton.agent.servers import Started
-from sexton.contain import instance
+from sexton.agent.agent import Node, this_agent
+from sexton.agent.server_specs import Started
+from sexton.contain import rundir
 from sexton.contain.process import Process, is_alive
 from sexton.contain.startup import say
-from sexton.controller.agents import AgentEnd
-from sexton.controller.blobs import Blobs
 from sexton.controller.controller import Controller
-from sexton.controller.doors import Doors
-from sexton.controller.history import History
+from sexton.controller.handlers.agent import AgentEnd
+from sexton.controller.server import Doors
+from sexton.journal.memory import History
 from sexton.mains import fleets
 from sexton.model.nodes import Settings
+from sexton.store.value_store import Blobs
 from sexton.wire.connection import Direct
 from sexton.wire.loop import Loop
-from sexton.wire.watch import watch
+from sexton.wire.process_watch import watch
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -88,7 +88,7 @@ class _Stack:
 
 def main(connection: int, directory: str, settings: bytes, server: Started | None) -> None:
     gc.freeze()
-    instance.clear_abandoned()
+    rundir.clear_abandoned()
     decoded = msgspec.json.decode(settings, type=Settings)
     assert decoded.client
     client = Process(*decoded.client)
@@ -97,4 +97,4 @@ def main(connection: int, directory: str, settings: bytes, server: Started | Non
     # A client that lives may have results yet to read, so it removes the directory itself.
     if not stack.stream.finish(lambda: is_alive(client)) and stack.clean:
         shutil.rmtree(directory, ignore_errors=True)
-    os._exit(0 if stack.clean else instance.STUCK_STATUS)
+    os._exit(0 if stack.clean else rundir.STUCK_STATUS)

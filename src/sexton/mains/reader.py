@@ -10,29 +10,29 @@ from contextlib import suppress
 
 from sexton import core
 from sexton.contain.startup import start_clean
-from sexton.controller import questions
-from sexton.controller.blobs import Blobs
 from sexton.controller.controller import Controller
-from sexton.controller.history import JournalError
-from sexton.controller.journal import Journal
-from sexton.model import requests as r
+from sexton.controller.requests import jobs
+from sexton.journal.memory import JournalError
+from sexton.journal.writer import Journal
+from sexton.protocol import client as cp
+from sexton.store.state_dir import IN_USE, StateDirectory
+from sexton.store.value_store import Blobs
 from sexton.wire import frames
-from sexton.wire.directory import IN_USE, StateDirectory
 from sexton.wire.loop import Loop
 
-_LOOKS = (r.Status, r.ListJobs, r.ListMoments)
+_LOOKS = (cp.Status, cp.ListJobs, cp.ListMoments)
 
 
-def _answer(controller: Controller, ask: r.Ask) -> r.Answer:
+def _answer(controller: Controller, ask: cp.Ask) -> cp.Answer:
     if not isinstance(ask.question, _LOOKS):
-        return r.Answer(ask.id, None, "that needs a service; start one with `sexton up`")
-    chore = questions.answer(controller, ask)
+        return cp.Answer(ask.id, None, "that needs a service; start one with `sexton up`")
+    chore = jobs.answer(controller, ask)
     try:
         while True:
             next(chore)
     except StopIteration as stop:
-        answer: r.Answer = stop.value
-    if isinstance(ask.question, r.Status):
+        answer: cp.Answer = stop.value
+    if isinstance(ask.question, cp.Status):
         answer.value["controller"]["pid"] = None
     return answer
 
@@ -49,11 +49,11 @@ def main(path: str, fd: int) -> None:
         controller = Controller(Loop(), world, journal, Blobs(directory.blobs))
         controller.apply(journal.restore())
     except (JournalError, OSError) as error:
-        peer.sendall(frames.encode([r.Answer(0, None, str(error))]))
+        peer.sendall(frames.encode([cp.Answer(0, None, str(error))]))
         os._exit(2)
-    buffer, decoder = bytearray(), frames.Decoder[r.Ask](r.Ask)
+    buffer, decoder = bytearray(), frames.Decoder[cp.Ask](cp.Ask)
     with suppress(ConnectionError):
-        peer.sendall(frames.encode([r.Answer(0, None)]))
+        peer.sendall(frames.encode([cp.Answer(0, None)]))
         while data := peer.recv(1 << 16):
             buffer += data
             for ask in decoder.take(buffer):

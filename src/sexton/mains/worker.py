@@ -10,9 +10,9 @@ import socket
 import sys
 from typing import NoReturn
 
-from sexton.contain import instance
+from sexton.contain import rundir
+from sexton.contain.containment import MARK_WIDTH, containment
 from sexton.contain.keeper import Keeper, Post
-from sexton.contain.trees import MARK_WIDTH, containment
 from sexton.wire import greetings
 from sexton.wire.stream import peer_is_us, short_path
 from sexton.worker.main import Worker
@@ -39,7 +39,7 @@ def main(door: str) -> NoReturn:
     while True:
         directory, blobs, mark, grace_s = marshal.loads(data)
         post = Post(directory, blobs, mark, subreaper)
-        os.environ[instance.mark_name(directory)] = "0" * MARK_WIDTH
+        os.environ[rundir.mark_name(directory)] = "0" * MARK_WIDTH
         for fd in fds:
             os.set_inheritable(fd, False)
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 from sexton.model.jobs import Context, Data, Options, Outcome, Reason, Task
 from sexton.model.nodes import Offer
 from sexton.model.pilots import Pilot
-from sexton.model.requests import Final
+from sexton.protocol.client import Final
 
 # running ─► housekeeping ─► clean ─► released. Only the last has let go of its grant.
 Phase = Literal["running", "housekeeping", "clean", "released"]

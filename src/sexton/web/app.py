@@ -13,13 +13,13 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from sexton.client.remote import NoService, StateError
-from sexton.model import requests as r
+from sexton.client.blocking import NoService, StateError
 from sexton.model.jobs import Id, State, Stream
-from sexton.model.messages import Verb
 from sexton.model.pilots import PilotVerb
 from sexton.model.units import printable
-from sexton.web.guard import Guard
+from sexton.protocol import client as cp
+from sexton.protocol.agent import Verb
+from sexton.web.auth import Guard
 from sexton.web.metrics import Metrics
 from sexton.web.source import Source
 
@@ -37,7 +37,7 @@ def _given(request: Request, name: str, kind: Any, default: object = None) -> An
 
 
 def _overview(source: Source, request: Request) -> object:
-    return source.ask(r.Overview()) | {"directory": printable(source.directory.path)}
+    return source.ask(cp.Overview()) | {"directory": printable(source.directory.path)}
 
 
 def _timeline(source: Source, request: Request) -> object:
@@ -46,43 +46,43 @@ def _timeline(source: Source, request: Request) -> object:
 
 def _jobs(source: Source, request: Request) -> object:
     state = _given(request, "state", State | None)
-    selection = r.Selection(states=state and [state])
-    page = source.ask(r.ListJobs(selection, _given(request, "after", Id, 0)))
+    selection = cp.Selection(states=state and [state])
+    page = source.ask(cp.ListJobs(selection, _given(request, "after", Id, 0)))
     return {"jobs": page[:_LISTED], "more": len(page) >= _LISTED}
 
 
 def _job(source: Source, request: Request) -> object:
     job = _given(request, "job", Id)
-    events = r.ListEvents(job, _given(request, "after", Id, 0), wait=False)
-    return {"job": source.ask(r.ShowJob(job)), "events": source.ask(events)}
+    events = cp.ListEvents(job, _given(request, "after", Id, 0), wait=False)
+    return {"job": source.ask(cp.ShowJob(job)), "events": source.ask(events)}
 
 
 def _processes(source: Source, request: Request) -> object:
-    return source.ask(r.ListProcesses(_given(request, "job", Id)))
+    return source.ask(cp.ListProcesses(_given(request, "job", Id)))
 
 
 def _output(source: Source, request: Request) -> object:
     """`data` is in base64."""
     job, stream = _given(request, "job", Id), _given(request, "stream", Stream)
     place = (_given(request, name, Id, 0) for name in ("offset", "attempt"))
-    return source.ask(r.ReadOutput(job, stream, *place))
+    return source.ask(cp.ReadOutput(job, stream, *place))
 
 
 def _stop_job(source: Source, request: Request) -> None:
     job = _given(request, "job", Id)
-    source.order(r.AwaitJobs(r.Selection([(job, job)]), _given(request, "verb", Verb)))
+    source.order(cp.AwaitJobs(cp.Selection([(job, job)]), _given(request, "verb", Verb)))
 
 
 def _stop_pilot(source: Source, request: Request) -> None:
-    source.order(r.AwaitPilots(_given(request, "verb", PilotVerb), [_given(request, "pilot", Id)]))
+    source.order(cp.AwaitPilots(_given(request, "verb", PilotVerb), [_given(request, "pilot", Id)]))
 
 
 def _drain(source: Source, request: Request) -> object:
-    return source.ask(r.Drain(_given(request, "node", str), "drained from the web page"))
+    return source.ask(cp.Drain(_given(request, "node", str), "drained from the web page"))
 
 
 def _undrain(source: Source, request: Request) -> object:
-    return source.ask(r.Drain(_given(request, "node", str), None))
+    return source.ask(cp.Drain(_given(request, "node", str), None))
 
 
 _ROUTES: dict[str, Callable[[Source, Request], object]] = {

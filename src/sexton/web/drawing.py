@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 
 from sexton.model.units import printable
-from sexton.web.bands import MOST_LANES, Band, Timeline, merged
+from sexton.web.timeline import MOST_LANES, Band, Timeline, merged
 
 KINDS = ("running", "failed", "stopping", "stuck", "housekeeping", "held")
 _FEWEST_BANDS = 20  # that a lane may have

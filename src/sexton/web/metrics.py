@@ -8,9 +8,9 @@ from typing import Any, get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from sexton.client.remote import StateError
-from sexton.model import requests as r
+from sexton.client.blocking import StateError
 from sexton.model.pilots import PilotState
+from sexton.protocol import client as cp
 from sexton.web.source import Source
 
 _NODE_STATES = ("up", "draining", "drained", "lost", "left")
@@ -30,7 +30,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         answers = None
         with suppress(StateError):
-            answers = [self._source.ask(q) for q in (r.Status(), r.ListNodes(), r.ListPilots())]
+            answers = [self._source.ask(q) for q in (cp.Status(), cp.ListNodes(), cp.ListPilots())]
         yield GaugeMetricFamily("sexton_up", "Whether the controller answers.", bool(answers))
         if not answers:
             return

@@ -9,12 +9,12 @@ from importlib.resources import files
 from itertools import pairwise
 from typing import Any
 
-from sexton.client.reading import Ask
-from sexton.model import requests as r
+from sexton.client.transports.offline import Ask
 from sexton.model.units import show_returncode, show_size
+from sexton.protocol import client as cp
 from sexton.web import drawing
-from sexton.web.bands import Grant, Timeline
 from sexton.web.drawing import duration, text
+from sexton.web.timeline import Grant, Timeline
 
 _KEPT_BANDS = 300_000
 _DRAWN_BANDS = 6000
@@ -71,9 +71,9 @@ class _Run(Timeline):
 
 
 def make(ask: Ask, title: str) -> str:
-    status, run = ask(r.Status()), _Run()
+    status, run = ask(cp.Status()), _Run()
     while run.upto < status["last_event"]:
-        page = ask(r.ListMoments(run.upto, recent=False))
+        page = ask(cp.ListMoments(run.upto, recent=False))
         if status["controller"]["pid"] is None:  # what is still held is not known to run on
             run.last_time = page["moments"][-1][1] if page["moments"] else run.last_time
             page["time"] = run.last_time
@@ -153,7 +153,7 @@ def _failures(ask: Ask) -> str:
     causes: Counter[str] = Counter()
     first: list[dict[str, Any]] = []
     after = 0
-    while page := ask(r.ListJobs(r.Selection(states=["failed"]), after)):
+    while page := ask(cp.ListJobs(cp.Selection(states=["failed"]), after)):
         causes.update(map(_cause, page))
         first += page[: _FAILURES - len(first)]
         after = page[-1]["id"]

@@ -5,10 +5,10 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from sexton.client.remote import NoService, Remote, StateDirectory, StateError
-from sexton.model import requests as r
+from sexton.client.blocking import NoService, Remote, StateDirectory, StateError
+from sexton.protocol import client as cp
 from sexton.web import drawing
-from sexton.web.bands import Timeline
+from sexton.web.timeline import Timeline
 
 # Longer than the controller waits for an agent to list processes.
 _ANSWER_S = 6.0
@@ -32,7 +32,7 @@ class Source:
         self._drawn_for: object = None  # which controller
         self._drawn: tuple[object, str] = None, ""
 
-    def ask(self, question: r.Question, timeout_s: float = _ANSWER_S) -> Any:
+    def ask(self, question: cp.Question, timeout_s: float = _ANSWER_S) -> Any:
         address = self.directory.address()
         remote = self._take(address)
         remote.deadline = time.monotonic() + timeout_s
@@ -57,9 +57,9 @@ class Source:
                 remote.close()
         return Remote(self.directory)
 
-    def order(self, question: r.AwaitJobs | r.AwaitPilots) -> None:
+    def order(self, question: cp.AwaitJobs | cp.AwaitPilots) -> None:
         """The controller carries it out whether or not we stay for the end."""
-        self.ask(r.Status())
+        self.ask(cp.Status())
         with suppress(Silent):
             self.ask(question, _ORDER_S)
 
@@ -70,7 +70,7 @@ class Source:
             if address != self._drawn_for:
                 timeline.clear()
                 self._drawn_for = address
-            timeline.add(self.ask(r.ListMoments(timeline.upto, recent=True)))
+            timeline.add(self.ask(cp.ListMoments(timeline.upto, recent=True)))
             basis = (address, timeline.upto, timeline.end, span_s)
             if basis != self._drawn[0]:
                 self._drawn = basis, drawing.draw(timeline, _DRAWN_BANDS, span_s)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from sexton.worker import outline
+from sexton.worker import argument_text
 
 _NOTE = "Raised by call {} of its chunk, with the arguments ({})"
 NOTE_PATTERN = r"Raised by call (\d+) of its chunk, with the arguments \((.*)\)"
@@ -20,7 +20,7 @@ def run(function: Callable[..., Any], chunk: tuple[tuple[Any, ...], ...]) -> lis
         for args in chunk:
             results.append(function(*args))
     except BaseException as error:
-        shown = outline.show(outline.take(chunk[len(results)], keep_objects=True))
+        shown = argument_text.show(argument_text.take(chunk[len(results)], keep_objects=True))
         add_note(error, _NOTE.format(len(results), shown))
         raise
     return results

@@ -3,9 +3,9 @@
 import os
 from contextlib import suppress
 
+from sexton.contain.containment import Marked, become_subreaper, descendants
 from sexton.contain.keeper import Post
 from sexton.contain.process import Entry, identify, table
-from sexton.contain.trees import Marked, become_subreaper, descendants
 
 _WALL = 0x40000000  # Linux: also children that were cloned with another exit signal
 

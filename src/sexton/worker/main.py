@@ -22,21 +22,21 @@ from typing import Any, NoReturn
 
 from sexton.contain import forkserver, scratch
 from sexton.contain.channel import Frame, Setup, Tickets
+from sexton.contain.containment import marks
 from sexton.contain.keeper import Post
 from sexton.contain.startup import say
-from sexton.contain.trees import marks
 from sexton.script import rebuild
 from sexton.script.copies import watch
 from sexton.script.variables import variables
 from sexton.wire import values
-from sexton.worker import current, ending, namespace, output, shared
-from sexton.worker.baseline import Baseline
+from sexton.worker import current, namespace, output, shared, shutdown
 from sexton.worker.cancelled import Cancelled
+from sexton.worker.captured import Logs
 from sexton.worker.channel import SharedChannel
 from sexton.worker.leftovers import ByMark, BySubreaper
-from sexton.worker.logs import Logs
-from sexton.worker.meter import Meter
 from sexton.worker.outcomes import Failure, Outcomes, describe, refuse_breakpoint
+from sexton.worker.reset import Baseline
+from sexton.worker.usage import Meter
 
 _TERM_S = 1.0
 
@@ -109,7 +109,7 @@ class Worker:
             raise SystemExit
         if not self._external:
             # The threads of a call that was stopped are not to finish its work.
-            self._guard(partial(ending.end, join_threads=not was_stopped))
+            self._guard(partial(shutdown.end, join_threads=not was_stopped))
             output.flush()
             output.flush_native()
 
@@ -163,7 +163,7 @@ class Worker:
         self._outcomes = Outcomes(self._blobs, has_other_readers=setup.durable)
         self._has_notes = bool(setup.number)
         if not self._external:
-            ending.forget_inherited()
+            shutdown.forget_inherited()
         output.keep_through_crashes(setup.remains, is_captured=bool(setup.logs))
         ok, error = self._guard(self._initialize, setup)
         output.flush()

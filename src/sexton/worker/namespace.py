@@ -19,9 +19,9 @@ from sexton.script.reducers import is_random
 from sexton.script.variables import variables
 from sexton.wire import values
 from sexton.worker import current, imports
-from sexton.worker.baseline import Baseline
 from sexton.worker.child import Child
-from sexton.worker.records import ToClient
+from sexton.worker.log_records import ToClient
+from sexton.worker.reset import Baseline
 from sexton.worker.settings import Settings
 
 

@@ -13,7 +13,7 @@ from itertools import count, islice
 from math import prod
 from typing import NamedTuple
 
-from sexton.cli import status
+from sexton.cli.output import status
 
 from . import descriptors, pitfalls
 from .errors import InputError, show

@@ -1,0 +1,189 @@
+"""The agent's end of one keeper. Whatever happens to the keeper, its tree is accounted for."""
+
+import os
+import signal
+import socket
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from sexton.agent.forkservers import Family
+from sexton.agent.orphan_sweep import Salvage
+from sexton.contain import channel, rundir, scratch
+from sexton.contain.containment import Marked, descendants
+from sexton.contain.keeper import Ended, Post
+from sexton.contain.process import Entry, Process, is_alive, send
+from sexton.contain.sweep import STUCK_AFTER_S
+from sexton.wire.loop import Loop, Timer
+from sexton.wire.stream import Stream
+
+# A keeper that says nothing this long after SIGKILL was due is frozen or wedged.
+_SILENT_S = STUCK_AFTER_S + 3
+
+
+class Site(NamedTuple):
+    """Where keepers are started."""
+
+    loop: Loop
+    family: Family
+    node: str
+    instance: str
+    blobs: str
+    subreaper: bool
+    devices: tuple[str, ...]
+    remote: bool  # the client's files may not be here
+    live: bool  # somebody may ask for the output of a running command
+    logs: str | None  # where workers keep what they print, unless it is passed through
+
+
+class Listener(Protocol):
+    mark: str
+
+    def on_hello(self) -> None: ...
+
+    def on_sweeping(self) -> None: ...
+
+    def on_stuck(self, pids: list[int]) -> None: ...
+
+    def on_sent(self, signum: int, pids: list[int]) -> None: ...
+
+    def on_caught(self, stops: bool) -> None:
+        """The keeper got a signal from outside. An external worker's keeper `stops` its worker."""
+
+    def on_measured(self, attempt: int, size: int) -> None: ...
+
+    def on_ended(self, ended: Ended) -> None: ...
+
+    def on_dying(self) -> None:
+        """The keeper is dead or given up. `on_lost` follows."""
+
+    def on_lost(self) -> None:
+        """The keeper and its whole tree are gone."""
+
+
+class Source(Protocol):
+    """Where a keeper comes from."""
+
+    keepers: int
+    process: Process | None  # the keeper, if it is a process that offered itself
+
+    def fork(self, mark: str, grace_s: float, fds: list[int]) -> None: ...
+
+
+class Keeper:
+    def __init__(
+        self,
+        site: Site,
+        listener: Listener,
+        server: Source,
+        grace_s: float,
+        fds: list[int],
+        external: bool = False,
+    ) -> None:
+        """The keeper gets copies of the descriptors."""
+        self._site = site
+        self._listener = listener
+        self._server = server
+        mark = listener.mark
+        self._post = Post(site.instance, site.blobs, mark, site.subreaper and not external)
+        self._process: Process | None = None
+        self._backstop = Timer(site.loop)
+        self._given_up = False
+        self.stuck = False
+        ours, theirs = socket.socketpair()
+        with theirs:
+            server.fork(mark, grace_s, [theirs.fileno(), *fds])
+        server.keepers += 1
+        self.stream = Stream(site.loop, ours, self._on_frames, self.give_up)
+
+    def stop(self, ticket: int, grace_s: float) -> None:
+        if self._given_up:
+            return
+        self.stream.write(channel.pack(("stop", ticket, grace_s)))
+        self._thaw()
+        if not self.stuck and (grace_s == 0 or not self._backstop.is_set):
+            self._backstop.set(grace_s + _SILENT_S, self.give_up)
+
+    @property
+    def has_started(self) -> bool:
+        return self._process is not None
+
+    def members(self) -> list[Entry]:
+        """Its tree as seen from outside, to be shown. It may read the whole process table."""
+        if self._process is None or not is_alive(self._process):
+            return []
+        if self._post.subreaper:
+            return list(descendants(self._process.pid))
+        marked = Marked(self._post.marking, [self._process.pid], self._process.start)
+        marked.known = {entry.process for entry in descendants(self._process.pid)}
+        return marked()
+
+    def tell(self, *frame: object) -> None:
+        if not self._given_up:
+            self.stream.write(channel.pack(frame))
+
+    def _thaw(self) -> None:
+        if self._process:
+            send(self._process, signal.SIGCONT)  # its own job may have stopped it
+
+    def _on_frames(self, buffer: bytearray) -> None:
+        for kind, *fields in channel.unpack(buffer):
+            if self.stream.closed:
+                return
+            if kind == "hello":
+                self._process = self._server.process or Process(*fields)
+                self._site.family.keeper_pids.add(self._process.pid)
+                self._listener.on_hello()
+            elif kind == "sweeping":
+                self._listener.on_sweeping()
+            elif kind == "sent":
+                self._listener.on_sent(*fields[1:])
+            elif kind == "caught":
+                self._listener.on_caught(*fields)
+            elif kind == "measured":
+                self._listener.on_measured(*fields)
+            elif kind == "stuck":
+                self._on_stuck(fields[1])
+            else:
+                self.stuck = False
+                self._backstop.clear()
+                self._listener.on_ended(Ended(*fields))
+
+    def _on_stuck(self, pids: list[int]) -> None:
+        self.stuck = True
+        self._backstop.clear()
+        self._listener.on_stuck(pids)
+
+    def give_up(self) -> None:
+        """Kills the keeper, if it still lives, and sweeps its tree in its place."""
+        if self._given_up:
+            return
+        self._given_up = True
+        self._listener.on_dying()
+        self.stream.close()
+        self._backstop.clear()
+        if self._process is None:
+            self._listener.on_lost()
+            return
+        site = self._site
+        site.family.keeper_pids.discard(self._process.pid)
+        reports = self._listener.on_sent, self._on_stuck, self._on_swept
+        Salvage(site.loop, site.family, self._post, self._process, *reports)
+
+    def _on_swept(self) -> None:
+        self.stuck = False
+        self._site.loop.in_thread(partial(scratch.remove, self._post.scratch), lambda _: None)
+        self._listener.on_lost()
+
+    def close(self) -> None:
+        """Lets the keeper go. The record of a stuck tree stays, for the next start."""
+        self._given_up = True
+        self._server.keepers -= 1
+        self._backstop.clear()
+        self.stream.close()
+        self._thaw()
+        if self._process:
+            self._site.family.keeper_pids.discard(self._process.pid)
+        if not self.stuck:
+            with suppress(FileNotFoundError):
+                os.unlink(rundir.record_path(self._post.instance, self._post.mark))

@@ -1,0 +1,65 @@
+"""Starts fork servers. It imports little, so that one can start before all else is imported."""
+
+import os
+import resource
+import socket
+import sys
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from sexton.contain import rundir, spawn
+from sexton.contain.containment import MARK_WIDTH, containment, marks
+from sexton.contain.forkserver import SOCKET_FD
+
+# Read only while an interpreter starts, so a worker needs a fork server that started with them.
+_AT_STARTUP = (b"PYTHON", b"LD_", b"DYLD_", b"LC_", b"LANG", b"MALLOC_", b"GLIBC_", b"HOME")
+
+
+class Recipe(NamedTuple):
+    key: Hashable  # servers with the same one are as good as each other
+    argv: list[str]
+    env: dict[bytes, bytes]
+
+
+class Started(NamedTuple):
+    key: Hashable
+    pid: int
+    socket: socket.socket
+
+
+class Recipes:
+    def __init__(self, directory: str, blobs: str) -> None:
+        """Make it before the limit on open files is raised: jobs get the old one."""
+        open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._settings = ascii((directory, blobs, containment() == "subreaper", open_files))
+        self._marks = marks() | {rundir.mark_name(directory).encode(): b"0" * MARK_WIDTH}
+
+    def for_commands(self) -> Recipe:
+        call = f"sexton.contain.forkserver.serve{self._settings}"
+        argv = spawn.command(sys.executable, ["-S"], sys.path, call)
+        return Recipe(None, argv, dict(os.environb))
+
+    def for_workers(
+        self,
+        python: str,
+        flags: Sequence[str],
+        path: Sequence[str],
+        env: dict[bytes, bytes],
+        preload: tuple[object, ...] | None = None,
+    ) -> Recipe:
+        # What is preloaded may read any variable, such as the number of its threads.
+        read = frozenset(item for item in env.items() if preload or item[0].startswith(_AT_STARTUP))
+        call = f"sexton.worker.main.serve_forks({self._settings}, {preload!a})"
+        argv = spawn.command(python, flags, [*path, *sys.path], call)
+        return Recipe((python, tuple(flags), read, ascii(preload)), argv, env)
+
+    def start(self, recipe: Recipe) -> Started:
+        # Our client may itself be a job, and an audit must not take our keepers for its leftovers.
+        env = {name: value for name, value in recipe.env.items() if name != b"SEXTON_JOB"}
+        ours, theirs = socket.socketpair()
+        with theirs:
+            assert theirs.fileno() != SOCKET_FD
+            handed = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), SOCKET_FD)]
+            argv = recipe.argv
+            pid = os.posix_spawn(argv[0], argv, env | self._marks, file_actions=handed, setpgroup=0)
+        return Started(recipe.key, pid, ours)

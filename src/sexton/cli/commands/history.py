@@ -1,0 +1,213 @@
+"""The commands that show jobs: `status`, `list`, `show`, `logs` and `events`."""
+
+import shlex
+from typing import Any
+
+import click
+
+from sexton.cli import common, ids
+from sexton.cli.common import View
+from sexton.cli.output import printer, status, words
+from sexton.client.following import follow
+from sexton.model.jobs import STATES, State, Stream
+from sexton.model.units import show_returncode, show_size
+from sexton.protocol import client as cp
+
+
+@click.command("status")
+@common.state_flag
+@common.json_flag
+def status_command(state: str | None, as_json: bool) -> None:
+    """Show the service, and how many jobs are in each state.
+
+    \b
+    Example:
+      sexton status --json
+    """
+    with common.service(state) as remote:
+        report = remote.ask(cp.Status())
+        if as_json:
+            common.print_json(report)
+            return
+        controller, audit = report["controller"], report["audit"]
+
+        def counts(of: dict[str, int]) -> str:
+            return ", ".join(f"{count:,} {name}" for name, count in of.items() if count) or "none"
+
+        found = audit and (
+            status.plural(audit["findings"], "finding") if audit["findings"] else "clean"
+        )
+        _print_fields({
+            "service": f"{remote.directory.path}, pid {controller['pid']}",
+            "trouble": controller["trouble"],
+            "jobs": counts(report["jobs"]),
+            "nodes": counts(report["nodes"]),
+            "audit": f"{found}, at {common.when(audit['time'])}" if audit else "not yet run",
+        })  # fmt: skip
+
+
+def _print_fields(fields: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        if value not in (None, "", [], 0):
+            common.out(f"{name + ':':11} {common.cell(value)}")
+
+
+def job_row(job: View) -> list[object]:
+    return [
+        job["id"],
+        words.state(job),
+        job["node"],
+        common.duration(job["wall_time"]),
+        job["name"],
+    ]
+
+
+JOB_HEADS = "ID STATE NODE TIME NAME"
+
+
+@click.command("list")
+@click.argument("jobs", nargs=-1, metavar="[ID|RANGE]...")
+@click.option("--only", metavar="STATE,...", help="Only jobs in these states.")
+@click.option("--failed", is_flag=True, help="The same as --only failed.")
+@click.option("--all", "every", is_flag=True, hidden=True)
+@common.state_flag
+@common.json_flag
+def list_command(
+    jobs: tuple[str, ...],
+    only: str | None,
+    failed: bool,
+    every: bool,
+    state: str | None,
+    as_json: bool,
+) -> None:
+    """List jobs, by id.
+
+    \b
+    Example:
+      sexton list --only running,stuck
+    """
+    with common.service(state) as remote:
+        states: list[State] = ["failed"] * failed
+        for name in only.lower().replace(",", " ").split() if only else ():
+            if name not in STATES:
+                raise ValueError(f"{name!r} is no state; they are {', '.join(STATES)}")
+            states.append(name)
+        selection = cp.Selection(ids.ranges(jobs) if jobs else None, states or None)
+        common.show(as_json, remote.jobs(selection), JOB_HEADS, job_row)
+
+
+@click.command("show")
+@click.argument("job", metavar="ID")
+@common.state_flag
+@common.json_flag
+def show_command(job: str, state: str | None, as_json: bool) -> None:
+    """Show one job, and why it waits if it does.
+
+    \b
+    Example:
+      sexton show 7
+    """
+    with common.service(state) as remote:
+        view = remote.ask(cp.ShowJob(ids.one(job)))
+        if as_json:
+            common.print_json(view)
+            return
+        unrepeated = view["reason"] == "lost" and not view["reentrant"]
+        _print_fields({
+            "job": view["id"],
+            "name": view["name"],
+            "state": words.state(view),
+            "why": view["why"] and f"it {view['why']}",
+            "error": view["error"],
+            "rerun": "no, as it is not reentrant" if unrepeated else None,
+            "stuck pids": view["pids"],
+            "command": view["command"] and shlex.join(view["command"]),
+            "directory": view["cwd"],
+            "key": view["key"],
+            "needs": words.amounts(view["needs"]).removesuffix(" nodes=1"),
+            "priority": view["priority"] or None,
+            "after": view["after"][:20],
+            "node": view["node"],
+            "attempts": view["attempts"] or None,
+            **{name: view[name] and common.when(view[name]) for name in _TIMES},
+            "wall time": common.duration(view["wall_time"]),
+            "CPU time": common.duration(view["cpu_time"]),
+            "memory": view["peak_memory"] and f"{show_size(view['peak_memory'])} at its peak",
+            "leftovers": view["leftovers"] or None,
+            "retried as": view["retried_as"],
+        })  # fmt: skip
+        for line in (view["traceback"] or "").splitlines():
+            common.out(f"  {common.cell(line)}")
+
+
+_TIMES = ("submitted", "started", "ended")
+
+
+@click.command("logs")
+@click.argument("job", metavar="ID")
+@click.option("-f", "--follow", "wait", is_flag=True, help="Go on until the job has ended.")
+@common.state_flag
+@common.json_flag
+def logs_command(job: str, wait: bool, state: str | None, as_json: bool) -> None:
+    """Print a job's stdout and stderr, byte for byte, to their namesakes.
+
+    \b
+    Example:
+      sexton logs -f 7
+    """
+    with common.service(state) as remote:
+        remote.patient = wait
+        kept: dict[Stream, list[bytes]] = {"stdout": [], "stderr": []}
+        for stream, data in follow(
+            remote.ask, ids.one(job), dict.fromkeys(kept, (0, 0)), wait=wait
+        ):
+            if as_json:
+                kept[stream].append(data)
+            else:
+                printer.write(1 if stream == "stdout" else 2, data)
+        if as_json:
+            texts = {
+                str(key): b"".join(data).decode(errors="replace") for key, data in kept.items()
+            }
+            common.print_json({"id": ids.one(job), **texts})
+
+
+@click.command("events")
+@click.argument("job", metavar="[ID]", required=False)
+@click.option("-f", "--follow", "wait", is_flag=True, help="Go on as more happens.")
+@common.state_flag
+@common.json_flag
+def events_command(job: str | None, wait: bool, state: str | None, as_json: bool) -> None:
+    """Tell the story of one job, or of the whole service.
+
+    \b
+    Example:
+      sexton events 7
+    """
+    with common.service(state) as remote:
+        remote.patient = wait
+        which, after = None if job is None else ids.one(job), 0
+        while page := remote.ask(cp.ListEvents(which, after, wait)):
+            after = page[-1]["seq"]
+            if as_json:
+                printer.write(1, b"".join(map(common.json_line, page)))
+            else:
+                common.out("\n".join(map(_event_line, page)))
+
+
+def _event_line(event: View) -> str:
+    seq, time, kind = event.pop("seq"), event.pop("time"), event.pop("type")
+    details = " ".join(_detail(name, value) for name, value in event.items())
+    return f"{seq:>6}  {common.when(time)}.{int(time % 1 * 1000):03}  {kind:9} {details}".rstrip()
+
+
+def _detail(name: str, value: Any) -> str:
+    if isinstance(value, dict):
+        return common.cell(words.amounts(value))
+    if name == "signal":
+        value = show_returncode(-value)
+    elif name.endswith("_time"):
+        value = common.duration(value)
+    elif name == "peak_memory":
+        value = show_size(value).replace(" ", "")
+    return f"{name}={common.cell(value)}"

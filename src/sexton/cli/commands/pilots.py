@@ -1,0 +1,143 @@
+"""`sexton pilot`: machines from Slurm, Ray or SSH for the service."""
+
+from typing import Any
+
+import click
+
+from sexton.cli import common, flags, pilot_flags
+from sexton.cli.common import View
+from sexton.cli.output import printer, status
+from sexton.client import pilot_options
+from sexton.model import units
+from sexton.model.pilots import PilotVerb
+from sexton.protocol import client as cp
+
+
+@click.group("pilot")
+def pilot_command() -> None:
+    """Add, list and end allocations from Slurm, Ray or SSH."""
+
+
+@pilot_command.command("add")
+@click.argument("engine")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ENGINE ARGS]")
+@pilot_flags.pilot_flags("")
+@flags.hook_flags
+@common.state_flag
+@common.json_flag
+def _add(
+    engine: str, arguments: tuple[str, ...], state: str | None, as_json: bool, **rest: Any
+) -> None:
+    """Request a pilot from slurm, ray, ssh or local, and print its id.
+
+    \b
+    Examples:
+      sexton pilot add slurm --nodes 4 --cpus 32 --time 2h -- --partition short
+      sexton pilot add slurm --cpus 8 --time 1h --auto --max 10
+      sexton pilot add ssh --host lab1 --host lab2
+    """
+    with common.service(state) as remote:
+        given = pilot_flags.take(rest)
+        given["args"] = [*given.get("args", ()), *arguments]
+        view = remote.ask(cp.AddPilot(pilot_options.request(engine, given | rest)))
+        if as_json:
+            common.print_json(view)
+        else:
+            common.out(str(view["id"]))
+
+
+def _row(view: View) -> list[object]:
+    engine = f"{view['engine']} (auto)" if view["auto"] else view["engine"]
+    nodes = None if view["auto"] else f"{view['joined']}/{view['nodes']}"
+    return [view["id"], engine, view["engine_id"], view["state"], nodes, view["reason"]]
+
+
+@pilot_command.command("list")
+@common.state_flag
+@common.json_flag
+def _list(state: str | None, as_json: bool) -> None:
+    """List the pilots.
+
+    \b
+    Example:
+      sexton pilot list
+    """
+    with common.service(state) as remote:
+        common.show(
+            as_json, remote.ask(cp.ListPilots()), "ID ENGINE ENGINE_ID STATE NODES REASON", _row
+        )
+
+
+def _id(text: str) -> int:
+    return units.count("the pilot's id", text, most=2**53)
+
+
+@pilot_command.command("logs")
+@click.argument("which", metavar="ID")
+@common.state_flag
+@common.json_flag
+def _logs(which: str, state: str | None, as_json: bool) -> None:
+    """Print what a pilot's engine and agents wrote.
+
+    \b
+    Example:
+      sexton pilot logs 1
+    """
+    with common.service(state) as remote:
+        log = remote.ask(cp.ReadPilotLog(_id(which)))
+        if as_json:
+            common.print_json({"id": _id(which), "log": log.decode(errors="replace")})
+        else:
+            printer.write(1, log)
+
+
+def _stop(
+    verb: PilotVerb,
+    ids: tuple[str, ...],
+    every: bool,
+    timeout: str | None,
+    state: str | None,
+    as_json: bool,
+) -> int:
+    with common.plain_errors():
+        if every == bool(ids):
+            raise ValueError("name the pilots by their ids, or give --all")
+        timeout_s = None if timeout is None else units.seconds("--timeout", timeout)
+    with common.service(state, timeout_s) as remote:
+        remote.patient = True
+        views = remote.ask(cp.AwaitPilots(verb, list(map(_id, ids)) or None))
+        if as_json:
+            common.print_array(views)
+    return status.OK
+
+
+def _stop_flags(function: flags.F) -> flags.F:
+    function = common.state_flag(common.json_flag(function))
+    function = click.option("--timeout", metavar="TIME", help="Give up then, with 124.")(function)
+    function = click.option("--all", "every", is_flag=True, help="Every live pilot.")(function)
+    return click.argument("ids", nargs=-1, metavar="ID...")(function)
+
+
+@pilot_command.command("cancel")
+@click.option("--drain", is_flag=True, help="Let running jobs finish first.")
+@_stop_flags
+def _cancel(drain: bool, **rest: Any) -> int:
+    """Ask a pilot's agents to cancel their jobs and leave, and wait until it is gone.
+
+    \b
+    Example:
+      sexton pilot cancel --drain 1
+    """
+    return _stop("drain" if drain else "cancel", **rest)
+
+
+@pilot_command.command("kill")
+@_stop_flags
+def _kill(**rest: Any) -> int:
+    """End a pilot by force, also during a cancel, and wait until it is gone.
+
+    \b
+    Example:
+      sexton pilot kill 1
+    """
+    return _stop("kill", **rest)

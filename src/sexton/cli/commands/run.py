@@ -1,0 +1,304 @@
+"""`sexton run`: commands in the foreground, on a private pool."""
+
+import os
+import select
+import signal
+import threading
+import time
+from contextlib import suppress
+from itertools import chain
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from sexton.cli import flags, parallel_flags, pilot_flags
+from sexton.cli.dry_run import print_commands
+from sexton.cli.feeder import Feeder
+from sexton.cli.inputs import InputError, Plan
+from sexton.cli.output import printer, status
+from sexton.cli.output.summary import Summary
+from sexton.client import node_options, pilot_options
+from sexton.client.commands import Commands
+from sexton.client.run import Batch, Report
+from sexton.contain import capacity
+from sexton.model import units
+from sexton.model.nodes import Settings
+from sexton.model.pilots import Request
+
+if TYPE_CHECKING:
+    from sexton.cli.output.progress import Bar
+
+# How many jobs, beyond those that run, may be submitted and not yet printed.
+_AHEAD = 256
+_AHEAD_IN_ORDER = 4096
+_TICK_S = 0.1
+_STALLED_S = 1.0
+# How long a run that was told to end waits for whoever reads its output.
+_LINGER_S = 1.0
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@click.command(
+    "run", cls=parallel_flags.Advising, context_settings={"allow_interspersed_args": False}
+)
+@click.option(
+    "-j", "--jobs", metavar="N", help="CPUs to use, or 50%, +2, -1.  [default: all allowed]"
+)
+@click.option("--keep-order", "-k", is_flag=True, help="Print output in the order of the input.")
+@click.option("--tag", is_flag=True, help="Begin each line of output with its job's values.")
+@click.option("--max-fails", metavar="N", help="Cancel the rest once N jobs have failed.")
+@click.option("--state", metavar="DIR", help="Keep a journal, and run only what is not done.")
+@click.option("--offer", metavar="NAME=N", multiple=True, help="The pool's memory, gpus or other.")
+@click.option("--pilot", metavar="ENGINE", help="Run on slurm, ray or ssh; and here only with -j.")
+@pilot_flags.pilot_flags("pilot-")
+@flags.hook_flags
+@flags.job_flags
+def run_command(
+    jobs: str | None,
+    keep_order: bool,
+    tag: bool,
+    max_fails: str | None,
+    state: str | None,
+    offer: tuple[str, ...],
+    pilot: str | None,
+    dry_run: bool,
+    **job_flags: Any,
+) -> int:
+    """Run a command once for each input, in parallel.
+
+    In the command, {} is the value, {.} the value without its extension, {/} its base name, {//}
+    its directory, {/.} its base name without extension, {#} the job's position and {%} its slot.
+    Values follow :::, or are the lines of files after ::::, and :::+ or ::::+ pairs two lists.
+    With a placeholder and no other source, values are read from stdin.
+
+    \b
+    Examples:
+      sexton run -j4 -- gzip -k {} ::: *.txt
+      find . -name '*.wav' -print0 | sexton run -0 -- flac {}
+      sexton run --table grid.csv --timeout 1h -- python train.py --lr {lr}
+      sexton run --range 1-1000 --shell -- './sim {} > out/{}.txt'
+    """
+    with status.bad_input(InputError, ValueError, OSError, RuntimeError):
+        most_fails = None if max_fails is None else units.count("--max-fails", max_fails, least=1)
+        plan = flags.take_plan(job_flags, elsewhere=pilot not in (None, "local"))
+        hooks = {name: job_flags.pop(name) for name in ("prolog", "housekeeping", "hook_timeout")}
+        request = _pilot(pilot, pilot_flags.take(job_flags), hooks)
+        jobs = parallel_flags.jobs(jobs)
+        cpus = flags.cpus(jobs, least=0 if pilot else 1) or (0 if pilot else capacity.cpus())
+        named = flags.pairs("--offer", offer)
+        offered = {name: named.pop(name, None) for name in ("memory", "gpus")}
+        setup = node_options.check(cpus, resources=named, **offered, **hooks) if cpus else None
+        if state is None and (job_flags["key"] or job_flags["after"]):
+            raise ValueError("--key and --after refer to earlier jobs, so they need --state")
+        given = flags.options(job_flags)
+        commands = Commands(given, several=not plan.once, resumable=state is not None)
+        if dry_run:
+            print_commands(plan, commands)
+            return status.OK
+        if request is None or (pilot == "local" and not request.setup):
+            # Another machine, or a set-up line, may bring what this one lacks.
+            commands.check_program(plan.program)
+        batch = Batch(commands, Settings(setup), state, request)
+        run = _Run(plan, batch, keep_order, tag, most_fails)
+    code = run.finish()
+    plan.warn_of_ignored_input()
+    return code
+
+
+def _pilot(engine: str | None, given: dict[str, Any], hooks: dict[str, Any]) -> Request | None:
+    if given and engine is None:
+        raise ValueError("the --pilot- flags need --pilot ENGINE")
+    return None if engine is None else pilot_options.request(engine, given | hooks)
+
+
+class _Run:
+    def __init__(
+        self, plan: Plan, batch: Batch, keep_order: bool, tag: bool, most_fails: int | None
+    ) -> None:
+        self._batch = batch
+        self._keep_order = keep_order
+        self._tag = tag
+        self._most_fails = most_fails
+        self._reports: SimpleQueue[Report | None] = SimpleQueue()
+        self._summary = Summary()
+        self._held: dict[int, Report] = {}
+        self._printed = 0
+        self._status: int | None = None  # set once the run is cut short
+        self._unwritable: dict[int, OSError] = {}
+        self._bar: Bar | None = None
+        self._typed = plan.typed
+        self._began = self._drawn_at = time.monotonic()
+        self._interrupted = False
+        self._deadlines: SimpleQueue[float] = SimpleQueue()
+        # Signals wait for their handlers. New threads keep the mask, so all come to this one.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
+        batch.start(self._reports.put, (stdout_end, stderr_end))
+        os.close(stdout_end)
+        os.close(stderr_end)
+        # With a limit on failures nothing is queued, so no job starts after the last one allowed.
+        self._room_follows_output = not most_fails
+        ahead = 0 if most_fails else _AHEAD_IN_ORDER if keep_order else _AHEAD
+        self._feeder = Feeder(plan, batch, ahead, lambda: self._reports.put(None))
+        self._pumps = [_thread(self._pump, stdout, 1), _thread(self._pump, stderr, 2)]
+        _thread(self._watch_stdout)
+        _thread(self._leave_at_deadline)
+        for signum in _SIGNALS:
+            if signal.getsignal(signum) != signal.SIG_IGN:
+                signal.signal(signum, self._on_signal)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _on_signal(self, signum: int, _: object) -> None:
+        """Only Ctrl-C kills when repeated: `timeout` and a closing terminal send theirs twice."""
+        self._cut_short(128 + signum)
+        if signum != signal.SIGINT:
+            self._deadlines.put(time.monotonic() + self._batch.grace_s + _LINGER_S)
+        elif self._interrupted:
+            self._batch.kill()
+            self._deadlines.put(time.monotonic() + _LINGER_S)
+        else:
+            self._interrupted = True
+            if os.isatty(2):
+                status.say("cancelling; Ctrl-C again kills", "\r\x1b[Ksexton: ")
+
+    def _leave_at_deadline(self) -> None:
+        """Ends a run that a stalled reader or a frozen controller holds up after a signal."""
+        deadline = self._deadlines.get()
+        with suppress(Empty):
+            while (left_s := deadline - time.monotonic()) > 0:
+                deadline = min(deadline, self._deadlines.get(timeout=left_s))
+        self._batch.close(force=True)
+        time.sleep(_LINGER_S)
+        os._exit(self._status or status.INTERRUPTED)
+
+    def _cut_short(self, code: int) -> None:
+        self._status = self._status or code
+        self._feeder.stop()
+        self._batch.cancel()
+        self._reports.put(None)
+
+    def _watch_stdout(self) -> None:
+        """Sees the reader of a pipe leave, even while there is nothing to write."""
+        poll = select.poll()
+        poll.register(1, 0)
+        if poll.poll()[0][1] & select.POLLERR:
+            self._cannot_write(1, BrokenPipeError())
+
+    def _cannot_write(self, fd: int, error: OSError) -> None:
+        self._unwritable.setdefault(fd, error)
+        closed = isinstance(error, BrokenPipeError)
+        self._cut_short(status.CLOSED_PIPE if closed else status.NOT_DONE)
+
+    def _pump(self, source: int, fd: int) -> None:
+        """Passes on the output of a single job as it comes."""
+        pieces = iter(lambda: os.read(source, 1 << 16), b"")
+        first = next(pieces, b"")
+        single = self._feeder.single
+        tag = printer.tag_bytes(single.tag) if single and self._tag else None
+        try:
+            printer.copy(chain([first], pieces), fd, tag)
+        except OSError as error:
+            self._cannot_write(fd, error)
+            for _ in pieces:
+                pass
+
+    def finish(self) -> int:
+        self._follow()
+        self._batch.close(force=False)
+        # A stuck process may hold the pipes open.
+        for pump in self._pumps:
+            pump.join(_TICK_S if self._summary.states["stuck"] else None)
+        self._erase_bar()
+        return self._conclude()
+
+    def _follow(self) -> None:
+        feeder = self._feeder
+        heard_at = time.monotonic()
+        while not feeder.finished or self._summary.ended < feeder.submitted:
+            try:
+                report = self._reports.get(timeout=_TICK_S)
+            except Empty:
+                report = None
+                if self._batch.breakage():
+                    feeder.stop()
+                if not self._batch.stalled():
+                    heard_at = time.monotonic()
+                elif time.monotonic() > heard_at + _STALLED_S:
+                    feeder.stop()
+                    self._batch.close(force=True)
+            if report:
+                self._take(report)
+            self._draw_bar()
+
+    def _take(self, report: Report) -> None:
+        self._summary.add(report)
+        if self._most_fails and self._summary.failed >= self._most_fails and not self._status:
+            self._cut_short(status.NOT_DONE)
+        if not self._room_follows_output:
+            self._feeder.make_room()
+        self._held[report.ticket.position if self._keep_order else self._printed + 1] = report
+        while ready := self._held.pop(self._printed + 1, None):
+            self._print(ready)
+            self._printed += 1
+            if self._room_follows_output:
+                self._feeder.make_room()
+
+    def _print(self, report: Report) -> None:
+        for fd, output in ((1, report.stdout), (2, report.stderr)):
+            if not any(output) or fd in self._unwritable:
+                continue
+            self._erase_bar()
+            tag = printer.tag_bytes(report.ticket.tag) if self._tag else None
+            try:
+                if not printer.copy(self._batch.read(output), fd, tag) and self._has_bar(fd):
+                    printer.write(2, b"\n")  # or the bar would erase the unfinished line
+            except OSError as error:
+                self._cannot_write(fd, error)
+
+    def _has_bar(self, fd: int = 2) -> bool:
+        return os.isatty(2) and os.isatty(fd) and os.environ.get("TERM") != "dumb"
+
+    def _draw_bar(self) -> None:
+        if time.monotonic() < self._drawn_at + _TICK_S:
+            return
+        self._drawn_at = time.monotonic()
+        if self._typed or self._feeder.single or not self._feeder.submitted or not self._has_bar():
+            return
+        if self._bar is None:
+            from sexton.cli.output.progress import Bar  # rich is slow to import
+
+            self._bar = Bar(self._began)
+        with suppress(OSError):
+            self._bar.draw(self._summary.ended, self._summary.failed, self._feeder.total)
+
+    def _erase_bar(self) -> None:
+        if self._bar:
+            with suppress(OSError):
+                self._bar.erase()
+
+    def _conclude(self) -> int:
+        feeder, summary = self._feeder, self._summary
+        if self._status == status.CLOSED_PIPE:
+            return self._status
+        summary.show(feeder.total)
+        for fd, error in self._unwritable.items():
+            status.say(f"cannot write to {'stdout' if fd == 1 else 'stderr'}: {error.strerror}")
+        breakage = self._batch.breakage()
+        if feeder.error and str(feeder.error) != breakage:
+            status.say(str(feeder.error))
+        if breakage:
+            status.say(breakage)
+        if self._status:
+            return self._status
+        if feeder.error and not isinstance(feeder.error, RuntimeError):
+            return status.BAD_INPUT
+        if breakage or feeder.error or self._batch.housekeeping_failed:
+            return status.NOT_DONE
+        return status.OK if summary.states["done"] == summary.ended else status.NOT_DONE
+
+
+def _thread(target: Any, *args: Any) -> threading.Thread:
+    thread = threading.Thread(target=target, args=args, daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,150 @@
+"""`up`, `down` and `agent`."""
+
+import re
+from typing import Any
+
+import click
+from msgspec import structs
+
+from sexton.cli import common, flags
+from sexton.cli.output import status
+from sexton.client import service
+from sexton.client.blocking import NoService, Remote, StateDirectory
+from sexton.contain.containment import containment
+from sexton.model import units
+from sexton.model.nodes import Settings, Setup
+from sexton.protocol.client import ListNodes
+
+_SHORTEST_LEASE_S = 0.5
+
+
+def _address(text: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]*)):([0-9]{1,5})", text.strip())
+    if not found or int(found[3]) > 65535:
+        raise ValueError(f"--listen is {text!r}, but must be HOST:PORT, such as 0.0.0.0:7170")
+    return found[1] or found[2], int(found[3])
+
+
+def _settings(
+    earlier: Settings | None, node_flags: dict[str, Any], **texts: str | None
+) -> Settings:
+    """Whatever is not given stays as it was, if the service was never taken down."""
+    settings = structs.replace(earlier or Settings(Setup()))
+    given = flags.setup(node_flags, least=0)
+    names = {"jobs": "cpus", "resource": "resources", "hook_timeout": "hook_timeout_s"}
+    fields = [
+        names.get(flag, flag) for flag, value in node_flags.items() if value not in (None, ())
+    ]
+    if fields:
+        fields += ["cwd"] * bool(given.prolog or given.housekeeping)
+        changes = {field: getattr(given, field) for field in fields}
+        setup = structs.replace(settings.setup or Setup(cpus=0), **changes)
+        settings.setup = None if setup.cpus == 0 else setup
+    if texts["listen"] is not None:
+        host, port = _address(texts["listen"])
+        same = settings.listen and settings.listen[0] == host and not port
+        settings.listen = settings.listen if same else (host, port)
+    if texts["lease"] is not None:
+        settings.lease_s = units.seconds("--lease", texts["lease"])
+        if settings.lease_s < _SHORTEST_LEASE_S:
+            raise ValueError(f"--lease is {texts['lease']!r}, but must be at least 0.5s")
+    if texts["release_after"] is not None:
+        settings.release_after_s = units.seconds("--release-after", texts["release_after"])
+    return settings
+
+
+def _check_unchanged(directory: StateDirectory, earlier: Settings, settings: Settings) -> None:
+    """A part that runs cannot be set anew, and to pass over a flag would be worse."""
+    try:
+        nodes = Remote(directory).ask(ListNodes())
+    except NoService:
+        return
+    has_agent = any(node["local"] and node["connected"] for node in nodes)
+    if earlier != structs.replace(settings, setup=settings.setup if has_agent else earlier.setup):
+        raise ValueError(
+            "the service is up with other settings; to change them, `sexton down` first"
+        )
+
+
+@click.command("up")
+@common.state_flag
+@flags.node_flags
+@click.option("--listen", metavar="HOST:PORT", help="Let agents join, with access.json.")
+@click.option("--lease", metavar="TIME", help="How long an agent may be silent.  [default: 5m]")
+@click.option("--release-after", metavar="TIME", help="Hold a job's clean nodes for the rest.")
+@click.option("--foreground", is_flag=True, help="Stay, and go down on SIGTERM or Ctrl-C.")
+@common.json_flag
+def up_command(
+    state: str | None,
+    listen: str | None,
+    lease: str | None,
+    release_after: str | None,
+    foreground: bool,
+    as_json: bool,
+    **node_flags: Any,
+) -> None:
+    """Start the service, or whichever part of it is missing.
+
+    With -j 0 it runs no jobs on this machine.
+
+    \b
+    Examples:
+      sexton up -j 8
+      sexton up -j 0 --listen 0.0.0.0:7170
+    """
+    with common.plain_errors():
+        directory = StateDirectory(state)
+        earlier = service.last_settings(directory)
+        texts = {"listen": listen, "lease": lease, "release_after": release_after}
+        settings = _settings(earlier, node_flags, **texts)
+        if earlier and earlier != settings:
+            _check_unchanged(directory, earlier, settings)
+        if foreground:
+            service.up_in_foreground(directory, settings, as_json)
+        report = service.up(directory, settings)
+        if as_json:
+            common.print_json(report)
+            return
+        status.say(f"up in {directory.path}, with pid {report['controller']['pid']}")
+        if settings.listen:
+            status.say(f"agents join with: sexton agent --access {directory.path}/access.json")
+
+
+@click.command("down")
+@common.state_flag
+@click.option("--timeout", metavar="TIME", default="30s", help="Then kill.  [default: 30s]")
+@common.json_flag
+def down_command(state: str | None, timeout: str, as_json: bool) -> int:
+    """Cancel what runs, and end the service. Queued jobs stay for the next `up`.
+
+    \b
+    Example:
+      sexton down --timeout 2m
+    """
+    with common.plain_errors():
+        unsettled = service.down(StateDirectory(state), units.seconds("--timeout", timeout))
+        if as_json:
+            common.print_json({"unsettled": unsettled or None})
+    if unsettled:
+        status.say(f"the service is down, but {unsettled}")
+    return status.NOT_DONE if unsettled else status.OK
+
+
+@click.command("agent")
+@click.option("--access", metavar="FILE", required=True, help="The service's access.json.")
+@flags.node_flags
+@click.option("--spool", metavar="DIR", help="Where results wait.  [default: the user's]")
+def agent_command(access: str, spool: str | None, **node_flags: Any) -> None:
+    """Offer this machine to a service, in the foreground.
+
+    On SIGTERM or Ctrl-C it cancels its jobs, reports them and leaves.
+
+    \b
+    Example:
+      sexton agent --access access.json -j 16 --resource licence=2
+    """
+    from sexton.mains import agent
+
+    with common.plain_errors():
+        containment()
+        agent.remote(access, flags.setup(node_flags, least=1), spool)

@@ -1,0 +1,70 @@
+"""The commands for a browser: `web` and `report`."""
+
+import os
+from importlib.util import find_spec
+
+import click
+
+from sexton.cli import common
+from sexton.cli.output import status
+from sexton.client.blocking import NoService, StateDirectory
+from sexton.client.transports.offline import records_of
+from sexton.web import report
+
+_EXTRA = ("starlette", "uvicorn", "prometheus_client")
+
+
+@click.command("web")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=0,
+    metavar="N",
+    help="The port on 127.0.0.1.  [default: any free one]",
+)
+@common.state_flag
+def web_command(port: int, state: str | None) -> None:
+    """Serve a live page and /metrics, and print their address.
+
+    \b
+    Example:
+      sexton web --port 8750
+    """
+    if not all(map(find_spec, _EXTRA)):
+        raise click.ClickException("the page needs an extra: pip install 'sexton[web]'")
+    from sexton.web import server
+
+    with common.plain_errors():
+        directory = StateDirectory(state)
+
+        def announce(address: str) -> None:
+            common.out(address)
+            try:
+                directory.dial().close()
+            except NoService as error:
+                status.say(str(error))
+
+        server.serve(directory, port, announce)
+
+
+@click.command("report")
+@click.argument("file", metavar="FILE.html", type=click.Path(dir_okay=False, readable=False))
+@common.state_flag
+def report_command(file: str, state: str | None) -> None:
+    """Write a run's timeline, utilisation, slowest jobs and failures as one file.
+
+    It needs no running service.
+
+    \b
+    Example:
+      sexton report run.html --state sweep
+    """
+    with common.plain_errors():
+        directory = StateDirectory(state)
+        with records_of(directory) as ask:
+            page = report.make(ask, os.path.basename(directory.path))
+        try:
+            with open(file, "w", encoding="utf-8") as out:
+                out.write(page)
+        except OSError as error:
+            raise click.ClickException(f"cannot write {file}: {error.strerror}") from None

@@ -1,0 +1,79 @@
+"""The commands about Python workers: `workers`, `worker` and `resize`."""
+
+import click
+
+from sexton.cli import common, flags
+from sexton.cli.common import View
+from sexton.cli.output import status
+from sexton.client.blocking import StateDirectory
+from sexton.model.jobs import UNIT
+from sexton.model.units import printable
+from sexton.protocol import client as cp
+
+
+@click.command("workers")
+@common.state_flag
+@common.json_flag
+def workers_command(state: str | None, as_json: bool) -> None:
+    """List the Python workers of every node.
+
+    \b
+    Example:
+      sexton workers
+    """
+
+    def row(each: View) -> list[object]:
+        origin = "external" if each["external"] else None
+        return [each["id"], each["node"], each["pid"], each["state"], each["job"], origin]
+
+    with common.service(state) as remote:
+        common.show(as_json, remote.ask(cp.ListWorkers()), "ID NODE PID STATE JOB ORIGIN", row)
+
+
+@click.command("worker")
+@common.state_flag
+@click.option("--spool", metavar="DIR", help="Of the `sexton agent` to serve, in place of --state.")
+def worker_command(state: str | None, spool: str | None) -> None:
+    """Offer one worker, with this Python and its packages, to the agent on this machine.
+
+    It ends with that agent, or on SIGTERM or Ctrl-C.
+
+    \b
+    Example:
+      python -m cProfile -o calls.prof -m sexton worker
+    """
+    from sexton.mains import worker
+
+    with common.plain_errors():
+        directory = StateDirectory(state)
+        door = directory.agent_door(spool)
+        if door is None:
+            where = spool or directory.path
+            raise ValueError(
+                f"no agent of {where} runs on this machine; start one with `sexton up`"
+            )
+        try:
+            worker.main(door)
+        except ConnectionError as error:
+            raise ValueError(f"the agent did not take this worker: {error}") from None
+
+
+@click.command("resize")
+@click.argument("node")
+@click.argument("cpus", metavar="N")
+@common.state_flag
+@common.json_flag
+def resize_command(node: str, cpus: str, state: str | None, as_json: bool) -> None:
+    """Change how many CPUs a node offers. No running job is harmed.
+
+    \b
+    Example:
+      sexton resize lab1 8
+    """
+    with common.service(state) as remote:
+        count = flags.cpus(cpus, least=0, name="N") or 0
+        view = remote.ask(cp.Resize(printable(node), count * UNIT))
+        if as_json:
+            common.print_json(view)
+        elif view["total"]["cpus"] != count:
+            status.say(f"node {node} shrinks as its jobs end")

@@ -1,0 +1,57 @@
+"""The last lines of a run: what failed, and what was swept. Silent if there is neither."""
+
+from collections import Counter
+
+from sexton.cli.output.status import plural, say
+from sexton.client.run import Report
+
+_MOST_LINES = 10
+
+
+class Summary:
+    def __init__(self) -> None:
+        self.states: Counter[str] = Counter()
+        self.ended = 0
+        self._found = 0
+        self._problems: list[str] = []
+        self._leftovers = 0
+        self._untidy = 0
+        self._untidy_lines: list[str] = []
+
+    @property
+    def failed(self) -> int:
+        return self.states["failed"] + self.states["stuck"]
+
+    def add(self, report: Report) -> None:
+        self.ended += 1
+        self._found += report.found
+        self.states[report.state] += 1
+        if report.state in ("failed", "stuck") and len(self._problems) < _MOST_LINES:
+            self._problems.append(f"{report.title}: {report.problem}")
+        if report.leftovers:
+            self._leftovers += report.leftovers
+            self._untidy += 1
+            if len(self._untidy_lines) < _MOST_LINES:
+                self._untidy_lines.append(f"{report.title}: left {report.leftovers:,}")
+
+    def show(self, total: int | None) -> None:
+        if self._found:
+            say(f"{self._found:,} of {plural(total or self.ended, 'job')} had been done before")
+        unstarted = max(0, (total or 0) - self.ended)
+        if unstarted or self.states["done"] < self.ended:
+            counts = {state: self.states[state] for state in ("failed", "stuck", "cancelled")}
+            counts["not started"] = unstarted
+            rest = "".join(f", {count:,} {state}" for state, count in counts.items() if count)
+            say(f"{self.states['done']:,} of {plural(self.ended + unstarted, 'job')} done{rest}")
+            _list(self._problems, self.failed)
+        if self._leftovers:
+            processes = plural(self._leftovers, "leftover process")
+            say(f"swept {processes} of {plural(self._untidy, 'job')}")
+            _list(self._untidy_lines, self._untidy)
+
+
+def _list(lines: list[str], count: int) -> None:
+    for line in lines:
+        say(line, "  ")
+    if count > len(lines):
+        say(f"and {count - len(lines):,} more", "  ")

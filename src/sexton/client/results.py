@@ -1,0 +1,141 @@
+"""Turns how a job ended into what its `result()` returns or raises."""
+
+import re
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from sexton.client import errors, tracebacks
+from sexton.client.job import Job
+from sexton.model.jobs import Outcome, Stream, Value
+from sexton.model.units import printable, show_returncode, show_size
+from sexton.protocol.client import Final
+
+_LAST_WORDS = 200
+
+
+def describe(final: Final) -> str:
+    """A few words on why a job did not end `done`."""
+    outcome = final.outcome
+    if final.state == "cancelled":
+        words = "killed" if final.reason == "kill" else "cancelled"
+    elif final.reason == "timeout":
+        words = "timed out"
+    elif final.reason == "memory":
+        words = f"passed its memory limit, at {show_size(outcome.peak_bytes)}"
+    elif final.reason == "lost" and final.attempts == 1 and outcome.error:
+        words = f"lost, and not reentrant: {outcome.error}"
+    elif outcome.error:
+        words = outcome.error.partition("\n")[0]
+    else:
+        returncode = outcome.returncode or 0
+        words = ("killed by " if returncode < 0 else "") + show_returncode(returncode)
+    return words + (f", after {final.attempts} attempts" if final.attempts > 1 else "")
+
+
+def with_traceback(error: BaseException, text: str) -> BaseException:
+    if text:
+        error.__cause__ = errors.RemoteTraceback(text)
+    return error
+
+
+def _error(job: Job[Any], final: Final) -> BaseException:
+    message = f"{job._title()}: {describe(final)}"
+    if final.reason == "lost":
+        return errors.JobLost(message)
+    if final.reason == "memory":
+        return errors.OutOfMemory(message)
+    if final.reason in ("prolog", "dependency"):
+        return errors.JobError(message)
+    if final.reason == "exception":
+        is_pickling = "be pickled" in describe(final)
+        kind = errors.PicklingFailed if is_pickling else errors.JobError
+        return with_traceback(kind(message), final.outcome.error.partition("\n")[2])
+    dump, crashed = final.outcome.stack, final.reason != "timeout"
+    error = (errors.JobCrashed if crashed else errors.JobTimeout)(
+        message + tracebacks.place(dump, crashed=crashed)
+    )
+    return with_traceback(error, tracebacks.as_traceback(dump, crashed=crashed))
+
+
+def _last_exception(trace: str) -> str:
+    """Its type and message, which follow the last frame of a traceback."""
+    text = re.split(r"(?m)^  File .*\n(?:   .*\n)*", trace)[-1]
+    return printable(" ".join(text.split())[:1000])
+
+
+@cache
+def _loader() -> Callable[[Value, str], Any]:
+    """The command line needs no cloudpickle, and an import in each call costs a microsecond."""
+    from sexton.wire import values
+
+    return partial(values.load, hook=values.KEEP_OWN_CLASSES, copy=True)
+
+
+def read_call(job: Job[Any], final: Final, directory: str) -> Any:
+    outcome = final.outcome
+    if outcome.notes:
+        from sexton.script import copies
+
+        copies.warn_of(outcome.notes)
+    if outcome.value is None or final.reason not in (None, "exception"):
+        raise _error(job, final)
+    try:
+        value = _loader()(outcome.value, directory)
+    except Exception as error:
+        what = "exception" if final.reason else "result"
+        message = f"{job._title()}: its {what} could not be unpickled: {error!r}"
+        if final.reason:
+            message += f"; it raised {_last_exception(outcome.error)}"
+        failure = errors.JobError(message)
+        failure.__cause__ = error
+        raise with_traceback(failure, outcome.error)  # noqa: B904 (both causes are set above)
+    if final.reason:
+        _explain_missing_global(value, outcome.error)
+        raise with_traceback(value, outcome.error)
+    return value
+
+
+def _explain_missing_global(error: BaseException, trace: str) -> None:
+    kinds = {NameError: "", KeyError: "globals()", AttributeError: "module '__main__'"}
+    is_lookup = any(isinstance(error, kind) and sign in trace for kind, sign in kinds.items())
+    found = is_lookup and re.search(r"'((?!__main__)\w+)'", str(error))
+    if found and found[1] in vars(sys.modules["__main__"]):
+        error.add_note(
+            f"The script has the global {found[1]!r}, but workers get only those that a function's "
+            "code names. Pass it as an argument, or use sexton.Pool(import_main=True)."
+        )
+
+
+def contents(outcome: Outcome, stream: Stream, directory: str) -> bytes:
+    def read(value: Value) -> bytes:
+        if isinstance(value, bytes):
+            return value
+        with open(f"{directory}/{value[0]}", "rb") as file:
+            return file.read()
+
+    return b"".join(map(read, outcome.output(stream)))
+
+
+def read_command(
+    args: Any, job: Job[Any], final: Final, directory: str
+) -> subprocess.CompletedProcess[bytes]:
+    outcome = final.outcome
+    stdout, stderr = (
+        contents(outcome, "stdout", directory),
+        contents(outcome, "stderr", directory),
+    )
+    if final.reason is None:
+        return subprocess.CompletedProcess(args, 0, stdout, stderr)
+    if final.reason not in ("exit", "signal"):
+        error = _error(job, final)
+        vars(error).update(stdout=stdout, stderr=stderr)
+        raise error
+    kind = errors.CommandCrashed if final.reason == "signal" else errors.CommandFailed
+    failure = kind(outcome.returncode or 0, args, stdout, stderr)
+    failure.message = f"{job._title()}: {describe(final)}"
+    if words := stderr[-_LAST_WORDS:].strip():
+        failure.message += f": {printable(words.splitlines()[-1].decode(errors='replace'))}"
+    raise failure

@@ -1,0 +1,189 @@
+"""Pickles calls at the moment of their submission, so later changes cannot reach them."""
+
+import pickle
+import sys
+import weakref
+import zlib
+from collections.abc import Callable
+from itertools import repeat
+from operator import is_
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, Literal
+
+import cloudpickle
+
+from sexton.client.serialize.sharing import gathering
+from sexton.client.transports.private import Backend
+from sexton.model.jobs import Value
+from sexton.script import rebuild
+from sexton.script.bytecode import names_of
+from sexton.script.calls import CallPickler, Parts
+from sexton.script.reducers import Reduced
+from sexton.script.state import Dumped
+from sexton.store.value_refs import Parcel, new_name
+from sexton.wire import values
+from sexton.worker.shared import load as load_shared
+
+_MOST_PARTS = 64
+_MAX_FILES = 32
+# A function this large is written once for a whole `map`, and not sent with every item.
+_SHARED_BYTES = 4 << 10
+_NO_ARGUMENTS = pickle.dumps(((), {}))
+_ABSENT = object()
+
+
+def _global_names(code: CodeType) -> list[str]:
+    """Attribute names come along, which does no harm."""
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return [*code.co_names, *(name for each in inner for name in _global_names(each))]
+
+
+def _parts(function: FunctionType, names: list[str]) -> list[object]:
+    """All that goes into a function's pickle and can be replaced."""
+    found = map(function.__globals__.get, names, repeat(_ABSENT))
+    return [function.__code__, function.__defaults__, *found]
+
+
+class _Frozen:
+    """The pickle of a function that refers to nothing changeable, while that stays so.
+
+    Pickling a script's function takes longer than all else that a submit does.
+    """
+
+    def __init__(self, function: FunctionType, value: bytes) -> None:
+        self.function = weakref.ref(function)
+        self.value = value
+        self._names = _global_names(function.__code__)
+        self._parts = _parts(function, self._names)
+        self._modules = len(sys.modules)  # submodules that are imported here are imported there
+
+    @staticmethod
+    def is_plain(function: FunctionType) -> bool:
+        return not (function.__closure__ or function.__kwdefaults__ or vars(function))
+
+    def is_possible(self) -> bool:
+        code, defaults, *referred = self._parts
+        assert isinstance(code, CodeType)
+        if names_of(code).reads_any or names_of(code).in_text:
+            return False
+        return len(referred) <= _MOST_PARTS and all(
+            type(part) in values.ATOMS or part is _ABSENT or _is_imported(part)
+            for part in (*referred, *(defaults if isinstance(defaults, tuple) else ()))
+        )
+
+    def holds(self, function: FunctionType) -> bool:
+        return (
+            len(sys.modules) == self._modules
+            and all(map(is_, _parts(function, self._names), self._parts))
+            and self.is_plain(function)
+        )
+
+
+def _is_imported(part: object) -> bool:
+    return (
+        isinstance(part, ModuleType)
+        and part.__name__ != "__main__"
+        and sys.modules.get(part.__name__) is part
+        and not cloudpickle.list_registry_pickle_by_value()
+    )
+
+
+class Pickler:
+    def __init__(self, backend: Backend, import_main: bool) -> None:
+        self._backend = backend
+        self.calls = CallPickler(import_main)
+        self._frozen: _Frozen | None = None
+        # The last file of each large variable, and of the function, which later calls may share.
+        self._files: dict[tuple[str, ...], Parcel] = {}
+
+    def _store(
+        self, pickled: values.Pickled, inline_bytes: int, key: tuple[str, ...] | None
+    ) -> Parcel:
+        directory, last = self._backend.incoming, self._files.get(key) if key else None
+        if last and values.is_stored_as(pickled, f"{directory}/{last.value[0]}"):
+            return last
+        stored = values.store(pickled, directory, new_name, inline_bytes)
+        parcel = Parcel(stored, directory, durable=self._backend.durable)
+        if key and isinstance(stored, tuple):
+            self._files.pop(key, None)
+            self._files[key] = parcel
+            if len(self._files) > _MAX_FILES:
+                self._files.pop(next(iter(self._files)), None)
+        return parcel
+
+    def parcel(
+        self,
+        value: object,
+        inline_bytes: int = values.INLINE_BYTES,
+        role: Literal["function", "initializer"] | None = None,
+        label: str = "",
+    ) -> Parcel:
+        outer = dict(vars(gathering))
+        gathering.origin, gathering.met = self._backend, []
+        try:
+            parts = self.calls.pickle(value, is_initializer=role == "initializer", label=label)
+            shared = gathering.met
+        finally:
+            vars(gathering).clear()
+            vars(gathering).update(outer)
+        key = ("", role) if role == "function" else None
+        if len(parts.pickled) > 1 or parts.versions or parts.imported:
+            pickled, held = self._join(parts, key)
+            parcel = self._store(pickled, inline_bytes, key and (*key, "whole"))
+            shared += held
+        else:
+            parcel = self._store(parts.pickled[0], inline_bytes, key)
+        if shared:
+            parcel.shared = list(dict.fromkeys(shared))
+        parcel.globals = parts.globals
+        return parcel
+
+    def _join(
+        self, parts: Parts, key: tuple[str, ...] | None
+    ) -> tuple[values.Pickled, list[Parcel]]:
+        large, held = parts.large, []
+        for at, pickled in enumerate(parts.pickled):
+            own = tuple(large[: at + 1]) if at < len(large) else key if at == len(large) else None
+            held.append(self._store(pickled, values.INLINE_BYTES, own))
+        for name, parcel in zip(large, held, strict=False):
+            if isinstance(parcel.value, bytes):
+                self.calls.large.pop(name, None)
+            if name in parts.versions:  # a file keeps its name for as long as it has not changed
+                parts.versions[name] = zlib.crc32(repr(parcel.value).encode())
+        what = [each.value for each in held], len(large), parts.versions, parts.imported
+        return values.Pickled([pickle.dumps(Reduced(rebuild.parts, what))], []), held
+
+    def function(self, function: Callable[..., Any]) -> tuple[Value, bool, Parcel | None]:
+        """The pickle, whether a worker may reuse what it loads from it, and its file's keeper."""
+        frozen = self._frozen
+        if frozen and frozen.function() is function and frozen.holds(function):
+            return frozen.value, True, None
+        parcel = self.parcel(function, _SHARED_BYTES, "function")
+        if type(function) is FunctionType and isinstance(parcel.value, bytes) and not parcel.shared:
+            frozen = _Frozen(function, parcel.value)
+            if frozen.is_plain(function) and frozen.is_possible():
+                self._frozen = frozen
+                return parcel.value, True, None
+        return parcel.value, False, parcel
+
+    def setting(self, value: object, label: str) -> Dumped:
+        parcel = self.parcel(value, label=label)
+        if isinstance(parcel.value, bytes):
+            return Dumped(parcel.value, parcel, parcel.globals)
+        outer = Parcel(pickled := pickle.dumps(Reduced(load_shared, parcel.value)), "")
+        outer.shared = [parcel, *parcel.shared]
+        return Dumped(pickled, outer, parcel.globals)
+
+    def forget_function(self) -> None:
+        """After a reload, a function that travelled by name may be its module's no longer."""
+        self._frozen = None
+
+    def arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Value, Parcel | None]:
+        if not (args or kwargs):
+            return _NO_ARGUMENTS, None
+        if values.are_plain((*args, *kwargs, *kwargs.values()) if kwargs else args):
+            return pickle.dumps((args, kwargs)), None
+        parcel = self.parcel((args, kwargs))
+        return parcel.value, parcel

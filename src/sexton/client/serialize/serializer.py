@@ -1,0 +1,82 @@
+"""Turns a pool's calls and commands into submits, with all that must travel with them."""
+
+import os
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import structs
+
+from sexton.client.serialize.pickler import Pickler
+from sexton.client.serialize.pool_context import PoolContext, Workers
+from sexton.client.serialize.sharing import Shared
+from sexton.client.transports.private import Backend
+from sexton.client.uploads import Sender
+from sexton.model import units
+from sexton.model.jobs import Call, Options, Task, Unsendable, Value
+from sexton.store.value_refs import Parcel, files_within
+from sexton.worker import current
+
+Function = tuple[Value, bool, Parcel | None] | Unsendable
+
+
+def _unsendable(what: str, error: Exception, hint: str = "") -> Unsendable:
+    notes = [hint] * bool(hint) + getattr(error, "__notes__", [])[-1:]
+    summary = "; ".join([f"{type(error).__name__}: {str(error)[:500]}", *notes])
+    trace = "".join(traceback.format_exception(error))[-(32 << 10) :]
+    text = f"its {what} could not be pickled: {units.printable(summary)}\n{trace}"
+    return Unsendable(text.encode(errors="backslashreplace").decode())
+
+
+class Packer:
+    def __init__(self, backend: Backend, workers: Workers, *, is_nested: bool) -> None:
+        self._backend = backend
+        self._pickler = Pickler(backend, workers.import_main)
+        self._sender = Sender(backend.incoming, backend.blobs, backend.durable)
+        self.context = PoolContext(backend, workers, self._pickler, is_nested=is_nested)
+
+    def share(self, value: object) -> Shared:
+        parcel = self._pickler.parcel(value, inline_bytes=0)
+        self.context.note_import()
+        return Shared(parcel, self._backend)
+
+    def function(self, fn: Callable[..., Any]) -> Function:
+        if current.is_importing_script:
+            raise RuntimeError(
+                "the script submits jobs as a worker imports it; "
+                'submit them under `if __name__ == "__main__":`'
+            )
+        try:
+            return self._pickler.function(fn)
+        except Exception as error:
+            return _unsendable("function", error)
+
+    def _culprit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        for name, value in (*enumerate(args, 1), *kwargs.items()):
+            try:
+                self._pickler.parcel(value)
+            except Exception:
+                return f"see argument {name!r}, a {type(value).__name__}"
+        return ""
+
+    def call(
+        self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Task, object]:
+        """Also returns what keeps its files."""
+        if isinstance(function, Unsendable):
+            return function, None
+        try:
+            arguments, parcel = self._pickler.arguments(args, kwargs)
+        except Exception as error:
+            return _unsendable("arguments", error, self._culprit(args, kwargs)), None
+        code, reusable, holder = function
+        call = Call(code, arguments, reusable)
+        if parcel or holder:
+            self.context.note_import()
+            if (parcel and parcel.shared) or (holder and holder.shared):
+                call.shared = files_within(parcel, holder)
+        return call, (holder, parcel, self.context.holds)
+
+    def with_files(self, given: Options, paths: tuple[bytes, ...]) -> tuple[Options, object]:
+        files, held = self._sender.gather(paths, given.cwd or os.getcwdb())
+        return structs.replace(given, files=files), held

@@ -1,0 +1,36 @@
+"""A stand-in for a large argument, which is pickled once and sent once to each node."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from sexton.model.units import show_size
+from sexton.store.value_refs import Parcel
+from sexton.worker import shared
+
+
+class Gathering(threading.local):
+    """The stand-ins that this thread's pickler has met, and whose it is."""
+
+    origin: object = None
+    met: list[Parcel]
+
+
+gathering = Gathering()
+
+
+class Shared:
+    def __init__(self, parcel: Parcel, origin: object) -> None:
+        assert isinstance(parcel.value, tuple)
+        self._parcel = parcel
+        self._file = parcel.value
+        self._origin = origin
+
+    def __repr__(self) -> str:
+        return f"<sexton shared value of {show_size(self._file[1])}>"
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[str, int]]:
+        if gathering.origin is not self._origin:
+            raise TypeError("a shared value can be given only to jobs of the pool that made it")
+        gathering.met += [self._parcel, *self._parcel.shared]
+        return shared.load, self._file

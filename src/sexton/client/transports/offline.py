@@ -1,0 +1,81 @@
+"""Asks about what a state directory has recorded, whether or not a service runs in it."""
+
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+from sexton.client.blocking import Remote
+from sexton.client.transports import private
+from sexton.protocol import client as cp
+from sexton.store.state_dir import IN_USE, NoService, StateDirectory, StateError
+from sexton.wire import frames
+
+Ask = Callable[[cp.Question], Any]
+
+# For a controller that is starting or ending, or another reader.
+_PATIENCE_S = 60.0
+
+
+class _Reader:
+    """A process of ours that holds the directory meanwhile: see `sexton.mains.reader`."""
+
+    def __init__(self, directory: StateDirectory) -> None:
+        self._socket, theirs = (private.blocking_socket(s.detach()) for s in socket.socketpair())
+        with theirs:
+            call = f"sexton.mains.reader.main{(directory.path, theirs.fileno())!a}"
+            self._process = private.spawn(call, [theirs.fileno()], None)
+        self._decoder = frames.Decoder[cp.Answer](cp.Answer)
+
+    def next_answer(self) -> Any:
+        buffer = bytearray()
+        while not (answers := self._decoder.take(buffer)):
+            if not (data := self._socket.recv(1 << 18)):
+                if self._process.wait() == IN_USE:
+                    raise BlockingIOError
+                raise StateError("the process that read the journal died")
+            buffer += data
+        if answers[0].error:
+            raise StateError(answers[0].error)
+        return answers[0].value
+
+    def ask(self, question: cp.Question) -> Any:
+        self._socket.sendall(frames.encode([cp.Ask(1, question)]))
+        return self.next_answer()
+
+    def close(self) -> None:
+        self._socket.close()
+        self._process.wait()
+
+
+@contextmanager
+def records_of(directory: StateDirectory) -> Iterator[Ask]:
+    """With no service, only `Status`, `ListJobs` and `ListMoments` are answered."""
+    if not directory.has("journal.db"):
+        raise StateError(f"{directory.path} holds no journal; name a state directory with --state")
+    if os.stat(directory.path).st_uid != os.geteuid():
+        raise StateError(f"the state directory {directory.path} belongs to another user")
+    deadline = time.monotonic() + _PATIENCE_S
+    while time.monotonic() < deadline:
+        remote = None
+        with suppress(NoService):
+            remote = Remote(directory)
+        if remote:
+            with closing(remote):
+                yield remote.ask
+            return
+        with closing(_Reader(directory)) as reader:
+            try:
+                reader.next_answer()
+            except BlockingIOError:
+                address = directory.address()
+                if address and address.machine[0] != socket.gethostname():
+                    host = address.machine[0]
+                    raise StateError(f"{directory.path} is in use on {host}; ask there") from None
+            else:
+                yield reader.ask
+                return
+        time.sleep(0.1)
+    raise StateError(f"the state directory {directory.path} is in use")

@@ -1,0 +1,105 @@
+"""The `files` of a job. Each is named by its content, so that it is stored and sent only once."""
+
+import os
+import stat
+import weakref
+from _blake2 import blake2b
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NoReturn
+
+from sexton.model.jobs import LARGEST_FILES, MOST_FILES, SentFile
+from sexton.model.units import show_size
+from sexton.store.value_refs import Parcel, new_name
+
+_PIECE_BYTES = 1 << 20
+_MOST_KNOWN = 2 * MOST_FILES
+
+
+def _refuse(path: bytes, error: OSError) -> NoReturn:
+    shown, where = os.fsdecode(path), os.uname().nodename
+    raise type(error)(f"cannot send {shown!r} from {where}: {error.strerror}") from None
+
+
+def _walk(given: bytes, base: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Names in the scratch directory, with their sources.
+
+    A path below the job's directory keeps its place. Any other goes by its last part.
+    """
+    path = os.path.normpath(os.path.join(base, given))
+    name = os.path.normpath(given)
+    if os.path.isabs(name) or name.split(b"/")[0] == b"..":
+        name = os.path.basename(path)
+    if not os.path.isdir(path):
+        yield name, path
+        return
+    for parent, _, names in os.walk(path, onerror=lambda error: _refuse(error.filename, error)):
+        for each in sorted(names):
+            source = os.path.join(parent, each)
+            yield os.path.normpath(os.path.join(name, os.path.relpath(source, path))), source
+
+
+class Sender:
+    def __init__(self, incoming: str, blobs: str, durable: bool) -> None:
+        self._incoming, self._blobs, self._durable = incoming, blobs, durable
+        self._names: dict[tuple[int, ...], tuple[str, int]] = {}  # by what `stat` says
+        self._parcels = weakref.WeakValueDictionary[str, Parcel]()
+        self._recent: deque[list[Parcel]] = deque(maxlen=4)  # the next job may want them too
+
+    def gather(self, paths: tuple[bytes, ...], base: bytes) -> tuple[tuple[SentFile, ...], object]:
+        """Also returns what keeps them. Raises OSError or ValueError."""
+        sources: dict[bytes, tuple[bytes, os.stat_result]] = {}
+        size = 0
+        for name, source in (pair for given in paths for pair in _walk(given, base)):
+            shown = repr(os.fsdecode(source))
+            try:
+                found = os.stat(source)
+            except OSError as error:
+                _refuse(source, error)
+            if not stat.S_ISREG(found.st_mode):
+                raise ValueError(f"cannot send {shown}: it is not a regular file")
+            if sources.setdefault(name, (source, found))[0] != source:
+                raise ValueError(f"cannot send {shown}: another file is also {os.fsdecode(name)!r}")
+            size += found.st_size
+            if size > LARGEST_FILES or len(sources) > MOST_FILES:
+                limit = f"{MOST_FILES:,} files and {show_size(LARGEST_FILES)}"
+                raise ValueError(f"cannot send {shown}: a job's files are limited to {limit}")
+        held: list[Parcel] = []
+        files = tuple(
+            (name, self._store(source, found, held), bool(found.st_mode & stat.S_IXUSR))
+            for name, (source, found) in sources.items()
+        )
+        self._recent.append(held)
+        return files, held
+
+    def _store(self, source: bytes, found: os.stat_result, held: list[Parcel]) -> tuple[str, int]:
+        identity = (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+        file = self._names.get(identity)
+        parcel = self._parcels.get(file[0]) if file else None
+        places = (self._blobs, self._incoming) if self._durable else ()
+        if not file or not (parcel or any(os.path.exists(f"{at}/{file[0]}") for at in places)):
+            if len(self._names) > _MOST_KNOWN:
+                self._names.clear()
+            file = self._names[identity] = self._copy(source)
+        if not self._durable:  # or else the controller takes it over
+            held.append(self._parcels.get(file[0]) or Parcel(file, self._incoming))
+            self._parcels[file[0]] = held[-1]
+        return file
+
+    def _copy(self, source: bytes) -> tuple[str, int]:
+        digest, temporary = blake2b(digest_size=20), f"{self._incoming}/{new_name()}"
+        try:
+            with open(source, "rb") as original, open(temporary, "wb") as copy:
+                while piece := original.read(_PIECE_BYTES):
+                    digest.update(piece)
+                    copy.write(piece)
+                copy.flush()
+                if self._durable:
+                    os.fsync(copy.fileno())
+                file = f"{digest.hexdigest()}.file", copy.tell()
+            os.replace(temporary, f"{self._incoming}/{file[0]}")
+            return file
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(temporary)

@@ -1,0 +1,155 @@
+"""The private directory of a running sexton, and the sweep of those whose owners all died.
+
+The directory holds a lock, one record for each keeper, and large values in transit. Its owners hold
+the lock, so the kernel says when they are gone and nobody has a stale file to remove. Its random
+name is also the mark in the environment of everything that the instance starts.
+"""
+
+import fcntl
+import os
+import re
+import shutil
+import signal
+import stat
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from sexton.contain.containment import MARK_PREFIX, Marked
+from sexton.contain.process import Process, is_alive, send, table
+from sexton.contain.sweep import STUCK_AFTER_S, Sweep
+
+_RECORD = "keeper-"
+_SHORT = 60  # leaves room in the path of a socket
+# The exit status of an agent that gave up on a stuck process, and left its records.
+STUCK_STATUS = 3
+
+
+def _roots() -> list[str]:
+    chosen = os.environ.get("TMPDIR", "")
+    usable = os.path.isdir(chosen) and os.access(chosen, os.W_OK)
+    return [os.path.abspath(chosen), "/tmp"] if usable else ["/tmp"]
+
+
+def _prefix() -> str:
+    return f"sexton-{os.geteuid()}-"
+
+
+def machine() -> list[str]:
+    return [os.uname().nodename, table.boot(), table.namespace()]
+
+
+def node_name() -> str:
+    return re.sub(r"[^\w.-]|^[.-]|^$", "_", os.uname().nodename)[:100]
+
+
+def create(*, short: bool = False) -> tuple[str, int]:
+    """Makes a directory. It counts as in use while any copy of the returned descriptor is open."""
+    roots = [root for root in _roots() if not short or len(os.fsencode(root)) <= _SHORT]
+    path = os.path.join(roots[0], _prefix() + os.urandom(8).hex())
+    os.mkdir(path, 0o700)
+    # Locked before it gets its name, so that no sweep can find it unlocked.
+    lock = os.open(f"{path}/new", os.O_RDWR | os.O_CREAT, 0o600)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    os.write(lock, os.fsencode("\n".join(machine())))
+    os.rename(f"{path}/new", f"{path}/lock")
+    return path, lock
+
+
+def mark_name(path: str) -> str:
+    return MARK_PREFIX + path.rpartition("-")[2]
+
+
+def record_path(path: str, mark: str) -> str:
+    return f"{path}/{_RECORD}{mark}"
+
+
+def write_record(fd: int, processes: Iterable[Process]) -> None:
+    """The keeper comes first. Lines have one width, so a shorter list leaves only dead entries."""
+    os.pwrite(fd, b"".join(b"%10d %20d\n" % process for process in processes), 0)
+
+
+def read_record(path: str) -> list[Process]:
+    try:
+        with open(path, "rb") as file:
+            return [Process(*map(int, line.split())) for line in file if line.endswith(b"\n")]
+    except FileNotFoundError:
+        return []
+
+
+def records(path: str) -> list[str]:
+    try:
+        return [f"{path}/{name}" for name in os.listdir(path) if name.startswith(_RECORD)]
+    except FileNotFoundError:
+        return []
+
+
+def clear(path: str) -> list[int]:
+    """Ends what is left of an instance that has no agent, and removes its directory.
+
+    Returns the pids that outlived SIGKILL. The directory then stays, for the next start.
+    """
+    # A keeper that lives sees more than the marks show, and is sweeping already. Let it finish.
+    keepers = [record[0] for record in map(read_record, records(path)) if record]
+    for keeper in keepers:
+        send(keeper, signal.SIGCONT)
+    deadline = time.monotonic() + STUCK_AFTER_S + 1
+    while any(map(is_alive, keepers)) and time.monotonic() < deadline:
+        time.sleep(0.002)
+
+    tree = Marked(mark_name(path) + "=")
+    tree.known = {process for record in records(path) for process in read_record(record)}
+    sweep = Sweep(tree, 0, time.monotonic())
+    while tree():
+        time.sleep(max(0, sweep.due - time.monotonic()))
+        sweep.step(time.monotonic())
+        if sweep.stuck:
+            return [process.pid for process in sweep.stuck]
+    shutil.rmtree(path, ignore_errors=True)
+    return []
+
+
+def clear_own(path: str) -> list[int]:
+    """As `clear`, for an instance whose agent is known to be dead, wherever it lies."""
+    try:
+        return clear(path) if _is_private(path) else []
+    except FileNotFoundError:
+        return clear(path)  # its mark still tells
+
+
+def remove(path: str) -> None:
+    """For an instance that started no process, and whose owner is known to be dead."""
+    with suppress(OSError):
+        if os.path.basename(path).startswith(_prefix()) and _is_private(path):
+            shutil.rmtree(path)
+
+
+def _is_private(path: str) -> bool:
+    """If not, somebody else chose this name, and their records prove nothing."""
+    found = os.lstat(path)
+    return (
+        stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o077
+    )
+
+
+def clear_abandoned() -> None:
+    """Sweeps after every instance of this user, on this machine, whose owners are all dead."""
+    for root in dict.fromkeys(_roots()):
+        with suppress(OSError):
+            for name in os.listdir(root):
+                # A job that outlived its instance may itself be our client.
+                if name.startswith(_prefix()) and mark_name(name) not in os.environ:
+                    with suppress(OSError):  # in use, or just removed
+                        _clear_if_abandoned(f"{root}/{name}")
+
+
+def _clear_if_abandoned(path: str) -> None:
+    if not _is_private(path):
+        return
+    with open(f"{path}/lock", "r+b") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        theirs, ours = os.fsdecode(lock.read()).split("\n"), machine()
+        if theirs == ours:
+            clear(path)
+        elif theirs[:1] == ours[:1] and theirs[1:2] != ours[1:2]:
+            shutil.rmtree(path)  # from before a reboot: its pids are strangers' now

@@ -1,0 +1,115 @@
+"""Where pilots' agents come in, and the files that each pilot has."""
+
+import os
+import re
+import shutil
+from contextlib import suppress
+
+import msgspec
+
+from sexton.contain import rundir
+from sexton.controller import tls_listener
+from sexton.controller.server import Doors
+from sexton.model.nodes import Settings
+from sexton.model.pilots import Pilot
+from sexton.model.units import printable
+from sexton.store.state_dir import StateDirectory, default_home, write_private
+from sexton.wire import tls
+from sexton.wire.pilot_config import Ticket
+
+_LAST_WORDS = 8192
+_LONGEST_LINE = 300
+_LONGEST_LOG = 4 << 20
+# A private pool's client restarts its controller at once, if it can at all.
+_RESTART_S = 30.0
+_NO_RESTART_S = 0.5
+
+
+def directory_without_state(home: str) -> str:
+    """Under the user's home, which a cluster's nodes share, as they do not share /tmp."""
+    return f"{default_home()}/pilots/{os.path.basename(home)}"
+
+
+class Harbour:
+    def __init__(self, doors: Doors, settings: Settings, state: str | None, home: str) -> None:
+        """`home` is the controller's own private directory."""
+        self._doors = doors
+        self._settings = settings
+        self._durable = state is not None
+        self._home = home
+        self.root = f"{state}/pilots" if state else directory_without_state(home)
+        self._keys = tls_listener.keys_of(StateDirectory(state)) if state else tls.new_keys()
+        self._service = tls_listener.service_id(self._keys)
+        self.prefix = f"sexton-{self._service[:8]}-"
+        self._ports = dict([settings.listen]) if settings.listen else {}
+        if not state:
+            self._clear_abandoned()
+
+    def _clear_abandoned(self) -> None:
+        parent, here = os.path.dirname(self.root), rundir.machine()[0]
+        for name in os.listdir(parent) if os.path.isdir(parent) else ():
+            with suppress(OSError), open(f"{parent}/{name}/owner") as file:
+                host, _, home = file.read().partition("\n")
+                if host == here and not os.path.exists(home):
+                    shutil.rmtree(f"{parent}/{name}")
+
+    def open(self, host: str, port: int = 0) -> tuple[str, int]:
+        """Raises OSError."""
+        if self._settings.listen and not port:
+            return self._settings.listen
+        if host not in self._ports or port not in (0, self._ports[host]):
+            context = tls_listener.context(self._keys, self._home)
+            self._ports[host] = self._doors.open_remote(host, port, context)
+        return host, self._ports[host]
+
+    def directory(self, pilot: int | str) -> str:
+        return f"{self.root}/{pilot}"
+
+    def prepare(self, pilot: Pilot, door: tuple[str, int]) -> None:
+        """Raises OSError."""
+        directory, keys, request = self.directory(pilot.id), self._keys, pilot.request
+        shutil.rmtree(directory, ignore_errors=True)
+        os.makedirs(self.root, 0o700, exist_ok=True)
+        os.mkdir(directory, 0o700)
+        if not self._durable:
+            write_private(f"{self.root}/owner", os.fsencode(f"{rundir.machine()[0]}\n{self._home}"))
+        hosts = tls_listener.hosts_for(door[0])
+        access = tls.Access(self._service, hosts, door[1], keys.controller.certificate, keys.agent)
+        closed_s = None if pilot.owner is None else _RESTART_S if self._durable else _NO_RESTART_S
+        ticket = Ticket(
+            access, pilot.id, request.agent, request.python, request.time_s,
+            self._settings.lease_s, closed_s,
+        )  # fmt: skip
+        write_private(f"{directory}/ticket", msgspec.json.encode(ticket) + b"\n")
+
+    def log(self, pilot: int, most: int = _LONGEST_LOG) -> bytes | None:
+        """Its end."""
+        try:
+            with open(f"{self.directory(pilot)}/log", "rb") as file:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - most))
+                return file.read(most)
+        except OSError:
+            return None
+
+    def last_words(self, pilot: Pilot) -> str:
+        log = self.log(pilot.id, _LAST_WORDS)
+        if log is None and not pilot.joined:
+            return f"it left no log; if it started, do its nodes share {self.root}?"
+        lines = (log or b"").decode(errors="replace").strip().splitlines()
+        # srun's own account of a task that failed says less than the task did.
+        telling = [
+            line for line in lines if not re.match(r"srun: error: .*task|sexton: joined", line)
+        ]
+        last = [line.removeprefix("sexton: ")[:_LONGEST_LINE] for line in telling[-3:]]
+        return printable(" / ".join(last))
+
+    def retire(self, pilot: int, *, keep_log: bool) -> None:
+        if keep_log:
+            with suppress(OSError):
+                os.unlink(f"{self.directory(pilot)}/ticket")
+        else:
+            shutil.rmtree(self.directory(pilot), ignore_errors=True)
+
+    def close(self) -> None:
+        if not self._durable:
+            shutil.rmtree(self.root, ignore_errors=True)

@@ -1,0 +1,121 @@
+"""What can be done with finished jobs: run them again, or forget them."""
+
+import os
+from typing import TYPE_CHECKING, cast
+
+from msgspec import structs
+
+from sexton.controller.controller import Chore, Controller
+from sexton.controller.requests import selections
+from sexton.controller.requests import submit as submits
+from sexton.controller.requests.selections import BadQuestion
+from sexton.core.events import Noted
+from sexton.model.jobs import Context
+from sexton.model.records import Entry
+from sexton.protocol.client import Accepted, ForgetJobs, Refused, RetryJobs, Selection, Submit
+
+if TYPE_CHECKING:
+    from sexton.journal.writer import Journal
+
+
+def _journal(controller: Controller, selection: Selection, verb: str) -> "Journal":
+    if not controller.history.durable:
+        raise BadQuestion("this pool has no state directory")
+    selections.check(controller, selection)
+    for first, last in selection.ranges or ():
+        if first == last and (job := controller.world.jobs.get(first)):
+            raise BadQuestion(f"job {first} is {job.state}; {verb} takes only jobs that have ended")
+    return cast("Journal", controller.history)
+
+
+def _latest(journal: "Journal", ids: tuple[int, ...], recent: dict[int, int]) -> tuple[int, ...]:
+    """Each job that was retried is stood for by its last retry."""
+    while True:
+        newer = journal.retried(ids) | {each: recent[each] for each in ids if each in recent}
+        latest = tuple(dict.fromkeys(max(each, newer.get(each, each)) for each in ids))
+        if latest == ids:
+            return ids
+        ids = latest
+
+
+def _not_retried(job_id: int, earlier: int, why: str) -> BadQuestion:
+    before = f" ({earlier:,} before it were)" if earlier else ""
+    return BadQuestion(f"job {job_id} was not retried{before}: {why}")
+
+
+def _mended(context: Context, salt: int) -> Context:
+    """Whoever retries a call may have mended its modules, so new workers import them anew."""
+    if context.sources is None:
+        return context
+    return structs.replace(
+        context, is_retry=True, id=context.id ^ salt, workers=context.workers ^ salt
+    )
+
+
+def retry(controller: Controller, question: RetryJobs) -> Chore:
+    """A final state never changes, so each runs again as a new job. Returns the pairs of ids.
+
+    Of a whole state, such as `failed`, only those are taken that were not retried before.
+    """
+    selection = question.selection
+    journal = _journal(controller, selection, "retry")
+    owner = int.from_bytes(os.urandom(7))
+    pairs: list[tuple[int, int]] = []
+    for page in selections.pages(controller, selection):
+        passed = {} if selection.ranges else journal.retried([row.id for row in page])
+        recent: dict[int, int] = {}
+        for row in page:
+            record = journal.job(row.id) if row.final and row.id not in passed else None
+            if record is None or row.final is None:
+                continue
+            options = record.spec.options
+            after = _latest(journal, options.after, recent)
+            known = controller.world.jobs.keys() & after | {*journal.outcomes(after)}
+            # A job that began has seen them all done. Of one that did not, nobody can tell now.
+            if not row.final.attempts and (unknown := set(after) - known):
+                why = f"it is to come after job {min(unknown)}, which was forgotten"
+                raise _not_retried(row.id, len(pairs) + len(recent), why)
+            options = structs.replace(
+                options,
+                after=tuple(each for each in after if each in known),
+                parent=0,
+                key=None if row.final.state == "done" else options.key,
+            )
+            verdicts: list[Accepted | Refused] = []
+            submit = Submit(record.spec.task, options, record.name)
+            submits.take(
+                controller, owner, 0, _mended(record.context, owner), [submit], verdicts.append
+            )
+            if isinstance(verdicts[0], Refused):
+                raise _not_retried(row.id, len(pairs) + len(recent), verdicts[0].why)
+            recent[row.id] = verdicts[0].jobs[0]
+            controller.apply(Noted(Entry("retry", row.id, None, None, {"as": recent[row.id]})))
+        pairs += recent.items()
+        yield True
+    return pairs
+
+
+def forget(controller: Controller, question: ForgetJobs) -> Chore:
+    """A job whose grant is still held stays, for the ledger's sake."""
+    world = controller.world
+    journal = _journal(controller, question.selection, "forget")
+    forgotten = kept = 0
+    for page in selections.pages(controller, question.selection):
+        held = {each.job_id for each in world.attempts.values()}
+        finals = [row.final for row in page if row.final and row.id not in held]
+        if finals:
+            journal.forget(finals)
+        forgotten += len(finals)
+        kept += len(page) - len(finals)
+        yield True
+
+    def is_needed(name: str) -> bool:
+        stem = name.partition(".")[0]
+        return (stem.isdigit() and int(stem) in world.attempts) or journal.has_file(name)
+
+    for _ in controller.blobs.sweep(is_needed):
+        yield True
+    for _ in journal.shrink():
+        yield True
+    journal.restock()
+    return {"forgotten": forgotten, "kept": kept}

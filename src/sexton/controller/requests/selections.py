@@ -1,0 +1,77 @@
+"""Finds the jobs that a client names by ids, ranges and states."""
+
+from collections.abc import Iterator
+
+from sexton.controller.controller import Controller
+from sexton.journal.memory import Row
+from sexton.model.jobs import FINAL
+from sexton.protocol.client import Selection
+
+
+class BadQuestion(Exception):
+    """Its text is for the user."""
+
+
+def _spans(controller: Controller, selection: Selection) -> list[tuple[int, int]]:
+    """In order, and with no id twice."""
+    last = controller.world.last_job
+    spans: list[tuple[int, int]] = []
+    for first, end in sorted([(1, last)] if selection.ranges is None else selection.ranges):
+        if spans and first <= spans[-1][1] + 1:
+            spans[-1] = spans[-1][0], max(spans[-1][1], min(end, last))
+        elif first <= min(end, last):
+            spans.append((max(first, 1), min(end, last)))
+    return spans
+
+
+def one(controller: Controller, job_id: int) -> Row:
+    if job := controller.world.jobs.get(job_id):
+        return Row(job.id, job.name, None)
+    for page in controller.history.pages(max(job_id, 1), job_id, None):
+        if page:
+            return page[0]
+    if not 0 < job_id <= controller.world.last_job:
+        raise BadQuestion(f"there is no job {job_id}")
+    if controller.history.durable:
+        raise BadQuestion(f"there is no job {job_id}: it was forgotten")
+    raise BadQuestion(f"job {job_id} has ended, and only a pool with a state directory keeps it")
+
+
+def check(controller: Controller, selection: Selection) -> None:
+    """Each id must name a job, and each range at least one."""
+    for first, last in () if selection.lenient else selection.ranges or ():
+        if first == last:
+            one(controller, first)
+        elif not any(controller.history.pages(max(first, 1), last, None)):
+            raise BadQuestion(f"there is no job from {first} to {last}")
+
+
+def pages(controller: Controller, selection: Selection, after: int = 0) -> Iterator[list[Row]]:
+    """Take each page in a step of a chore, when all is committed."""
+    jobs, states = controller.world.jobs, selection.states
+    for first, last in _spans(controller, selection):
+        for page in controller.history.pages(max(first, after + 1), last, states):
+            yield [row for row in page if row.final or not states or jobs[row.id].state in states]
+
+
+def live(controller: Controller, selection: Selection) -> list[int]:
+    jobs, states = controller.world.jobs, selection.states
+    if states and FINAL.issuperset(states):
+        return []
+    found: list[int] = []
+    for first, last in _spans(controller, selection):
+        if last - first < len(jobs):
+            found += filter(jobs.__contains__, range(first, last + 1))
+        else:
+            found += [each for each in jobs if first <= each <= last]
+    return [each for each in found if jobs[each].state in states] if states else found
+
+
+def as_ranges(ids: list[int]) -> list[list[int]]:
+    ranges: list[list[int]] = []
+    for each in ids:
+        if ranges and ranges[-1][1] + 1 == each:
+            ranges[-1][1] = each
+        else:
+            ranges.append([each, each])
+    return ranges

@@ -1,0 +1,60 @@
+"""Opens the port for remote agents, and writes the file with which they get in."""
+
+import hashlib
+import os
+import socket
+import ssl
+from contextlib import suppress
+
+from sexton.controller.server import Doors
+from sexton.store.state_dir import StateDirectory, StateError
+from sexton.wire import tls
+
+
+def hosts_for(host: str) -> list[str]:
+    """Every name and address by which a listener on it may be known. Nothing is looked up."""
+    if host not in ("", "0.0.0.0", "::"):
+        return [host]
+    import psutil
+
+    found = [each for interface in psutil.net_if_addrs().values() for each in interface]
+    addresses = [each.address for each in found if each.family == socket.AF_INET]
+    addresses.sort(key=lambda address: address.startswith("127."))
+    return [os.uname().nodename, *addresses]
+
+
+def keys_of(directory: StateDirectory) -> tls.Keys:
+    """They are made once, so agents that have them can always come back."""
+    keys = directory.read("keys.json", tls.Keys)
+    if keys is None:
+        keys = tls.new_keys()
+        directory.write("keys.json", keys)
+    return keys
+
+
+def service_id(keys: tls.Keys) -> str:
+    return hashlib.sha256(keys.controller.certificate.encode()).hexdigest()[:16]
+
+
+def context(keys: tls.Keys, private_directory: str) -> ssl.SSLContext:
+    trusted = keys.agent.certificate
+    return tls.context(keys.controller, trusted, server=True, private_directory=private_directory)
+
+
+def listen(doors: Doors, path: str, host: str, port: int, private_directory: str) -> int:
+    """Returns the port."""
+    directory = StateDirectory(path)
+    keys = keys_of(directory)
+    try:
+        port = doors.open_remote(host, port, context(keys, private_directory))
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise StateError(f"cannot listen on {host}:{port}: {cause}") from None
+    access = tls.Access(
+        service_id(keys), hosts_for(host), port, keys.controller.certificate, keys.agent
+    )
+    with suppress(StateError):
+        if directory.read("access.json", tls.Access) == access:
+            return port
+    directory.write("access.json", access)
+    return port

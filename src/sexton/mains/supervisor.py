@@ -1,0 +1,189 @@
+"""A controller's care for the agents on its own machine, which it judges by their handles.
+
+When one dies with attempts, another is started on its spool. It sweeps, delivers the results,
+reports the rest as lost, and leaves. In a private pool, and after `up`, it stays.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+
+from sexton.contain import rundir, spawn
+from sexton.contain.process import Process, identify, is_alive, send
+from sexton.controller.controller import Chore, Controller
+from sexton.controller.requests.selections import BadQuestion
+from sexton.core.events import NodeGone
+from sexton.core.state import Node
+from sexton.model.nodes import Settings, Setup
+from sexton.protocol.agent import Leave
+from sexton.store.state_dir import StateDirectory
+from sexton.wire.loop import Timer
+from sexton.wire.process_watch import watch
+
+_MOST_FAILURES = 3
+# An agent that can join does so in this time.
+_REJOIN_S = 0.5
+_REPEAT_S = 0.1
+
+
+class Warden:
+    def __init__(self, controller: Controller, directory: StateDirectory, settings: Settings):
+        self._controller = controller
+        self._directory = directory
+        self._settings = settings
+        self._agents: dict[str, Process] = {}  # those that live
+        self._failures: dict[str, int] = {}  # in a row, before joining
+        self._sweepers: set[str] = set()  # those among them that will not stay
+        self._wanted = False  # one that stays was asked for, and is yet to be started
+        self._relieved: object = None
+        self.failed = False
+        for node in list(controller.world.nodes.values()):
+            agent = node.offer.agent
+            if node.local and list(agent.machine) == rundir.machine():
+                self._watch(node.name, Process(agent.pid, agent.start))
+            elif node.local:
+                self._on_death(node.name, None)
+        # One that was started just before the last controller died has not yet joined.
+        name = self._name
+        if name and name not in self._agents and (process := directory.local_agent(name)):
+            self._watch(name, process)
+        self._inherited = dict(self._agents)
+
+    @property
+    def _name(self) -> str | None:
+        setup = self._settings.setup
+        return (setup.name or rundir.node_name()) if setup else None
+
+    @property
+    def has_agents(self) -> bool:
+        return bool(self._agents)
+
+    def is_ready(self) -> bool:
+        node = self._controller.world.nodes.get(self._name or "")
+        if not node or node.presence != "connected" or node.leaving or node.name in self._sweepers:
+            return not self._name
+        return not node.local or is_alive(Process(node.offer.agent.pid, node.offer.agent.start))
+
+    def start(self) -> None:
+        self._wanted = self._name in self._agents
+        if self._name and not self._wanted:
+            self._spawn(self._name, self._settings.setup)
+
+    def complete(self, setup: Setup | None) -> Chore:
+        if setup and not (self._name and self.is_ready()):
+            self._settings.setup = setup
+            with suppress(OSError):
+                self._directory.write("service.json", self._settings)
+        self._failures.clear()
+        while not (self.is_ready() or self._controller.closing):
+            if self._failures.get(self._name or "", 0) >= _MOST_FAILURES:
+                raise BadQuestion(f"the agent does not start: {self._directory.last_words()}")
+            self.start()
+            self._relieve()
+            yield False
+        self._wanted = False
+
+    def _relieve(self) -> None:
+        """An agent that stays only for its housekeeping hands that on, or `up` would wait."""
+        node = self._controller.world.nodes.get(self._name or "")
+        agent = node and node.local and node.leaving and self._controller.agents.get(node.name)
+        phases = {each.phase for each in node.attempts.values()} if node else set()
+        if agent and agent is not self._relieved and phases - {"clean"} == {"housekeeping"}:
+            self._relieved = agent
+            agent.order(Leave("kill"))
+            self._controller.loop.soon(self._controller.settle)
+
+    def resize(self, cpus: int) -> None:
+        """So that the next agent has the same size."""
+        if self._settings.setup:
+            self._settings.setup.cpus = cpus
+        if not self._settings.client:
+            with suppress(OSError):
+                self._directory.write("service.json", self._settings)
+
+    def _spawn(self, name: str, setup: Setup | None) -> None:
+        if setup is None:
+            self._sweepers.add(name)
+        arguments = (self._directory.path, name, msgspec.json.encode(setup), self._settings.client)
+        call = f"sexton.mains.agent.local{arguments!a}"
+        argv = spawn.command(sys.executable, ["-S"], sys.path, call)
+        # Not posix_spawn, whose `setsid` some builds of Python lack, such as conda-forge's.
+        child = subprocess.Popen(argv, start_new_session=True)
+        child.returncode = 0  # it is reaped in `_on_death`, and not by subprocess
+        self._watch(name, identify(child.pid))
+
+    def _watch(self, name: str, process: Process) -> None:
+        self._agents[name] = process
+        watch(self._controller.loop, process, partial(self._on_death, name, process))
+
+    def _on_death(self, name: str, process: Process | None) -> None:
+        controller = self._controller
+        if name in controller.agents:  # its last words are yet to be read
+            agent = controller.world.nodes[name].offer.agent
+            if process and agent.pid != process.pid:
+                self._watch(name, Process(agent.pid, agent.start))
+            else:
+                Timer(controller.loop).set(0.002, partial(self._on_death, name, process))
+            return
+        self._agents.pop(name, None)
+        self._sweepers.discard(name)
+        if process:
+            with suppress(ChildProcessError):
+                os.waitpid(process.pid, os.WNOHANG)
+        node = controller.world.nodes.get(name)
+        joined = node and process and node.offer.agent.pid == process.pid
+        self._failures[name] = 0 if joined else self._failures.get(name, 0) + 1
+        if node and self._is_beyond_recall(node):
+            controller.apply(NodeGone(name, False, "its agent and its spool are gone", True))
+        elif node and node.presence == "away":
+            hint = "" if self._settings.client else "; `sexton up` starts another"
+            controller.apply(NodeGone(name, False, f"its agent died{hint}"))
+        private = self._settings.client and name == self._name and not controller.closing
+        if self._failures[name] >= _MOST_FAILURES:
+            self.failed = bool(private)
+        elif private or (self._wanted and name == self._name and not controller.closing):
+            self.start()
+        elif node and node.presence == "lost" and node.attempts:
+            # After a kill no agent would do the housekeeping, and one would follow another.
+            running = any(each.phase == "running" for each in node.attempts.values())
+            if running or controller.closing != "kill":
+                self._spawn(name, None)
+        controller.loop.soon(controller.settle)
+
+    def _is_beyond_recall(self, node: Node) -> bool:
+        """After a power cut, or in a copy of the directory, no agent could prove its succession."""
+        agent = node.offer.agent
+        elsewhere = node.local and list(agent.machine) != rundir.machine()
+        has_spool = self._directory.has_spool_of(node.name, agent)
+        return bool(node.attempts) and elsewhere and not has_spool
+
+    def wake_all(self) -> None:
+        """One that was stopped can then end its jobs in order."""
+        for process in self._agents.values():
+            send(process, signal.SIGCONT)
+        Timer(self._controller.loop).set(_REJOIN_S, self._interrupt_absent)
+
+    def _interrupt_absent(self) -> None:
+        """An earlier controller's agent may speak another protocol, and so get no order to kill.
+
+        To an agent of any version, a second SIGINT means kill.
+        """
+        absent = [
+            process
+            for name, process in self._inherited.items()
+            if name not in self._controller.agents and is_alive(process)
+        ]
+        for process in absent:
+            send(process, signal.SIGINT)
+        if absent:
+            Timer(self._controller.loop).set(_REPEAT_S, self._interrupt_absent)
+
+    def kill_all(self) -> None:
+        self._failures = dict.fromkeys(self._agents, _MOST_FAILURES)
+        for process in self._agents.values():
+            send(process, signal.SIGKILL)
