@@ -19,11 +19,11 @@ from pools import SEXTON
 from services import command, queue, remote, service
 
 from sexton.model.jobs import UNIT, Outcome
-from sexton.model.nodes import Agent, Offer
+from sexton.model.nodes import AgentId, NodeInfo
 from sexton.protocol import agent as ap
 from sexton.protocol import client as cp
 from sexton.wire import tls
-from sexton.wire.connection import Connection
+from sexton.wire.connection import MessageStream
 from sexton.wire.loop import Loop, Timer
 
 SLOTS = 64
@@ -34,7 +34,7 @@ class StandIn:
 
     def __init__(self, loop, name, access, context):
         self.loop, self.access, self.context = loop, access, context
-        self.offer = Offer(name, Agent(name, 1, 1, (name, "", "")), SLOTS * UNIT)
+        self.info = NodeInfo(name, AgentId(name, 1, 1, (name, "", "")), SLOTS * UNIT)
         self.held = {}
         self.timer = Timer(loop)
         self.dial()
@@ -46,13 +46,13 @@ class StandIn:
             self.redial()
             return
         stream = partial(tls.TlsStream, self.loop, sock, self.context)
-        self.connection = Connection(stream, "agent", self.greeted, lambda _: self.redial())
+        self.connection = MessageStream(stream, "agent", self.greeted, lambda _: self.redial())
 
     def redial(self):
         self.timer.set(0.5, self.dial)
 
     def greeted(self, connection, _):
-        connection.send([ap.Join(self.offer, list(self.held)), *self.held.values()])
+        connection.send([ap.Join(self.info, list(self.held)), *self.held.values()])
         self.ping()
         return ap.ToAgent, self.receive, self.redial
 

@@ -17,9 +17,10 @@ from peers import WORKERS, state_directory, timed, warm
 from pools import SEXTON, rate
 
 import sexton
-from sexton.client.blocking import Remote, StateDirectory
-from sexton.client.serialize.context import Surroundings
-from sexton.model.jobs import Command, Options
+from sexton.client.blocking import BlockingClient, StateDirectory
+from sexton.client.serialize.context import ContextCache
+from sexton.model.jobs import Options
+from sexton.model.tasks import Command
 from sexton.protocol import client as cp
 
 
@@ -38,11 +39,11 @@ def service(*flags):
 
 
 def remote():
-    return Remote(StateDirectory(None))
+    return BlockingClient(StateDirectory(None))
 
 
 def queue(count, argv=(b"true",)):
-    link, context = remote(), Surroundings().now()
+    link, context = remote(), ContextCache().now()
     for at in range(0, count, 1000):
         words = ([*argv, b"%d" % each] for each in range(at, min(at + 1000, count)))
         link.submit(context, [cp.Submit(Command(w), Options(), "true") for w in words])
@@ -149,19 +150,19 @@ def placing(runner):
     from sexton.model import jobs, nodes
     from sexton.protocol import agent as ap
 
-    count, world, running = int(runner.replace(",", "")), core.World(), []
+    count, cluster, running = int(runner.replace(",", "")), core.ClusterState(), []
     for name in "abcdefgh":
-        agent = nodes.Agent(name, 1, 1, ("", "", ""))
-        offer = nodes.Offer(name, agent, 16 * jobs.UNIT, counts={"memory": 64 << 30})
-        core.apply(world, events.NodeJoined(ap.Join(offer, []), None), 0)
+        agent = nodes.AgentId(name, 1, 1, ("", "", ""))
+        offer = nodes.NodeInfo(name, agent, 16 * jobs.UNIT, counts={"memory": 64 << 30})
+        core.apply(cluster, events.NodeJoined(ap.Join(offer, []), None), 0)
     shapes = [Options(cpus=(1 + n % 5) * jobs.UNIT, memory=(1 + n // 5) << 30) for n in range(20)]
     submits = [cp.Submit(Command([b"true"]), shapes[n % 20]) for n in range(count)]
-    core.apply(world, events.Submitted(1, 0, Surroundings().now(), submits), 0)
+    core.apply(cluster, events.Submitted(1, 0, ContextCache().now(), submits), 0)
     began = time.perf_counter()
-    while world.jobs:
-        running += [each.message.attempt for each in core.apply(world, events.Place(), 0)]
-        core.apply(world, ap.Finished(running.pop(0), jobs.Outcome(wall_s=60)), 0)
-        records.mark_saved(world)
+    while cluster.jobs:
+        running += [each.message.attempt for each in core.apply(cluster, events.Place(), 0)]
+        core.apply(cluster, ap.Finished(running.pop(0), jobs.Outcome(wall_s=60)), 0)
+        records.mark_saved(cluster)
     return {"time": 1e6 * (time.perf_counter() - began) / count}
 
 

@@ -4,55 +4,64 @@ from simulator.disk import Database, MemoryJournal
 
 from sexton import core
 from sexton.core import records
-from sexton.core.events import NodeHeard, NodeJoined, Notice, Order, Place, Submitted, Tick
-from sexton.model.jobs import UNIT, Command, Context, Options, Outcome
-from sexton.model.nodes import Agent, Offer
+from sexton.core.events import (
+    NodeHeard,
+    NodeJoined,
+    Place,
+    Submitted,
+    Tick,
+    ToAgentEffect,
+    ToClientEffect,
+)
+from sexton.model.jobs import UNIT, Context, Final, Options, Outcome
+from sexton.model.nodes import AgentId, NodeInfo
+from sexton.model.tasks import Command
 from sexton.protocol.agent import Assign, Finished, Join
-from sexton.protocol.client import Final, Submit
+from sexton.protocol.client import Submit
 
 CONTEXT = Context(1, b"/", {}, b"python", [], [], [])
 
 
 class Driver:
     def __init__(self, release_after_s=0):
-        self.world = core.World(release_after_s)
+        self.cluster = core.ClusterState(release_after_s)
         self.disk = Database()
         self.now = 0.0
         self.running = {}  # by job and node, in the order of their starts
         self.started, self.entries, self.orders, self.notices = [], [], [], []
         self.finals = {}
-        self._journal = MemoryJournal(self.world, self.disk)
+        self._journal = MemoryJournal(self.cluster, self.disk)
         self.apply(self._journal.restore())
 
     def restart(self):
-        self.world = core.World(self.world.release_after_s)
-        self._journal = MemoryJournal(self.world, self.disk)
+        self.cluster = core.ClusterState(self.cluster.release_after_s)
+        self._journal = MemoryJournal(self.cluster, self.disk)
         self.apply(self._journal.restore())
 
     def apply(self, *events):
         for event in (*events, Place()):
-            for effect in core.apply(self.world, event, self.now):
-                if isinstance(effect, Order) and isinstance(effect.message, Assign):
+            for effect in core.apply(self.cluster, event, self.now):
+                if isinstance(effect, ToAgentEffect) and isinstance(effect.message, Assign):
                     self.running[effect.message.job, effect.node] = effect.message
                     self.started.append(effect.message.job)
-                elif isinstance(effect, Order):
+                elif isinstance(effect, ToAgentEffect):
                     self.orders.append((effect.node, effect.message))
-                elif isinstance(effect, Notice) and isinstance(effect.message, Final):
+                elif isinstance(effect, ToClientEffect) and isinstance(effect.message, Final):
                     self.finals[effect.message.job] = effect.message.state, effect.message.reason
-                elif isinstance(effect, Notice):
+                elif isinstance(effect, ToClientEffect):
                     self.notices.append(effect.message)
-        self.entries += self.world.unsaved.entries
+        self.entries += self.cluster.unsaved.entries
         self._journal.commit()
-        records.mark_saved(self.world)
+        records.mark_saved(self.cluster)
 
     def join(self, name, cpus=1, gpus=0, lease_s=None, **counts):
-        offer = Offer(name, Agent(name, 1, 1, (name, "", "")), cpus * UNIT, gpus, counts)
-        node = self.world.nodes.get(name)
+        offer = NodeInfo(name, AgentId(name, 1, 1, (name, "", "")), cpus * UNIT, gpus, counts)
+        node = self.cluster.nodes.get(name)
         self.apply(NodeJoined(Join(offer, list(node.attempts) if node else []), lease_s))
 
     def submit(self, count=1, owner=1, cpus=1, gpus=0, **options):
         options = Options(cpus=int(cpus * UNIT), gpus=int(gpus * UNIT), **options)
-        first = self.world.last_job + 1
+        first = self.cluster.last_job + 1
         self.apply(Submitted(owner, 0, CONTEXT, [Submit(Command([b"true"]), options)] * count))
         return first if count == 1 else list(range(first, first + count))
 

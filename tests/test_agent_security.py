@@ -14,11 +14,11 @@ import procs
 from test_agents import LISTEN, patched
 
 from sexton.agent.spool import read_header
-from sexton.model.nodes import Agent, Offer
+from sexton.model.nodes import AgentId, NodeInfo
 from sexton.protocol import agent as ap
 from sexton.wire import frames, greetings, tls
 
-JOIN = ap.Join(Offer("guest", Agent("spool", 1, 1, ("host", "boot", "pids")), 0), [])
+JOIN = ap.Join(NodeInfo("guest", AgentId("spool", 1, 1, ("host", "boot", "pids")), 0), [])
 HELLO = greetings.line("agent") + frames.encode([JOIN])
 
 
@@ -127,7 +127,7 @@ def test_a_bad_frame_closes_only_its_connection(service, tmp_path):
         b"\0\0\0\3abc",
         b"\0\0\0\5\xdd\xff\xff\xff\xff",
         frames.encode([ap.Leave("kill")]),
-        frames.encode([ap.Read("../keys.json", 0)]),
+        frames.encode([ap.ReadFile("../keys.json", 0)]),
         frames.encode([ap.Left(), ap.Started(1)]),
         frames.encode([JOIN, JOIN]),
     ]
@@ -160,7 +160,7 @@ def test_a_join_that_a_later_one_overtook_is_dropped(service, tmp_path):
         service.agent("far", "-j1 --spool spool")
         job = service.submit(f"echo >> runs; {cli.wait_for_file('go')}")
         service.until(job, "running")
-        early.sendall(frames.encode([ap.Join(Offer("far", read_header("spool").agent, 0), [])]))
+        early.sendall(frames.encode([ap.Join(NodeInfo("far", read_header("spool").agent, 0), [])]))
         assert early.recv(1 << 16) == b""
     (tmp_path / "go").touch()
     service.ok(f"wait {job}")

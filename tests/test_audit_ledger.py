@@ -7,15 +7,16 @@ import pytest
 
 from sexton import core
 from sexton.controller.controller import Controller
-from sexton.controller.handlers.agent import AgentEnd
+from sexton.controller.handlers.agent import AgentHandler
 from sexton.controller.requests import audit
 from sexton.core.events import Submitted
 from sexton.journal.writer import Journal
-from sexton.model.jobs import UNIT, Command, Context, Options, Outcome
-from sexton.model.nodes import Agent, Offer
+from sexton.model.jobs import UNIT, Context, Options, Outcome
+from sexton.model.nodes import AgentId, NodeInfo
+from sexton.model.tasks import Command
 from sexton.protocol import agent as ap
 from sexton.protocol.client import Submit
-from sexton.store.value_store import Blobs
+from sexton.store.value_store import ValueStore
 
 
 class Loop:
@@ -52,9 +53,11 @@ class Node:
     def __init__(self, controller, name):
         self.loop, self.holds, self.strays = controller.loop, [], []
         self.frozen, self.unanswered = False, []
-        self.end = AgentEnd(controller, self, None)
-        agent = Agent(name, 1, 1, ("host", "boot", "pids"))
-        self.say(ap.Join(Offer(name, agent, 2 * UNIT, 2, {"licence": UNIT}), [], False, None, None))
+        self.end = AgentHandler(controller, self, None)
+        agent = AgentId(name, 1, 1, ("host", "boot", "pids"))
+        self.say(
+            ap.Join(NodeInfo(name, agent, 2 * UNIT, 2, {"licence": UNIT}), [], False, None, None)
+        )
 
     def say(self, message):
         self.loop.soon(lambda: self.end.receive([message]))
@@ -64,10 +67,10 @@ class Node:
             if isinstance(message, ap.Assign):
                 self.holds.append(message.attempt)
                 self.say(ap.Started(message.attempt))
-            elif isinstance(message, ap.Census):
-                answer = ap.Counted(message.question, self.holds[:], self.strays)
+            elif isinstance(message, ap.ScanProcesses):
+                answer = ap.ScanResult(message.query, self.holds[:], self.strays)
                 (self.unanswered.append if self.frozen else self.say)(answer)
-            elif isinstance(message, ap.Exterminate):
+            elif isinstance(message, ap.KillStrays):
                 self.loop.now += 0.5
 
     def finish(self, attempt):
@@ -78,9 +81,11 @@ class Node:
 
 class Rig:
     def __init__(self, directory):
-        self.loop, self.world = Loop(), core.World()
-        self.journal = Journal(self.world, f"{directory}/journal")
-        self.controller = Controller(self.loop, self.world, self.journal, Blobs(str(directory)))
+        self.loop, self.cluster = Loop(), core.ClusterState()
+        self.journal = Journal(self.cluster, f"{directory}/journal")
+        self.controller = Controller(
+            self.loop, self.cluster, self.journal, ValueStore(str(directory))
+        )
         self.controller.apply(self.journal.restore())
         self.a, self.b = Node(self.controller, "a"), Node(self.controller, "b")
         self.loop.run()
@@ -92,11 +97,11 @@ class Rig:
         self.loop.run()
 
     def audit(self, fix=False):
-        def chore():
+        def operation():
             found.append((yield from audit.run(self.controller, fix=fix)))
 
         found = []
-        self.controller.add_chore(chore())
+        self.controller.add_operation(operation())
         self.loop.run()
         while not found:
             self.loop.now += 1
@@ -104,7 +109,7 @@ class Rig:
         return {(each["kind"], each["node"]): each["fixed"] for each in found[0]}
 
     def free(self, name="a"):
-        free = self.world.nodes[name].free
+        free = self.cluster.nodes[name].free
         return free.cpus, free.devices[:], dict(free.counts)
 
 
@@ -132,7 +137,7 @@ def rig(tmp_path):
 )
 def test_a_wrong_sum_is_recounted(rig, wrong):
     for name, value in wrong.items():
-        setattr(rig.world.nodes["a"].free, name, value)
+        setattr(rig.cluster.nodes["a"].free, name, value)
     assert rig.audit() == {("imbalance", "a"): False}
     assert rig.audit(fix=True) == {("imbalance", "a"): True}
     assert (rig.free(), rig.audit()) == (HELD, {})
@@ -141,8 +146,8 @@ def test_a_wrong_sum_is_recounted(rig, wrong):
 
 def test_a_job_without_a_grant_gets_it_back(rig):
     rig.submit(nodes=2)
-    rig.world.attempts[3].granted = False
-    rig.world.nodes["b"].free.cpus += UNIT
+    rig.cluster.attempts[3].granted = False
+    rig.cluster.nodes["b"].free.cpus += UNIT
     found = rig.audit(fix=True)
     assert found == {("job_without_grant", "b"): True, ("unreleased_grant", "b"): True}
     assert (rig.free("b")[0], rig.audit()) == (UNIT, {})
@@ -152,7 +157,7 @@ def test_a_job_without_a_grant_gets_it_back(rig):
 
 
 def test_a_grant_without_a_job_is_freed_only_once_its_node_has_let_go(rig):
-    del rig.world.jobs[1]
+    del rig.cluster.jobs[1]
     assert (rig.audit(fix=True), rig.free()) == ({("grant_without_job", "a"): False}, HELD)
     rig.a.holds.clear()
     assert rig.audit(fix=True) == {("grant_without_job", "a"): True, ("vanished", "a"): True}
@@ -173,7 +178,7 @@ def test_but_not_while_a_process_of_it_will_not_die(rig):
 
 def test_a_rank_that_the_ledger_dropped_is_not_freed_while_it_runs(rig):
     rig.submit(nodes=2)
-    del rig.world.attempts[3]
+    del rig.cluster.attempts[3]
     assert rig.audit(fix=True) == {("imbalance", "b"): False, ("unreleased_grant", "b"): False}
     assert rig.free("b")[0] == UNIT
     rig.b.holds.clear()
@@ -191,22 +196,22 @@ def test_late_answers_to_earlier_audits_free_nothing(rig):
     rig.submit(node="b")
     for _ in range(5):
         assert rig.audit(fix=True) == {}
-    assert rig.world.jobs[2].state == "running"
+    assert rig.cluster.jobs[2].state == "running"
 
 
 def test_the_periodic_audit_logs_what_it_finds_and_mends_nothing(rig):
-    books, logged = audit.Books(), []
+    balance, logged = audit.GrantBalance(), []
     rig.controller.log = logged.append
 
     def findings():
-        rig.controller.add_chore(audit.in_passing(rig.controller, books))
+        rig.controller.add_operation(audit.in_passing(rig.controller, balance))
         rig.loop.run()
         return rig.controller.last_audit["findings"]
 
     assert findings() == 0
     rig.a.finish(1)
     rig.journal.forget(list(rig.journal.finals([1]).values()))
-    assert (findings(), logged, dict(books.balance)) == (0, [], {})
-    rig.world.nodes["a"].free.cpus = 0
+    assert (findings(), logged, dict(balance.balance)) == (0, [], {})
+    rig.cluster.nodes["a"].free.cpus = 0
     assert (findings(), findings()) == (1, 1)
     assert logged == ["audit: node a: what is free is not the total less the grants"] * 2

@@ -15,7 +15,7 @@ import procs
 import pytest
 
 import sexton
-from sexton.client.connection import Link
+from sexton.client.connection import Connection
 from sexton.protocol.client import ToClient
 from sexton.wire import frames, greetings
 
@@ -114,7 +114,7 @@ def test_futures_ride_out_dead_controllers_and_each_job_runs_once(service, priva
 
 
 def test_a_submit_is_one_job_though_the_first_greeting_is_lost(service, monkeypatch):
-    listen, faults = Link._listen, ["hears nothing", "hears only the greeting"]
+    listen, faults = Connection._listen, ["hears nothing", "hears only the greeting"]
 
     def listen_badly(link, sock):
         if not faults:
@@ -129,7 +129,7 @@ def test_a_submit_is_one_job_though_the_first_greeting_is_lost(service, monkeypa
             link._on_other(messages[0])
         return sock.shutdown(socket.SHUT_RDWR)
 
-    monkeypatch.setattr(Link, "_listen", listen_badly)
+    monkeypatch.setattr(Connection, "_listen", listen_badly)
     with sexton.Pool(1, state=service.state) as pool:
         job = pool.command("echo >> runs")
         job.result(30)

@@ -9,11 +9,19 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from sexton import core
 from sexton.core import records, transitions
-from sexton.core.events import NodeJoined, Notice, Order, Place, StopRequested, Submitted
-from sexton.model.jobs import FINAL, UNIT, Command, Context, Options, Outcome
-from sexton.model.nodes import Agent, Offer
+from sexton.core.events import (
+    NodeJoined,
+    Place,
+    StopRequested,
+    Submitted,
+    ToAgentEffect,
+    ToClientEffect,
+)
+from sexton.model.jobs import FINAL, UNIT, Context, Final, Options, Outcome
+from sexton.model.nodes import AgentId, NodeInfo
+from sexton.model.tasks import Command
 from sexton.protocol.agent import Assign, Finished, Join, Returned, Started, Stopping, Stuck
-from sexton.protocol.client import Final, Submit
+from sexton.protocol.client import Submit
 
 CONTEXT = Context(1, b"/", {}, b"python", [], [], [])
 EXTRAS = [
@@ -27,7 +35,7 @@ class Books:
     """Checks the promises from the effects alone."""
 
     def __init__(self):
-        self.world = core.World()
+        self.cluster = core.ClusterState()
         self.total = {}
         self.use = defaultdict(Counter)  # by node, of each resource and each GPU
         self.held = {}
@@ -41,7 +49,7 @@ class Books:
     def join(self, name, cpus, gpus=0, memory=0, licence=0):
         counts = {"memory": memory, "licence": licence}
         self.total[name] = Counter(dict.fromkeys(range(gpus), UNIT), cpus=cpus, **counts)
-        offer = Offer(name, Agent(name, 1, 1, ("", "", "")), cpus, gpus, counts)
+        offer = NodeInfo(name, AgentId(name, 1, 1, ("", "", "")), cpus, gpus, counts)
         self.apply(NodeJoined(Join(offer, []), None))
 
     def submit(self, count=1, owner=1, **options):
@@ -50,21 +58,21 @@ class Books:
         return self.accepted[-count:]
 
     def apply(self, event):
-        for effect in core.apply(self.world, event, 0):
-            if isinstance(effect, Order):
+        for effect in core.apply(self.cluster, event, 0):
+            if isinstance(effect, ToAgentEffect):
                 self.orders.append(effect.message)
                 if isinstance(effect.message, Assign):
                     self.lanes[effect.message.lane].append(effect.message)
-            elif isinstance(effect, Notice) and isinstance(effect.message, Final):
+            elif isinstance(effect, ToClientEffect) and isinstance(effect.message, Final):
                 assert effect.message.job not in self.finals, "a second final state"
                 assert effect.message.state in FINAL
                 self.finals[effect.message.job] = effect.message
-        for entry in self.world.unsaved.entries:
+        for entry in self.cluster.unsaved.entries:
             if entry.type == "submit":
                 self.accepted.append(entry.job)
             elif entry.type in ("grant", "release"):
                 self.enter(entry)
-        records.mark_saved(self.world)
+        records.mark_saved(self.cluster)
 
     def enter(self, entry):
         if entry.type == "grant":
@@ -96,18 +104,18 @@ class Books:
 class Machine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.books = Books()
-        self.books.join("a", 2 * UNIT)
+        self.balance = Books()
+        self.balance.join("a", 2 * UNIT)
         self.over = []
         self.runs = Counter()
         self.retries = {}
 
     def lane(self, pick):
-        return self.books.busy()[pick % len(self.books.busy())]
+        return self.balance.busy()[pick % len(self.balance.busy())]
 
     @rule(cpus=st.sampled_from([UNIT, 3 * UNIT]), gpus=st.integers(0, 2), licence=st.integers(0, 2))
     def join(self, cpus, gpus, licence):
-        self.books.join(f"node{len(self.books.total)}", cpus, gpus, 1000, licence * UNIT)
+        self.balance.join(f"node{len(self.balance.total)}", cpus, gpus, 1000, licence * UNIT)
 
     @rule(
         count=st.integers(1, 8),
@@ -119,73 +127,76 @@ class Machine(RuleBasedStateMachine):
     )
     def submit(self, count, owner, cpus, retries, priority, more):
         options = {"cpus": cpus, "retries": retries, "priority": priority, **more}
-        for job in self.books.submit(count, owner, **options):
+        for job in self.balance.submit(count, owner, **options):
             self.retries[job] = retries
 
     @rule()
     def place(self):
-        self.books.apply(Place())
+        self.balance.apply(Place())
 
-    @rule(verb=st.sampled_from(["withdraw", "cancel", "kill"]), job=st.integers(1, 30))
-    def stop(self, verb, job):
-        self.books.apply(StopRequested(verb, [job]))
+    @rule(stop_mode=st.sampled_from(["withdraw", "cancel", "kill"]), job=st.integers(1, 30))
+    def stop(self, stop_mode, job):
+        self.balance.apply(StopRequested(stop_mode, [job]))
 
-    @precondition(lambda self: self.books.busy())
+    @precondition(lambda self: self.balance.busy())
     @rule(pick=picks, kind=st.integers(0, 3))
     def report(self, pick, kind):
         attempt = self.lane(pick)[0].attempt
         reports = [Started(attempt), Stopping(attempt, "timeout"), Stopping(attempt, None)]
-        self.books.apply([*reports, Stuck(attempt, (7,))][kind])
+        self.balance.apply([*reports, Stuck(attempt, (7,))][kind])
 
-    @precondition(lambda self: self.books.busy())
+    @precondition(lambda self: self.balance.busy())
     @rule(pick=picks, reason=st.sampled_from([None, None, "exit", "lost"]))
     def finish(self, pick, reason):
-        assign = self.books.finish(self.lane(pick), reason=reason)
+        assign = self.balance.finish(self.lane(pick), reason=reason)
         self.over.append(assign.attempt)
         self.runs[assign.job] += 1
         assert self.retries[assign.job] or self.runs[assign.job] == 1
 
-    @precondition(lambda self: self.books.busy())
+    @precondition(lambda self: self.balance.busy())
     @rule(pick=picks, count=st.integers(1, 4))
     def hand_back(self, pick, count):
         lane = self.lane(pick)
         attempts = [lane.pop().attempt for _ in range(min(count, len(lane)))]
         self.over += attempts
-        self.books.apply(Returned(attempts))
+        self.balance.apply(Returned(attempts))
 
     @precondition(lambda self: self.over)
     @rule(pick=picks, kind=st.integers(0, 2))
     def repeat_a_stale_report(self, pick, kind):
         attempt = self.over[pick % len(self.over)]
         report = [Finished(attempt, Outcome()), Returned([attempt]), Stuck(attempt, (7,))][kind]
-        assert core.apply(self.books.world, report, 0) == []
+        assert core.apply(self.balance.cluster, report, 0) == []
 
     @invariant()
     def exactly_the_running_attempts_hold_grants(self):
-        held = set(self.books.grants - self.books.releases)
-        assert held == {lane[0].attempt for lane in self.books.busy()}
+        held = set(self.balance.grants - self.balance.releases)
+        assert held == {lane[0].attempt for lane in self.balance.busy()}
 
     @invariant()
     def the_ledger_agrees_with_its_entries(self):
-        for name, node in self.books.world.nodes.items():
+        for name, node in self.balance.cluster.nodes.items():
             free = Counter(dict(enumerate(node.free.devices)), cpus=node.free.cpus)
-            assert free + Counter(node.free.counts) + self.books.use[name] == self.books.total[name]
+            assert (
+                free + Counter(node.free.counts) + self.balance.use[name]
+                == self.balance.total[name]
+            )
 
     @invariant()
     def a_job_has_one_attempt_at_a_time_and_none_once_final(self):
-        jobs = [assign.job for lane in self.books.busy() for assign in lane]
+        jobs = [assign.job for lane in self.balance.busy() for assign in lane]
         assert len(jobs) == len(set(jobs))
-        assert not self.books.finals.keys() & jobs
+        assert not self.balance.finals.keys() & jobs
 
     def teardown(self):
         self.join(3 * UNIT, 2, 1)
         self.place()
-        while self.books.busy():
+        while self.balance.busy():
             self.finish(0, None)
             self.place()
-        assert sorted(self.books.finals) == self.books.accepted
-        assert self.books.grants == self.books.releases
-        assert not self.books.world.jobs and not self.books.world.attempts
+        assert sorted(self.balance.finals) == self.balance.accepted
+        assert self.balance.grants == self.balance.releases
+        assert not self.balance.cluster.jobs and not self.balance.cluster.attempts
 
 
 TestMachine = Machine.TestCase
@@ -195,10 +206,10 @@ TestMachine.settings = settings(
 
 
 @pytest.fixture
-def books():
-    books = Books()
-    books.join("a", 2 * UNIT)
-    return books
+def balance():
+    balance = Books()
+    balance.join("a", 2 * UNIT)
+    return balance
 
 
 def test_final_states_have_no_way_out_and_every_other_leads_to_one():
@@ -210,54 +221,54 @@ def test_final_states_have_no_way_out_and_every_other_leads_to_one():
         assert reached & FINAL
 
 
-def test_the_first_cause_wins_and_a_cancel_rules_out_a_retry(books):
-    [job] = books.submit(retries=3)
-    books.apply(Place())
-    [lane] = books.busy()
-    books.apply(Stopping(lane[0].attempt, "timeout"))
-    books.apply(StopRequested("kill", [job]))
-    books.finish(lane, reason="signal")
-    assert (books.finals[job].state, books.finals[job].reason) == ("failed", "timeout")
+def test_the_first_cause_wins_and_a_cancel_rules_out_a_retry(balance):
+    [job] = balance.submit(retries=3)
+    balance.apply(Place())
+    [lane] = balance.busy()
+    balance.apply(Stopping(lane[0].attempt, "timeout"))
+    balance.apply(StopRequested("kill", [job]))
+    balance.finish(lane, reason="signal")
+    assert (balance.finals[job].state, balance.finals[job].reason) == ("failed", "timeout")
 
 
-def test_a_stuck_job_keeps_its_resources(books):
-    first, second = books.submit(2, cpus=2 * UNIT)
-    books.apply(Place())
-    [lane] = books.busy()
-    books.apply(Stuck(lane[0].attempt, (7,)))
-    books.apply(Place())
-    assert books.running_jobs() == [first] and not books.finals
-    books.finish(lane)
-    books.apply(Place())
-    assert books.running_jobs() == [second]
+def test_a_stuck_job_keeps_its_resources(balance):
+    first, second = balance.submit(2, cpus=2 * UNIT)
+    balance.apply(Place())
+    [lane] = balance.busy()
+    balance.apply(Stuck(lane[0].attempt, (7,)))
+    balance.apply(Place())
+    assert balance.running_jobs() == [first] and not balance.finals
+    balance.finish(lane)
+    balance.apply(Place())
+    assert balance.running_jobs() == [second]
 
 
 @pytest.mark.parametrize(("wall_s", "queued_ahead"), [(0.0001, True), (1.0, False)])
-def test_only_jobs_measured_to_be_short_are_queued_ahead(books, wall_s, queued_ahead):
-    books.submit(50)
-    books.apply(Place())
-    assert list(map(len, books.busy())) == [1, 1]
-    books.finish(books.busy()[0], wall_s=wall_s)
-    books.apply(Place())
-    assert (max(map(len, books.busy())) > 1) == queued_ahead
+def test_only_jobs_measured_to_be_short_are_queued_ahead(balance, wall_s, queued_ahead):
+    balance.submit(50)
+    balance.apply(Place())
+    assert list(map(len, balance.busy())) == [1, 1]
+    balance.finish(balance.busy()[0], wall_s=wall_s)
+    balance.apply(Place())
+    assert (max(map(len, balance.busy())) > 1) == queued_ahead
 
 
-def test_a_returned_job_uses_no_attempt_and_keeps_its_place(books):
-    first, *_ = books.submit(5, cpus=2 * UNIT)
-    books.apply(Place())
-    assign = books.busy()[0].pop()
-    books.apply(Started(assign.attempt))
-    books.apply(Returned([assign.attempt]))
-    books.apply(Place())
-    again = books.busy()[0][0]
+def test_a_returned_job_uses_no_attempt_and_keeps_its_place(balance):
+    first, *_ = balance.submit(5, cpus=2 * UNIT)
+    balance.apply(Place())
+    assign = balance.busy()[0].pop()
+    balance.apply(Started(assign.attempt))
+    balance.apply(Returned([assign.attempt]))
+    balance.apply(Place())
+    again = balance.busy()[0][0]
     assert (again.job, again.number) == (first, 1) and again.attempt != assign.attempt
 
 
-def test_owners_take_turns(books):
-    many = books.submit(100, owner=1, cpus=2 * UNIT)
-    [one] = books.submit(owner=2, cpus=2 * UNIT)
+def test_owners_take_turns(balance):
+    many = balance.submit(100, owner=1, cpus=2 * UNIT)
+    [one] = balance.submit(owner=2, cpus=2 * UNIT)
     order = []
     for _ in range(3):
-        books.apply(Place())
-        order.append(books.finish(books.busy()[0], wall_s=1).job)
+        balance.apply(Place())
+        order.append(balance.finish(balance.busy()[0], wall_s=1).job)
     assert order == [many[0], one, many[1]]

@@ -29,7 +29,7 @@ def test_each_node_is_released_as_its_housekeeping_ends():
     assert (driver.submit(), "b") in driver.running
     driver.apply(Cleaned(attempts["c"]), Cleaned(attempts["c"]), Cleaned(attempts["a"], "oops"))
     assert driver.releases() == [("b", False), ("c", False), ("a", True)]
-    assert "oops" in driver.world.nodes["a"].drain
+    assert "oops" in driver.cluster.nodes["a"].drain
 
 
 def test_clean_nodes_wait_so_long_for_the_rest_and_stragglers_go_one_by_one():
@@ -51,7 +51,7 @@ def test_an_unreachable_node_does_not_hold_the_others_back():
     assert driver.releases() == [("a", False), ("b", False)]
     driver.wait(60, heard="ab")
     assert driver.releases()[2:] == [("c", True)]
-    assert not driver.world.attempts
+    assert not driver.cluster.attempts
 
 
 def test_a_later_agent_with_no_housekeeping_ends_the_grant():
@@ -87,7 +87,7 @@ def test_a_cancel_with_one_rank_stuck_and_one_node_gone(restart):
         driver.join("a", lease_s=60)
         driver.join("b", lease_s=60)
     driver.wait(60, heard="ab")
-    assert (driver.world.jobs[job].state, driver.releases()) == (
+    assert (driver.cluster.jobs[job].state, driver.releases()) == (
         "stuck",
         [("a", False), ("c", False)],
     )
@@ -136,7 +136,7 @@ def test_a_restart_restores_the_live_state():
     driver.finish(gang, "a", reason="exit")
     driver.apply(Started(driver.running[retried, "d"].attempt), StopRequested("kill", [stuck]))
     driver.apply(Stuck(driver.running[stuck, "d"].attempt, (7, 8)))
-    live, counts = summary(driver.world), +driver.world.counts
+    live, counts = summary(driver.cluster), +driver.cluster.counts
     assert counts.keys() == {"waiting", "queued", "running", "stopping", "stuck", "done"}
     driver.restart()
-    assert summary(driver.world) == live
+    assert summary(driver.cluster) == live

@@ -87,7 +87,7 @@ def test_a_job_on_several_nodes_is_granted_all_or_nothing(driver):
     driver.join("b")
     single, job = driver.submit(), driver.submit(nodes=2)
     assert driver.started == [single]
-    assert sum(node.free.cpus for node in driver.world.nodes.values()) == UNIT
+    assert sum(node.free.cpus for node in driver.cluster.nodes.values()) == UNIT
     driver.finish()
     ranks = {assign.rank: (node, assign.hosts) for (_, node), assign in driver.running.items()}
     assert driver.started[1:] == [job, job]
@@ -118,7 +118,7 @@ def test_a_job_waits_for_all_that_it_comes_after(driver):
     last = driver.submit(after=(first, second, first))
     driver.finish(first)
     driver.finish(second, reason="exit")
-    assert driver.world.jobs[last].state == "waiting"
+    assert driver.cluster.jobs[last].state == "waiting"
     driver.finish(second)
     assert (last, "a") in driver.running
 
@@ -150,22 +150,22 @@ def lines_per_placement(queued):
     for shape in range(20):
         driver.submit(queued // 20, owner=shape, cpus=1 + shape % 4, memory=1 + shape // 4)
     driver.join("a", cpus=8, memory=100)
-    world, lines = driver.world, 0
+    cluster, lines = driver.cluster, 0
 
     def count(frame, event, _):
         nonlocal lines
         lines += 1
         return count
 
-    earlier, before = sys.gettrace(), world.last_attempt
+    earlier, before = sys.gettrace(), cluster.last_attempt
     sys.settrace(count)
     try:
         for _ in range(200):
-            core.apply(world, Finished(next(iter(world.attempts)), Outcome(wall_s=1)), 0)
-            core.apply(world, Place(), 0)
+            core.apply(cluster, Finished(next(iter(cluster.attempts)), Outcome(wall_s=1)), 0)
+            core.apply(cluster, Place(), 0)
     finally:
         sys.settrace(earlier)
-    return lines / (world.last_attempt - before)
+    return lines / (cluster.last_attempt - before)
 
 
 def test_the_work_of_a_placement_does_not_grow_with_the_queue():

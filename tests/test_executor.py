@@ -276,14 +276,14 @@ def test_a_queued_job_that_is_cancelled_never_runs(pool, tmp_path, gate):
 
 
 @pytest.mark.parametrize("verb", ["cancel", "kill"])
-def test_a_running_job_is_stopped(pool, tmp_path, verb):
+def test_a_running_job_is_stopped(pool, tmp_path, stop_mode):
     job, pid = begin(pool, tmp_path)
     seen = queue.SimpleQueue()
     job.add_done_callback(lambda _: seen.put(procs.alive(pid)))
     assert job.state == "running"
-    assert getattr(job, verb)() and job.cancelled()
+    assert getattr(job, stop_mode)() and job.cancelled()
     assert seen.get(timeout=30) is False
-    assert (job.state, job.reason) == ("cancelled", verb)
+    assert (job.state, job.reason) == ("cancelled", stop_mode)
 
 
 def test_a_cancelled_job_is_not_ready_until_it_is_gone(pool, tmp_path):

@@ -7,8 +7,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from msgspec import msgpack
 
-from sexton.model.jobs import Command, Options, Outcome
-from sexton.model.nodes import Agent, Offer
+from sexton.model.jobs import Options, Outcome
+from sexton.model.nodes import AgentId, NodeInfo
+from sexton.model.tasks import Command
 from sexton.protocol import agent as ap
 from sexton.protocol.client import FromClient
 from sexton.wire import frames, greetings
@@ -18,11 +19,13 @@ KINDS = [ap.FromAgent, ap.ToAgent, FromClient]
 
 ids = st.integers(0, 2**63 - 1)
 values = st.binary(max_size=40) | st.tuples(st.just("7.result"), ids)
-offer = Offer("n", Agent("spool", 1, 2, ("host", "boot", "pids")), 10_000, counts={"memory": 1})
+offer = NodeInfo(
+    "n", AgentId("spool", 1, 2, ("host", "boot", "pids")), 10_000, counts={"memory": 1}
+)
 from_agent = st.one_of(
     st.builds(ap.Finished, ids, st.builds(Outcome, value=values, stdout=values, error=st.text())),
     st.builds(ap.Join, st.just(offer), st.lists(ids, max_size=3)),
-    st.builds(ap.Piece, st.just("7.stdout"), ids, st.binary(max_size=40)),
+    st.builds(ap.FileChunk, st.just("7.stdout"), ids, st.binary(max_size=40)),
     st.builds(ap.Leaving, st.text()),
 )
 to_agent = st.builds(
@@ -84,20 +87,20 @@ def test_a_known_tag_with_any_fields(tag, fields):
 
 def test_an_oversized_frame_is_refused_by_its_length_alone():
     decoder = frames.Decoder(ap.FromAgent)
-    assert decoder.take(bytearray(frames.LARGEST_FRAME.to_bytes(4))) == []
+    assert decoder.take(bytearray(frames.MAX_FRAME.to_bytes(4))) == []
     with pytest.raises(frames.BadFrame, match="past the limit"):
-        decoder.take(bytearray((frames.LARGEST_FRAME + 1).to_bytes(4)))
+        decoder.take(bytearray((frames.MAX_FRAME + 1).to_bytes(4)))
 
 
 def test_a_large_batch_is_split_into_frames():
-    batch = [ap.Peeked(number, bytes(1 << 20)) for number in range(40)]
+    batch = [ap.OutputTail(number, bytes(1 << 20)) for number in range(40)]
     assert frames.Decoder(ap.FromAgent).take(bytearray(frames.encode(batch))) == batch
 
 
 @pytest.mark.parametrize("name", ["../keys.json", "/etc/passwd", "1.a/../b", "1.stdout\n", ""])
 def test_no_file_name_leads_out_of_its_directory(name):
     with pytest.raises(frames.BadFrame):
-        frames.Decoder(ap.FromAgent).take(bytearray(frames.encode([ap.Read(name, 0)])))
+        frames.Decoder(ap.FromAgent).take(bytearray(frames.encode([ap.ReadFile(name, 0)])))
 
 
 @thorough

@@ -11,7 +11,8 @@ import pytest
 
 import sexton
 from sexton.agent import interruptions
-from sexton.model.jobs import Command, Options, Outcome
+from sexton.model.jobs import Options, Outcome
+from sexton.model.tasks import Command
 from sexton.protocol import agent as ap
 
 # Each exits 0 when its processes get SIGTERM.

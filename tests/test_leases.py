@@ -100,16 +100,16 @@ def test_a_cut_within_the_lease_costs_nothing_and_a_kill_crosses_it(service, net
     network.up("")
     network.agent("far", "-j2")
     job = service.submit(f"{cli.wait_for_file('go')}; touch ended", "--reentrant")
-    doomed = service.submit("sleep 600")
+    unstartable = service.submit("sleep 600")
     service.until(job, "running")
     cli.sleepers(1)
     network.cut("far")
     Path("go").touch()
     procs.until(Path("ended").exists)
-    assert cli.sexton(f"kill --timeout 0.1 {doomed}").returncode == 124
+    assert cli.sexton(f"kill --timeout 0.1 {unstartable}").returncode == 124
     network.mend("far")
     assert end_of(service, job) == ("done", None, 1)
-    assert end_of(service, doomed) == ("cancelled", "kill", 1)
+    assert end_of(service, unstartable) == ("cancelled", "kill", 1)
 
 
 def test_a_job_holds_the_gil_for_three_leases(service):

@@ -48,7 +48,7 @@ def test_a_file_that_is_too_large_is_named_at_the_first_pilot(home):
 
 
 def test_data_beside_a_module_does_not_crowd_it_out(home, monkeypatch):
-    monkeypatch.setattr(own_code, "MOST_FILES", 2)
+    monkeypatch.setattr(own_code, "MAX_FILES", 2)
     monkeypatch.setattr(sys, "path", [str(home)])
     for number in range(25):
         (home / f"image{number}.png").touch()

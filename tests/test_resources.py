@@ -135,7 +135,7 @@ def test_a_worker_that_kept_a_device_open_is_gone_before_the_next_job_gets_it():
 
 
 @pytest.mark.parametrize("verb", ["cancel", "kill"])
-def test_so_is_one_whose_job_was_stopped_while_the_initializer_had_the_device(verb):
+def test_so_is_one_whose_job_was_stopped_while_the_initializer_had_the_device(stop_mode):
     def initialize():
         Path("pid").write_text(str(os.getpid()))
         Path("worker.began").touch()
@@ -146,8 +146,8 @@ def test_so_is_one_whose_job_was_stopped_while_the_initializer_had_the_device(ve
         began("worker")
         pid = int(Path("pid").read_text())
         following = pool.options(gpus=1).command(f"! kill -0 {pid}")
-        getattr(job, verb)()
-        assert (job.wait(30), job.reason, procs.alive(pid)) == ("cancelled", verb, False)
+        getattr(job, stop_mode)()
+        assert (job.wait(30), job.reason, procs.alive(pid)) == ("cancelled", stop_mode, False)
         assert following.wait(30) == "done"
 
 

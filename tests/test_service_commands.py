@@ -11,7 +11,7 @@ import kept
 import procs
 import pytest
 
-from sexton.client.blocking import Remote, StateDirectory
+from sexton.client.blocking import BlockingClient, StateDirectory
 from sexton.protocol.client import ReadOutput
 
 FIELDS = {"id", "name", "state", "reason", "exit_code", "signal", "attempts", "node", "leftovers"}
@@ -124,7 +124,7 @@ def test_output_that_a_frozen_agent_gives_too_late_is_not_shown_as_another_jobs(
 
     first, second = (up.submit(f"echo {word}; exec sleep 600") for word in ("first", "second"))
     agent = up.node("here")["pid"]
-    with contextlib.closing(Remote(StateDirectory(None))) as remote:
+    with contextlib.closing(BlockingClient(StateDirectory(None))) as remote:
         procs.until(lambda: read(first) and read(second))
         os.kill(agent, signal.SIGSTOP)
         assert read(first) == b""

@@ -182,8 +182,8 @@ def test_a_second_user_is_refused(service):
             sys.argv[1:] = [os.environ["VERB"]]
             sexton.cli.main.main()
     """
-    for verb in ("status", "up", "down"):
-        other = kept.python(source, env=os.environ | {"VERB": verb}, stderr=subprocess.PIPE)
+    for stop_mode in ("status", "up", "down"):
+        other = kept.python(source, env=os.environ | {"VERB": stop_mode}, stderr=subprocess.PIPE)
         said = other.communicate(timeout=30)[1]
         assert (other.returncode, said.count(b"\n")) == (2, 1), said
         assert b"Permission denied" in said

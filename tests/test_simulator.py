@@ -11,9 +11,9 @@ from simulator import faults
 from simulator.world import World
 
 from sexton.agent import session
-from sexton.agent.attempts import Stages
+from sexton.agent.attempts import AttemptRunner
 from sexton.agent.session import Session
-from sexton.agent.spool import Took
+from sexton.agent.spool import SpoolAdd
 from sexton.controller.controller import Controller
 from sexton.core import attempts, ledger, records
 from sexton.journal.writer import Journal
@@ -73,7 +73,7 @@ def start_before_the_spool_has_it(patch):
     def on_assign(original, self, assign):
         original(self, assign)
         if taken := self._unrecorded.pop(assign.attempt, None):
-            self._records.append(Took([(assign.attempt, assign.job)]))
+            self._records.append(SpoolAdd([(assign.attempt, assign.job)]))
             self._stages.start(*taken)
 
     wrap(patch, Session, "_on_assign", on_assign)
@@ -112,20 +112,20 @@ def release_before_housekeeping(patch):
 
 def a_node_that_was_written_off_opens_at_once(patch):
     def refresh(original, world, node):
-        kept, node.written_off = node.written_off, {}
+        kept, node.presumed_lost = node.presumed_lost, {}
         original(world, node)
-        node.written_off = kept
+        node.presumed_lost = kept
 
     wrap(patch, ledger, "refresh", refresh)
     return [faults.partition, faults.freeze_agent]
 
 
 def a_stop_hits_the_neighbours(patch):
-    def stop(original, self, attempt, verb):
+    def stop(original, self, attempt, stop_mode):
         for each in list(self._work):
-            original(self, each, verb)
+            original(self, each, stop_mode)
 
-    wrap(patch, Stages, "stop", stop)
+    wrap(patch, AttemptRunner, "stop", stop)
 
 
 def spooled_reports_are_not_read(patch):
@@ -139,7 +139,9 @@ def spooled_reports_are_not_read(patch):
 def reports_are_not_sent_again(patch):
     def connect(original, self, peer):
         held = self.held
-        self.held = {attempt: session.Held(each.job, []) for attempt, each in held.items()}
+        self.held = {
+            attempt: session.SpooledAttempt(each.job, []) for attempt, each in held.items()
+        }
         original(self, peer)
         self.held = held
 

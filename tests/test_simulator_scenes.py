@@ -4,7 +4,8 @@ from simulator.clients import Client
 from simulator.machines import CONTEXT, Machine
 from simulator.world import World
 
-from sexton.model.jobs import Command, Options
+from sexton.model.jobs import Options
+from sexton.model.tasks import Command
 from sexton.protocol import client as cp
 
 
@@ -26,7 +27,7 @@ def test_an_agent_whose_first_join_is_never_answered_dials_again():
     machine.agent.end.other.sever(told=False)
     machine.route.lag_s = 0
     world.clock.run_for(60)
-    assert world.service.controller.world.nodes["n0"].open
+    assert world.service.controller.cluster.nodes["n0"].open
 
 
 def test_a_client_hears_no_new_id_before_those_that_it_missed():
@@ -40,7 +41,7 @@ def test_a_client_hears_no_new_id_before_those_that_it_missed():
     def connect(hello):
         end = world.service.admit_client(client.party)
         end.receive, end.ended = heard.extend, lambda: None
-        end.send([hello, cp.Use(CONTEXT)])
+        end.send([hello, cp.UseContext(CONTEXT)])
         return end
 
     def send(end, submit):

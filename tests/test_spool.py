@@ -9,18 +9,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import msgpack
 
-from sexton.agent.spool import FORMAT, Dropped, Header, Spool, SpoolError, Took
+from sexton.agent.spool import FORMAT, Header, Spool, SpoolAdd, SpoolError, SpoolRemove
 from sexton.model.jobs import Outcome
-from sexton.model.nodes import Agent, Setup
+from sexton.model.nodes import AgentId, NodeSetup
 from sexton.protocol.agent import Finished, Started
 
 thorough = settings(max_examples=150, deadline=None, database=None, derandomize=True)
-HEADER = Header(FORMAT, "service", Agent("spool", 1, 2, ("host", "boot", "pids")), [], Setup())
+HEADER = Header(
+    FORMAT, "service", AgentId("spool", 1, 2, ("host", "boot", "pids")), [], NodeSetup()
+)
 
 ids = st.integers(0, 2**63 - 1)
 records = st.one_of(
-    st.builds(Took, st.lists(st.tuples(ids, ids), max_size=3)),
-    st.builds(Dropped, st.lists(ids, max_size=3)),
+    st.builds(SpoolAdd, st.lists(st.tuples(ids, ids), max_size=3)),
+    st.builds(SpoolRemove, st.lists(ids, max_size=3)),
     st.builds(Started, ids),
     st.builds(Finished, ids, st.builds(Outcome, value=st.binary(max_size=30))),
 )
@@ -88,9 +90,9 @@ def test_a_log_that_is_gone_stays_broken_until_the_spool_is_claimed(tmp_path):
 
 def test_the_log_stays_small(tmp_path):
     batch = [Finished(1, Outcome(value=bytes(30_000)))]
-    sizes = reopen(tmp_path, [batch] * 200, lambda: [Took([(1, 1)])])[2]
+    sizes = reopen(tmp_path, [batch] * 200, lambda: [SpoolAdd([(1, 1)])])[2]
     assert max(sizes) < 2 << 20
-    assert reopen(tmp_path)[0][0] == Took([(1, 1)])
+    assert reopen(tmp_path)[0][0] == SpoolAdd([(1, 1)])
 
 
 def test_a_newer_format_is_left_alone(tmp_path):

@@ -223,13 +223,13 @@ def test_the_engines_answer_a_controller(tmp_path):
     channel = Channel()
     pid = start("sexton.mains.engines.main(3)", channel.far_end)
 
-    def ask(number, verb):
+    def ask(number, stop_mode):
         setup = [None, 10000, None, None, [], [], [], 600.0, b"/"]
         command = [b"sh", b"-c", b'echo "$0 $1"; exit 5']
         env = {b"PATH": os.environb[b"PATH"]}
         request = ["local", 1, None, setup, [], None, [], [], command, "3.11", env, b"/"]
         allocation = ["sexton-0a-1", str(tmp_path), request]
-        body = msgspec.msgpack.encode([[number, verb, "sexton-0a-", [allocation]]])
+        body = msgspec.msgpack.encode([[number, stop_mode, "sexton-0a-", [allocation]]])
         channel.socket.sendall(len(body).to_bytes(4) + body)
         [reply] = msgspec.msgpack.decode(channel.read(int.from_bytes(channel.read(4))))
         assert reply[:2] == [number, ""]

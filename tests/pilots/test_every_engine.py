@@ -77,11 +77,11 @@ def test_kill_during_a_cancel(engine, pool):
 
 
 @pytest.mark.parametrize(("verb", "state"), [("cancel", "done"), ("kill", "killed")])
-def test_a_set_up_line_that_hangs_ends_with_its_pilot(engine, pool, verb, state):
+def test_a_set_up_line_that_hangs_ends_with_its_pilot(engine, pool, stop_mode, state):
     setup = ["true & wait", f"{clusters.SLEEP} &", f"({STUBBORN}) | cat"]
     pilot = pool.add_pilot(engine.name, **engine.options(setup=setup))
     await_sleepers(2)
-    getattr(pilot, verb)()
+    getattr(pilot, stop_mode)()
     assert pilot.wait(30) == state
     engine.assert_gone()
 

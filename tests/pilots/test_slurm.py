@@ -33,12 +33,12 @@ def test_several_engines_serve_one_queue(pool):
 
 
 @pytest.mark.parametrize(("verb", "state"), [("cancel", "done"), ("kill", "killed")])
-def test_a_pending_pilot_is_withdrawn(service, verb, state):
+def test_a_pending_pilot_is_withdrawn(service, stop_mode, state):
     service.up("-j0")
     service.ok("pilot add slurm -- --hold")
     procs.until(lambda: "JobHeld" in (clusters.pilot(service, 1)["reason"] or ""))
     assert queue() == [clusters.pilot(service, 1)["engine_id"]]
-    assert [each["state"] for each in service.json(f"pilot {verb} 1")] == [state]
+    assert [each["state"] for each in service.json(f"pilot {stop_mode} 1")] == [state]
     assert queue() == []
 
 

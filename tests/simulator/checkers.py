@@ -6,7 +6,7 @@ The promises have limits, and `Limits` is the one place that knows them.
 from collections import Counter, defaultdict
 
 from sexton import core
-from sexton.core.attempts import MOST_RERUNS
+from sexton.core.attempts import MAX_RERUNS
 from sexton.model.jobs import UNIT
 from sexton.protocol import agent as ap
 from sexton.protocol import client as cp
@@ -24,12 +24,12 @@ def token(task):
 
 class Limits:
     def __init__(self):
-        self.written_off = set()  # attempts, given up with their node
+        self.presumed_lost = set()  # attempts, given up with their node
         self.forgotten = set()  # attempts, whose node lost its spool
         self.unspooled = set()  # attempts, whose end met a full spool
 
-    def on_written_off(self, attempts):
-        self.written_off.update(attempts)
+    def on_presumed_lost(self, attempts):
+        self.presumed_lost.update(attempts)
 
     def on_forgot(self, machine):
         self.forgotten.update(machine.assigned)
@@ -46,7 +46,7 @@ class Limits:
     def may_linger(self, tree):
         """Whether it may live on although the controller is done with its attempt."""
         attempt = tree.assign.attempt
-        if attempt in self.written_off:
+        if attempt in self.presumed_lost:
             fenced = tree.kind == "job" and tree.assign.options.may_rerun
             return not fenced or tree.sigkilled or tree.unguarded
         return (attempt in self.forgotten and tree.sigkilled) or self.is_repeat(tree)
@@ -137,7 +137,7 @@ class FreedMeansFree(Checker):
             self.demand(self._grant(tree) != grant, tree, "outlives its grant")
         if (tree := self._dirty.get(grant)) and tree.machine.hooks[1]:
             attempt, limits = tree.assign.attempt, self.limits
-            excused = attempt in limits.written_off or attempt in limits.forgotten
+            excused = attempt in limits.presumed_lost or attempt in limits.forgotten
             self.demand(excused or self.world.seen["StopHousekeeping"], tree, "had no housekeeping")
         is_last = all(attempt != entry.attempt for attempt, _ in self._held)
         self.demand(entry.detail["final"] == is_last, entry, "is wrongly marked")
@@ -199,7 +199,7 @@ class NothingIsLost(Checker):
 
     def on_rest(self):
         self.demand(self._finals.keys() == self._jobs.keys(), "some job has no final state")
-        for attempt in self._results.keys() - self.limits.written_off - self.limits.forgotten:
+        for attempt in self._results.keys() - self.limits.presumed_lost - self.limits.forgotten:
             tree = self._results[attempt]
             if tree and not tree.assign.hosts and tree.assign.job not in self._stopped:
                 final = self._finals[tree.assign.job]
@@ -217,7 +217,7 @@ class OnlyOurs(Checker):
         self._asked, self._signals = set(), Counter()
 
     def on_asked_to_stop(self, stop):
-        self._asked.update((job, stop.verb) for job in stop.jobs)
+        self._asked.update((job, stop.stop_mode) for job in stop.jobs)
 
     def on_asked_to_signal(self, job):
         self._signals[job] += 1
@@ -233,7 +233,7 @@ class OnlyOurs(Checker):
             or tree.kind == "housekeeping"
             or (assign.job, cause) in self._asked
             or (assign.hosts and cause == "cancel")
-            or assign.attempt in self.limits.written_off
+            or assign.attempt in self.limits.presumed_lost
             or tree.machine.agent.session.leaving,
             tree, "gets a", cause, "that nobody asked for",
         )  # fmt: skip
@@ -264,7 +264,7 @@ class AtMostOnce(Checker):
         runs = self._runs[token(assign.task), assign.rank]
         runs.append(tree)
         # Each planned stop of a node allows another.
-        most = 1 + options.retries + MOST_RERUNS + self.world.seen["Leaving"]
+        most = 1 + options.retries + MAX_RERUNS + self.world.seen["Leaving"]
         self.demand(len(runs) <= (most if options.may_rerun else 1), tree, "runs again")
         for other in self.trees(assign.job):
             same = other.assign.attempt - other.assign.rank == assign.attempt - assign.rank
@@ -278,7 +278,7 @@ class JournalIsWhole(Checker):
 
     def on_committed(self, changes, state):
         # A restart ends the wait of clean nodes, as the rest are unreachable at that moment.
-        if self.world.chance(0.03) and not state.holding:
+        if self.world.chance(0.03) and not state.held_gangs:
             live, restored = summary(state), summary(restore(self.world.service.disk, state))
             for key in live.keys() | restored.keys():
                 self.demand(
@@ -287,7 +287,7 @@ class JournalIsWhole(Checker):
 
 
 def restore(disk, state):
-    fresh = core.World(state.release_after_s)
+    fresh = core.ClusterState(state.release_after_s)
     core.apply(fresh, MemoryJournal(fresh, disk).restore(), state.now)
     return fresh
 
@@ -296,7 +296,7 @@ def summary(state):
     def shown(job):
         # Once a rank was stuck, its job stays `stopping` even if the others run on undisturbed.
         ranks = state.ranks(job)
-        undisturbed = ranks and ranks[0].gang and not any(cp.cause for r in ranks[0].gang.ranks)
+        undisturbed = ranks and ranks[0].gang and not any(r.cause for r in ranks[0].gang.ranks)
         return "running" if undisturbed and job.state == "stopping" else job.state
 
     jobs = {
@@ -315,7 +315,7 @@ def summary(state):
         for a in state.attempts.values()
     }
     nodes = {
-        ("node", n.name): (repr(n.free), repr(n.total), n.drain, n.stuck, n.written_off)
+        ("node", n.name): (repr(n.free), repr(n.total), n.drain, n.stuck, n.presumed_lost)
         for n in state.nodes.values()
     }
     return jobs | attempts | nodes | {"keys": state.keys}
@@ -329,7 +329,7 @@ def make(world):
 
 def unrest(world):
     """What is not yet at rest, with every node back at full capacity."""
-    state = world.service.controller.world
+    state = world.service.controller.cluster
     found = [f"job {job.id} is {job.state}" for job in state.jobs.values()]
     found += [f"attempt {each.id} is {each.phase}" for each in state.attempts.values()]
     for machine in world.machines:

@@ -2,7 +2,8 @@
 
 from collections import deque
 
-from sexton.model.jobs import UNIT, Command, Options
+from sexton.model.jobs import UNIT, Final, Options
+from sexton.model.tasks import Command
 from sexton.protocol import client as cp
 from simulator.clock import Party
 from simulator.machines import CONTEXT
@@ -45,9 +46,11 @@ class Client:
         for own in (True, False):
             messages.append(cp.Watch([job for job in self.open if self.open[job] == own], own))
         messages += [stop for stop in self._stops if self.open.keys() & stop.jobs]
-        self.questions = {n: q for n, q in self.questions.items() if not isinstance(q, cp.ONCE)}
-        messages += [cp.Use(CONTEXT), *self.unaccepted]
-        self._send(messages + [cp.Ask(*each) for each in self.questions.items()])
+        self.questions = {
+            n: q for n, q in self.questions.items() if not isinstance(q, cp.NEVER_RESENT)
+        }
+        messages += [cp.UseContext(CONTEXT), *self.unaccepted]
+        self._send(messages + [cp.Request(*each) for each in self.questions.items()])
 
     def _send(self, messages):
         cut = self.world.random.randint(0, len(messages))
@@ -57,7 +60,7 @@ class Client:
 
     def _receive(self, messages):
         for message in messages:
-            if isinstance(message, cp.Greeted) and self._newest is None:
+            if isinstance(message, cp.HelloAccepted) and self._newest is None:
                 self._newest = message.last_job
             elif isinstance(message, cp.Accepted):
                 for job in message.jobs:
@@ -71,10 +74,10 @@ class Client:
                 for _ in range(message.count):
                     self.world.check("refused", self.unaccepted.popleft())
                 self._answered += message.count
-            elif isinstance(message, cp.Final):
+            elif isinstance(message, Final):
                 self.world.check("shown", message)
                 self.open.pop(message.job, None)
-            elif isinstance(message, cp.Answer):
+            elif isinstance(message, cp.Response):
                 self.answer = message
                 self.world.check("answered", self.questions.pop(message.id), message)
 
@@ -120,8 +123,8 @@ class Client:
 
     def stop(self):
         if self.open:
-            verb = self.world.random.choice(["withdraw", "cancel", "kill"])
-            self._stops.append(cp.Stop(verb, [self._pick(), self._pick()]))
+            stop_mode = self.world.random.choice(["withdraw", "cancel", "kill"])
+            self._stops.append(cp.Stop(stop_mode, [self._pick(), self._pick()]))
             self.world.check("asked_to_stop", self._stops[-1])
             self._send([self._stops[-1]])
 
@@ -140,4 +143,4 @@ class Client:
     def ask(self, question):
         number = next(self.world.numbers)
         self.questions[number] = question
-        self._send([cp.Ask(number, question)])
+        self._send([cp.Request(number, question)])

@@ -43,14 +43,14 @@ class MemoryJournal(Journal):
     def _note_commits(self, commits):
         pass
 
-    def restock(self):
+    def renew_reserve(self):
         self.short_of_room = self._disk.room != "plenty"
 
     def _give_up_reserve(self):
         self.short_of_room = True
 
     def commit(self):
-        changes = records.pending(self._world)
+        changes = records.pending(self._cluster)
         self._step("before a commit")
         super().commit()
         self._on_commit(changes)

@@ -71,8 +71,8 @@ def reconfigure(world):
 
 def leave(world):
     agent = _machine(world).agent
-    verb = world.random.choice(["drain", "cancel", "kill"])
-    agent.party.run(agent.session.leave, verb, "its agent got a signal")
+    stop_mode = world.random.choice(["drain", "cancel", "kill"])
+    agent.party.run(agent.session.leave, stop_mode, "its agent got a signal")
 
 
 def down(world):

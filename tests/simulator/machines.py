@@ -5,10 +5,10 @@ Session and stages are real. This file does for them what `mains.agent`, `agent.
 """
 
 from sexton.agent import interruptions
-from sexton.agent.attempts import Stages
+from sexton.agent.attempts import AttemptRunner
 from sexton.agent.session import Session
 from sexton.model.jobs import UNIT, Context
-from sexton.model.nodes import Agent, Offer, Setup
+from sexton.model.nodes import AgentId, NodeInfo, NodeSetup
 from sexton.protocol import agent as ap
 from sexton.wire.loop import Timer
 from simulator import network
@@ -68,18 +68,18 @@ class Running:
         self.party = party = Party(world, machine.name, self._on_death)
         self.runner = Runner(machine, party)
         prolog, housekeeping = machine.hooks
-        setup = Setup(
+        setup = NodeSetup(
             prolog=(b"prolog",) * prolog,
             housekeeping=(b"housekeeping",) * housekeeping,
             hook_timeout_s=6,
         )
         files = Transfers(party, may_fail=True) if machine.remote else None
-        self.runner.stages = stages = Stages(self.runner, files, setup, CONTEXT)
+        self.runner.stages = stages = AttemptRunner(self.runner, files, setup, CONTEXT)
         place = machine.host, str(machine.boot), ""
-        me = Agent(machine.spool.name, next(world.numbers), 1, place)
+        me = AgentId(machine.spool.name, next(world.numbers), 1, place)
         cpus = UNIT if world.mishap(0.1) else machine.cpus
         self.is_whole = cpus == machine.cpus
-        offer = Offer(machine.name, me, cpus, machine.gpus, machine.counts)
+        offer = NodeInfo(machine.name, me, cpus, machine.gpus, machine.counts)
         offer.hooks = prolog or housekeeping
         machine.spool.party = party
         self.session = session = Session(party, offer, machine.spool, stages, machine.spool.read())
@@ -139,9 +139,9 @@ class Running:
 
     def _on_other(self, message):
         def count(_):
-            self.session.say(ap.Counted(message.question, list(self.session.held), []))
+            self.session.say(ap.ScanResult(message.query, list(self.session.held), []))
 
-        if isinstance(message, ap.Census):
+        if isinstance(message, ap.ScanProcesses):
             self.party.in_thread(list, count)
 
     def repeat_reports(self):

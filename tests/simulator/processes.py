@@ -217,13 +217,13 @@ class Runner:
                 self.world.check("stopped", keeper.tree, cause)
                 keeper.tree.stop(0 if cause == "kill" else assign.options.grace_s)
 
-    def stop(self, assign, verb):
+    def stop(self, assign, stop_mode):
         keeper = self.keepers.get(assign.lane)
         if keeper and assign in keeper.attempts:
-            if verb == "withdraw":
+            if stop_mode == "withdraw":
                 self._hand_back(keeper)
             else:
-                self._interrupt(keeper, assign, verb)
+                self._interrupt(keeper, assign, stop_mode)
 
     def signal(self, assign, signum):
         keeper = self.keepers.get(assign.lane)

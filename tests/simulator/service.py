@@ -2,8 +2,8 @@
 
 from sexton import core
 from sexton.controller.controller import Controller
-from sexton.controller.handlers.agent import AgentEnd
-from sexton.controller.handlers.client import ClientEnd
+from sexton.controller.handlers.agent import AgentHandler
+from sexton.controller.handlers.client import ClientHandler
 from sexton.core.events import Tick
 from sexton.protocol.agent import FromAgent, ToAgent
 from sexton.protocol.client import FromClient, ToClient
@@ -14,7 +14,7 @@ from simulator.disk import Blobs, Database, MemoryJournal, Transfers
 LEASE_S = 10.0
 
 
-class _ClientEnd(ClientEnd):
+class _ClientEnd(ClientHandler):
     def __init__(self, controller, peer):
         super().__init__(controller, peer)
         self._number = next(controller.loop.world.numbers)
@@ -26,13 +26,13 @@ class _ClientEnd(ClientEnd):
 
 class _Controller(Controller):
     def apply(self, event):
-        nodes = self.world.nodes.values() if type(event) is Tick else ()
-        before = [(node, set(node.written_off)) for node in nodes]
+        nodes = self.cluster.nodes.values() if type(event) is Tick else ()
+        before = [(node, set(node.presumed_lost)) for node in nodes]
         super().apply(event)
         for node, earlier in before:
-            if attempts := node.written_off.keys() - earlier:
+            if attempts := node.presumed_lost.keys() - earlier:
                 self.loop.world.note("written off", node.name)
-                self.loop.world.check("written_off", attempts)
+                self.loop.world.check("presumed_lost", attempts)
 
 
 class Service:
@@ -48,7 +48,7 @@ class Service:
         world = self.world
         world.note("controller starts", "")
         self.party = party = Party(world, "controller", lambda: world.restart(self.start))
-        state = core.World(self.release_after_s)
+        state = core.ClusterState(self.release_after_s)
         journal = MemoryJournal(
             state, self.disk, party.step, lambda changes: world.check("committed", changes, state)
         )
@@ -60,7 +60,7 @@ class Service:
         near = network.connect(caller, ToAgent, self.party, FromAgent, machine.route)
         if near:
             lease_s = LEASE_S if machine.remote else None
-            end = AgentEnd(self.controller, near.other, lease_s, caller.time())
+            end = AgentHandler(self.controller, near.other, lease_s, caller.time())
             end._fetcher = Transfers(self.party)
             near.other.receive, near.other.ended = end.receive, end.drop
         return near

@@ -16,7 +16,7 @@ from simulator.machines import Machine
 from simulator.service import Service
 
 STORM_S = 40
-LONGEST_CALM_S = 3000
+MAX_CALM_S = 3000
 
 
 class World:
@@ -104,13 +104,13 @@ class World:
         for machine in self.machines:
             machine.route.lag_s = 0
         self.clock.run_for(20)
-        operator, end = Client(self), self.clock.now + LONGEST_CALM_S
+        operator, end = Client(self), self.clock.now + MAX_CALM_S
         while unrest := checkers.unrest(self):
             assert self.clock.now < end, f"no convergence: {unrest}"
             for machine in self.machines:
                 if not machine.agent.is_whole:
                     machine.agent.party.run(machine.agent.session.leave, "drain", "to grow")
-                node = self.service.controller.world.nodes.get(machine.name)
+                node = self.service.controller.cluster.nodes.get(machine.name)
                 if node and node.drain is not None:
                     operator.party.run(operator.ask, cp.Drain(machine.name, None))
             self.clock.run_for(3)

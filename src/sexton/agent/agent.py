@@ -6,21 +6,21 @@ import sys
 from functools import partial
 
 from sexton.agent import diagnostics, interruptions, members
-from sexton.agent.attempts import Stages
-from sexton.agent.forkservers import Family
-from sexton.agent.keeper_handle import Site
+from sexton.agent.attempts import AttemptRunner
+from sexton.agent.forkservers import ForkServers
+from sexton.agent.keeper_handle import NodeConfig
 from sexton.agent.scratch import Scratches
-from sexton.agent.server import Door
+from sexton.agent.server import AgentSocket
 from sexton.agent.session import Session
-from sexton.agent.slots.pool import Slots
+from sexton.agent.slots.pool import SlotPool
 from sexton.agent.spool import Record, Spool
 from sexton.contain import capacity, rundir
 from sexton.contain.containment import MARK_PREFIX, containment
 from sexton.contain.process import Process, identify, send
 from sexton.model.jobs import UNIT, Context
-from sexton.model.nodes import Agent, Offer, Setup
+from sexton.model.nodes import AgentId, NodeInfo, NodeSetup
 from sexton.protocol import agent as ap
-from sexton.store.node_cache import Cache
+from sexton.store.node_cache import NodeCache
 from sexton.store.transfer import Fetcher, read_piece, read_values
 from sexton.wire.connection import Peer
 from sexton.wire.loop import Loop
@@ -28,9 +28,9 @@ from sexton.wire.loop import Loop
 _MAX_BACKLOG_BYTES = 256 << 20
 
 
-def this_agent(spool: str) -> Agent:
+def this_agent(spool: str) -> AgentId:
     host, boot, namespace = rundir.machine()
-    return Agent(spool, *identify(os.getpid()), (host, boot, namespace))
+    return AgentId(spool, *identify(os.getpid()), (host, boot, namespace))
 
 
 def _devices(given: tuple[str, ...] | int | None) -> tuple[str, ...]:
@@ -42,12 +42,12 @@ def _devices(given: tuple[str, ...] | int | None) -> tuple[str, ...]:
     return tuple(map(str, range(given)))
 
 
-class Node:
+class NodeAgent:
     def __init__(
         self,
         loop: Loop,
-        setup: Setup,
-        agent: Agent,
+        setup: NodeSetup,
+        agent: AgentId,
         directory: str,
         blobs: str,
         *,
@@ -61,7 +61,7 @@ class Node:
         self._loop = loop
         kind = containment()
         devices = _devices(setup.gpus)
-        self.offer = Offer(
+        self.info = NodeInfo(
             setup.name or rundir.node_name(),
             agent,
             capacity.cpus() * UNIT if setup.cpus is None else setup.cpus,
@@ -73,24 +73,24 @@ class Node:
             pilot,
         )
         subreaper = kind == "subreaper"
-        family = Family(loop, directory, blobs, subreaper)
+        family = ForkServers(loop, directory, blobs, subreaper)
         logs = (spool.directory if spool else directory) if captures else None
-        self._site = Site(
-            loop, family, self.offer.name, directory, blobs, subreaper, devices, remote,
+        self._site = NodeConfig(
+            loop, family, self.info.name, directory, blobs, subreaper, devices, remote,
             bool(spool), logs,
         )  # fmt: skip
         self.spare, self.adopt = family.spare, family.adopt
-        self._slots = Slots(self._site, self.offer.cpus, self._relay)
+        self._slots = SlotPool(self._site, self.info.cpus, self._relay)
         self._fetcher = Fetcher(loop, blobs)
         env = {k: v for k, v in os.environb.items() if not k.startswith(MARK_PREFIX.encode())}
         hook_context = Context(0, setup.cwd, env, b"", [], [], [])
-        cache = Cache(self._fetcher, blobs) if remote else None
-        self._stages = Stages(Scratches(self._slots), cache, setup, hook_context)
-        self.session = Session(loop, self.offer, spool, self._stages, earlier or [])
+        cache = NodeCache(self._fetcher, blobs) if remote else None
+        self._stages = AttemptRunner(Scratches(self._slots), cache, setup, hook_context)
+        self.session = Session(loop, self.info, spool, self._stages, earlier or [])
         self.session.on_other = self._on_other
         self.session.on_forget = self._slots.discard
         shares = interruptions.REMOTE if remote else interruptions.LOCAL
-        if self.offer.hooks:
+        if self.info.hooks:
             shares = shares._replace(command=shares.alone, call=shares.alone)
         self.interruptions = interruptions.Interruptions(
             loop, self._stages.running, self._slots.report, self.session.say, shares
@@ -100,7 +100,7 @@ class Node:
         self._slots.report, self._slots.warn = self.interruptions.report, self.interruptions.warn
         self._slots.progress = self._on_progress
         self._progress: dict[int, ap.Progress] = {}
-        self._door = Door(self._slots, self.session, self._stages.running)
+        self._door = AgentSocket(self._slots, self.session, self._stages.running)
 
     def _relay(self, message: ap.Relayed) -> None:
         """Output that is passed over here still comes when its job ends."""
@@ -127,37 +127,37 @@ class Node:
         self._door.disconnect()
 
     def _on_other(self, message: ap.ToAgent) -> None:
-        if isinstance(message, ap.Piece):
+        if isinstance(message, ap.FileChunk):
             self._fetcher.receive(message)
-        elif isinstance(message, ap.Read):
+        elif isinstance(message, ap.ReadFile):
             self.session.say(read_piece(self._site.blobs, message))
-        elif isinstance(message, ap.Peek):
-            self.session.say(ap.Peeked(message.question, self._peek(message)))
+        elif isinstance(message, ap.TailOutput):
+            self.session.say(ap.OutputTail(message.query_id, self._peek(message)))
         elif isinstance(message, ap.Tunnel):
             self._door.receive(message)
-        elif isinstance(message, ap.Warm) and not self.session.leaving:
+        elif isinstance(message, ap.WarmWorkers) and not self.session.leaving:
             self._slots.warm(message.context)
-        elif isinstance(message, ap.Retire):
+        elif isinstance(message, ap.RetireWorkers):
             self._slots.retire(message.pool, message.busy_too)
         elif isinstance(message, ap.SetCpus):
-            self.offer.cpus = message.cpus
+            self.info.cpus = message.cpus
             self._slots.resize(message.cpus)
             self.session.say(ap.Resized(message.cpus))
-        elif isinstance(message, ap.AskWorkers):
+        elif isinstance(message, ap.QueryWorkers):
             views = sorted(slot.view() for slot in self._slots.workers())
-            self.session.say(ap.Workers(message.question, [each for each in views if each[1]]))
-        elif isinstance(message, ap.AskTree):
+            self.session.say(ap.WorkerList(message.query_id, [each for each in views if each[1]]))
+        elif isinstance(message, ap.QueryProcesses):
             assign = self._stages.running(message.attempt)
             keeper = self._slots.keeper_of(assign) if assign else None
-            self._loop.in_thread(partial(members.look, message.question, keeper), self.session.say)
-        elif isinstance(message, ap.Census):
+            self._loop.in_thread(partial(members.look, message.query_id, keeper), self.session.say)
+        elif isinstance(message, ap.ScanProcesses):
             scan = partial(diagnostics.scan, self._site.instance)
-            self._loop.in_thread(scan, partial(self._count, message.question))
-        elif isinstance(message, ap.Exterminate):
+            self._loop.in_thread(scan, partial(self._count, message.query_id))
+        elif isinstance(message, ap.KillStrays):
             for process in message.processes:
                 send(Process(*process), signal.SIGKILL)
 
-    def _peek(self, peek: ap.Peek) -> bytes:
+    def _peek(self, peek: ap.TailOutput) -> bytes:
         held = self.session.held.get(peek.attempt)
         if held and held.finished:
             values = held.finished.outcome.output(peek.stream)
@@ -165,7 +165,7 @@ class Node:
         assign = self._stages.running(peek.attempt)
         if path := assign and self._slots.output_path(assign, peek.stream):
             return read_piece(
-                os.path.dirname(path), ap.Read(os.path.basename(path), peek.offset)
+                os.path.dirname(path), ap.ReadFile(os.path.basename(path), peek.offset)
             ).data
         return b""
 
@@ -174,4 +174,4 @@ class Node:
         busy = {slot.mark for slot in self._slots.all if slot.may_have_processes}
         jobs = {each.job for each in held.values() if not each.is_over}
         strays = diagnostics.strays(found, busy, self._site.family.spared(), jobs)
-        self.session.say(ap.Counted(question, list(held), strays))
+        self.session.say(ap.ScanResult(question, list(held), strays))

@@ -7,7 +7,7 @@ import subprocess
 import time
 
 from sexton.model.jobs import UNIT
-from sexton.model.nodes import Setup
+from sexton.model.nodes import NodeSetup
 
 _DEFAULT_KILL_WAIT_S = 30.0
 
@@ -38,7 +38,7 @@ def _memory(cpus: int) -> int:
     return int(size) * (cpus if found[1] == "CPU" else 1)
 
 
-def complete(setup: Setup) -> None:
+def complete(setup: NodeSetup) -> None:
     """Fills in what was not given. GPUs are found through CUDA_VISIBLE_DEVICES."""
     if cpus := _number("SLURM_CPUS_ON_NODE"):
         setup.cpus = setup.cpus or cpus * UNIT

@@ -10,8 +10,9 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
-from sexton.model.jobs import Command, Context, File, Options, Outcome, Reason, inputs
-from sexton.model.nodes import Setup
+from sexton.model.jobs import Context, File, Options, Outcome, Reason
+from sexton.model.nodes import NodeSetup
+from sexton.model.tasks import Command, inputs
 from sexton.model.units import show_returncode
 from sexton.protocol import agent as ap
 from sexton.wire.loop import Callback
@@ -19,7 +20,7 @@ from sexton.wire.loop import Callback
 # Prologs and housekeeping are run as attempts with ids from here on, which no controller reaches.
 FIRST_HOOK = 1 << 62
 # Housekeeping whose keeper is killed runs anew, but the script itself may be the killer.
-_MOST_REPEATS = 2
+_MAX_REPEATS = 2
 
 Report = ap.Report | ap.Returned
 
@@ -31,7 +32,7 @@ class Runner(Protocol):
 
     def start(self, assign: ap.Assign, context: Context) -> None: ...
 
-    def stop(self, assign: ap.Assign, verb: ap.Verb) -> None: ...
+    def stop(self, assign: ap.Assign, stop_mode: ap.StopMode) -> None: ...
 
     def signal(self, assign: ap.Assign, signum: int) -> None: ...
 
@@ -71,12 +72,12 @@ class _Work(Struct, gc=False):
 
     def may_repeat(self) -> bool:
         troubled = self.stopped or self.stuck or self.late
-        return self.stage == "housekeeping" and not troubled and self.repeats < _MOST_REPEATS
+        return self.stage == "housekeeping" and not troubled and self.repeats < _MAX_REPEATS
 
 
-class Stages:
+class AttemptRunner:
     def __init__(
-        self, runner: Runner, files: Files | None, setup: Setup, hook_context: Context
+        self, runner: Runner, files: Files | None, setup: NodeSetup, hook_context: Context
     ) -> None:
         self._runner = runner
         runner.report = self._on_report
@@ -163,7 +164,7 @@ class Stages:
             lost = Outcome(reason="lost", error="its agent was killed")
             self._finish(attempt, work, self._runner.remains(attempt, lost))
 
-    def stop(self, attempt: int, verb: ap.Verb) -> None:
+    def stop(self, attempt: int, stop_mode: ap.StopMode) -> None:
         work = self._work.get(attempt)
         if work is None or work.assign is None or work.stage == "housekeeping":
             return
@@ -171,16 +172,16 @@ class Stages:
             self._drop(attempt)
             self.report(ap.Returned([attempt]))
             self._advance(work.assign.lane)
-        elif verb != "withdraw" or not self._setup.prolog:
-            if verb != "withdraw":
-                work.stopped = work.stopped or verb
-            self._runner.stop(work.hook or work.assign, verb)
+        elif stop_mode != "withdraw" or not self._setup.prolog:
+            if stop_mode != "withdraw":
+                work.stopped = work.stopped or stop_mode
+            self._runner.stop(work.hook or work.assign, stop_mode)
 
-    def stop_all(self, verb: ap.Verb) -> None:
+    def stop_all(self, stop_mode: ap.StopMode) -> None:
         """After a kill, housekeeping is left for the next agent."""
-        self._killing |= verb == "kill"
+        self._killing |= stop_mode == "kill"
         for attempt in reversed(list(self._work)):
-            self.stop(attempt, verb)
+            self.stop(attempt, stop_mode)
             if self._killing:
                 self.stop_housekeeping(attempt)
 

@@ -78,7 +78,7 @@ def with_grant(assign: Assign, devices: tuple[str, ...]) -> Assign:
     return structs.replace(assign, options=structs.replace(assign.options, env=tuple(env.items())))
 
 
-def far_from_home(context: Context, fallback: str, *, own_path: bool = True) -> Context:
+def remote_context(context: Context, fallback: str, *, own_path: bool = True) -> Context:
     """On another machine, workers use the agent's interpreter, and so its standard library."""
     own = list(map(os.fsencode, sys.path)) if own_path else []
     library = re.compile(rb"/python3\.?\d+t?(\.zip|/lib-dynload)?/?\Z")

@@ -9,24 +9,24 @@ from collections import deque
 from collections.abc import Hashable
 from contextlib import suppress
 
-from sexton.agent.server_specs import Recipe, Recipes, Started
+from sexton.agent.server_specs import ServerSpec, ServerSpecs, StartedServer
 from sexton.contain import forkserver
 from sexton.contain.containment import become_subreaper
 from sexton.contain.process import Process, table
 from sexton.model.jobs import Context
 from sexton.wire.loop import Callback, Loop
-from sexton.wire.stream import Stream
+from sexton.wire.stream import ByteStream
 
 # Descriptors in transit count against a limit, and a burst of forks would hold up running jobs.
 _AT_ONCE = 8
 
 
-class Server:
+class ForkServer:
     """A fork server. If it dies, the channels of the keepers that it owed us simply close."""
 
-    def __init__(self, loop: Loop, started: Started) -> None:
+    def __init__(self, loop: Loop, started: StartedServer) -> None:
         self.pid, self._socket = started.pid, started.socket
-        self._stream = Stream(loop, self._socket, self._on_answers, self.close)
+        self._stream = ByteStream(loop, self._socket, self._on_answers, self.close)
         self._waiting: deque[tuple[bytes, list[int]]] = deque()
         self._unanswered = 0
         self.keepers = 0
@@ -59,14 +59,14 @@ class Server:
         self._ask()
 
 
-class Family:
+class ForkServers:
     def __init__(self, loop: Loop, directory: str, blobs: str, subreaper: bool) -> None:
         self._loop = loop
-        self._recipes = Recipes(directory, blobs)
+        self._recipes = ServerSpecs(directory, blobs)
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         with suppress(ValueError, OSError):  # each slot takes four descriptors
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        self._servers: dict[Hashable, Server] = {}
+        self._servers: dict[Hashable, ForkServer] = {}
         self.server_pids: set[int] = set()
         self.keeper_pids: set[int] = set()
         # A shell that execs the agent bequeaths it children that are none of our business.
@@ -76,10 +76,10 @@ class Family:
             become_subreaper()
         loop.on_signal(signal.SIGCHLD, self._on_sigchld)
 
-    def for_commands(self) -> Server:
+    def for_commands(self) -> ForkServer:
         return self._server(self._recipes.for_commands())
 
-    def for_workers(self, context: Context, env: dict[bytes, bytes]) -> Server:
+    def for_workers(self, context: Context, env: dict[bytes, bytes]) -> ForkServer:
         flags, path = (list(map(os.fsdecode, each)) for each in (context.flags, context.path))
         preload = (context.preload, context.cwd, context.path, context.pool + context.generation)
         recipe = self._recipes.for_workers(
@@ -87,15 +87,15 @@ class Family:
         )
         return self._server(recipe)
 
-    def _server(self, recipe: Recipe) -> Server:
+    def _server(self, recipe: ServerSpec) -> ForkServer:
         if recipe.key in self._servers and not self._servers[recipe.key].closed:
             return self._servers[recipe.key]
         for unused in [key for key, server in self._servers.items() if not server.keepers]:
             self._servers.pop(unused).close()
         return self.adopt(self._recipes.start(recipe))
 
-    def adopt(self, started: Started) -> Server:
-        server = self._servers[started.key] = Server(self._loop, started)
+    def adopt(self, started: StartedServer) -> ForkServer:
+        server = self._servers[started.key] = ForkServer(self._loop, started)
         self.server_pids.add(server.pid)
         self._strangers.discard(server.pid)
         self._loop.soon(self._on_sigchld)  # it may have died before anybody listened
@@ -121,7 +121,7 @@ class Family:
             callback()
 
     def kill(self, server: object) -> None:
-        if isinstance(server, Server) and server.pid in self.server_pids:
+        if isinstance(server, ForkServer) and server.pid in self.server_pids:
             os.kill(server.pid, signal.SIGKILL)
             server.close()
 

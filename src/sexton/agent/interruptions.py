@@ -17,11 +17,11 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from sexton.agent.attempts import Report
-from sexton.model.jobs import Call
+from sexton.model.tasks import Call
 from sexton.protocol import agent as ap
 from sexton.wire.loop import Loop, Timer
 
-LONGEST_DELAY_S = 0.2
+MAX_DELAY_S = 0.2
 _SHORTEST_DELAY_S = 0.001  # one below this is left out
 # How long after a warning the agent's own signal may come.
 WARNING_S = 2.0
@@ -140,14 +140,14 @@ class Interruptions:
 
     def _delay_after(self, report: ap.Finished | ap.Stopping, run_s: float) -> float:
         if _looks_hit(report) or self._is_warned() or self._is_signalled():
-            return LONGEST_DELAY_S
+            return MAX_DELAY_S
         if run_s < _SHORTEST_DELAY_S or not (assign := self._running(report.attempt)):
             return 0
         shares, options = self._shares, assign.options
         share = shares.call if type(assign.task) is Call else shares.command
         if assign.devices or assign.hosts or options.files or options.fetch:
             share = shares.alone
-        return min(share * run_s, LONGEST_DELAY_S) if share * run_s >= _SHORTEST_DELAY_S else 0
+        return min(share * run_s, MAX_DELAY_S) if share * run_s >= _SHORTEST_DELAY_S else 0
 
     def _is_signalled(self) -> bool:
         return not self._ending.isdisjoint(self._loop.caught)
@@ -172,7 +172,7 @@ class Interruptions:
                     if is_signalled and (is_warned or first.is_suspect):
                         self._cancel(first.report)
                     elif is_warned or now < first.due:
-                        self._review_at(first.due if now < first.due else now + LONGEST_DELAY_S)
+                        self._review_at(first.due if now < first.due else now + MAX_DELAY_S)
                         break
                 self._deliver(waiting.popleft().report)
             else:

@@ -7,25 +7,25 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from sexton.agent.forkservers import Family
-from sexton.agent.orphan_sweep import Salvage
+from sexton.agent.forkservers import ForkServers
+from sexton.agent.orphan_sweep import OrphanSweep
 from sexton.contain import channel, rundir, scratch
 from sexton.contain.containment import Marked, descendants
-from sexton.contain.keeper import Ended, Post
-from sexton.contain.process import Entry, Process, is_alive, send
+from sexton.contain.keeper import Ended, KeeperConfig
+from sexton.contain.process import Process, ProcessEntry, is_alive, send
 from sexton.contain.sweep import STUCK_AFTER_S
 from sexton.wire.loop import Loop, Timer
-from sexton.wire.stream import Stream
+from sexton.wire.stream import ByteStream
 
 # A keeper that says nothing this long after SIGKILL was due is frozen or wedged.
 _SILENT_S = STUCK_AFTER_S + 3
 
 
-class Site(NamedTuple):
+class NodeConfig(NamedTuple):
     """Where keepers are started."""
 
     loop: Loop
-    family: Family
+    family: ForkServers
     node: str
     instance: str
     blobs: str
@@ -70,10 +70,10 @@ class Source(Protocol):
     def fork(self, mark: str, grace_s: float, fds: list[int]) -> None: ...
 
 
-class Keeper:
+class KeeperHandle:
     def __init__(
         self,
-        site: Site,
+        site: NodeConfig,
         listener: Listener,
         server: Source,
         grace_s: float,
@@ -85,7 +85,7 @@ class Keeper:
         self._listener = listener
         self._server = server
         mark = listener.mark
-        self._post = Post(site.instance, site.blobs, mark, site.subreaper and not external)
+        self._post = KeeperConfig(site.instance, site.blobs, mark, site.subreaper and not external)
         self._process: Process | None = None
         self._backstop = Timer(site.loop)
         self._given_up = False
@@ -94,7 +94,7 @@ class Keeper:
         with theirs:
             server.fork(mark, grace_s, [theirs.fileno(), *fds])
         server.keepers += 1
-        self.stream = Stream(site.loop, ours, self._on_frames, self.give_up)
+        self.stream = ByteStream(site.loop, ours, self._on_frames, self.give_up)
 
     def stop(self, ticket: int, grace_s: float) -> None:
         if self._given_up:
@@ -108,7 +108,7 @@ class Keeper:
     def has_started(self) -> bool:
         return self._process is not None
 
-    def members(self) -> list[Entry]:
+    def members(self) -> list[ProcessEntry]:
         """Its tree as seen from outside, to be shown. It may read the whole process table."""
         if self._process is None or not is_alive(self._process):
             return []
@@ -168,7 +168,7 @@ class Keeper:
         site = self._site
         site.family.keeper_pids.discard(self._process.pid)
         reports = self._listener.on_sent, self._on_stuck, self._on_swept
-        Salvage(site.loop, site.family, self._post, self._process, *reports)
+        OrphanSweep(site.loop, site.family, self._post, self._process, *reports)
 
     def _on_swept(self) -> None:
         self.stuck = False

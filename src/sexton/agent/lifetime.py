@@ -1,10 +1,11 @@
 """When an agent in an allocation leaves of its own accord."""
 
 from collections.abc import Callable
+from functools import partial
 
 from sexton.agent.session import Session
 from sexton.contain.startup import say
-from sexton.model.pilots import TIME_UP, margin_s
+from sexton.model.pilots import margin_s
 from sexton.wire.loop import Loop, Timer
 
 _LOOK_S = 0.25
@@ -17,11 +18,12 @@ def end_in_time(loop: Loop, session: Session, left_s: float) -> None:
     """Jobs get the first part of the margin as their grace, and their reports the rest."""
     margin = margin_s(left_s)
     session.ends_at = loop.time() + left_s - margin
-    Timer(loop).set(left_s - margin, lambda: session.leave("cancel", TIME_UP))
-    Timer(loop).set(left_s - margin / 3, lambda: session.leave("kill", TIME_UP))
+    leave = partial(session.leave, why="its time limit is near", is_time_up=True)
+    Timer(loop).set(left_s - margin, partial(leave, "cancel"))
+    Timer(loop).set(left_s - margin / 3, partial(leave, "kill"))
 
 
-class Abandonment:
+class ControllerWatchdog:
     """A pilot whose controller is gone for good must not burn its hours.
 
     It counts looks rather than time, and so not the time in which it was itself frozen.

@@ -5,21 +5,21 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from sexton.agent.forkservers import Family
+from sexton.agent.forkservers import ForkServers
 from sexton.contain import rundir
 from sexton.contain.containment import Marked, descendants
-from sexton.contain.keeper import Post
-from sexton.contain.process import Entry, Process, is_alive, table
+from sexton.contain.keeper import KeeperConfig
+from sexton.contain.process import Process, ProcessEntry, is_alive, table
 from sexton.contain.sweep import Sent, Sweep
 from sexton.wire.loop import Callback, Loop, Timer
 
 
-class Salvage:
+class OrphanSweep:
     def __init__(
         self,
         loop: Loop,
-        family: Family,
-        post: Post,
+        family: ForkServers,
+        post: KeeperConfig,
         keeper: Process,
         sent: Sent,
         stuck: Callable[[list[int]], None],
@@ -40,7 +40,7 @@ class Salvage:
         self._timer.set(0, self._step)
         family.on_death[self._step] = None
 
-    def _members(self) -> list[Entry]:
+    def _members(self) -> list[ProcessEntry]:
         if self._marked:
             return self._marked()
         # Orphans do not say whose they were. If two keepers die, each waits for the trees of both.

@@ -4,16 +4,16 @@ import random
 from collections.abc import Callable
 
 from sexton.agent import recovery
-from sexton.agent.agent import Node
+from sexton.agent.agent import NodeAgent
 from sexton.contain import rundir
 from sexton.contain.startup import say
 from sexton.protocol.agent import Refuse, ToAgent, Welcome
-from sexton.wire.connection import Connection, Handlers
+from sexton.wire.connection import Handlers, MessageStream
 from sexton.wire.greetings import Mismatch
 from sexton.wire.loop import Callback, Loop, Timer
-from sexton.wire.stream import Stream
+from sexton.wire.stream import ByteStream
 
-Opener = Callable[[Callable[[bytearray], None], Callback], Stream]
+Opener = Callable[[Callable[[bytearray], None], Callback], ByteStream]
 
 _FIRST_PAUSE_S = 0.02
 _GREETING_S = 10.0
@@ -23,11 +23,11 @@ class GiveUp(Exception):
     """No controller will ever take this agent."""
 
 
-class Dialer:
+class Reconnector:
     def __init__(
         self,
         loop: Loop,
-        node: Node,
+        node: NodeAgent,
         reach: Callable[[], Opener],
         longest_pause_s: float,
         quiet: bool,
@@ -41,7 +41,7 @@ class Dialer:
         self._longest_pause_s = longest_pause_s
         self._quiet = quiet
         self._pause_s = _FIRST_PAUSE_S
-        self._connection: Connection | None = None
+        self._connection: MessageStream | None = None
         self._timer = Timer(loop)
         self._said = ""
         self.gave_up = False
@@ -67,11 +67,11 @@ class Dialer:
         elif isinstance(opener, Exception):
             self._lose(str(opener))
         else:
-            self._connection = Connection(opener, "agent", self._on_greeted, self._on_failed)
+            self._connection = MessageStream(opener, "agent", self._on_greeted, self._on_failed)
             lease_s = self._session.lease_s or 10 * _GREETING_S
             self._timer.set(min(_GREETING_S, lease_s / 2), lambda: self._lose("no answer"))
 
-    def _on_greeted(self, connection: Connection, _: str) -> Handlers:
+    def _on_greeted(self, connection: MessageStream, _: str) -> Handlers:
         if self._quiet or self._session.lease_s:  # or else nothing would notice a link that died
             self._timer.clear()
         self._node.connect(connection)
@@ -95,7 +95,7 @@ class Dialer:
             return
         if self._said != "joined" and any(isinstance(each, Welcome) for each in messages):
             self._timer.clear()
-            self._say(f"joined as {self._node.offer.name}")
+            self._say(f"joined as {self._node.info.name}")
             self._said, self._pause_s = "joined", _FIRST_PAUSE_S
         self._session.receive(messages)
 

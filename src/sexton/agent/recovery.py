@@ -9,25 +9,25 @@ from sexton.agent.agent import this_agent
 from sexton.agent.spool import FORMAT, PRINTED, Header, Record, Spool
 from sexton.contain import rundir
 from sexton.contain.process import Process, is_alive
-from sexton.model.nodes import Agent, Setup
+from sexton.model.nodes import AgentId, NodeSetup
 
 _RETRY_S = 2.0
 
 
-def is_dead(agent: Agent) -> bool:
+def is_dead(agent: AgentId) -> bool:
     """Only if that can be proven from here."""
     is_here = list(agent.machine) == rundir.machine()
     return is_here and not is_alive(Process(agent.pid, agent.start))
 
 
-def may_predate_boot(agent: Agent) -> bool:
+def may_predate_boot(agent: AgentId) -> bool:
     """It proves nothing, as two machines may have one host name."""
     host, boot, _ = rundir.machine()
     return agent.machine[0] == host and agent.machine[1] != boot
 
 
-class Succession:
-    def __init__(self, spool: Spool, service: str, directory: str, setup: Setup) -> None:
+class SpoolRecovery:
+    def __init__(self, spool: Spool, service: str, directory: str, setup: NodeSetup) -> None:
         earlier = spool.earlier
         if earlier and earlier.service != service:
             spool.clear()

@@ -12,15 +12,15 @@ from functools import partial
 from msgspec import structs
 
 from sexton.agent.attempts import Report
-from sexton.agent.slots.pool import Slots
+from sexton.agent.slots.pool import SlotPool
 from sexton.contain import scratch
 from sexton.model.jobs import Context, Outcome
 from sexton.model.units import printable
-from sexton.protocol.agent import Assign, Finished, Returned, Verb
+from sexton.protocol.agent import Assign, Finished, Returned, StopMode
 
 
 class Scratches:
-    def __init__(self, slots: Slots) -> None:
+    def __init__(self, slots: SlotPool) -> None:
         self._slots = slots
         self._site = slots.site
         slots.report = self._on_report
@@ -42,11 +42,11 @@ class Scratches:
         then = partial(self._on_filled, assign, context)
         self._site.loop.in_thread(partial(self._fill, assign), then)
 
-    def stop(self, assign: Assign, verb: Verb) -> None:
+    def stop(self, assign: Assign, stop_mode: StopMode) -> None:
         if assign.attempt in self._filling:
             self._filling[assign.attempt] = False
         else:
-            self._slots.stop(assign, verb)
+            self._slots.stop(assign, stop_mode)
 
     def _fill(self, assign: Assign) -> str:
         """Copies, as a job may change its files."""
@@ -105,7 +105,7 @@ class Scratches:
         try:
             unmatched = archives.pack(self._path(assign.attempt), patterns, path)
             outcome.fetched = name, os.path.getsize(path)
-        except (archives.BundleError, OSError, ValueError) as error:
+        except (archives.ArchiveError, OSError, ValueError) as error:
             with suppress(OSError):
                 os.unlink(path)
             return str(error)

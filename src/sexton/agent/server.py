@@ -12,20 +12,22 @@ from contextlib import suppress
 from itertools import count
 
 from sexton.agent.session import Session
-from sexton.agent.slots.pool import Slots
+from sexton.agent.slots.pool import SlotPool
 from sexton.contain.process import Process, identify
 from sexton.protocol.agent import Tunnel
 from sexton.wire import greetings
 from sexton.wire.frames import BadFrame
-from sexton.wire.stream import Stream, peer_is_us, peer_pid, serve, short_path
+from sexton.wire.stream import ByteStream, peer_is_us, peer_pid, serve, short_path
 
-_LONGEST_LINE = 100
+_MAX_LINE = 100
 
 
 class Offered:
     """A `sexton worker`. To a slot it is a fork server that has one keeper to give: itself."""
 
-    def __init__(self, stream: Stream, sock: socket.socket, python: str, where: tuple[str, str]):
+    def __init__(
+        self, stream: ByteStream, sock: socket.socket, python: str, where: tuple[str, str]
+    ):
         self._stream = stream
         self._socket = sock
         self._where = where
@@ -45,13 +47,15 @@ class Offered:
         self._stream.close()
 
 
-class Door:
-    def __init__(self, slots: Slots, session: Session, is_running: Callable[[int], object]) -> None:
+class AgentSocket:
+    def __init__(
+        self, slots: SlotPool, session: Session, is_running: Callable[[int], object]
+    ) -> None:
         self._slots = slots
         self._loop = slots.site.loop
         self._session = session
         self._is_running = is_running
-        self._tunnels: dict[int, Stream] = {}
+        self._tunnels: dict[int, ByteStream] = {}
         self._numbers = count(1)
         self._listener = socket.socket(socket.AF_UNIX)
         with suppress(OSError), short_path(f"{slots.site.instance}/door") as path:
@@ -67,7 +71,7 @@ class Door:
 
         def received(buffer: bytearray) -> None:
             nonlocal attempt
-            if not attempt and (buffer.count(b"\n") >= 2 or len(buffer) > 2 * _LONGEST_LINE):
+            if not attempt and (buffer.count(b"\n") >= 2 or len(buffer) > 2 * _MAX_LINE):
                 attempt = self._greet(number, stream, sock, buffer)
             if attempt and buffer and number in self._tunnels:
                 self._session.say(Tunnel(number, attempt, bytes(buffer)))
@@ -78,16 +82,18 @@ class Door:
             if self._tunnels.pop(number, None):
                 self._session.say(Tunnel(number, attempt, b""))
 
-        stream = Stream(self._loop, sock, received, ended)
+        stream = ByteStream(self._loop, sock, received, ended)
 
-    def _greet(self, number: int, stream: Stream, sock: socket.socket, buffer: bytearray) -> int:
+    def _greet(
+        self, number: int, stream: ByteStream, sock: socket.socket, buffer: bytearray
+    ) -> int:
         """The second line is a client's attempt, or a worker's version of Python."""
         try:
             role, refusal = greetings.take(buffer), ""
         except BadFrame as error:
             role, refusal = None, str(error)
         line, _, buffer[:] = bytes(buffer).partition(b"\n")
-        text = line[:_LONGEST_LINE].decode("latin-1")
+        text = line[:_MAX_LINE].decode("latin-1")
         if role == "worker" and not self._session.leaving:
             site = self._slots.site
             self._slots.admit(Offered(stream, sock, text, (site.instance, site.blobs)))

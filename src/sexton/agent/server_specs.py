@@ -3,7 +3,6 @@
 import os
 import resource
 import socket
-import sys
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -15,29 +14,28 @@ from sexton.contain.forkserver import SOCKET_FD
 _AT_STARTUP = (b"PYTHON", b"LD_", b"DYLD_", b"LC_", b"LANG", b"MALLOC_", b"GLIBC_", b"HOME")
 
 
-class Recipe(NamedTuple):
+class ServerSpec(NamedTuple):
     key: Hashable  # servers with the same one are as good as each other
     argv: list[str]
     env: dict[bytes, bytes]
 
 
-class Started(NamedTuple):
+class StartedServer(NamedTuple):
     key: Hashable
     pid: int
     socket: socket.socket
 
 
-class Recipes:
+class ServerSpecs:
     def __init__(self, directory: str, blobs: str) -> None:
         """Make it before the limit on open files is raised: jobs get the old one."""
         open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._settings = ascii((directory, blobs, containment() == "subreaper", open_files))
+        self._settings = directory, blobs, containment() == "subreaper", open_files
         self._marks = marks() | {rundir.mark_name(directory).encode(): b"0" * MARK_WIDTH}
 
-    def for_commands(self) -> Recipe:
-        call = f"sexton.contain.forkserver.serve{self._settings}"
-        argv = spawn.command(sys.executable, ["-S"], sys.path, call)
-        return Recipe(None, argv, dict(os.environb))
+    def for_commands(self) -> ServerSpec:
+        argv = spawn.argv(spawn.COMMAND_FORK_SERVER, *self._settings)
+        return ServerSpec(None, argv, dict(os.environb))
 
     def for_workers(
         self,
@@ -46,14 +44,14 @@ class Recipes:
         path: Sequence[str],
         env: dict[bytes, bytes],
         preload: tuple[object, ...] | None = None,
-    ) -> Recipe:
+    ) -> ServerSpec:
         # What is preloaded may read any variable, such as the number of its threads.
         read = frozenset(item for item in env.items() if preload or item[0].startswith(_AT_STARTUP))
-        call = f"sexton.worker.main.serve_forks({self._settings}, {preload!a})"
-        argv = spawn.command(python, flags, [*path, *sys.path], call)
-        return Recipe((python, tuple(flags), read, ascii(preload)), argv, env)
+        process = spawn.WORKER_FORK_SERVER, self._settings, preload
+        argv = spawn.argv(*process, python=python, flags=flags, first_on_path=path)
+        return ServerSpec((python, tuple(flags), read, ascii(preload)), argv, env)
 
-    def start(self, recipe: Recipe) -> Started:
+    def start(self, recipe: ServerSpec) -> StartedServer:
         # Our client may itself be a job, and an audit must not take our keepers for its leftovers.
         env = {name: value for name, value in recipe.env.items() if name != b"SEXTON_JOB"}
         ours, theirs = socket.socketpair()
@@ -62,4 +60,4 @@ class Recipes:
             handed = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), SOCKET_FD)]
             argv = recipe.argv
             pid = os.posix_spawn(argv[0], argv, env | self._marks, file_actions=handed, setpgroup=0)
-        return Started(recipe.key, pid, ours)
+        return StartedServer(recipe.key, pid, ours)

@@ -13,10 +13,10 @@ from typing import Literal, Protocol
 
 from msgspec import Struct, structs
 
-from sexton.agent.attempts import Stages
-from sexton.agent.spool import Dropped, Record, Took
+from sexton.agent.attempts import AttemptRunner
+from sexton.agent.spool import Record, SpoolAdd, SpoolRemove
 from sexton.model.jobs import Context, Outcome
-from sexton.model.nodes import Offer
+from sexton.model.nodes import NodeInfo
 from sexton.protocol import agent as ap
 from sexton.wire.connection import Peer
 from sexton.wire.loop import Callback, Loop, Timer
@@ -25,7 +25,7 @@ from sexton.wire.loop import Callback, Loop, Timer
 _PING = 0.1
 _REDIAL = 0.4
 _FENCE = 0.8
-_LONGEST_PING_S = 15.0
+_MAX_PING_S = 15.0
 _WELCOME_S = 30.0  # for the first answer, before which it knows no lease
 _RETRY_S = 0.5
 # How long an agent that is leaving waits for a sign that its last reports are being taken.
@@ -38,7 +38,7 @@ class Spool(Protocol):
         """Raises OSError, having kept none of them."""
 
 
-class Held(Struct, gc=False):
+class SpooledAttempt(Struct, gc=False):
     job: int
     reports: list[ap.Report]
     signals: int = 0
@@ -63,19 +63,24 @@ class Held(Struct, gc=False):
 
 class Session:
     def __init__(
-        self, loop: Loop, offer: Offer, spool: Spool | None, stages: Stages, earlier: list[Record]
+        self,
+        loop: Loop,
+        info: NodeInfo,
+        spool: Spool | None,
+        stages: AttemptRunner,
+        earlier: list[Record],
     ) -> None:
         self._loop = loop
-        self._offer = offer
+        self._offer = info
         self._spool = spool
         self._stages = stages
         stages.report, stages.on_change = self.report, self._review
-        self.held: dict[int, Held] = {}
+        self.held: dict[int, SpooledAttempt] = {}
         self.peer: Peer | None = None
         self.replaces: str | None = None
         self.ends_at: float | None = None
         self.lease_s: float | None = None
-        self.leaving: str | None = None  # why
+        self.leaving: ap.Leaving | None = None
         self.has_joined = False
         self.after_joining: Callback = lambda: None
         self.on_other: Callable[[ap.ToAgent], None] = lambda message: None
@@ -97,16 +102,16 @@ class Session:
         self._orphans = [attempt for attempt, held in self.held.items() if not held.is_over]
 
     def _replay(self, record: Record) -> None:
-        if isinstance(record, Took):
-            self.held |= {attempt: Held(job, []) for attempt, job in record.attempts}
-        elif isinstance(record, Dropped):
+        if isinstance(record, SpoolAdd):
+            self.held |= {attempt: SpooledAttempt(job, []) for attempt, job in record.attempts}
+        elif isinstance(record, SpoolRemove):
             for attempt in record.attempts:
                 self.held.pop(attempt, None)
         elif held := self.held.get(record.attempt):
             held.add(record)
 
     def _everything(self) -> list[Record]:
-        took = Took([(attempt, held.job) for attempt, held in self.held.items()])
+        took = SpoolAdd([(attempt, held.job) for attempt, held in self.held.items()])
         return [took, *(report for held in self.held.values() for report in held.reports)]
 
     def recover(self, survivors: tuple[int, ...]) -> None:
@@ -129,7 +134,7 @@ class Session:
             structs.replace(self._offer), list(self.held), bool(self.leaving), self.replaces, left_s
         )
         reports = [report for held in self.held.values() for report in held.reports]
-        peer.send([join, *([ap.Leaving(self.leaving)] if self.leaving else []), *reports])
+        peer.send([join, *([self.leaving] if self.leaving else []), *reports])
         self._plan_ping()
 
     def disconnect(self) -> None:
@@ -148,12 +153,12 @@ class Session:
                 self._on_assign(message)
             elif type(message) is ap.Acknowledge:
                 self._on_acknowledge(message.attempts)
-            elif isinstance(message, ap.Define):
+            elif isinstance(message, ap.DefineContext):
                 if message.forget_others:
                     self._contexts.clear()
                 self._contexts[message.context.id] = message.context
             elif isinstance(message, ap.StopAttempt):
-                self._stop(message.attempt, message.verb)
+                self._stop(message.attempt, message.stop_mode)
             elif isinstance(message, ap.SignalAttempt):
                 self._stages.signal(message.attempt, message.signal)
             elif isinstance(message, ap.StopHousekeeping):
@@ -167,7 +172,7 @@ class Session:
             elif isinstance(message, ap.Ping):
                 self._renew(message.sent_at)
             elif isinstance(message, ap.Leave):
-                self.leave(message.verb, "it was told to")
+                self.leave(message.stop_mode, "it was told to")
             else:
                 self._patience.clear()
                 self._review()
@@ -184,7 +189,7 @@ class Session:
 
     def _plan_ping(self) -> None:
         if self.lease_s:
-            self._pinger.set(min(_PING * self.lease_s, _LONGEST_PING_S), self._ping)
+            self._pinger.set(min(_PING * self.lease_s, _MAX_PING_S), self._ping)
         elif self._stages.is_remote and not self.has_joined:
             self._pinger.set(_WELCOME_S, self.on_silence)
         else:
@@ -201,7 +206,7 @@ class Session:
         if self.leaving:
             self.say(ap.Returned([assign.attempt]))
         elif assign.attempt not in self.held:
-            self.held[assign.attempt] = Held(assign.job, [])
+            self.held[assign.attempt] = SpooledAttempt(assign.job, [])
             self._unrecorded[assign.attempt] = assign, self._contexts[assign.context]
             self._loop.soon(self._flush)
 
@@ -211,21 +216,21 @@ class Session:
             if self.lease_s and held and held.finished:
                 self.on_forget(held.finished.outcome)
         if self._spool:
-            self._records.append(Dropped(attempts))  # it can wait for the next write
+            self._records.append(SpoolRemove(attempts))  # it can wait for the next write
         self._patience.clear()
         self._review()
 
-    def _stop(self, attempt: int, verb: ap.Verb) -> None:
+    def _stop(self, attempt: int, stop_mode: ap.StopMode) -> None:
         if self._unrecorded.pop(attempt, None):
             self.report(ap.Returned([attempt]))
         else:
-            self._stages.stop(attempt, verb)
+            self._stages.stop(attempt, stop_mode)
 
     def report(self, report: ap.Report | ap.Returned) -> None:
         if isinstance(report, ap.Returned):
             for attempt in report.attempts:
                 del self.held[attempt]
-            self._records.append(Dropped(report.attempts))
+            self._records.append(SpoolRemove(report.attempts))
         else:
             held = self.held[report.attempt]
             if type(report) is ap.Signalled:
@@ -243,7 +248,7 @@ class Session:
         starting = self._unrecorded
         try:
             if self._spool:
-                took = [Took([(each.attempt, each.job) for each, _ in starting.values()])]
+                took = [SpoolAdd([(each.attempt, each.job) for each, _ in starting.values()])]
                 self._spool.append(took * bool(starting) + self._records, self._everything)
             self._records, self._unrecorded = [], {}
         except OSError:
@@ -258,19 +263,23 @@ class Session:
         self._review()
 
     def leave(
-        self, verb: Literal["drain", "cancel", "kill"], why: str, orderly: bool = True
+        self,
+        stop_mode: Literal["drain", "cancel", "kill"],
+        why: str,
+        orderly: bool = True,
+        is_time_up: bool = False,
     ) -> None:
         """A later call may be harsher. `orderly` is False if it only clears up after a death."""
         if not self.leaving:
-            self.leaving, self._orderly = why, orderly
-            self.say(ap.Leaving(why))
+            self.leaving, self._orderly = ap.Leaving(why, is_time_up), orderly
+            self.say(self.leaving)
         for attempt in list(self._unrecorded):
             self._stop(attempt, "withdraw")
-        if verb == "kill" and not self._force:
+        if stop_mode == "kill" and not self._force:
             self._force = True
             if self._closing and self._clean is None:
                 self._stages.close(True, self._on_closed)
-        self._stages.stop_all("withdraw" if verb == "drain" else verb)
+        self._stages.stop_all("withdraw" if stop_mode == "drain" else stop_mode)
         self._review()
 
     def _review(self) -> None:

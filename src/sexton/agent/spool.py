@@ -14,9 +14,10 @@ from zlib import crc32
 
 import msgspec
 
-from sexton.model.jobs import Data
-from sexton.model.nodes import Agent, Setup
-from sexton.protocol.agent import Report
+from sexton.model import released
+from sexton.model.jobs import ArrayRecord
+from sexton.model.nodes import AgentId, NodeSetup
+from sexton.protocol.agent import Finished, Report
 
 FORMAT = 1
 _COMPACT_BYTES = 1 << 20
@@ -26,15 +27,15 @@ PRINTED = re.compile(r"[0-9a-f]+\.std(out|err)")
 _OWN_NAMES = {"lock", "agent", "log", "new", "blobs"}
 
 
-class Took(Data, tag=1):
+class SpoolAdd(ArrayRecord, tag=1):
     attempts: list[tuple[int, int]]  # each with its job
 
 
-class Dropped(Data, tag=2):
+class SpoolRemove(ArrayRecord, tag=2):
     attempts: list[int]
 
 
-Record = Took | Dropped | Report
+Record = SpoolAdd | SpoolRemove | Report
 
 
 class Header(msgspec.Struct):
@@ -42,9 +43,9 @@ class Header(msgspec.Struct):
 
     format: int
     service: str
-    agent: Agent
+    agent: AgentId
     instances: list[str]  # its own, and those of earlier agents that it could not yet sweep
-    setup: Setup
+    setup: NodeSetup
 
 
 class _AnyHeader(msgspec.Struct):
@@ -147,6 +148,9 @@ class Spool:
                 break
             records += msgspec.msgpack.decode(data[start:end], type=list[Record])
             self._size = end
+        for record in records:
+            if type(record) is Finished:
+                released.outcome(record.outcome)
         return records
 
     def clear(self) -> None:

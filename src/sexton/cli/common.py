@@ -11,7 +11,7 @@ import click
 import msgspec
 
 from sexton.cli.output import printer, status
-from sexton.client.blocking import Remote, StateDirectory, StateError
+from sexton.client.blocking import BlockingClient, StateDirectory, StateError
 from sexton.model.units import printable
 
 View = dict[str, Any]
@@ -38,9 +38,9 @@ def plain_errors() -> Iterator[None]:
 
 
 @contextmanager
-def service(state: str | None, timeout_s: float | None = None) -> Iterator[Remote]:
+def service(state: str | None, timeout_s: float | None = None) -> Iterator[BlockingClient]:
     with plain_errors():
-        yield Remote(StateDirectory(state), timeout_s)
+        yield BlockingClient(StateDirectory(state), timeout_s)
 
 
 def out(text: str) -> None:

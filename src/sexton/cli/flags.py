@@ -7,9 +7,9 @@ import click
 
 from sexton.cli import ids, inputs
 from sexton.client import node_options
-from sexton.client.options import MOST_WORKERS
+from sexton.client.options import MAX_WORKERS
 from sexton.model import units
-from sexton.model.nodes import Setup
+from sexton.model.nodes import NodeSetup
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -104,10 +104,10 @@ def options(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def cpus(text: str | None, least: int, name: str = "-j") -> int | None:
-    return None if text is None else units.count(name, text, least=least, most=MOST_WORKERS)
+    return None if text is None else units.count(name, text, least=least, most=MAX_WORKERS)
 
 
-def setup(flags: dict[str, Any], least: int) -> Setup:
+def setup(flags: dict[str, Any], least: int) -> NodeSetup:
     """From the node flags. Raises ValueError."""
     given: dict[str, Any] = dict(flags, resources=pairs("--resource", flags["resource"]))
     del given["resource"]

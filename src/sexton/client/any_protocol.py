@@ -30,14 +30,14 @@ def ask_down(
     hello = [_HELLO, int.from_bytes(os.urandom(7)), 0, None]
     body = msgspec.msgpack.encode([hello, [_ASK, 1, [_DOWN, float(timeout_s)]]])
     greeting = f"sexton {protocol} {greetings.VERSION} client\n".encode()
-    unsettled = None
+    unfinished = None
     with suppress(NoService, ConnectionError, frames.BadFrame), directory.dial() as sock:
         sock.sendall(greeting + len(body).to_bytes(4) + body, getattr(socket, "MSG_NOSIGNAL", 0))
         for message in _messages(sock, deadline):
             match message:
                 case [tag, str(words), *_] if tag == _FAREWELL:
-                    unsettled = words
-    return unsettled
+                    unfinished = words
+    return unfinished
 
 
 def _messages(sock: socket.socket, deadline: float) -> Iterator[Any]:

@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 
 from sexton.client.reused_keys import ReusedKeys
 from sexton.contain.startup import say
-from sexton.model.jobs import Context, Data
+from sexton.model.jobs import ArrayRecord, Context
 from sexton.model.units import printable
 from sexton.protocol import client as cp
 from sexton.store.state_dir import NoService, StateDirectory, StateError
 from sexton.wire import frames, greetings
 
-__all__ = ["NoService", "Remote", "StateDirectory", "StateError"]
+__all__ = ["BlockingClient", "NoService", "StateDirectory", "StateError"]
 
 T = TypeVar("T")
 
@@ -32,14 +32,14 @@ class OtherProtocol(StateError):
         self.protocol = mismatch.protocol
 
 
-class Remote:
+class BlockingClient:
     """Raises StateError for all that is the user's to mend, and TimeoutError at its deadline."""
 
     def __init__(self, directory: StateDirectory, timeout_s: float | None = None) -> None:
         self.directory = directory
         self.deadline = None if timeout_s is None else time.monotonic() + timeout_s
         self.patient = False  # it waits for a controller that died, however long that takes
-        self.farewell: cp.Farewell | None = None
+        self.farewell: cp.ShuttingDown | None = None
         self._owner = int.from_bytes(urandom(7))
         self._serial = 0
         self._newest: int | None = None
@@ -57,7 +57,7 @@ class Remote:
     def close(self) -> None:
         self._socket.close()
 
-    def _send(self, messages: Sequence[Data]) -> None:
+    def _send(self, messages: Sequence[ArrayRecord]) -> None:
         hello, self._said_hello = not self._said_hello, True
         first = [cp.Hello(self._owner, self._serial, self._newest)] * hello
         data = greetings.line("client") * hello + frames.encode([*first, *messages])
@@ -81,11 +81,11 @@ class Remote:
                 hint = f" (SIGTERM to pid {address.pid} takes the service down)" if address else ""
                 raise StateError(f"{error}{hint}") from None
         message = self._inbox.popleft()
-        if isinstance(message, cp.Farewell):
+        if isinstance(message, cp.ShuttingDown):
             self.farewell = message
-        elif isinstance(message, cp.Greeted) and self._newest is None:
+        elif isinstance(message, cp.HelloAccepted) and self._newest is None:
             self._newest = message.last_job
-        elif isinstance(message, cp.Answer) and not message.id:
+        elif isinstance(message, cp.Response) and not message.id:
             raise StateError(message.error)
         return message
 
@@ -121,24 +121,22 @@ class Remote:
         poll.register(self._socket, select.POLLIN)
         return not poll.poll(_PROBE_S * 1000)
 
-    def ask(
-        self, question: cp.Question, *, once: bool = False, probe: cp.Question | None = None
-    ) -> Any:
+    def ask(self, query: cp.Query, *, once: bool = False, probe: cp.Query | None = None) -> Any:
         """`probe` is asked whenever all is silent, and an error in its answer ends the wait."""
 
-        def exchange() -> cp.Answer:
+        def exchange() -> cp.Response:
             number = next(self._questions)
-            self._send([cp.Ask(number, question)])
+            self._send([cp.Request(number, query)])
             while True:
                 if probe and self._is_silent():
-                    self._send([cp.Ask(next(self._questions), probe)])
+                    self._send([cp.Request(next(self._questions), probe)])
                 message = self._next()
-                if isinstance(message, cp.Answer) and (
+                if isinstance(message, cp.Response) and (
                     message.id == number or (message.id > number and message.error)
                 ):
                     return message
 
-        answer = self._despite_crashes(exchange, once=once or isinstance(question, cp.ONCE))
+        answer = self._despite_crashes(exchange, once=once or isinstance(query, cp.NEVER_RESENT))
         if answer.error:
             raise StateError(answer.error)
         return answer.value
@@ -158,9 +156,9 @@ class Remote:
 
         def exchange() -> None:
             while self._newest is None:
-                self._send([cp.Use(context)])
+                self._send([cp.UseContext(context)])
                 self._next()
-            self._send([cp.Use(context), *submits[len(verdicts) :]])
+            self._send([cp.UseContext(context), *submits[len(verdicts) :]])
             while len(verdicts) < len(submits):
                 before, message = len(verdicts), self._next()
                 if isinstance(message, cp.Accepted):

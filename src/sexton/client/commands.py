@@ -9,10 +9,11 @@ from typing import Any, Protocol
 import msgspec
 
 from sexton.client import options
-from sexton.client.serialize.context import Surroundings
+from sexton.client.serialize.context import ContextCache
 from sexton.client.uploads import Sender
 from sexton.contain.command import find_program
-from sexton.model.jobs import Command, Options
+from sexton.model.jobs import Options
+from sexton.model.tasks import Command
 from sexton.protocol.client import Submit
 
 _OF_A_SHELL = (".", "cd", "command", "eval", "exec", "exit", "export", "for", "if", "set", "while")
@@ -36,7 +37,7 @@ class Commands:
     def __init__(self, given: Mapping[str, Any], *, several: bool, resumable: bool) -> None:
         """Raises ValueError. A `resumable` command with no key is known by what and where."""
         self.options = options.combine(Options(), given)
-        self.context = Surroundings().now()
+        self.context = ContextCache().now()
         self.has_needs = not options.NEEDS.isdisjoint(given)
         self._files = options.paths("--send", given.get("files"))
         self._sender: Sender | None = None

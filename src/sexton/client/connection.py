@@ -21,18 +21,18 @@ from typing import Any
 from sexton.client import errors, exits, results
 from sexton.client.events import Events
 from sexton.client.job import Job
-from sexton.client.roster import Roster
-from sexton.client.standing import Standing
+from sexton.client.roster import PilotCache
+from sexton.client.standing import PendingRequests
 from sexton.client.tracker import Submission, Tracker
-from sexton.client.transports.private import Backend
+from sexton.client.transports.private import Transport
 from sexton.contain.sweep import STUCK_AFTER_S
-from sexton.model.jobs import Context, Data
-from sexton.model.pilots import PilotVerb
+from sexton.model.jobs import ArrayRecord, Context, Final
+from sexton.model.pilots import PilotStopMode
 from sexton.protocol import client as cp
-from sexton.protocol.agent import Relayed, Verb
+from sexton.protocol.agent import Relayed, StopMode
 from sexton.wire import frames, greetings
 
-_LARGEST_BATCH = 1024
+_MAX_BATCH = 1024
 # After `kill`, a stack that has not ended in this time is frozen, and is killed in its turn.
 _FROZEN_S = 4 * STUCK_AFTER_S + 6
 # A pool that is shutting down gives up once it has been stalled for this long.
@@ -45,24 +45,24 @@ _EXPLAIN_S = 0.4
 NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # the client may have restored the default
 
 
-class Link:
+class Connection:
     sends_code = True  # its own modules, if its calls may run on other machines
     checks_keys = True  # it warns of a key that finds a job with other work
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Transport) -> None:
         self.backend = backend
         self.lock = threading.RLock()
         self.broken: tuple[str, str] | None = None  # a message, and a traceback
         self.workers_ended_by = ""  # the method that its user called for that
         self.stall = ""  # why the controller can run nothing that is queued
-        self.roster = Roster()
+        self.roster = PilotCache()
         self._readers = weakref.WeakSet[Events]()
         self._last_event = 0
         self._pid = os.getpid()
-        self._outbox: SimpleQueue[Submission | Data | socket.socket | None] = SimpleQueue()
+        self._outbox: SimpleQueue[Submission | ArrayRecord | socket.socket | None] = SimpleQueue()
         self._callbacks: SimpleQueue[Job[Any] | None] = SimpleQueue()
         self._tracker = Tracker(self, self._callbacks.put)
-        self._standing = Standing()
+        self._standing = PendingRequests()
         self._absent_since: float | None = None
         self._submitted = 0
         self._has_unrunnable = False
@@ -89,10 +89,10 @@ class Link:
             self.check()
             self._outbox.put((job, context, message))
 
-    def stop(self, verb: Verb, jobs: list[int] | None) -> None:
-        self._outbox.put(cp.Stop(verb, jobs))
+    def stop(self, stop_mode: StopMode, jobs: list[int] | None) -> None:
+        self._outbox.put(cp.Stop(stop_mode, jobs))
 
-    def send(self, message: Data) -> None:
+    def send(self, message: ArrayRecord) -> None:
         self._outbox.put(message)
 
     def wait(self, wait: Callable[[float | None], bool], timeout_s: float | None) -> bool:
@@ -124,8 +124,8 @@ class Link:
         self._let_go(force=True)
         self.join()
 
-    def stop_pilot(self, verb: PilotVerb, pilot: int) -> None:
-        self._outbox.put(cp.StopPilot(verb, pilot))
+    def stop_pilot(self, stop_mode: PilotStopMode, pilot: int) -> None:
+        self._outbox.put(cp.StopPilot(stop_mode, pilot))
 
     def handle_of(self, job_id: int) -> Job[Any] | None:
         return self._tracker.jobs.get(job_id)
@@ -146,12 +146,12 @@ class Link:
         if self._closing or self._pid != os.getpid():
             raise self.breakage() if self.broken else RuntimeError("the pool is shut down")
 
-    def ask(self, question: cp.Question, timeout_s: float = math.inf) -> Any:
+    def ask(self, query: cp.Query, timeout_s: float = math.inf) -> Any:
         """Raises ValueError with what the controller holds against it."""
         deadline = time.monotonic() + timeout_s
         with self.lock:
             self._check_open()
-            self._outbox.put(ask := self._standing.open(question))
+            self._outbox.put(ask := self._standing.open(query))
         answer = self._standing.wait(ask, lambda: self._is_absent() or time.monotonic() > deadline)
         if answer is None:
             raise ConnectionError("the service is not running; restart it with `sexton up`")
@@ -243,13 +243,13 @@ class Link:
         context = None
         unaccepted = self._tracker.unaccepted
         while not self._closing:
-            batch: list[Data] = []
+            batch: list[ArrayRecord] = []
             item = self._outbox.get()
             while True:
                 if isinstance(item, tuple):
                     if item[1] is not context:
                         context = item[1]
-                        batch.append(cp.Use(context))
+                        batch.append(cp.UseContext(context))
                     unaccepted.append(item)
                     self._submitted += 1
                     batch.append(item[2])
@@ -261,7 +261,7 @@ class Link:
                 elif item is not None:
                     self._standing.remember(item)
                     batch.append(item)
-                if self._outbox.empty() or len(batch) >= _LARGEST_BATCH:
+                if self._outbox.empty() or len(batch) >= _MAX_BATCH:
                     break
                 item = self._outbox.get()
             del item
@@ -281,10 +281,10 @@ class Link:
             messages.insert(1, cp.Subscribe(self._last_event))
         messages += self._standing.recap()
         _write(sock, greetings.line("client"))
-        for at in range(0, len(messages), _LARGEST_BATCH):
-            self._write(sock, messages[at : at + _LARGEST_BATCH])
+        for at in range(0, len(messages), _MAX_BATCH):
+            self._write(sock, messages[at : at + _MAX_BATCH])
 
-    def _write(self, sock: socket.socket, messages: list[Data]) -> None:
+    def _write(self, sock: socket.socket, messages: list[ArrayRecord]) -> None:
         _write(sock, frames.encode(messages))
 
     def _receive(self) -> None:
@@ -313,7 +313,7 @@ class Link:
             buffer += data
             greeted = greeted or bool(greetings.take(buffer))
             for message in decoder.take(buffer) if greeted else ():
-                if type(message) is cp.Final:
+                if type(message) is Final:
                     tracker.on_final(message)
                 elif type(message) is cp.Accepted:
                     tracker.on_accepted(message)
@@ -339,15 +339,15 @@ class Link:
         return sock.recv(1 << 16)
 
     def _on_other(self, message: cp.ToClient) -> None:
-        if isinstance(message, cp.Greeted):
+        if isinstance(message, cp.HelloAccepted):
             self._absent_since = None
             if self._tracker.newest is None:
                 self._tracker.newest = message.last_job
         elif isinstance(message, cp.Refused):
             self._tracker.on_refused(message)
-        elif isinstance(message, cp.Answer) and message.id:
+        elif isinstance(message, cp.Response) and message.id:
             self._standing.answer(message)
-        elif isinstance(message, cp.Answer):
+        elif isinstance(message, cp.Response):
             self.fail(message.error, stop=False)
             self.backend.abandon()
         elif isinstance(message, cp.Stalled):
@@ -365,7 +365,7 @@ class Link:
             self._tracker.on_key_taken(message)
         elif isinstance(message, cp.Progressed):
             self._tracker.on_progress(message)
-        elif isinstance(message, cp.Happened):
+        elif isinstance(message, cp.EventBatch):
             self._last_event = message.events[-1]["seq"]
             with self.lock:
                 for reader in self._readers:

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from msgspec import structs
 
-from sexton.client.connection import Link
+from sexton.client.connection import Connection
 from sexton.client.job import Job
 from sexton.model.jobs import UNIT, Options
 from sexton.model.pilots import FINAL_PILOT
@@ -26,7 +26,7 @@ REFRESH_S = 0.25
 _WAITING_JOBS = 32
 
 
-def offered_cpus(link: Link) -> float:
+def offered_cpus(link: Connection) -> float:
     nodes = link.ask(cp.ListNodes())
     return float(sum(node["total"]["cpus"] for node in nodes if node["state"] == "up"))
 
@@ -71,7 +71,7 @@ class _LiveSize(int):
 class DaskWindow:
     """One for a pool and all its views."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Connection) -> None:
         self._link = link
         self._own_cpus: int | None = None
         self._cpus = 0.0  # that jobs should be submitted for

@@ -5,7 +5,7 @@ from queue import SimpleQueue
 from typing import Any
 
 # A reader that falls this far behind gets an error, and no more.
-MOST_UNREAD = 1_000_000
+MAX_UNREAD = 1_000_000
 
 
 class Events(Iterator[dict[str, Any]]):
@@ -14,9 +14,9 @@ class Events(Iterator[dict[str, Any]]):
         self._full = False
 
     def add(self, events: list[dict[str, Any]]) -> None:
-        if not self._full and self._queue.qsize() > MOST_UNREAD:
+        if not self._full and self._queue.qsize() > MAX_UNREAD:
             self._full = True
-            self._queue.put(OverflowError(f"more than {MOST_UNREAD:,} events were left unread"))
+            self._queue.put(OverflowError(f"more than {MAX_UNREAD:,} events were left unread"))
         for event in () if self._full else events:
             self._queue.put(event)
 

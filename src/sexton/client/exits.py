@@ -7,13 +7,13 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from sexton.client.connection import Link
+    from sexton.client.connection import Connection
 
-_links: set["Link"] = set()
+_links: set["Connection"] = set()
 forget = _links.discard
 
 
-def register(link: "Link") -> None:
+def register(link: "Connection") -> None:
     _links.add(link)
     # A process that multiprocessing forked runs its finalizers, but nothing from `atexit`.
     util = sys.modules.get("multiprocessing.util")

@@ -4,15 +4,19 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sexton.model.jobs import Stream
-from sexton.protocol.client import Question, ReadOutput
+from sexton.model.jobs import OutputStream
+from sexton.protocol.client import Query, ReadOutput
 
 _LOOK_S = 0.1
 
 
 def follow(
-    ask: Callable[[Question], Any], job: int, places: dict[Stream, tuple[int, int]], *, wait: bool
-) -> Iterator[tuple[Stream, bytes]]:
+    ask: Callable[[Query], Any],
+    job: int,
+    places: dict[OutputStream, tuple[int, int]],
+    *,
+    wait: bool,
+) -> Iterator[tuple[OutputStream, bytes]]:
     """With `wait`, until the job is final. Each new attempt's output follows the last one's.
 
     `places` has an offset and an attempt for each stream that is not yet read to its end.

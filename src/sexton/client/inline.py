@@ -28,8 +28,7 @@ from sexton.client.pool import Pool, Word, _name_of
 from sexton.client.serialize.pool_context import Workers
 from sexton.contain import rundir
 from sexton.model import units
-from sexton.model.jobs import Options, Outcome, Reason
-from sexton.protocol.client import Final
+from sexton.model.jobs import Final, Options, Outcome, Reason
 from sexton.worker import current
 
 P = TypeVar("P", bound=Pool)
@@ -94,7 +93,7 @@ class _Worker:
         self._is_shut = True
         self.finalize()
 
-    def ask(self, question: object) -> NoReturn:
+    def ask(self, query: object) -> NoReturn:
         _refuse("controller to ask")
 
     def events(self) -> NoReturn:
@@ -252,7 +251,7 @@ class InlinePool(Pool):
         return value
 
     def resize(self, max_workers: int) -> None:
-        units.count("max_workers", max_workers, least=1, most=options.MOST_WORKERS)
+        units.count("max_workers", max_workers, least=1, most=options.MAX_WORKERS)
 
     def restart_workers(self) -> None:
         """There is none to replace."""

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from sexton.client.condition import Condition
 from sexton.model import units
-from sexton.model.jobs import Outcome, Reason, State
-from sexton.protocol.agent import Verb
-from sexton.protocol.client import Final, Selection, SignalJobs
+from sexton.model.jobs import Final, Outcome, Reason, State
+from sexton.protocol.agent import StopMode
+from sexton.protocol.client import Selection, SignalJobs
 
 if TYPE_CHECKING:
-    from sexton.client.connection import Link
+    from sexton.client.connection import Connection
 
 T = TypeVar("T")
 
@@ -53,18 +53,18 @@ class Job(Future[T]):
     _id: int | None = None
     _job_state: State = "queued"
     _reason: Reason | None = None
-    _asked: Verb | None = None
+    _asked: StopMode | None = None
     _pids: tuple[int, ...] = ()
     _leftovers = 0
     _progress: bytes | None = None
     _found = False  # under its key, so an earlier submit made it
     _looked_up = False  # by its id, so its pool does not wait for it
 
-    def __init__(self, link: "Link", name: str, reader: Reader | None, holds: object) -> None:
+    def __init__(self, link: "Connection", name: str, reader: Reader | None, holds: object) -> None:
         self._condition = Condition()  # type: ignore[assignment]
         self._waiters = []
         self._done_callbacks = []
-        self._link: Link | None = link
+        self._link: Connection | None = link
         self._origin = link.backend.blobs
         self._name = name
         self._reader = reader
@@ -147,26 +147,28 @@ class Job(Future[T]):
                 return False
             raise
 
-    def _verbs(self) -> list[Verb]:
+    def _stop_modes(self) -> list[StopMode]:
         """What has been asked of it, in order."""
-        first: list[Verb] = ["cancel"] if (self._asked, self._reason) == ("kill", "cancel") else []
+        first: list[StopMode] = (
+            ["cancel"] if (self._asked, self._reason) == ("kill", "cancel") else []
+        )
         return [*first, self._asked] if self._asked else []
 
-    def _stop(self, verb: Verb) -> bool:
+    def _stop(self, stop_mode: StopMode) -> bool:
         with self._condition:
             link = self._link
-            if link is None or (verb == "withdraw" and self._state != PENDING):
+            if link is None or (stop_mode == "withdraw" and self._state != PENDING):
                 return self._state == CANCELLED_AND_NOTIFIED
-            if verb == "withdraw":
-                self._asked = verb
-            elif self._state != CANCELLED or (verb == "kill" and self._asked != verb):
-                self._reason = self._reason or verb
-                self._asked = verb
+            if stop_mode == "withdraw":
+                self._asked = stop_mode
+            elif self._state != CANCELLED or (stop_mode == "kill" and self._asked != stop_mode):
+                self._reason = self._reason or stop_mode
+                self._asked = stop_mode
                 self._state = CANCELLED
             else:
                 return True
             if self._id is not None:
-                link.stop(verb, [self._id])
+                link.stop(stop_mode, [self._id])
             return True
 
     def wait(self, timeout: float | None = None) -> State:
@@ -223,12 +225,12 @@ class Job(Future[T]):
     def _title(self) -> str:
         return f"job {self._id} ({self._name})" if self._id else f"a job ({self._name})"
 
-    def _accept(self, job_id: int, link: "Link") -> None:
+    def _accept(self, job_id: int, link: "Connection") -> None:
         with self._condition:
             self._id = job_id
             if self._asked:
-                for verb in self._verbs():
-                    link.stop(verb, [job_id])
+                for stop_mode in self._stop_modes():
+                    link.stop(stop_mode, [job_id])
             self._condition.notify_all()
 
     def _change(self, state: State, pids: tuple[int, ...]) -> None:

@@ -4,13 +4,13 @@ from functools import partial
 from typing import Any
 
 from sexton.client import errors, results
-from sexton.client.connection import Link
+from sexton.client.connection import Connection
 from sexton.client.job import Job, Reader, StoredJob
-from sexton.client.serialize.serializer import Packer
+from sexton.client.serialize.serializer import Serializer
 from sexton.protocol import client as cp
 
 
-def one(link: Link, packer: Packer, job_id: int) -> Job[Any]:
+def one(link: Connection, packer: Serializer, job_id: int) -> Job[Any]:
     if own := link.handle_of(job_id):
         return own
     try:
@@ -32,7 +32,7 @@ def one(link: Link, packer: Packer, job_id: int) -> Job[Any]:
     return job
 
 
-def every(link: Link, packer: Packer) -> list[Job[Any]]:
+def every(link: Connection, packer: Serializer) -> list[Job[Any]]:
     found: list[Job[Any]] = []
     while page := link.ask(cp.ListJobs(cp.Selection(), found[-1].id if found else 0, True)):
         found += _handles(link, packer, page)
@@ -41,7 +41,7 @@ def every(link: Link, packer: Packer) -> list[Job[Any]]:
     return found
 
 
-def _handles(link: Link, packer: Packer, views: list[dict[str, Any]]) -> list[Job[Any]]:
+def _handles(link: Connection, packer: Serializer, views: list[dict[str, Any]]) -> list[Job[Any]]:
     jobs = [link.handle_of(view["id"]) for view in views]
     if link.backend.durable:
         pairs = zip(jobs, views, strict=True)
@@ -50,7 +50,7 @@ def _handles(link: Link, packer: Packer, views: list[dict[str, Any]]) -> list[Jo
     return list(filter(None, jobs))
 
 
-def _stored(link: Link, packer: Packer, view: dict[str, Any]) -> Job[Any]:
+def _stored(link: Connection, packer: Serializer, view: dict[str, Any]) -> Job[Any]:
     """Until it ends it holds the packer, so a pool that nobody else holds stays connected."""
     job = StoredJob(link, view["name"], _reader(view), packer)
     job._id = view["id"]

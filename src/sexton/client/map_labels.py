@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from sexton.client.errors import RemoteTraceback
-from sexton.model.jobs import Call, Task, Unsendable
+from sexton.model.tasks import Call, Task, Unsendable
 from sexton.wire.values import ATOMS
 from sexton.worker import argument_text, chunk
 from sexton.worker.argument_text import Outline
@@ -67,9 +67,11 @@ class Labels:
         items = args[0]
         first, last = 0, len(items) - 1
         if type(task) is Unsendable:
-            culprit = next((n for n, each in enumerate(items) if not self._can_pickle(each)), None)
-            if culprit is not None:
-                first = last = culprit
+            failed_first = next(
+                (n for n, each in enumerate(items) if not self._can_pickle(each)), None
+            )
+            if failed_first is not None:
+                first = last = failed_first
         labels = [_label(items[place], is_small) for place in (first, last)]
         self._labels.append(_ChunkLabel((first, last), labels))
 

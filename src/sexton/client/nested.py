@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from sexton.client.connection import Link
+from sexton.client.connection import Connection
 from sexton.client.job import Job
 from sexton.client.pool import Pool
 from sexton.client.serialize.pool_context import Workers
 from sexton.client.transports import private as stack
-from sexton.model.jobs import Context, Data, inputs
+from sexton.model.jobs import ArrayRecord, Context
+from sexton.model.tasks import inputs
 from sexton.model.units import show_size
 from sexton.protocol import client as cp
 from sexton.store.transfer import unasked_pieces
@@ -79,7 +80,7 @@ class _Waiters(list[Any]):
         super().append(waiter)
 
 
-class _NestedLink(Link):
+class _NestedLink(Connection):
     sends_code = False  # its jobs get their parent's
 
     def __init__(self, backend: _Agent) -> None:
@@ -89,8 +90,8 @@ class _NestedLink(Link):
 
     def submit(self, job: Job[Any], context: Context, message: cp.Submit) -> None:
         for _, size in inputs(message.task, None, message.options):
-            if size > cp.LARGEST_NESTED:
-                limit = show_size(cp.LARGEST_NESTED)
+            if size > cp.MAX_NESTED_BYTES:
+                limit = show_size(cp.MAX_NESTED_BYTES)
                 raise ValueError(f"a job's own jobs take values and files of at most {limit}")
         job._waiters = _Waiters(self)
         super().submit(job, context, message)
@@ -132,7 +133,7 @@ class _NestedLink(Link):
         for job in self.own_handles():
             job.wait()
 
-    def _carry(self, messages: list[Data]) -> Iterator[Sequence[Data]]:
+    def _carry(self, messages: list[ArrayRecord]) -> Iterator[Sequence[ArrayRecord]]:
         """The node need not share the controller's files, so they go ahead of their submits."""
         for message in messages:
             if isinstance(message, cp.Submit):
@@ -142,7 +143,7 @@ class _NestedLink(Link):
                     self._sent.add(name)
         yield messages
 
-    def _write(self, sock: socket.socket, messages: list[Data]) -> None:
+    def _write(self, sock: socket.socket, messages: list[ArrayRecord]) -> None:
         if isinstance(messages[0], cp.Hello):  # alone, as nothing may come before it
             self._sent.clear()
             super()._write(sock, [messages[0], cp.Lend(self._waiting > 0)])
@@ -151,7 +152,7 @@ class _NestedLink(Link):
             super()._write(sock, list(batch))
 
     def _on_other(self, message: cp.ToClient) -> None:
-        if isinstance(message, cp.FilePiece):
+        if isinstance(message, cp.NestedFileChunk):
             with open(
                 f"{self.backend.blobs}/{message.name}", "ab" if message.offset else "wb"
             ) as file:

@@ -8,10 +8,10 @@ from typing import Any
 from sexton.client import options
 from sexton.model import units
 from sexton.model.jobs import UNIT
-from sexton.model.nodes import DEFAULT_HOOK_TIMEOUT_S, Setup
+from sexton.model.nodes import DEFAULT_HOOK_TIMEOUT_S, NodeSetup
 
 Hook = str | Sequence[str | os.PathLike[str]] | os.PathLike[str]
-_MOST_GPUS = 1024
+_MAX_GPUS = 1024
 
 
 def _gpus(given: Any) -> tuple[str, ...] | int | None:
@@ -21,10 +21,10 @@ def _gpus(given: Any) -> tuple[str, ...] | int | None:
     if isinstance(given, list | tuple):
         devices = tuple(map(str, given))
         valid = all(re.fullmatch(r"\d+|(GPU|MIG)-[\w/-]+", each) for each in devices)
-        if not valid or len(set(devices)) < len(devices) or len(devices) > _MOST_GPUS:
+        if not valid or len(set(devices)) < len(devices) or len(devices) > _MAX_GPUS:
             raise ValueError(f"gpus is {given!r}, but must be a count, or name each device once")
         return devices
-    return None if given is None else units.count("gpus", given, most=_MOST_GPUS)
+    return None if given is None else units.count("gpus", given, most=_MAX_GPUS)
 
 
 def _hook(what: str, given: Hook | None) -> tuple[bytes, ...]:
@@ -52,9 +52,9 @@ def check(
     prolog: Hook | None = None,
     housekeeping: Hook | None = None,
     hook_timeout: float | str | None = None,
-) -> Setup:
+) -> NodeSetup:
     timeout = DEFAULT_HOOK_TIMEOUT_S if hook_timeout is None else hook_timeout
-    return Setup(
+    return NodeSetup(
         None if name is None else units.label("the node's name", name),
         None if cpus is None else cpus * UNIT,
         None if memory is None else units.size("memory", memory),

@@ -6,13 +6,13 @@ from contextlib import suppress
 from html import escape
 from typing import Any
 
-from sexton.client.connection import Link
+from sexton.client.connection import Connection
 from sexton.client.job import Job
 from sexton.model.units import printable
 from sexton.protocol import client as cp
 
 _PATIENCE_S = 2.0
-_MOST_ROWS = 10
+_MAX_ROWS = 10
 _LONGEST = 300
 # They stand out on a light page and on a dark one.
 _COLOURS = {"done": "#2e9e4f", "running": "#2f86d6", "failed": "#e0443e", "stuck": "#e0443e"}
@@ -34,8 +34,8 @@ def _table(heads: Sequence[str], rows: Sequence[Iterable[object]], total: int) -
     def line(tag: str, values: Iterable[object]) -> str:
         return f"<tr>{''.join(f'<{tag} {_CELL}>{_text(each)}</{tag}>' for each in values)}</tr>"
 
-    body = "".join(line("td", row) for row in rows[:_MOST_ROWS])
-    more = f"<div>and {total - _MOST_ROWS:,} more</div>" * (total > _MOST_ROWS)
+    body = "".join(line("td", row) for row in rows[:_MAX_ROWS])
+    more = f"<div>and {total - _MAX_ROWS:,} more</div>" * (total > _MAX_ROWS)
     return f"<table><thead>{line('th', heads)}</thead><tbody>{body}</tbody></table>{more}" * bool(
         rows
     )
@@ -57,7 +57,7 @@ def of_job(job: Job[Any]) -> str:
     return f"<div>{head} {state}{''.join(f'<div>{_text(each)}</div>' for each in notes)}</div>"
 
 
-def _overview(link: Link) -> dict[str, Any] | str:
+def _overview(link: Connection) -> dict[str, Any] | str:
     """The question has a thread of its own, as a frozen controller would never answer it."""
     found: list[dict[str, Any] | str] = ["its controller does not answer"]
 
@@ -75,7 +75,7 @@ def _overview(link: Link) -> dict[str, Any] | str:
     return found[-1]
 
 
-def of_pool(link: Link) -> str:
+def of_pool(link: Connection) -> str:
     view = _overview(link)
     if isinstance(view, str):
         return f"<div><b>sexton.Pool</b>: {_text(view)}</div>"

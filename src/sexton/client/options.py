@@ -10,15 +10,15 @@ from sexton.client.job import Job
 from sexton.model import units
 from sexton.model.jobs import UNIT, Options
 
-MOST_WORKERS = 10_000
-LONGEST_NAME = 200
-LONGEST_KEY = 1000
-MOST_AFTER = 100_000
-MOST_RESOURCES = 100
+MAX_WORKERS = 10_000
+MAX_NAME = 200
+MAX_KEY = 1000
+MAX_AFTER = 100_000
+MAX_RESOURCES = 100
 # The options that decide whether any node can run a job.
 NEEDS = frozenset({"cpus", "memory", "gpus", "resources", "node", "nodes"})
 # Linux takes 128 KiB for one argument or variable, and by default 2 MiB for all together.
-LARGEST_EXEC = 2 << 20
+MAX_EXEC = 2 << 20
 
 
 class Given(TypedDict, total=False):
@@ -43,8 +43,8 @@ class Given(TypedDict, total=False):
 
 
 def short_name(text: str) -> str:
-    text = units.printable(text[: LONGEST_NAME + 1])
-    return text if len(text) <= LONGEST_NAME else text[: LONGEST_NAME - 3] + "..."
+    text = units.printable(text[: MAX_NAME + 1])
+    return text if len(text) <= MAX_NAME else text[: MAX_NAME - 3] + "..."
 
 
 def os_text(what: str, value: Any) -> bytes:
@@ -58,8 +58,8 @@ def os_text(what: str, value: Any) -> bytes:
 
 
 def check_size(what: str, texts: list[bytes]) -> None:
-    if (size := sum(map(len, texts)) + len(texts)) > LARGEST_EXEC:
-        raise ValueError(f"{what} takes {size:,} bytes, but the limit is {LARGEST_EXEC:,}")
+    if (size := sum(map(len, texts)) + len(texts)) > MAX_EXEC:
+        raise ValueError(f"{what} takes {size:,} bytes, but the limit is {MAX_EXEC:,}")
 
 
 def _env(base: Options, given: object) -> tuple[tuple[bytes, bytes], ...]:
@@ -95,8 +95,8 @@ def resources(given: object) -> tuple[tuple[str, int], ...]:
     given = {} if given is None else given
     if not isinstance(given, Mapping):
         raise TypeError(f"resources is {given!r}, but must map names to amounts")
-    if len(given) > MOST_RESOURCES:
-        raise ValueError(f"resources has {len(given):,} names, but the limit is {MOST_RESOURCES}")
+    if len(given) > MAX_RESOURCES:
+        raise ValueError(f"resources has {len(given):,} names, but the limit is {MAX_RESOURCES}")
     for name in given:
         if units.label("a resource's name", name).lower() in ("cpus", "gpus", "memory", "nodes"):
             raise ValueError(f"{name!r} is no named resource; it has an option of its own")
@@ -114,8 +114,8 @@ def _gpus(given: object) -> int:
 def _key(given: object) -> str | None:
     if given is not None and not isinstance(given, str):
         raise TypeError(f"key is {short_name(repr(given))}, but must be text")
-    if given is not None and not 0 < len(given) <= LONGEST_KEY:
-        raise ValueError(f"key has {len(given):,} characters, but must have 1 to {LONGEST_KEY:,}")
+    if given is not None and not 0 < len(given) <= MAX_KEY:
+        raise ValueError(f"key has {len(given):,} characters, but must have 1 to {MAX_KEY:,}")
     return given and given.encode(errors="backslashreplace").decode()
 
 
@@ -128,8 +128,8 @@ def _after(given: Any, origin: str) -> tuple[int, ...]:
         ids.add(
             each.id if isinstance(each, Job) else units.count("after", each, least=1, most=2**53)
         )
-        if len(ids) > MOST_AFTER:
-            raise ValueError(f"after has too many jobs; the limit is {MOST_AFTER:,}")
+        if len(ids) > MAX_AFTER:
+            raise ValueError(f"after has too many jobs; the limit is {MAX_AFTER:,}")
     return tuple(sorted(ids))
 
 
@@ -196,7 +196,7 @@ def combine(base: Options, given: Mapping[str, Any], origin: str = "") -> Option
         elif key == "fetch":
             options.fetch = _fetch(value)
         elif key == "nodes":
-            options.nodes = units.count(key, value, least=1, most=MOST_WORKERS)
+            options.nodes = units.count(key, value, least=1, most=MAX_WORKERS)
         else:
             raise TypeError(f"{key!r} is no option; they are {', '.join(Given.__annotations__)}")
     if options.node and options.nodes > 1:

@@ -15,7 +15,7 @@ from sexton.model.units import show_size
 from sexton.script.modules import INSTALLED
 
 LARGEST = 16 << 20
-MOST_FILES = 2000
+MAX_FILES = 2000
 
 
 def _tops() -> Iterator[tuple[str, str]]:
@@ -25,7 +25,7 @@ def _tops() -> Iterator[tuple[str, str]]:
             with suppress(OSError):
                 # Each name costs a `stat`, so those that may well be data are the ones to drop.
                 names = sorted(filter(_may_be_code, os.listdir(root)), key=_likeliest_first)
-                yield from ((root, name) for name in names[: 10 * MOST_FILES])
+                yield from ((root, name) for name in names[: 10 * MAX_FILES])
 
 
 def _may_be_code(name: str) -> bool:
@@ -71,8 +71,8 @@ def archive() -> tuple[bytes, list[str]]:
             path = f"{root}/{name}"
             if name in seen:
                 continue
-            if len(seen) >= MOST_FILES:
-                warnings.append(_warning(f"{MOST_FILES:,} files", f"{path} and all after it"))
+            if len(seen) >= MAX_FILES:
+                warnings.append(_warning(f"{MAX_FILES:,} files", f"{path} and all after it"))
                 break
             with suppress(OSError, UnicodeError):
                 if name.endswith("/"):

@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 
 from sexton.model.jobs import Value
 
-_LARGEST_BYTES = 256 << 20
+_MAX_BYTES = 256 << 20
 _ALIGNMENT = 64  # of the segments in a large value's file; see `wire.values`
 # These are made for real: that is harmless, and their own `==` knows best.
 _VALUE_TYPES = {
@@ -122,7 +122,7 @@ def _read(value: Value, directories: tuple[str, ...]) -> Any:
 
 
 def _segments(file: tuple[str, int], directories: tuple[str, ...]) -> list[bytes]:
-    for directory in directories if file[1] <= _LARGEST_BYTES else ():
+    for directory in directories if file[1] <= _MAX_BYTES else ():
         try:
             with open(f"{directory}/{file[0]}", "rb") as source:
                 segments = []

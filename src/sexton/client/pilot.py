@@ -4,8 +4,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from sexton.client.connection import Link
-from sexton.model.pilots import FINAL_PILOT, PilotState, PilotVerb
+from sexton.client.connection import Connection
+from sexton.model.pilots import FINAL_PILOT, PilotState, PilotStopMode
 
 _KILL_S = 40.0  # more than Slurm's usual time from SIGTERM to SIGKILL
 
@@ -15,7 +15,7 @@ class Pilot:
 
     __module__ = "sexton"
 
-    def __init__(self, link: Link, pilot_id: int) -> None:
+    def __init__(self, link: Connection, pilot_id: int) -> None:
         self._link = link
         self._id = pilot_id
 
@@ -59,9 +59,9 @@ class Pilot:
         """Ends it by force, also in the middle of a cancel."""
         return self._stop("kill")
 
-    def _stop(self, verb: PilotVerb) -> bool:
+    def _stop(self, stop_mode: PilotStopMode) -> bool:
         if is_live := self.state not in FINAL_PILOT:
-            self._link.stop_pilot(verb, self._id)
+            self._link.stop_pilot(stop_mode, self._id)
         return is_live
 
     def wait(self, timeout: float | None = None) -> PilotState:

@@ -10,9 +10,9 @@ from sexton.client import node_options, options
 from sexton.contain import spawn
 from sexton.contain.containment import MARK_PREFIX
 from sexton.model import units
-from sexton.model.pilots import Request
+from sexton.model.pilots import PilotSpec
 
-_MOST_AUTO = 1000
+_MAX_AUTO = 1000
 
 
 class Given(TypedDict, total=False):
@@ -58,7 +58,7 @@ def _hosts(engine: str, given: Mapping[str, Any]) -> list[str]:
     return hosts
 
 
-def request(engine: str, given: Mapping[str, Any]) -> Request:
+def request(engine: str, given: Mapping[str, Any]) -> PilotSpec:
     """Raises ValueError or TypeError."""
     from sexton import engines
 
@@ -69,7 +69,7 @@ def request(engine: str, given: Mapping[str, Any]) -> Request:
         )
     if not isinstance(engine, str) or not engines.is_known(engine):
         raise ValueError(f"there is no engine {engine!r}; there are {', '.join(engines.names())}")
-    most = options.MOST_WORKERS
+    most = options.MAX_WORKERS
     hosts = _hosts(engine, given)
     nodes = units.count("nodes", given.get("nodes", len(hosts) or 1), least=1, most=most)
     if engine == "ssh" and nodes != len(hosts):
@@ -89,10 +89,8 @@ def request(engine: str, given: Mapping[str, Any]) -> Request:
     if "python" in given:
         command = [options.os_text("python", given["python"]), b"-m", b"sexton.mains.pilot"]
     else:
-        path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-        words = spawn.command(sys.executable, [], path, "sexton.mains.pilot.main()")
-        command = list(map(os.fsencode, words))
-    return Request(
+        command = list(map(os.fsencode, spawn.argv(spawn.PILOT_GUARD)))
+    return PilotSpec(
         engine,
         nodes,
         units.seconds("time", given["time"], zero=False) if "time" in given else None,
@@ -106,7 +104,7 @@ def request(engine: str, given: Mapping[str, Any]) -> Request:
         {k: v for k, v in os.environb.items() if not k.startswith(MARK_PREFIX.encode())},
         os.getcwdb(),
         bool(given.get("auto")),
-        units.count("max", given.get("max", 1), least=1, most=_MOST_AUTO),
+        units.count("max", given.get("max", 1), least=1, most=_MAX_AUTO),
         units.seconds("idle", given.get("idle", 60)),
         "python" not in given,
     )

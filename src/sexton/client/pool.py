@@ -16,19 +16,20 @@ from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
 from sexton.client import lookups, node_options, options, pilot_options, results
 from sexton.client import map as mapping
-from sexton.client.connection import Link
+from sexton.client.connection import Connection
 from sexton.client.dask import DaskWindow, is_dask_batch, offered_cpus, without_key
 from sexton.client.job import Job, Reader
 from sexton.client.map_labels import Labels
 from sexton.client.options import Given
 from sexton.client.pilot import Pilot, end_all
 from sexton.client.serialize.pool_context import Workers
-from sexton.client.serialize.serializer import Function, Packer
+from sexton.client.serialize.serializer import Function, Serializer
 from sexton.client.transports.private import private_backend
 from sexton.contain import capacity, spawn
 from sexton.model import units
-from sexton.model.jobs import UNIT, Command, Options, Task, Unsendable
-from sexton.model.nodes import Settings
+from sexton.model.jobs import UNIT, Options
+from sexton.model.nodes import ControllerSettings
+from sexton.model.tasks import Command, Task, Unsendable
 from sexton.protocol import client as cp
 from sexton.store import value_refs
 from sexton.worker import chunk
@@ -36,7 +37,7 @@ from sexton.worker.cancelled import Cancelled
 
 P = ParamSpec("P")
 T = TypeVar("T")
-_MOST_NEEDS = 1000
+_MAX_NEEDS = 1000
 Word = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
@@ -88,7 +89,7 @@ class Pool(Executor):
     ) -> None:
         if max_workers is None:
             max_workers = capacity.cpus()
-        self._cpus = units.count("max_workers", max_workers, least=0, most=options.MOST_WORKERS)
+        self._cpus = units.count("max_workers", max_workers, least=0, most=options.MAX_WORKERS)
         setup = node_options.check(
             self._cpus, memory=memory, gpus=gpus, resources=resources, prolog=prolog,
             housekeeping=housekeeping, hook_timeout=hook_timeout,
@@ -101,11 +102,14 @@ class Pool(Executor):
 
             make_inline(self, workers, state=state, prolog=prolog, housekeeping=housekeeping)
             return
-        self._open(Link(private_backend(Settings(setup if self._cpus else None), state)), workers)
+        self._open(
+            Connection(private_backend(ControllerSettings(setup if self._cpus else None), state)),
+            workers,
+        )
         if self._cpus and self._starts_workers_ahead:
             self._link.send(cp.Prepare(self._packer.context.now()))
 
-    def _open(self, link: Link, workers: Workers) -> None:
+    def _open(self, link: Connection, workers: Workers) -> None:
         self._link = link
         self._workers = workers
         self._dask = DaskWindow(link)
@@ -113,7 +117,7 @@ class Pool(Executor):
         self._files: tuple[bytes, ...] = ()
         self._possible: set[object] = set()  # needs that were asked about
         try:
-            self._packer = Packer(link.backend, workers, is_nested=not link.sends_code)
+            self._packer = Serializer(link.backend, workers, is_nested=not link.sends_code)
         except BaseException:
             link.close(0)
             raise
@@ -121,7 +125,7 @@ class Pool(Executor):
         weakref.finalize(self._packer, link.shutdown).atexit = False
 
     @classmethod
-    def _on(cls, link: Link, workers: Workers) -> Self:
+    def _on(cls, link: Connection, workers: Workers) -> Self:
         pool = cls.__new__(cls)
         pool._open(link, workers)
         pool._cpus = max(1, pool._offered())
@@ -186,7 +190,7 @@ class Pool(Executor):
             if self._link.backend.private or self._link.ask(cp.Status())["controller"]["private"]:
                 raise ValueError(f"with {given}, a job {why}")
             warnings.warn(f"with {given}, a job will wait: it {why}", RuntimeWarning, stacklevel=3)
-        if len(self._possible) < _MOST_NEEDS:
+        if len(self._possible) < _MAX_NEEDS:
             self._possible.add(needs)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Job[T]:
@@ -280,7 +284,7 @@ class Pool(Executor):
 
     def resize(self, max_workers: int) -> None:
         """Changes how many CPUs this machine offers. No running job is harmed."""
-        count = units.count("max_workers", max_workers, least=1, most=options.MOST_WORKERS)
+        count = units.count("max_workers", max_workers, least=1, most=options.MAX_WORKERS)
         self._link.ask(cp.Resize(None, count * UNIT))
         self._cpus = count if self._link.backend.private else max(1, self._offered())
         self._dask.resize(self._cpus)
@@ -413,7 +417,7 @@ def connect(
     `state` is by default SEXTON_STATE, or else the user's default directory. Raises ConnectionError
     if no service runs there.
     """
-    from sexton.client.transports.service import Service
+    from sexton.client.transports.service import ServiceTransport
     from sexton.store.state_dir import NoService, StateDirectory
 
     workers = Workers(
@@ -424,6 +428,6 @@ def connect(
 
         return make_inline(Pool.__new__(Pool), workers)
     try:
-        return Pool._on(Link(Service(StateDirectory(state))), workers)
+        return Pool._on(Connection(ServiceTransport(StateDirectory(state))), workers)
     except NoService as error:
         raise ConnectionError(str(error)) from None

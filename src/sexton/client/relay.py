@@ -9,11 +9,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from sexton.model.jobs import Stream
+from sexton.model.jobs import Final, OutputStream
 from sexton.protocol.agent import Relayed
-from sexton.protocol.client import Final
 
-_STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
+_STREAMS: tuple[OutputStream, ...] = ("stdout", "stderr")
 
 
 class _Followed:
@@ -54,7 +53,7 @@ class Relay:
             found = self._followed[job, stream] = _Followed(stream, number)
         return found
 
-    def print_rest(self, final: Final, read: Callable[[Stream], bytes]) -> None:
+    def print_rest(self, final: Final, read: Callable[[OutputStream], bytes]) -> None:
         """Of a call whose output was kept, as on a service or another machine."""
         for stream in _STREAMS:
             followed = self._of(final.job, stream, final.attempts)
@@ -88,11 +87,11 @@ def _log(data: bytes) -> None:
         logging.Handler().handleError(record)
 
 
-def _track(verb: str, name: str) -> None:
+def _track(stop_mode: str, name: str) -> None:
     """As with other pools, the client's tracker removes the blocks that nobody unlinks."""
     from multiprocessing import resource_tracker
 
     with suppress(OSError):
         resource_tracker.register(name, "shared_memory")  # it complains of a name that it lacks
-        if verb == "unregister":
+        if stop_mode == "unregister":
             resource_tracker.unregister(name, "shared_memory")

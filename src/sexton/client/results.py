@@ -9,9 +9,8 @@ from typing import Any
 
 from sexton.client import errors, tracebacks
 from sexton.client.job import Job
-from sexton.model.jobs import Outcome, Stream, Value
+from sexton.model.jobs import Final, Outcome, OutputStream, Value
 from sexton.model.units import printable, show_returncode, show_size
-from sexton.protocol.client import Final
 
 _LAST_WORDS = 200
 
@@ -50,8 +49,7 @@ def _error(job: Job[Any], final: Final) -> BaseException:
     if final.reason in ("prolog", "dependency"):
         return errors.JobError(message)
     if final.reason == "exception":
-        is_pickling = "be pickled" in describe(final)
-        kind = errors.PicklingFailed if is_pickling else errors.JobError
+        kind = errors.PicklingFailed if final.outcome.is_unpicklable else errors.JobError
         return with_traceback(kind(message), final.outcome.error.partition("\n")[2])
     dump, crashed = final.outcome.stack, final.reason != "timeout"
     error = (errors.JobCrashed if crashed else errors.JobTimeout)(
@@ -109,7 +107,7 @@ def _explain_missing_global(error: BaseException, trace: str) -> None:
         )
 
 
-def contents(outcome: Outcome, stream: Stream, directory: str) -> bytes:
+def contents(outcome: Outcome, stream: OutputStream, directory: str) -> bytes:
     def read(value: Value) -> bytes:
         if isinstance(value, bytes):
             return value

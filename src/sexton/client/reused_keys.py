@@ -3,11 +3,12 @@
 import re
 from collections import defaultdict
 
-from sexton.model.jobs import Call, Command, Value
+from sexton.model.jobs import Value
+from sexton.model.tasks import Call, Command
 from sexton.protocol.client import KeyTaken, Submit
 
 # A loop may make any number of keys, so each function gets warnings for only so many.
-_MOST_KEYS = 10
+_MAX_KEYS = 10
 _PLACE_IN_MAP = re.compile(r"/\d+(\+\d+)?$")
 
 
@@ -26,7 +27,7 @@ class ReusedKeys:
         if taken.job > reported.get(given, taken.job):
             reported[given] = taken.job
             return None
-        if given not in reported and len(reported) >= _MOST_KEYS:
+        if given not in reported and len(reported) >= _MAX_KEYS:
             return None
         if not (what := self._difference(submit, taken)):
             return None

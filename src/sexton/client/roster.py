@@ -4,7 +4,7 @@ import threading
 from typing import Any
 
 
-class Roster:
+class PilotCache:
     def __init__(self) -> None:
         self.changed = threading.Condition()
         self.views: dict[int, dict[str, Any]] = {}

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 from sexton.client import results
 from sexton.client.commands import Commands, Item
-from sexton.client.connection import Link
+from sexton.client.connection import Connection
 from sexton.client.following import follow
 from sexton.client.job import Job
 from sexton.client.transports.private import private_backend
 from sexton.contain.channel import write_all
 from sexton.contain.startup import say
-from sexton.model.jobs import UNIT, Outcome, Reason, State, Stream, Value
-from sexton.model.nodes import Settings
-from sexton.model.pilots import Request
+from sexton.model.jobs import UNIT, Final, Outcome, OutputStream, Reason, State, Value
+from sexton.model.nodes import ControllerSettings
+from sexton.model.pilots import PilotSpec
 from sexton.model.units import printable
-from sexton.protocol.client import AddPilot, Drain, Explain, Final, ListNodes, ShowJob
+from sexton.protocol.client import AddPilot, Drain, Explain, ListNodes, ShowJob
 
 _PIECE_BYTES = 1 << 18
 _LARGE_NODE = 128 * UNIT  # what is assumed of a node whose size is left to its engine
@@ -38,7 +38,7 @@ class Report(NamedTuple):
     found: bool  # it was done before this run
 
 
-class _RunLink(Link):
+class _RunLink(Connection):
     checks_keys = False  # a run's command may change under its key
 
     def warn(self, text: str) -> None:
@@ -47,7 +47,7 @@ class _RunLink(Link):
 
 
 class _Reporting(Job[None]):
-    def __init__(self, link: Link, name: str, ticket: Any, report: Callable[[Report], None]):
+    def __init__(self, link: Connection, name: str, ticket: Any, report: Callable[[Report], None]):
         super().__init__(link, name, None, None)
         self._ticket = ticket
         self._report = report
@@ -89,7 +89,11 @@ class _Reporting(Job[None]):
 
 class Batch:
     def __init__(
-        self, commands: Commands, settings: Settings, state: str | None, pilot: Request | None
+        self,
+        commands: Commands,
+        settings: ControllerSettings,
+        state: str | None,
+        pilot: PilotSpec | None,
     ) -> None:
         """Nothing starts yet."""
         self._pilot = pilot
@@ -128,7 +132,7 @@ class Batch:
             raise
         # A run has no `undrain`, so the failure of an earlier run's script must not outlast it.
         for node in link.ask(ListNodes()) if link.backend.durable else ():
-            if node["local"] and (node["reason"] or "").startswith(("for job ", "after job ")):
+            if node["local"] and node["drained_by"] in ("prolog", "housekeeping"):
                 link.ask(Drain(node["name"], None))
         setups = (self._settings.setup, self._pilot and self._pilot.agent)
         if any(setup and setup.housekeeping for setup in setups):
@@ -162,7 +166,7 @@ class Batch:
     def _follow(self, job: _Reporting) -> None:
         """Output that is kept, or is on another machine, is read back as it comes."""
         assert self._output
-        fds: dict[Stream, int] = {"stdout": self._output[0], "stderr": self._output[1]}
+        fds: dict[OutputStream, int] = {"stdout": self._output[0], "stderr": self._output[1]}
         places = dict.fromkeys(fds, (0, 0))
         # Without a journal, a job that has ended is unknown. A pool's end is reported with its job.
         with suppress(CancelledError, Exception):

@@ -8,29 +8,29 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from sexton.client import any_protocol
-from sexton.client.blocking import OtherProtocol, Remote
-from sexton.client.transports import private, service
+from sexton.client.blocking import BlockingClient, OtherProtocol
+from sexton.client.transports import service
 from sexton.contain import rundir
 from sexton.contain.containment import containment
 from sexton.contain.process import Process, is_alive, send
-from sexton.model.nodes import Settings
-from sexton.protocol.client import Complete, Down
+from sexton.model.nodes import ControllerSettings
+from sexton.protocol.client import Down, EnsureAgent
 from sexton.store.state_dir import InUse, NoService, StateDirectory, StateError
 
 _TRIES = 5
-_LONGEST_LOG = 10 << 20
+_MAX_LOG = 10 << 20
 # A controller that has not ended this long after it was to kill its jobs is frozen.
 _FROZEN_S = 30.0
 
 
-def last_settings(directory: StateDirectory) -> Settings | None:
+def last_settings(directory: StateDirectory) -> ControllerSettings | None:
     """Of a service that runs, or that died without a `down`."""
-    return directory.read("service.json", Settings)
+    return directory.read("service.json", ControllerSettings)
 
 
-def _start(directory: StateDirectory, settings: Settings, *, closing: float = 0) -> None:
+def _start(directory: StateDirectory, settings: ControllerSettings, *, closing: float = 0) -> None:
     with suppress(OSError):
-        if os.path.getsize(directory.log) > _LONGEST_LOG:
+        if os.path.getsize(directory.log) > _MAX_LOG:
             os.replace(directory.log, f"{directory.log}.1")
     log = os.open(directory.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     try:
@@ -40,16 +40,18 @@ def _start(directory: StateDirectory, settings: Settings, *, closing: float = 0)
         os.close(log)
 
 
-def _reach(directory: StateDirectory, settings: Settings, *, closing: float = 0) -> Remote:
+def _reach(
+    directory: StateDirectory, settings: ControllerSettings, *, closing: float = 0
+) -> BlockingClient:
     """Of two that start a controller at once, one loses and finds the other's."""
     for _ in range(_TRIES):
         with suppress(NoService):
-            return Remote(directory)
+            return BlockingClient(directory)
         try:
             _start(directory, settings, closing=closing)
         except InUse:
             with suppress(NoService):
-                return Remote(directory)
+                return BlockingClient(directory)
             raise
         if closing and directory.address() is None:
             break
@@ -64,7 +66,7 @@ def _refuse_private(directory: StateDirectory) -> None:
         )
 
 
-def up(directory: StateDirectory, settings: Settings) -> dict[str, Any]:
+def up(directory: StateDirectory, settings: ControllerSettings) -> dict[str, Any]:
     """Starts what is missing, and returns the service's status."""
     containment()
     directory.prepare()
@@ -72,7 +74,7 @@ def up(directory: StateDirectory, settings: Settings) -> dict[str, Any]:
     for tries_left in reversed(range(_TRIES)):
         remote = _reach(directory, settings)
         try:
-            status: dict[str, Any] | None = remote.ask(Complete(settings.setup), once=True)
+            status: dict[str, Any] | None = remote.ask(EnsureAgent(settings.setup), once=True)
         except StateError:
             if not tries_left or _is_running(directory):
                 raise
@@ -91,16 +93,16 @@ def _is_running(directory: StateDirectory) -> bool:
 
 
 def up_in_foreground(
-    directory: StateDirectory, settings: Settings, as_json: bool = False
+    directory: StateDirectory, settings: ControllerSettings, as_json: bool = False
 ) -> NoReturn:
     containment()
     directory.prepare()
-    argv = private.own_command(service.controller_call(directory, settings, None, as_json=as_json))
+    argv = service.controller_argv(directory, settings, None, as_json=as_json)
     sys.stdout.flush()
     os.execv(argv[0], argv)
 
 
-def _see_out(remote: Remote) -> None:
+def _see_out(remote: BlockingClient) -> None:
     address = remote.directory.address()
     remote.wait_for_end()
     if address and address.machine == rundir.machine() and remote.farewell:
@@ -119,10 +121,14 @@ def down(directory: StateDirectory, timeout_s: float) -> str:
         except StateError:
             if not directory.has("service.json"):
                 raise
-            settings = Settings()  # damaged, and an end needs none of them
+            settings = ControllerSettings()  # damaged, and an end needs none of them
         try:
             closing = max(1, deadline - time.monotonic())
-            remote = _reach(directory, settings, closing=closing) if settings else Remote(directory)
+            remote = (
+                _reach(directory, settings, closing=closing)
+                if settings
+                else BlockingClient(directory)
+            )
         except NoService:
             if (settings or remote) and directory.address() is None:
                 return ""
@@ -138,19 +144,19 @@ def down(directory: StateDirectory, timeout_s: float) -> str:
         remote.deadline = max(deadline, time.monotonic()) + _FROZEN_S
         _send(controller, signal.SIGCONT)
         try:
-            unsettled = _ask_down(remote, controller, deadline)
+            unfinished = _ask_down(remote, controller, deadline)
         except TimeoutError:
-            unsettled = remote.farewell.unsettled if remote.farewell else None
+            unfinished = remote.farewell.unfinished if remote.farewell else None
             _send(controller, signal.SIGKILL)
             _outlast(controller, time.monotonic() + _FROZEN_S)
-        if unsettled is not None:
+        if unfinished is not None:
             _outlast(controller, time.monotonic() + _FROZEN_S)
             _wait_for_lock(directory)
-            return unsettled
+            return unfinished
     raise StateError(f"the controller keeps dying: {directory.last_words()}")
 
 
-def _ask_down(remote: Remote, controller: list[Process], deadline: float) -> str | None:
+def _ask_down(remote: BlockingClient, controller: list[Process], deadline: float) -> str | None:
     """Returns what may still be running, or None if the controller ended without saying."""
     try:
         remote.ask(Down(max(0, deadline - time.monotonic())), once=True)
@@ -159,13 +165,13 @@ def _ask_down(remote: Remote, controller: list[Process], deadline: float) -> str
         remote.close()
         left_s = max(0, deadline - time.monotonic())
         limit = time.monotonic() + left_s + _FROZEN_S
-        unsettled = any_protocol.ask_down(remote.directory, other.protocol, left_s, limit)
-        if unsettled is None:  # if it lives, it did not understand
+        unfinished = any_protocol.ask_down(remote.directory, other.protocol, left_s, limit)
+        if unfinished is None:  # if it lives, it did not understand
             _end_by_signals(controller, deadline)
-        return unsettled
+        return unfinished
     except StateError:
         pass
-    return remote.farewell.unsettled if remote.farewell else None
+    return remote.farewell.unfinished if remote.farewell else None
 
 
 def _end_by_signals(processes: list[Process], deadline: float) -> None:

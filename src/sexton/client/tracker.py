@@ -12,23 +12,22 @@ from sexton.client import errors, results
 from sexton.client.job import Job
 from sexton.client.relay import Relay
 from sexton.client.reused_keys import ReusedKeys
-from sexton.model.jobs import Context, Data, Outcome, State
+from sexton.model.jobs import ArrayRecord, Context, Final, Outcome, State
 from sexton.protocol.client import (
     Accepted,
     Changed,
-    Final,
     Hello,
     KeyTaken,
     Progressed,
     Refused,
     Stop,
     Submit,
-    Use,
+    UseContext,
     Watch,
 )
 
 if TYPE_CHECKING:
-    from sexton.client.connection import Link
+    from sexton.client.connection import Connection
 
 Submission = tuple[Job[Any], Context, Submit]
 
@@ -40,7 +39,7 @@ def _raise(error: BaseException, *_: object) -> None:
 class Tracker:
     """Only the link's receiving thread changes it, but for `unaccepted` and `others` growing."""
 
-    def __init__(self, link: "Link", call_back: Callable[[Job[Any]], None]) -> None:
+    def __init__(self, link: "Connection", call_back: Callable[[Job[Any]], None]) -> None:
         self._link = link
         self._backend = link.backend
         self._call_back = call_back
@@ -138,21 +137,23 @@ class Tracker:
     def handles(self) -> list[Job[Any]]:
         return [*self.jobs.values(), *(job for jobs in list(self.others.values()) for job in jobs)]
 
-    def recap(self) -> list[Data]:
+    def recap(self) -> list[ArrayRecord]:
         """What a new connection begins with: every job that is open, and what was asked of it."""
         if self.unaccepted:  # they may be jobs by now, so the next greeting's last id is no bound
             self.newest = self.newest or 0
         since = self.newest if self.unaccepted else None
-        messages: list[Data] = [Hello(self._backend.owner, self.answered, since)]
+        messages: list[ArrayRecord] = [Hello(self._backend.owner, self.answered, since)]
         with self._link.lock:
             handles = self.handles()
         for own in (True, False):
             ids = [job.id for job in handles if job._looked_up != own]
             messages += (Watch(ids[at : at + 1000], own) for at in range(0, len(ids), 1000))
-        messages += (Stop(verb, [job.id]) for job in handles for verb in job._verbs())
+        messages += (
+            Stop(stop_mode, [job.id]) for job in handles for stop_mode in job._stop_modes()
+        )
         context = None
         for _, used, submit in self.unaccepted:
-            messages += [submit] if used is context else [Use(used), submit]
+            messages += [submit] if used is context else [UseContext(used), submit]
             context = used
         return messages
 

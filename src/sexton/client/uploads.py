@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NoReturn
 
-from sexton.model.jobs import LARGEST_FILES, MOST_FILES, SentFile
+from sexton.model.jobs import MAX_FILES, MAX_FILES_BYTES, SentFile
 from sexton.model.units import show_size
-from sexton.store.value_refs import Parcel, new_name
+from sexton.store.value_refs import ValueRef, new_name
 
 _PIECE_BYTES = 1 << 20
-_MOST_KNOWN = 2 * MOST_FILES
+_MAX_KNOWN = 2 * MAX_FILES
 
 
 def _refuse(path: bytes, error: OSError) -> NoReturn:
@@ -44,8 +44,8 @@ class Sender:
     def __init__(self, incoming: str, blobs: str, durable: bool) -> None:
         self._incoming, self._blobs, self._durable = incoming, blobs, durable
         self._names: dict[tuple[int, ...], tuple[str, int]] = {}  # by what `stat` says
-        self._parcels = weakref.WeakValueDictionary[str, Parcel]()
-        self._recent: deque[list[Parcel]] = deque(maxlen=4)  # the next job may want them too
+        self._parcels = weakref.WeakValueDictionary[str, ValueRef]()
+        self._recent: deque[list[ValueRef]] = deque(maxlen=4)  # the next job may want them too
 
     def gather(self, paths: tuple[bytes, ...], base: bytes) -> tuple[tuple[SentFile, ...], object]:
         """Also returns what keeps them. Raises OSError or ValueError."""
@@ -62,10 +62,10 @@ class Sender:
             if sources.setdefault(name, (source, found))[0] != source:
                 raise ValueError(f"cannot send {shown}: another file is also {os.fsdecode(name)!r}")
             size += found.st_size
-            if size > LARGEST_FILES or len(sources) > MOST_FILES:
-                limit = f"{MOST_FILES:,} files and {show_size(LARGEST_FILES)}"
+            if size > MAX_FILES_BYTES or len(sources) > MAX_FILES:
+                limit = f"{MAX_FILES:,} files and {show_size(MAX_FILES_BYTES)}"
                 raise ValueError(f"cannot send {shown}: a job's files are limited to {limit}")
-        held: list[Parcel] = []
+        held: list[ValueRef] = []
         files = tuple(
             (name, self._store(source, found, held), bool(found.st_mode & stat.S_IXUSR))
             for name, (source, found) in sources.items()
@@ -73,17 +73,17 @@ class Sender:
         self._recent.append(held)
         return files, held
 
-    def _store(self, source: bytes, found: os.stat_result, held: list[Parcel]) -> tuple[str, int]:
+    def _store(self, source: bytes, found: os.stat_result, held: list[ValueRef]) -> tuple[str, int]:
         identity = (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
         file = self._names.get(identity)
         parcel = self._parcels.get(file[0]) if file else None
         places = (self._blobs, self._incoming) if self._durable else ()
         if not file or not (parcel or any(os.path.exists(f"{at}/{file[0]}") for at in places)):
-            if len(self._names) > _MOST_KNOWN:
+            if len(self._names) > _MAX_KNOWN:
                 self._names.clear()
             file = self._names[identity] = self._copy(source)
         if not self._durable:  # or else the controller takes it over
-            held.append(self._parcels.get(file[0]) or Parcel(file, self._incoming))
+            held.append(self._parcels.get(file[0]) or ValueRef(file, self._incoming))
             self._parcels[file[0]] = held[-1]
         return file
 

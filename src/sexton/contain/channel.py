@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 Frame = tuple[Any, ...]
 
-TICKET_BYTES = 8
+CLAIM_BYTES = 8
 _MARSHAL_VERSION = 4
 _READ_BYTES = 1 << 16
 
@@ -65,7 +65,7 @@ class Channel:
         return unpack(self._buffer) if data else None
 
 
-class Tickets:
+class ClaimPipe:
     """The claiming end of a ticket pipe. Tickets rise, and each is written before its job is."""
 
     def __init__(self, fd: int) -> None:
@@ -75,14 +75,14 @@ class Tickets:
     def claim(self, ticket: int) -> bool:
         if self._held < ticket:
             try:
-                self._held = int.from_bytes(os.read(self.fd, TICKET_BYTES))
+                self._held = int.from_bytes(os.read(self.fd, CLAIM_BYTES))
             except BlockingIOError:
                 return False
         # A later ticket means that this job was taken back. It is kept for its own job.
         return self._held == ticket
 
 
-class Setup(NamedTuple):
+class WorkerSetup(NamedTuple):
     """The first frame that a worker gets."""
 
     env: dict[bytes, bytes]

@@ -11,10 +11,10 @@ import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 
-from sexton.contain.process import Entry, Process, find, table
+from sexton.contain.process import Process, ProcessEntry, find, table
 
 # Lists the live members of a tree, parents before their children.
-Tree = Callable[[], Iterable[Entry]]
+Tree = Callable[[], Iterable[ProcessEntry]]
 
 MARK_PREFIX = "SEXTON_MARK_"
 MARK_WIDTH = 12
@@ -59,7 +59,7 @@ def set_mark(name: str, value: str) -> None:
     os.environ[name] = value
 
 
-def descendants(root: int, spare: Collection[int] = ()) -> Iterator[Entry]:
+def descendants(root: int, spare: Collection[int] = ()) -> Iterator[ProcessEntry]:
     """Walks down from `root`, leaving out the subtrees of the pids in `spare`."""
     pending: list[tuple[Process | None, list[int]]] = [(None, table.children(root))]
     while pending:
@@ -89,13 +89,13 @@ class Marked:
         self.known: set[Process] = set()
         self.group: int | None = None
 
-    def __call__(self, enough: Callable[[list[Entry]], object] = any) -> list[Entry]:
+    def __call__(self, enough: Callable[[list[ProcessEntry]], object] = any) -> list[ProcessEntry]:
         """Looks until it has found `enough`, or nobody can have been missed.
 
         One pass over the table proves little. A process that was listed may fork and exit before
         it is read, and one in the middle of `exec` or of its exit shows no mark.
         """
-        entries: dict[int, Entry] = {}
+        entries: dict[int, ProcessEntry] = {}
         judged = set(self._spare)
         deadline = math.inf
         while True:
@@ -113,7 +113,9 @@ class Marked:
             self.group = None  # its number is free for a stranger from now on
         return members
 
-    def _read_new(self, entries: dict[int, Entry], judged: set[int]) -> tuple[bool, list[Process]]:
+    def _read_new(
+        self, entries: dict[int, ProcessEntry], judged: set[int]
+    ) -> tuple[bool, list[Process]]:
         """Returns whether any was found dead, and those to be read again."""
         any_died, unread = False, []
         for pid in set(table.pids()) - judged:
@@ -135,8 +137,8 @@ class Marked:
                 unread.append(process)
         return any_died, unread
 
-    def _members(self, entries: Iterable[Entry]) -> list[Entry]:
-        members: dict[int, Entry] = {}
+    def _members(self, entries: Iterable[ProcessEntry]) -> list[ProcessEntry]:
+        members: dict[int, ProcessEntry] = {}
         for entry in sorted(entries, key=lambda entry: (entry.process.start, entry.process.pid)):
             if (
                 entry.process in self.known

@@ -10,7 +10,7 @@ class Process(NamedTuple):
     start: int  # in the platform's own unit; only compared
 
 
-class Entry(NamedTuple):
+class ProcessEntry(NamedTuple):
     """A row of the process table."""
 
     process: Process

@@ -13,13 +13,13 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from sexton.contain.keeper import Keeper, Post
+from sexton.contain.keeper import Keeper, KeeperConfig
 
 SOCKET_FD = 3
 REQUEST_BYTES = 64
 
 # Takes the post, the worker's channel and the ticket pipe. It does not return.
-Work = Callable[[Post, int, int], None]
+Work = Callable[[KeeperConfig, int, int], None]
 
 
 def serve(
@@ -39,7 +39,7 @@ def serve(
             with suppress(OSError):  # the agent sees the keeper's channel close
                 if os.fork() == 0:
                     agent.close()
-                    _keep(Post(instance, blobs, mark, subreaper), fds, work, grace_s)
+                    _keep(KeeperConfig(instance, blobs, mark, subreaper), fds, work, grace_s)
             for fd in fds:
                 os.close(fd)
             agent.send(b".")
@@ -56,7 +56,7 @@ def _tend(flags: int) -> None:
                 os.kill(child[0], signal.SIGCONT)
 
 
-def _keep(post: Post, fds: list[int], work: Work | None, grace_s: float) -> None:
+def _keep(post: KeeperConfig, fds: list[int], work: Work | None, grace_s: float) -> None:
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for fd in fds:

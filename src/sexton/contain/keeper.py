@@ -30,7 +30,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from sexton.contain import rundir, scratch
-from sexton.contain.channel import Channel, Frame, Tickets
+from sexton.contain.channel import Channel, ClaimPipe, Frame
 from sexton.contain.command import Launch, Output, Stored, spawn
 from sexton.contain.containment import Marked, Tree, become_subreaper, descendants, marks, set_mark
 from sexton.contain.process import Process, identify, send, table
@@ -43,7 +43,7 @@ _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _WITHSTOOD = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
 
 
-class Post(NamedTuple):
+class KeeperConfig(NamedTuple):
     """Where a keeper is, and how it contains."""
 
     instance: str
@@ -72,7 +72,7 @@ class Ended(NamedTuple):
     peak_bytes: int = 0  # of the largest process
 
 
-class _Tenant:
+class _MainProcess:
     """The main process, from its start until its tree is empty."""
 
     def __init__(
@@ -92,7 +92,9 @@ class _Tenant:
 
 
 class Keeper:
-    def __init__(self, post: Post, control: int, tickets: int, *, foreground: bool = False) -> None:
+    def __init__(
+        self, post: KeeperConfig, control: int, tickets: int, *, foreground: bool = False
+    ) -> None:
         """In the `foreground` it is the user's own process, which a signal may stop."""
         self._foreground = foreground
         self.interrupted = False
@@ -114,11 +116,11 @@ class Keeper:
         self._note()
         scratch.renew(post.scratch)
         self._channel = Channel(control)
-        self._tickets = Tickets(tickets)
+        self._tickets = ClaimPipe(tickets)
         self._poll = select.poll()
         self._pending: deque[Frame] = deque()
         self._base: dict[bytes, bytes] = {}
-        self._tenant: _Tenant | None = None
+        self._tenant: _MainProcess | None = None
         self._orphaned = False
         self._deadline = math.inf
         self._channel.send("hello", *self._process)
@@ -137,7 +139,7 @@ class Keeper:
         with suppress(OSError):  # on both sides, so that it holds whichever runs first
             if not self._foreground:
                 os.setpgid(pid, pid)
-        self._admit(_Tenant(WORKER, identify(pid), grace_s, []))
+        self._admit(_MainProcess(WORKER, identify(pid), grace_s, []))
 
     def serve(self) -> None:
         wakeup, wakeup_end = self._wakeup = os.pipe()
@@ -251,17 +253,17 @@ class Keeper:
         except OSError as error:
             for output in outputs:
                 output.finish()
-            verb = "enter the directory" if error.filename == launch.cwd else "run"
+            stop_mode = "enter the directory" if error.filename == launch.cwd else "run"
             name = os.fsdecode(error.filename or launch.argv[0])
             returncode = 127 if isinstance(error, FileNotFoundError) else 126
-            cause = f"cannot {verb} {name!r}: {error.strerror}"
+            cause = f"cannot {stop_mode} {name!r}: {error.strerror}"
             self._channel.send("ended", *Ended(launch.ticket, returncode, 0, 0, cause))
             return
         for output in outputs:
             self._poll.register(output.fd, select.POLLIN)
-        self._admit(_Tenant(launch.ticket, identify(pid, before), launch.grace_s, outputs))
+        self._admit(_MainProcess(launch.ticket, identify(pid, before), launch.grace_s, outputs))
 
-    def _admit(self, tenant: _Tenant) -> None:
+    def _admit(self, tenant: _MainProcess) -> None:
         self._tenant = tenant
         if self._marked:
             self._marked.group = tenant.process.pid
@@ -272,7 +274,7 @@ class Keeper:
         with suppress(OSError):  # a full disk must not cost a running job its keeper
             rundir.write_record(self._record, [self._process, *processes])
 
-    def _pump(self, tenant: _Tenant, fd: int) -> None:
+    def _pump(self, tenant: _MainProcess, fd: int) -> None:
         for output in tenant.outputs:
             if output.fd == fd:
                 output.pump()
@@ -285,7 +287,7 @@ class Keeper:
         elif self._tenant:
             self._tenant.sweep = Sweep(self._tree, grace_s, time.monotonic(), self._sent)
 
-    def _watch(self, tenant: _Tenant, child_died: bool) -> None:
+    def _watch(self, tenant: _MainProcess, child_died: bool) -> None:
         now = time.monotonic()
         if not child_died and not (tenant.sweep and tenant.sweep.due <= now):
             return
@@ -304,7 +306,7 @@ class Keeper:
                 self._note(*tenant.stuck)
                 self._channel.send("stuck", tenant.ticket, [pid for pid, _ in tenant.stuck])
 
-    def _reap(self, tenant: _Tenant) -> bool:
+    def _reap(self, tenant: _MainProcess) -> bool:
         """Returns True if no child is left."""
         while True:
             try:
@@ -318,7 +320,7 @@ class Keeper:
             if pid == tenant.process.pid and tenant.returncode is None:
                 tenant.returncode = os.waitstatus_to_exitcode(status)
 
-    def _finish(self, tenant: _Tenant) -> None:
+    def _finish(self, tenant: _MainProcess) -> None:
         assert tenant.returncode is not None
         self._tenant = None
         for output in tenant.outputs:

@@ -3,7 +3,7 @@
 import os
 import time
 
-from sexton.contain.entry import Entry, Process
+from sexton.contain.entry import Process, ProcessEntry
 
 _TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
 _READ_BYTES = 4096
@@ -36,13 +36,13 @@ def _threads(pid: int) -> list[int]:
         return []
 
 
-def read(pid: int) -> Entry | None:
+def read(pid: int) -> ProcessEntry | None:
     fields = _stat(pid)
     if not fields:
         return None
     # A process whose first thread has exited shows as a zombie while the others run on.
     dead = fields[0] in b"ZX" and int(fields[17]) <= 1
-    return Entry(Process(pid, int(fields[19])), int(fields[1]), int(fields[2]), dead)
+    return ProcessEntry(Process(pid, int(fields[19])), int(fields[1]), int(fields[2]), dead)
 
 
 def clock() -> int | None:
@@ -54,7 +54,7 @@ def pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
-def everyone() -> list[Entry]:
+def everyone() -> list[ProcessEntry]:
     return [entry for pid in pids() if (entry := read(pid))]
 
 

@@ -4,15 +4,15 @@ import os
 
 import psutil
 
-from sexton.contain.entry import Entry, Process
+from sexton.contain.entry import Process, ProcessEntry
 
 
-def read(pid: int) -> Entry | None:
+def read(pid: int) -> ProcessEntry | None:
     try:
         found = psutil.Process(pid)
         process = Process(pid, round(found.create_time() * 1000))
         dead = found.status() == psutil.STATUS_ZOMBIE
-        return Entry(process, found.ppid(), os.getpgid(pid), dead)
+        return ProcessEntry(process, found.ppid(), os.getpgid(pid), dead)
     except (psutil.Error, OSError):
         return None
 
@@ -26,7 +26,7 @@ def pids() -> list[int]:
     return psutil.pids()
 
 
-def everyone() -> list[Entry]:
+def everyone() -> list[ProcessEntry]:
     return [entry for pid in pids() if (entry := read(pid))]
 
 

@@ -9,14 +9,23 @@ import signal
 import sys
 from contextlib import suppress
 
-from sexton.contain.entry import Entry, Process
+from sexton.contain.entry import Process, ProcessEntry
 
 if sys.platform == "linux":
     from sexton.contain import linux as table
 else:
     from sexton.contain import portable as table
 
-__all__ = ["Entry", "Process", "find", "identify", "is_alive", "open_handle", "send", "table"]
+__all__ = [
+    "Process",
+    "ProcessEntry",
+    "find",
+    "identify",
+    "is_alive",
+    "open_handle",
+    "send",
+    "table",
+]
 
 
 def identify(pid: int, not_before: int | None = None) -> Process:
@@ -31,7 +40,7 @@ def identify(pid: int, not_before: int | None = None) -> Process:
     return entry.process if entry else Process(pid, 0)
 
 
-def find(process: Process) -> Entry | None:
+def find(process: Process) -> ProcessEntry | None:
     entry = table.read(process.pid)
     return entry if entry and entry.process == process else None
 

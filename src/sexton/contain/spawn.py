@@ -1,14 +1,37 @@
-"""The command line that starts one of sexton's own processes."""
+"""The table of sexton's own processes, and the command line that starts each.
+
+A running agent starts its fork servers from the disk, and a journal holds the commands of pilots.
+So an entry's path and its arguments must stay as they were released.
+"""
 
 import os
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import sexton
 
 _HOME = os.path.dirname(os.path.dirname(os.path.abspath(sexton.__file__)))
-# Part of every script that `command` makes.
+# Part of every script that `argv` makes.
 _IMPORT = "import sexton; del sys.path[0]"
+
+
+class OwnProcess(NamedTuple):
+    entry: str  # the function that it runs
+    flags: tuple[str, ...] = ("-S",)  # `site` is slow, so only those that load plug-ins have it
+
+
+PRIVATE_POOL = OwnProcess("sexton.mains.early.private")
+CONTROLLER = OwnProcess("sexton.mains.controller.main")
+JOURNAL_READER = OwnProcess("sexton.mains.reader.main")
+LOCAL_AGENT = OwnProcess("sexton.mains.agent.local")
+COMMAND_FORK_SERVER = OwnProcess("sexton.contain.forkserver.serve")
+WORKER_FORK_SERVER = OwnProcess("sexton.worker.main.serve_forks", ())
+ENGINE_HOST = OwnProcess("sexton.mains.engines.main", ())
+PILOT_LAUNCHER = OwnProcess("sexton.engines.tended.tend")
+RAY_DRIVER = OwnProcess("sexton.engines.ray.drive", ())
+PILOT_GUARD = OwnProcess("sexton.mains.pilot.main", ())
+PILOT_AGENT = OwnProcess("sexton.mains.agent.pilot", ())
 
 
 class NoInterpreter(RuntimeError, ValueError):
@@ -33,16 +56,23 @@ def check_interpreter() -> None:
     )
 
 
-def command(python: str, flags: Sequence[str], path: Sequence[str], call: str) -> list[str]:
-    """Runs `call`, such as "sexton.x.main(1)", with this very copy of sexton.
+def argv(
+    process: OwnProcess,
+    *arguments: object,
+    python: str = "",
+    flags: Sequence[str] = (),
+    first_on_path: Sequence[str] = (),
+) -> list[str]:
+    """Runs it with this very copy of sexton. The arguments must be literals. Raises NoInterpreter.
 
-    Dependencies are looked for on `path`, after the standard library, so that a user's `queue.py`
-    shadows nothing. Raises NoInterpreter.
+    Dependencies are looked for on our own path, but after the standard library, so that a user's
+    `queue.py` shadows nothing.
     """
     check_interpreter()
-    module = call.partition("(")[0].rpartition(".")[0]
+    ours = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
     script = (
         f"import sys; sys.path.insert(0, {_HOME!a}); {_IMPORT}; "
-        f"sys.path += {list(path)!a}; import {module}; {call}"
+        f"sys.path += {[*first_on_path, *ours]!a}; "
+        f"import {process.entry.rpartition('.')[0]}; {process.entry}{arguments!a}"
     )
-    return [python, *flags, "-P", "-c", script]
+    return [python or sys.executable, *process.flags, *flags, "-P", "-c", script]

@@ -12,8 +12,8 @@ from sexton.contain.process import Process, send
 
 STUCK_AFTER_S = 2.0
 _FIRST_GAP_S = 0.001
-_LONGEST_GAP_S = 0.05
-_LONGEST_STUCK_GAP_S = 5.0
+_MAX_GAP_S = 0.05
+_MAX_STUCK_GAP_S = 5.0
 
 
 Sent = Callable[[int, list[int]], None]
@@ -45,7 +45,7 @@ class Sweep:
         else:
             self._force(now)
             self.due = now + self._gap_s
-        self._gap_s = min(self._gap_s * 2, _LONGEST_STUCK_GAP_S if self.stuck else _LONGEST_GAP_S)
+        self._gap_s = min(self._gap_s * 2, _MAX_STUCK_GAP_S if self.stuck else _MAX_GAP_S)
 
     def _ask(self) -> None:
         """Asks each process once. What a process starts in order to clean up is left to work."""

@@ -5,31 +5,31 @@ from collections.abc import Generator
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from sexton.controller.controller import Controller
-from sexton.protocol.agent import Aside
+from sexton.protocol.agent import NodeRequest
 
 if TYPE_CHECKING:
-    from sexton.controller.handlers.agent import AgentEnd
+    from sexton.controller.handlers.agent import AgentHandler
 
 A = TypeVar("A")
 
 
-class Inquiry(Generic[A]):
+class AgentRpc(Generic[A]):
     def __init__(self, controller: Controller, kind: type[A]) -> None:
         # Never used twice, even by another controller, or a late answer would pass for a new one.
         self.number = int.from_bytes(os.urandom(7))
         self._controller = controller
         self._kind = kind
-        self._asked: dict[AgentEnd, None] = {}
+        self._asked: dict[AgentHandler, None] = {}
         self._answers: dict[str, A] = {}
-        controller.inquiries[self.number] = self
+        controller.rpcs[self.number] = self
 
-    def ask(self, agent: "AgentEnd", question: Aside) -> None:
+    def ask(self, agent: "AgentHandler", question: NodeRequest) -> None:
         """The question carries `number`."""
         self._asked[agent] = None
         agent.order(question)
         self._controller.loop.soon(self._controller.settle)
 
-    def hear(self, agent: "AgentEnd", answer: object) -> None:
+    def hear(self, agent: "AgentHandler", answer: object) -> None:
         if agent in self._asked and isinstance(answer, self._kind):
             self._answers[agent.name] = answer
             self._controller.wake()

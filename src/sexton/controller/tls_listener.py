@@ -6,7 +6,7 @@ import socket
 import ssl
 from contextlib import suppress
 
-from sexton.controller.server import Doors
+from sexton.controller.server import Server
 from sexton.store.state_dir import StateDirectory, StateError
 from sexton.wire import tls
 
@@ -41,12 +41,12 @@ def context(keys: tls.Keys, private_directory: str) -> ssl.SSLContext:
     return tls.context(keys.controller, trusted, server=True, private_directory=private_directory)
 
 
-def listen(doors: Doors, path: str, host: str, port: int, private_directory: str) -> int:
+def listen(server: Server, path: str, host: str, port: int, private_directory: str) -> int:
     """Returns the port."""
     directory = StateDirectory(path)
     keys = keys_of(directory)
     try:
-        port = doors.open_remote(host, port, context(keys, private_directory))
+        port = server.open_remote(host, port, context(keys, private_directory))
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise StateError(f"cannot listen on {host}:{port}: {cause}") from None

@@ -6,29 +6,30 @@ from typing import Any
 
 from sexton.controller.controller import Controller
 from sexton.core import explain
-from sexton.core.state import Node, World
+from sexton.core.state import ClusterState, NodeState
 from sexton.journal.memory import Row
 from sexton.model import resources
-from sexton.model.jobs import SLOT_NUMBER, STATES, Command, Outcome
-from sexton.model.records import Entry
+from sexton.model.jobs import STATES, Outcome
+from sexton.model.records import EventRecord
+from sexton.model.tasks import SLOT_NUMBER, Command
 from sexton.model.units import printable
 
 View = dict[str, Any]
 _NOTHING = Outcome()
-MOST_HOLDERS = 10_000
+MAX_HOLDERS = 10_000
 
 
 def _text(data: bytes) -> str:
     return data.decode(errors="backslashreplace")
 
 
-def job(world: World, row: Row) -> View:
+def job(cluster: ClusterState, row: Row) -> View:
     final = row.final
     if final:
         state, reason, attempts, node = final.state, final.reason, final.attempts, final.node
     else:
-        live = world.jobs[row.id]
-        ranks = world.ranks(live)
+        live = cluster.jobs[row.id]
+        ranks = cluster.ranks(live)
         state, reason, attempts = live.state, None, live.attempts
         node = ranks[0].lane.node.name if ranks and state != "queued" else None
     outcome = final.outcome if final else _NOTHING
@@ -54,18 +55,18 @@ def job(world: World, row: Row) -> View:
 
 
 def job_in_full(controller: Controller, row: Row) -> View:
-    world = controller.world
-    live = world.jobs.get(row.id)
+    cluster = controller.cluster
+    live = cluster.jobs.get(row.id)
     record = None if live else controller.history.job(row.id)
     spec, context = live or (record and record.spec), (live or record)
     assert spec and context
     task, options = spec.task, spec.options
-    why = live and explain.why_waiting(world, live)
-    if live and live.state == "queued" and live.attempt is None and controller.trouble:
-        why = f"waits because {controller.trouble}"
-    ranks = world.ranks(live) if live else []
+    why = live and explain.why_waiting(cluster, live)
+    if live and live.state == "queued" and live.attempt is None and controller.journal_error:
+        why = f"waits because {controller.journal_error}"
+    ranks = cluster.ranks(live) if live else []
     facts = controller.history.facts(row.id)
-    view = job(world, row)
+    view = job(cluster, row)
     return view | {
         "why": why,
         "pids": [pid for each in ranks for pid in each.lane.node.stuck.get(each.id, ())],
@@ -90,13 +91,13 @@ def job_in_full(controller: Controller, row: Row) -> View:
     }
 
 
-def node(world: World, node: Node) -> View:
+def node(cluster: ClusterState, node: NodeState) -> View:
     """Of very many holders it lists some, and the unusual ones first."""
-    state, reason = explain.node_state(world, node)
+    state, reason = explain.node_state(cluster, node)
     granted = [each for each in node.attempts.values() if each.granted]
-    if len(world.attempts) > MOST_HOLDERS:
+    if len(cluster.attempts) > MAX_HOLDERS:
         granted.sort(key=lambda each: each.phase == "running" and each.id not in node.stuck)
-        del granted[max(1, MOST_HOLDERS // len(world.nodes)) :]
+        del granted[max(1, MAX_HOLDERS // len(cluster.nodes)) :]
     holders = [
         {
             "job": each.job_id,
@@ -109,18 +110,19 @@ def node(world: World, node: Node) -> View:
         }
         for each in granted
     ]
-    offer = node.offer
+    info = node.info
     return {
         "name": node.name,
         "state": state,
         "reason": reason,
-        "pid": offer.agent.pid,
-        "host": offer.agent.machine[0],
-        "containment": offer.containment,
-        "python": offer.python,
+        "pid": info.agent.pid,
+        "host": info.agent.machine[0],
+        "containment": info.containment,
+        "python": info.python,
         "local": node.local,
+        "drained_by": node.drained_by,
         "connected": node.presence == "connected",
-        "pilot": offer.pilot,
+        "pilot": info.pilot,
         "total": resources.show(node.total),
         "free": resources.show(node.free),
         "holders": holders,
@@ -130,24 +132,26 @@ def node(world: World, node: Node) -> View:
 _PHASES = {"running": "ended", "housekeeping": "housekeeping", "clean": "held for the other nodes"}
 
 
-def event(seq: int, time: float, entry: Entry) -> View:
+def event(seq: int, time: float, entry: EventRecord) -> View:
     where = {"job": entry.job, "attempt": entry.attempt, "node": entry.node}
     named = {name: value for name, value in where.items() if value is not None}
     return {"seq": seq, "time": time, "type": entry.type} | named | (entry.detail or {})
 
 
 def status(controller: Controller) -> View:
-    world, ended = controller.world, controller.history.ended
-    states = Counter(explain.node_state(world, each)[0] for each in world.nodes.values())
+    cluster, ended = controller.cluster, controller.history.ended
+    states = Counter(explain.node_state(cluster, each)[0] for each in cluster.nodes.values())
     return {
         "controller": {
             "pid": os.getpid(),
             "private": controller.owner is not None,
             "closing": bool(controller.closing),
-            "trouble": controller.trouble or None,
+            "trouble": controller.journal_error or None,
         },
         "jobs": {
-            state: ended[state] if state in ("done", "failed", "cancelled") else world.counts[state]
+            state: ended[state]
+            if state in ("done", "failed", "cancelled")
+            else cluster.counts[state]
             for state in STATES
         },
         "nodes": dict(states),

@@ -22,33 +22,34 @@ from sexton.core import (
     repairs,
     submit,
 )
-from sexton.core.state import World
+from sexton.core.state import ClusterState
+from sexton.core.stop import on_owner_died, on_signal_requested, on_stop_requested
 from sexton.protocol import agent as ap
 
-__all__ = ["World", "apply"]
+__all__ = ["ClusterState", "apply"]
 
-_HANDLERS: dict[type, Callable[[World, Any], None]] = {
+_HANDLERS: dict[type, Callable[[ClusterState, Any], None]] = {
     events.Restored: records.on_restored,
     events.Submitted: submit.on_submitted,
-    events.StopRequested: submit.on_stop_requested,
-    events.Abandoned: submit.on_abandoned,
-    events.SignalRequested: submit.on_signal_requested,
+    events.StopRequested: on_stop_requested,
+    events.OwnerDied: on_owner_died,
+    events.SignalRequested: on_signal_requested,
     events.NodeJoined: pilots.on_node_joined,
     events.NodeHeard: nodes.on_heard,
     events.NodeAway: nodes.on_away,
     events.NodeLeaving: pilots.on_node_leaving,
     events.NodeGone: nodes.on_gone,
     events.DrainRequested: nodes.on_drain_requested,
-    events.SettledLate: nodes.on_settled_late,
+    events.EndedAfterLoss: nodes.on_ended_after_loss,
     events.Tick: nodes.on_tick,
     events.HousekeepingKilled: grants.on_housekeeping_killed,
-    events.Noted: repairs.on_noted,
-    events.Recounted: repairs.on_recounted,
-    events.Reclaimed: repairs.on_reclaimed,
+    events.EventLogged: repairs.on_event_logged,
+    events.NodeRecounted: repairs.on_recounted,
+    events.AttemptReclaimed: repairs.on_reclaimed,
     events.PilotAdded: pilots.on_added,
-    events.PilotHandedOver: pilots.on_handed_over,
+    events.PilotSubmitted: pilots.on_submitted,
     events.PilotRefused: pilots.on_refused,
-    events.PilotSeen: pilots.on_seen,
+    events.PilotPolled: pilots.on_polled,
     events.PilotStopRequested: pilots.on_stop_requested,
     events.Scale: autoscale.on_scale,
     events.LendRequested: lending.on_lend_requested,
@@ -65,14 +66,14 @@ _HANDLERS: dict[type, Callable[[World, Any], None]] = {
 }
 
 
-def apply(world: World, event: events.Event, now: float) -> list[events.Effect]:
+def apply(cluster: ClusterState, event: events.Event, now: float) -> list[events.Effect]:
     """`now` is on a clock that never jumps. A report must come from the attempt's own node."""
-    effects = world.effects = []
-    world.now = now
-    _HANDLERS[type(event)](world, event)
-    while world.orphans:
-        orphans, world.orphans = world.orphans, []
-        submit.on_stop_requested(world, events.StopRequested("cancel", orphans))
-    if world.lenders:
-        lending.settle(world)
+    effects = cluster.effects = []
+    cluster.now = now
+    _HANDLERS[type(event)](cluster, event)
+    while cluster.orphans:
+        orphans, cluster.orphans = cluster.orphans, []
+        on_stop_requested(cluster, events.StopRequested("cancel", orphans))
+    if cluster.lenders:
+        lending.rebalance(cluster)
     return effects

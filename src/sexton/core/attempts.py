@@ -5,11 +5,11 @@ from typing import Any
 from msgspec import structs
 
 from sexton.core import grants, jobs, lanes, ledger
-from sexton.core.events import Discard, Order
-from sexton.core.state import Attempt, Gang, Job, World
+from sexton.core.events import DiscardEffect, ToAgentEffect
+from sexton.core.state import Attempt, ClusterState, Gang, JobState
 from sexton.core.transitions import move
 from sexton.model.jobs import Outcome, Reason
-from sexton.model.records import Entry
+from sexton.model.records import EventRecord
 from sexton.protocol.agent import (
     Cleaned,
     Finished,
@@ -21,36 +21,36 @@ from sexton.protocol.agent import (
     Stuck,
 )
 
-MOST_RERUNS = 5
+MAX_RERUNS = 5
 
 
-def _running(world: World, attempt_id: int) -> Attempt | None:
-    attempt = world.attempts.get(attempt_id)
+def _running(cluster: ClusterState, attempt_id: int) -> Attempt | None:
+    attempt = cluster.attempts.get(attempt_id)
     return attempt if attempt and attempt.phase == "running" else None
 
 
-def on_started(world: World, event: Started) -> None:
-    attempt = _running(world, event.attempt)
-    if attempt and attempt.job and _begin(world, attempt):
-        jobs.announce(world, attempt.job)
+def on_started(cluster: ClusterState, event: Started) -> None:
+    attempt = _running(cluster, event.attempt)
+    if attempt and attempt.job and _begin(cluster, attempt):
+        jobs.announce(cluster, attempt.job)
 
 
-def on_stopping(world: World, event: Stopping) -> None:
-    if attempt := _running(world, event.attempt):
-        _begin(world, attempt)
-        begin_stopping(world, attempt, event.cause)
+def on_stopping(cluster: ClusterState, event: Stopping) -> None:
+    if attempt := _running(cluster, event.attempt):
+        _begin(cluster, attempt)
+        begin_stopping(cluster, attempt, event.cause)
 
 
-def on_signalled(world: World, event: Signalled) -> None:
-    attempt = _running(world, event.attempt)
+def on_signalled(cluster: ClusterState, event: Signalled) -> None:
+    attempt = _running(cluster, event.attempt)
     if attempt and event.index >= attempt.signals:
         attempt.signals = event.index + 1
-        _begin(world, attempt)
-        world.tell("signal", attempt, {"signal": event.signal, "pids": event.pids})
+        _begin(cluster, attempt)
+        cluster.record_event("signal", attempt, {"signal": event.signal, "pids": event.pids})
 
 
-def on_stuck(world: World, event: Stuck) -> None:
-    attempt = world.attempts.get(event.attempt)
+def on_stuck(cluster: ClusterState, event: Stuck) -> None:
+    attempt = cluster.attempts.get(event.attempt)
     if attempt is None or attempt.phase not in ("running", "housekeeping"):
         return
     node = attempt.lane.node
@@ -58,50 +58,52 @@ def on_stuck(world: World, event: Stuck) -> None:
         return
     if attempt.phase == "running":
         assert attempt.job
-        _begin(world, attempt)
-        begin_stopping(world, attempt, None)
+        _begin(cluster, attempt)
+        begin_stopping(cluster, attempt, None)
         if attempt.job.state == "running":
-            move(world, attempt.job, "stop")
-        move(world, attempt.job, "stick")
-        jobs.announce(world, attempt.job, event.pids)
+            move(cluster, attempt.job, "stop")
+        move(cluster, attempt.job, "stick")
+        jobs.announce(cluster, attempt.job, event.pids)
     node.stuck[attempt.id] = event.pids
-    world.tell("stuck", attempt, {"pids": event.pids})
-    ledger.refresh(world, node)
+    cluster.record_event("stuck", attempt, {"pids": event.pids})
+    ledger.refresh(cluster, node)
 
 
-def on_finished(world: World, event: Finished) -> None:
-    if attempt := _running(world, event.attempt):
-        _begin(world, attempt)
-        finish(world, attempt, event.outcome, housekeeping=event.housekeeping)
+def on_finished(cluster: ClusterState, event: Finished) -> None:
+    if attempt := _running(cluster, event.attempt):
+        _begin(cluster, attempt)
+        finish(cluster, attempt, event.outcome, housekeeping=event.housekeeping)
     elif not event.housekeeping:
         # From a later agent that has no housekeeping, and whose spool missed the first report.
-        grants.on_cleaned(world, Cleaned(event.attempt))
+        grants.on_cleaned(cluster, Cleaned(event.attempt))
 
 
-def finish(world: World, attempt: Attempt, outcome: Outcome, *, housekeeping: bool) -> None:
+def finish(
+    cluster: ClusterState, attempt: Attempt, outcome: Outcome, *, housekeeping: bool
+) -> None:
     job, node = attempt.job, attempt.lane.node
     assert job
-    if attempt.lane.shape:
-        lanes.measure(world, attempt.lane.shape, outcome.wall_s)
+    if attempt.lane.lane_key:
+        lanes.measure(cluster, attempt.lane.lane_key, outcome.wall_s)
     reason = attempt.cause or outcome.reason
-    world.tell("finish", attempt, _describe(outcome, reason))
+    cluster.record_event("finish", attempt, _describe(outcome, reason))
     attempt.phase = "housekeeping"
-    if attempt.id in world.broods:
-        world.orphans += world.broods[attempt.id]
+    if attempt.id in cluster.children:
+        cluster.orphans += cluster.children[attempt.id]
     if node.stuck:
-        _unstick(world, attempt, job)
+        _unstick(cluster, attempt, job)
     if outcome.reason == "prolog":
-        grants.drain(world, node, f"for job {job.id}, {outcome.error}")
+        grants.drain(cluster, node, "prolog", f"for job {job.id}, {outcome.error}")
     if attempt.gang:
-        _finish_rank(world, attempt.gang, attempt, outcome, reason)
+        _finish_rank(cluster, attempt.gang, attempt, outcome, reason)
     else:
         attempt.job = None
-        _conclude(world, job, reason, outcome, node.name, attempt.stopped_by is not None)
+        _conclude(cluster, job, reason, outcome, node.name, attempt.stopped_by is not None)
     if housekeeping:
-        lanes.close(world, attempt.lane)
-        world.tell("housekeeping", attempt)
+        lanes.close(cluster, attempt.lane)
+        cluster.record_event("housekeeping", attempt)
     else:
-        grants.let_go(world, attempt)
+        grants.finish_housekeeping(cluster, attempt)
 
 
 def _describe(outcome: Outcome, reason: Reason | None) -> dict[str, Any]:
@@ -117,38 +119,40 @@ def _describe(outcome: Outcome, reason: Reason | None) -> dict[str, Any]:
     return detail
 
 
-def _unstick(world: World, attempt: Attempt, job: Job) -> None:
+def _unstick(cluster: ClusterState, attempt: Attempt, job: JobState) -> None:
     node = attempt.lane.node
     if node.stuck.pop(attempt.id, None) is not None:
-        ledger.refresh(world, node)
+        ledger.refresh(cluster, node)
         others = attempt.gang.ranks if attempt.gang else []
         if not any(each.id in each.lane.node.stuck and not each.outcome for each in others):
-            move(world, job, "unstick")
+            move(cluster, job, "unstick")
             if others:  # the other ranks may take long, and a client gives up on a stuck job
-                jobs.announce(world, job)
+                jobs.announce(cluster, job)
 
 
 def _finish_rank(
-    world: World, gang: Gang, attempt: Attempt, outcome: Outcome, reason: Reason | None
+    cluster: ClusterState, gang: Gang, attempt: Attempt, outcome: Outcome, reason: Reason | None
 ) -> None:
     job = attempt.job
     assert job
     attempt.outcome = outcome
-    rest = world.ranks(job)
-    if reason and not any(rank.culprit for rank in gang.ranks):
-        attempt.culprit = True
+    rest = cluster.ranks(job)
+    if reason and not any(rank.failed_first for rank in gang.ranks):
+        attempt.failed_first = True
         for rank in rest:
-            begin_stopping(world, rank, "cancel")
-            world.effects.append(Order(rank.lane.node.name, StopAttempt(rank.id, "cancel")))
+            begin_stopping(cluster, rank, "cancel")
+            cluster.effects.append(
+                ToAgentEffect(rank.lane.node.name, StopAttempt(rank.id, "cancel"))
+            )
     if rest:
         return
-    speaker = next((rank for rank in gang.ranks if rank.culprit), gang.ranks[0])
-    assert speaker.outcome
+    deciding = next((rank for rank in gang.ranks if rank.failed_first), gang.ranks[0])
+    assert deciding.outcome
     outcomes = [rank.outcome for rank in gang.ranks if rank.outcome]
-    unread = [Outcome(value=each.value) for each in outcomes if each is not speaker.outcome]
-    world.effects += map(Discard, unread)
+    unread = [Outcome(value=each.value) for each in outcomes if each is not deciding.outcome]
+    cluster.effects += map(DiscardEffect, unread)
     whole = structs.replace(
-        speaker.outcome,
+        deciding.outcome,
         stdout=b"",
         stderr=b"",
         cpu_s=sum(each.cpu_s for each in outcomes),
@@ -158,93 +162,100 @@ def _finish_rank(
     )
     for rank in gang.ranks:
         rank.job = None
-    reason = speaker.cause or speaker.outcome.reason
+    reason = deciding.cause or deciding.outcome.reason
     stopped = any(rank.stopped_by for rank in gang.ranks)
-    _conclude(world, job, reason, whole, speaker.lane.node.name, stopped)
+    _conclude(cluster, job, reason, whole, deciding.lane.node.name, stopped)
 
 
 def _conclude(
-    world: World, job: Job, reason: Reason | None, outcome: Outcome, node: str, stopped: bool
+    cluster: ClusterState,
+    job: JobState,
+    reason: Reason | None,
+    outcome: Outcome,
+    node: str,
+    stopped: bool,
 ) -> None:
     if reason is None:
-        jobs.end(world, job, "succeed", None, outcome, node)
-    elif not (stopped or outcome.broken) and _earns_rerun(job, reason):
-        world.effects.append(Discard(outcome))
-        world.unsaved.entries.append(Entry("requeue", job.id, None, None, {"reason": reason}))
-        world.unsaved.requeued[job.id] = job
-        jobs.requeue(world, job)
+        jobs.end(cluster, job, "succeed", None, outcome, node)
+    elif not (stopped or outcome.broken) and _may_rerun(job, reason):
+        cluster.effects.append(DiscardEffect(outcome))
+        cluster.unsaved.entries.append(
+            EventRecord("requeue", job.id, None, None, {"reason": reason})
+        )
+        cluster.unsaved.requeued[job.id] = job
+        jobs.requeue(cluster, job)
     else:
         how = "cancel" if reason in ("cancel", "kill") else "fail"
-        jobs.end(world, job, how, reason, outcome, node)  # type: ignore[arg-type]
+        jobs.end(cluster, job, how, reason, outcome, node)  # type: ignore[arg-type]
 
 
-def _earns_rerun(job: Job, reason: Reason) -> bool:
+def _may_rerun(job: JobState, reason: Reason) -> bool:
     if reason in ("cancel", "kill"):  # not by its owner, so its node is leaving
         return job.options.may_rerun
     if reason in ("lost", "prolog"):
         job.losses += 1
-        return job.options.may_rerun and job.losses <= MOST_RERUNS
+        return job.options.may_rerun and job.losses <= MAX_RERUNS
     job.failures += 1
     return job.failures <= job.options.retries
 
 
-def lose(world: World, attempt: Attempt, why: str) -> None:
+def lose(cluster: ClusterState, attempt: Attempt, why: str) -> None:
     """It counts as begun, as nobody can tell."""
     assert attempt.job
     _count(attempt, attempt.job)
-    finish(world, attempt, Outcome(reason="lost", error=why), housekeeping=False)
+    finish(cluster, attempt, Outcome(reason="lost", error=why), housekeeping=False)
 
 
-def on_returned(world: World, event: Returned) -> None:
+def on_returned(cluster: ClusterState, event: Returned) -> None:
     # From the back, so that none is granted on its way out.
     for attempt_id in sorted(event.attempts, reverse=True):
-        attempt = _running(world, attempt_id)
+        attempt = _running(cluster, attempt_id)
         if attempt is None:
             continue
         job = attempt.job
         assert job
         if attempt.gang:
-            lose(world, attempt, f"its rank on node {attempt.lane.node.name} never began")
+            lose(cluster, attempt, f"its rank on node {attempt.lane.node.name} never began")
             continue
         if attempt.began:
             job.attempts -= 1
-            world.tell("return", attempt)
-        _unstick(world, attempt, job)
+            cluster.record_event("return", attempt)
+        _unstick(cluster, attempt, job)
         attempt.job = None
         if attempt.stopped_by or attempt.withdrawn:
-            jobs.end(world, job, "cancel", attempt.stopped_by or "cancel", Outcome())
+            jobs.end(cluster, job, "cancel", attempt.stopped_by or "cancel", Outcome())
         else:
-            jobs.requeue(world, job)
-        lanes.close(world, attempt.lane)
-        grants.let_go(world, attempt)
+            jobs.requeue(cluster, job)
+        lanes.close(cluster, attempt.lane)
+        grants.finish_housekeeping(cluster, attempt)
 
 
-def begin_stopping(world: World, attempt: Attempt, cause: Reason | None) -> None:
+def begin_stopping(cluster: ClusterState, attempt: Attempt, cause: Reason | None) -> None:
     job = attempt.job
     assert job
     if not attempt.stopping:
         attempt.stopping, attempt.cause = True, cause
-        world.tell("stopping", attempt, {"reason": cause or "leftovers"})
-        lanes.close(world, attempt.lane)
+        cluster.record_event("stopping", attempt, {"reason": cause or "leftovers"})
+        lanes.close(cluster, attempt.lane)
     if job.state in ("queued", "running") and (cause or not attempt.gang):
-        move(world, job, "stop")
-        jobs.announce(world, job)
+        move(cluster, job, "stop")
+        jobs.announce(cluster, job)
 
 
-def _count(attempt: Attempt, job: Job) -> None:
+def _count(attempt: Attempt, job: JobState) -> None:
     if not (attempt.began or (attempt.gang and any(rank.began for rank in attempt.gang.ranks))):
         job.attempts += 1
     attempt.began = True
 
 
-def _begin(world: World, attempt: Attempt) -> bool:
+def _begin(cluster: ClusterState, attempt: Attempt) -> bool:
     """Counts the attempt, once. Returns True if its job is running from now on."""
     job = attempt.job
     assert job
     if not attempt.began:
         _count(attempt, job)
-        world.tell("start", attempt)
+        cluster.record_event("start", attempt)
     if job.state != "queued":
         return False
-    move(world, job, "start")
+    move(cluster, job, "start")
     return True

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from sexton.model.jobs import Context, Outcome
-from sexton.model.pilots import Pilot, PilotVerb, Request, Sighting
-from sexton.model.records import AttemptRecord, Entry, JobRecord, NodeRecord
+from sexton.model.jobs import Context, Final, Outcome
+from sexton.model.pilots import AllocationStatus, PilotRecord, PilotSpec, PilotStopMode
+from sexton.model.records import AttemptRecord, EventRecord, JobRecord, NodeRecord
 from sexton.protocol import agent as ap
-from sexton.protocol.agent import Exited, Join, Report, Returned, Verb
-from sexton.protocol.client import Changed, Final, Submit
+from sexton.protocol.agent import Exited, Join, Report, Returned, StopMode
+from sexton.protocol.client import Changed, Submit
 
 
 class Submitted(Struct):
@@ -20,15 +20,17 @@ class Submitted(Struct):
     context: Context
     submits: list[Submit]
     private: bool = False
-    spoilt: frozenset[int] = frozenset()  # the jobs named in `after` that ended, but not `done`
+    failed_dependencies: frozenset[int] = (
+        frozenset()
+    )  # the jobs named in `after` that ended, but not `done`
 
 
 class StopRequested(Struct):
-    verb: Verb
+    stop_mode: StopMode
     jobs: list[int]
 
 
-class Abandoned(Struct):
+class OwnerDied(Struct):
     """Their pool died. A result that a node still holds counts, but nothing runs again."""
 
     jobs: list[int]
@@ -58,6 +60,7 @@ class NodeAway(Struct):
 class NodeLeaving(Struct):
     name: str
     why: str
+    is_time_up: bool = False
 
 
 class NodeGone(Struct):
@@ -66,10 +69,10 @@ class NodeGone(Struct):
     name: str
     orderly: bool
     why: str = ""
-    write_off: bool = False
+    presume_lost: bool = False
 
 
-class SettledLate(Struct):
+class EndedAfterLoss(Struct):
     """An attempt that was written off has ended on its node too."""
 
     name: str
@@ -85,32 +88,32 @@ class HousekeepingKilled(Struct):
     attempt: int
 
 
-class Noted(Struct):
+class EventLogged(Struct):
     """Adds to the story, and changes nothing."""
 
-    entry: Entry
+    entry: EventRecord
 
 
-class Recounted(Struct):
+class NodeRecounted(Struct):
     """What the node has free is worked out anew from its attempts."""
 
     name: str
 
 
-class Reclaimed(Struct):
+class AttemptReclaimed(Struct):
     """Its node is known to have nothing of this attempt."""
 
     attempt: int
 
 
 class PilotAdded(Struct):
-    request: Request
+    request: PilotSpec
     owner: int | None
 
 
-class PilotHandedOver(Struct):
+class PilotSubmitted(Struct):
     pilot: int
-    door: tuple[str, int]
+    address: tuple[str, int]
 
 
 class PilotRefused(Struct):
@@ -118,13 +121,13 @@ class PilotRefused(Struct):
     why: str
 
 
-class PilotSeen(Struct):
+class PilotPolled(Struct):
     pilot: int
-    sighting: Sighting
+    polled: AllocationStatus
 
 
 class PilotStopRequested(Struct):
-    verb: PilotVerb
+    stop_mode: PilotStopMode
     pilots: list[int]
 
 
@@ -158,39 +161,39 @@ class Restored(Struct):
     nodes: list[NodeRecord]
     jobs: Iterable[JobRecord]
     attempts: list[AttemptRecord]
-    pilots: list[Pilot] = []
+    pilots: list[PilotRecord] = []
 
 
 Event = (
-    Submitted | StopRequested | Abandoned | SignalRequested | NodeJoined | NodeHeard | NodeAway
+    Submitted | StopRequested | OwnerDied | SignalRequested | NodeJoined | NodeHeard | NodeAway
     | NodeLeaving | NodeGone | DrainRequested | HousekeepingKilled | Tick | Place | Restored
-    | SettledLate | Noted | Recounted | Reclaimed | Report | Returned
-    | PilotAdded | PilotHandedOver | PilotRefused | PilotSeen | PilotStopRequested | Scale
+    | EndedAfterLoss | EventLogged | NodeRecounted | AttemptReclaimed | Report | Returned
+    | PilotAdded | PilotSubmitted | PilotRefused | PilotPolled | PilotStopRequested | Scale
     | LendRequested | NodeResized | Exited
 )  # fmt: skip
 
 
-class Order(Struct, gc=False):
+class ToAgentEffect(Struct, gc=False):
     node: str
-    message: ap.Order
+    message: ap.Instruction
     context: Context | None = None  # the one that an assignment names
 
 
-class Notice(Struct, gc=False):
+class ToClientEffect(Struct, gc=False):
     owner: int
     message: Changed | Final
 
 
-class Discard(Struct, gc=False):
+class DiscardEffect(Struct, gc=False):
     """Nobody will read this outcome's files."""
 
     outcome: Outcome
 
 
-class Disconnect(Struct, gc=False):
+class DisconnectEffect(Struct, gc=False):
     """The node was written off, so it must join anew."""
 
     node: str
 
 
-Effect = Order | Notice | Discard | Disconnect
+Effect = ToAgentEffect | ToClientEffect | DiscardEffect | DisconnectEffect

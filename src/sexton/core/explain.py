@@ -1,12 +1,12 @@
 """Says in words why a job is not running, and why a node takes none."""
 
 from sexton.core import nodes, placement, prospects
-from sexton.core.state import Job, Node, World
+from sexton.core.state import ClusterState, JobState, NodeState
 from sexton.model import resources
-from sexton.model.records import Need
+from sexton.model.resources import Requirements
 
 
-def node_state(world: World, node: Node) -> tuple[str, str | None]:
+def node_state(cluster: ClusterState, node: NodeState) -> tuple[str, str | None]:
     if node.presence in ("lost", "left"):
         stuck = ", ".join(str(pid) for each in node.stuck.values() for pid in each)
         return node.presence, f"pid {stuck} outlived SIGKILL" if stuck else node.note or None
@@ -16,29 +16,29 @@ def node_state(world: World, node: Node) -> tuple[str, str | None]:
         reasons.append(f"job {job_id} is stuck: pid {', '.join(map(str, pids))} outlived SIGKILL")
     if node.leaving:
         reasons.append(f"leaving: {node.note}")
-    if node.written_off:
+    if node.presumed_lost:
         reasons.append("it is ending attempts that were written off")
     if node.resized:
         reasons.append("it is shrinking")
-    busy = node.attempts or node.written_off
+    busy = node.attempts or node.presumed_lost
     state = "up" if not reasons else "draining" if busy else "drained"
     if node.presence == "away":
-        left_s = (node.lease_s or 0) - nodes.silent_s(world, node)
+        left_s = (node.lease_s or 0) - nodes.silent_s(cluster, node)
         lease = f"; its lease ends in {left_s:.0f} s" if node.lease_s else ""
         reasons.append(f"not connected{lease}")
     return state, "; ".join(reasons) or None
 
 
-def _candidates(world: World, need: Need) -> list[Node] | str:
+def _candidates(cluster: ClusterState, need: Requirements) -> list[NodeState] | str:
     """The nodes that could run it if they were open and empty, or why there are too few."""
-    found = [node for node in world.nodes.values() if node.presence in ("connected", "away")]
+    found = [node for node in cluster.nodes.values() if node.presence in ("connected", "away")]
     if need.node is not None:
         names = ", ".join(node.name for node in found[:5]) or "none"
         found = [node for node in found if node.name == need.node]
         if not found:
             return f"needs the node {need.node!r}, but there is no such node; there is {names}"
     if not found:
-        pilot = next(iter(world.live_pilots.values()), None)
+        pilot = next(iter(cluster.live_pilots.values()), None)
         coming = f"; pilot {pilot.id} is {pilot.state}" if pilot else ""
         return f"needs a node, but none has joined{coming}"
     for name, amount in resources.amounts(need):
@@ -52,11 +52,11 @@ def _candidates(world: World, need: Need) -> list[Node] | str:
     found = [node for node in found if resources.fits(need, node.total)]
     if not found:
         return f"needs {resources.all_of(need)}, but no node has all of that"
-    loading = [node for node in found if node.local or need.python in (None, node.offer.python)]
+    loading = [node for node in found if node.local or need.python in (None, node.info.python)]
     if not loading:
-        theirs = " or ".join(sorted({node.offer.python for node in found}))
+        theirs = " or ".join(sorted({node.info.python for node in found}))
         return f"needs Python {need.python} for its function, but the nodes have Python {theirs}"
-    found = [node for node in loading if placement.suits(world, need, node)]
+    found = [node for node in loading if placement.suits(cluster, need, node)]
     if not found:
         return f"needs {need.time_s:g} s for its timeout, but no pilot has that much time left"
     if len(found) < need.nodes:
@@ -64,34 +64,34 @@ def _candidates(world: World, need: Need) -> list[Node] | str:
     return found
 
 
-def why_never(world: World, need: Need) -> str | None:
-    found = _candidates(world, need)
+def why_never(cluster: ClusterState, need: Requirements) -> str | None:
+    found = _candidates(cluster, need)
     return found if isinstance(found, str) else None
 
 
-def why_parked(world: World, need: Need) -> str | None:
-    if world.live_pilots and (why := prospects.why_never(world, need)):
+def why_unschedulable(cluster: ClusterState, need: Requirements) -> str | None:
+    if cluster.live_pilots and (why := prospects.why_never(cluster, need)):
         return why
-    found = _candidates(world, need)
+    found = _candidates(cluster, need)
     if isinstance(found, str):
         return found
     if sum(node.open for node in found) >= need.nodes:
         return None
     closed = next(node for node in found if not node.open)
-    return f"waits for node {closed.name}, which takes no jobs: {node_state(world, closed)[1]}"
+    return f"waits for node {closed.name}, which takes no jobs: {node_state(cluster, closed)[1]}"
 
 
-def why_waiting(world: World, job: Job) -> str | None:
+def why_waiting(cluster: ClusterState, job: JobState) -> str | None:
     if job.state == "waiting":
-        live = [str(each) for each in job.options.after if each in world.jobs]
+        live = [str(each) for each in job.options.after if each in cluster.jobs]
         return f"waits for job {', '.join(live[:10])}{' and more' * (len(live) > 10)}"
     if job.state != "queued":
         return None
-    if ranks := world.ranks(job):
+    if ranks := cluster.ranks(job):
         return f"is starting on node {ranks[0].lane.node.name}"
-    if why := why_parked(world, job.need):
+    if why := why_unschedulable(cluster, job.need):
         return why
-    found = _candidates(world, job.need)
+    found = _candidates(cluster, job.need)
     assert not isinstance(found, str)
     if sum(node.open and resources.fits(job.need, node.free) for node in found) >= job.need.nodes:
         return "waits its turn: what is free is saved for a job ahead of it"

@@ -1,85 +1,90 @@
 """A job's entry into the world, its return to the queue, and its end."""
 
 from sexton.core import queues
-from sexton.core.events import Notice
-from sexton.core.state import Job, World
+from sexton.core.events import ToClientEffect
+from sexton.core.state import ClusterState, JobState
 from sexton.core.transitions import Move, move
-from sexton.model.jobs import Outcome, Reason
-from sexton.model.records import Entry
-from sexton.protocol.client import Changed, Final
+from sexton.model.jobs import Final, Outcome, Reason
+from sexton.model.records import EventRecord
+from sexton.protocol.client import Changed
 
 
-def admit(world: World, job: Job) -> None:
+def admit(cluster: ClusterState, job: JobState) -> None:
     """Of the jobs that it comes after, those that are not live count as done."""
     if job.options.after:
-        for earlier in world.jobs.keys() & job.options.after:
-            world.dependants.setdefault(earlier, []).append(job.id)
+        for earlier in cluster.jobs.keys() & job.options.after:
+            cluster.dependants.setdefault(earlier, []).append(job.id)
             job.waits += 1
             job.state = "waiting"
-    world.jobs[job.id] = job
-    world.counts[job.state] += 1
+    cluster.jobs[job.id] = job
+    cluster.counts[job.state] += 1
     if job.options.key is not None:
-        world.keys[job.options.key] = job.id
+        cluster.keys[job.options.key] = job.id
     if job.options.parent:
-        world.broods.setdefault(job.options.parent, set()).add(job.id)
-    queues.admit(world, job)
+        cluster.children.setdefault(job.options.parent, set()).add(job.id)
+    queues.admit(cluster, job)
 
 
-def announce(world: World, job: Job, pids: tuple[int, ...] = ()) -> None:
-    world.effects.append(Notice(job.owner, Changed(job.id, job.state, pids)))
+def announce(cluster: ClusterState, job: JobState, pids: tuple[int, ...] = ()) -> None:
+    cluster.effects.append(ToClientEffect(job.owner, Changed(job.id, job.state, pids)))
 
 
-def requeue(world: World, job: Job) -> None:
+def requeue(cluster: ClusterState, job: JobState) -> None:
     was, job.attempt = job.state, None
-    move(world, job, "requeue")
-    queues.enqueue(world, job)
+    move(cluster, job, "requeue")
+    queues.enqueue(cluster, job)
     if was != job.state:
-        announce(world, job)
+        announce(cluster, job)
 
 
 def end(
-    world: World,
-    job: Job,
+    cluster: ClusterState,
+    job: JobState,
     how: Move,
     reason: Reason | None,
     outcome: Outcome,
     node: str | None = None,
 ) -> None:
-    _end(world, job, how, reason, outcome, node)
-    ended = [job] if job.id in world.dependants else []
+    _end(cluster, job, how, reason, outcome, node)
+    ended = [job] if job.id in cluster.dependants else []
     for earlier in ended:
-        for job_id in world.dependants.pop(earlier.id, ()):
-            later = world.jobs.get(job_id)
+        for job_id in cluster.dependants.pop(earlier.id, ()):
+            later = cluster.jobs.get(job_id)
             if later and earlier.state != "done":
-                _end(world, later, "fail", "dependency", spoilt_by(earlier.id), None)
+                _end(cluster, later, "fail", "dependency", failed_dependency(earlier.id), None)
                 ended.append(later)
             elif later:
                 later.waits -= 1
                 if not later.waits:
-                    move(world, later, "ready")
-                    queues.enqueue(world, later)
-                    announce(world, later)
+                    move(cluster, later, "ready")
+                    queues.enqueue(cluster, later)
+                    announce(cluster, later)
 
 
-def spoilt_by(job_id: int) -> Outcome:
+def failed_dependency(job_id: int) -> Outcome:
     return Outcome(reason="dependency", error=f"it comes after job {job_id}, which was not done")
 
 
 def _end(
-    world: World, job: Job, how: Move, reason: Reason | None, outcome: Outcome, node: str | None
+    cluster: ClusterState,
+    job: JobState,
+    how: Move,
+    reason: Reason | None,
+    outcome: Outcome,
+    node: str | None,
 ) -> None:
-    move(world, job, how)
-    del world.jobs[job.id]
+    move(cluster, job, how)
+    del cluster.jobs[job.id]
     key = job.options.key
-    if key is not None and world.keys.get(key) == job.id:
-        del world.keys[key]
+    if key is not None and cluster.keys.get(key) == job.id:
+        del cluster.keys[key]
     if parent := job.options.parent:
-        world.broods[parent].discard(job.id)
-        if not world.broods[parent]:
-            del world.broods[parent]
-    queues.dismiss(world, job)
+        cluster.children[parent].discard(job.id)
+        if not cluster.children[parent]:
+            del cluster.children[parent]
+    queues.dismiss(cluster, job)
     final = Final(job.id, job.state, reason, job.attempts, outcome, node)
-    world.unsaved.finals.append(final)
+    cluster.unsaved.finals.append(final)
     detail = {"reason": reason} if reason else None
-    world.unsaved.entries.append(Entry(job.state, job.id, None, None, detail))
-    world.effects.append(Notice(job.owner, final))
+    cluster.unsaved.entries.append(EventRecord(job.state, job.id, None, None, detail))
+    cluster.effects.append(ToClientEffect(job.owner, final))

@@ -2,66 +2,68 @@
 
 import math
 
-from sexton.core.state import Attempt, Lane, Shape, World
+from sexton.core.state import Attempt, ClusterState, Lane, LaneKey
 from sexton.protocol.agent import Exited
 
 # A lane holds about this much measured work behind its first attempt.
 AHEAD_S = 0.012
-LONGEST = 256
-_MOST_PACES = 1024
+MAX_DEPTH = 256
+_MAX_DURATIONS = 1024
 
 
-def depth(world: World, shape: Shape) -> int:
-    pace_s = world.pace_s.get(shape, math.inf)
-    return LONGEST if pace_s * LONGEST < AHEAD_S else 1 + int(AHEAD_S / pace_s)
+def depth(cluster: ClusterState, lane_key: LaneKey) -> int:
+    duration_s = cluster.duration_s.get(lane_key, math.inf)
+    return MAX_DEPTH if duration_s * MAX_DEPTH < AHEAD_S else 1 + int(AHEAD_S / duration_s)
 
 
-def measure(world: World, shape: Shape, wall_s: float) -> None:
+def measure(cluster: ClusterState, lane_key: LaneKey, wall_s: float) -> None:
     """The pace rises at once and falls slowly: queueing behind a long job is the worse mistake."""
-    pace_s = world.pace_s.get(shape)
-    if pace_s is None and len(world.pace_s) >= _MOST_PACES:
-        world.pace_s.clear()
-    world.pace_s[shape] = wall_s if pace_s is None or wall_s > pace_s else (pace_s + wall_s) / 2
+    duration_s = cluster.duration_s.get(lane_key)
+    if duration_s is None and len(cluster.duration_s) >= _MAX_DURATIONS:
+        cluster.duration_s.clear()
+    cluster.duration_s[lane_key] = (
+        wall_s if duration_s is None or wall_s > duration_s else (duration_s + wall_s) / 2
+    )
 
 
-def offer(world: World, lane: Lane) -> None:
+def mark_refillable(cluster: ClusterState, lane: Lane) -> None:
     """A lane is refilled when half empty, so that its node is written to, and woken, less often."""
-    shape = lane.shape
-    if shape and 2 * (len(lane.attempts) - lane.exited) <= depth(world, shape) + 1:
-        lanes = world.hungry.get(shape)
+    lane_key = lane.lane_key
+    if lane_key and 2 * (len(lane.attempts) - lane.exited) <= depth(cluster, lane_key) + 1:
+        lanes = cluster.refillable.get(lane_key)
         if lanes is None:
-            lanes = world.hungry[shape] = {}
+            lanes = cluster.refillable[lane_key] = {}
         lanes[lane] = None
 
 
-def with_room(world: World, shape: Shape) -> Lane | None:
-    lanes = world.hungry.get(shape)
+def with_room(cluster: ClusterState, lane_key: LaneKey) -> Lane | None:
+    lanes = cluster.refillable.get(lane_key)
     while lanes:
         lane = next(iter(lanes))
         del lanes[lane]
-        if _has_room(world, lane, shape):
+        if _has_room(cluster, lane, lane_key):
             lanes[lane] = None
             return lane
     return None
 
 
-def _has_room(world: World, lane: Lane, shape: Shape) -> bool:
+def _has_room(cluster: ClusterState, lane: Lane, lane_key: LaneKey) -> bool:
     """Where a job's timeout must fit into its node's time, it is sent only to start at once."""
-    ahead, time_s, ends_at = len(lane.attempts) - lane.exited, shape[2].time_s, lane.node.ends_at
+    ahead, time_s, ends_at = len(lane.attempts) - lane.exited, lane_key[2].time_s, lane.node.ends_at
     if time_s and ends_at:
-        return not ahead and world.now + time_s < ends_at
-    return ahead < depth(world, shape)
+        return not ahead and cluster.now + time_s < ends_at
+    return ahead < depth(cluster, lane_key)
 
 
-def on_exited(world: World, event: Exited) -> None:
-    attempt = world.attempts.get(event.attempt)
+def on_exited(cluster: ClusterState, event: Exited) -> None:
+    attempt = cluster.attempts.get(event.attempt)
     if attempt and attempt.phase == "running" and not attempt.exited:
         attempt.exited = True
         lane = attempt.lane
         lane.exited += 1
-        offer(world, lane)
-        if lane.shape and lane.exited == len(lane.attempts):
-            world.emptied[lane] = None
+        mark_refillable(cluster, lane)
+        if lane.lane_key and lane.exited == len(lane.attempts):
+            cluster.exited_lanes[lane] = None
 
 
 def has_slot(attempt: Attempt) -> bool:
@@ -69,12 +71,12 @@ def has_slot(attempt: Attempt) -> bool:
     return next((each for each in attempt.lane.attempts if not each.exited), None) is attempt
 
 
-def close(world: World, lane: Lane) -> None:
+def close(cluster: ClusterState, lane: Lane) -> None:
     """Queues nothing more behind the attempts that the lane has."""
-    if lane.shape:
-        world.emptied.pop(lane, None)
-        lanes = world.hungry.get(lane.shape, {})
+    if lane.lane_key:
+        cluster.exited_lanes.pop(lane, None)
+        lanes = cluster.refillable.get(lane.lane_key, {})
         lanes.pop(lane, None)
         if not lanes:
-            world.hungry.pop(lane.shape, None)
-        lane.shape = None
+            cluster.refillable.pop(lane.lane_key, None)
+        lane.lane_key = None

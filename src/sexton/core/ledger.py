@@ -4,46 +4,46 @@ from functools import lru_cache
 from typing import Any
 
 from sexton.core import lanes, queues
-from sexton.core.state import Attempt, Node, World
+from sexton.core.state import Attempt, ClusterState, NodeState
 from sexton.model import resources
-from sexton.model.records import Need
+from sexton.model.resources import Requirements
 
 _FINAL, _PARTIAL = {"final": True}, {"final": False}
 
 
 @lru_cache(maxsize=256)
-def _detail(need: Need, devices: tuple[int, ...]) -> dict[str, Any]:
+def _detail(need: Requirements, devices: tuple[int, ...]) -> dict[str, Any]:
     amounts = {name: amount for name, amount in resources.show_need(need).items() if amount}
     return {"resources": amounts} | ({"devices": devices} if devices else {})
 
 
-def grant(world: World, attempt: Attempt) -> None:
+def grant(cluster: ClusterState, attempt: Attempt) -> None:
     assert resources.fits(attempt.need, attempt.lane.node.free)
-    hold(world, attempt)
+    hold(cluster, attempt)
     attempt.lane.node.grants += 1
-    world.tell("grant", attempt, _detail(attempt.need, attempt.devices))
+    cluster.record_event("grant", attempt, _detail(attempt.need, attempt.devices))
 
 
-def hold(world: World, attempt: Attempt) -> None:
+def hold(cluster: ClusterState, attempt: Attempt) -> None:
     node = attempt.lane.node
     assert not attempt.granted
     attempt.granted = True
     resources.add(node.free, attempt.need, attempt.devices, -1)
     if not node.free.cpus:
-        world.roomy.pop(node.name, None)
+        cluster.with_free_cpus.pop(node.name, None)
 
 
-def release(world: World, attempt: Attempt, *, final: bool) -> None:
+def release(cluster: ClusterState, attempt: Attempt, *, final: bool) -> None:
     node = attempt.lane.node
     assert attempt.granted and node.free.cpus + attempt.need.cpus <= node.total.cpus
     attempt.granted = False
     resources.add(node.free, attempt.need, attempt.devices, 1)
-    if node.open and node.free.cpus and not node.owing:
-        world.roomy[node.name] = node
-    world.tell("release", attempt, _FINAL if final else _PARTIAL)
+    if node.open and node.free.cpus and not node.owes_cpus:
+        cluster.with_free_cpus[node.name] = node
+    cluster.record_event("release", attempt, _FINAL if final else _PARTIAL)
 
 
-def shift(attempt: Attempt, need: Need) -> None:
+def shift(attempt: Attempt, need: Requirements) -> None:
     """Changes what a granted attempt holds."""
     free = attempt.lane.node.free
     resources.add(free, attempt.need, attempt.devices, 1)
@@ -52,25 +52,25 @@ def shift(attempt: Attempt, need: Need) -> None:
     attempt.need = need
 
 
-def refresh(world: World, node: Node) -> None:
+def refresh(cluster: ClusterState, node: NodeState) -> None:
     """Call it after anything that may open or close the node."""
     if node.resized:
-        _try_resize(world, node)
+        _try_resize(cluster, node)
     is_open = node.presence == "connected" and not (
-        node.leaving or node.drain is not None or node.stuck or node.written_off or node.resized
+        node.leaving or node.drain is not None or node.stuck or node.presumed_lost or node.resized
     )
-    if is_open and node.free.cpus and not node.owing:
-        world.roomy[node.name] = node
+    if is_open and node.free.cpus and not node.owes_cpus:
+        cluster.with_free_cpus[node.name] = node
     else:
-        world.roomy.pop(node.name, None)
+        cluster.with_free_cpus.pop(node.name, None)
     if is_open != node.open:
         node.open = is_open
-        queues.reconsider(world)
+        queues.reconsider(cluster)
         for attempt in node.attempts.values():
-            lanes.close(world, attempt.lane)
+            lanes.close(cluster, attempt.lane)
 
 
-def _try_resize(world: World, node: Node) -> None:
+def _try_resize(cluster: ClusterState, node: NodeState) -> None:
     assert node.resized
     total = resources.offered(node.resized)
     free = resources.copy(total)
@@ -79,7 +79,7 @@ def _try_resize(world: World, node: Node) -> None:
             if any(index >= len(free.devices) for index in attempt.devices):
                 return
             resources.add(free, attempt.need, attempt.devices, -1)
-    if resources.is_solvent(free):
-        node.offer, node.resized, node.total, node.free = node.resized, None, total, free
-        world.tell_of_node("capacity", node, {"total": resources.show(total)})
-        queues.reconsider(world)
+    if resources.is_nonnegative(free):
+        node.info, node.resized, node.total, node.free = node.resized, None, total, free
+        cluster.record_node_event("capacity", node, {"total": resources.show(total)})
+        queues.reconsider(cluster)

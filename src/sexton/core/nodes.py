@@ -9,107 +9,109 @@ from msgspec import structs
 
 from sexton.core import attempts, grants, ledger
 from sexton.core.events import (
-    Disconnect,
+    DisconnectEffect,
     DrainRequested,
+    EndedAfterLoss,
     NodeAway,
     NodeGone,
     NodeHeard,
     NodeJoined,
     NodeLeaving,
     NodeResized,
-    Order,
-    SettledLate,
     Tick,
+    ToAgentEffect,
 )
-from sexton.core.state import Attempt, Node, World
+from sexton.core.state import Attempt, ClusterState, NodeState
 from sexton.model import resources
-from sexton.model.records import Entry
-from sexton.protocol.agent import Join, Refuse, Returned, StopAttempt, Verb
+from sexton.model.records import EventRecord
+from sexton.protocol.agent import Join, Refuse, Returned, StopAttempt, StopMode
 
 # No more than this is counted from one tick to the next. The rest, the controller was frozen.
-_LONGEST_STEP_S = 2.0
-_LONGEST_TICK_S = 1.0
+_MAX_STEP_S = 2.0
+_MAX_TICK_S = 1.0
 
 
-def tick_s(world: World) -> float | None:
+def tick_s(cluster: ClusterState) -> float | None:
     """How soon a `Tick` is due, if one is."""
-    leases = [node.lease_s / 10 for node in world.nodes.values() if node.lease_s and _leased(node)]
-    holds = [(gang.release_at or 0) - world.now for gang in world.holding.values()]
-    return max(0, min([_LONGEST_TICK_S, *leases, *holds])) if leases or holds else None
+    leases = [
+        node.lease_s / 10 for node in cluster.nodes.values() if node.lease_s and _leased(node)
+    ]
+    holds = [(gang.release_at or 0) - cluster.now for gang in cluster.held_gangs.values()]
+    return max(0, min([_MAX_TICK_S, *leases, *holds])) if leases or holds else None
 
 
-def _leased(node: Node) -> bool:
+def _leased(node: NodeState) -> bool:
     return node.presence in ("connected", "away") or bool(node.attempts)
 
 
-def _awake_s(world: World) -> float:
-    return world.awake_s + min(world.now - world.ticked_at, _LONGEST_STEP_S)
+def _awake_s(cluster: ClusterState) -> float:
+    return cluster.awake_s + min(cluster.now - cluster.ticked_at, _MAX_STEP_S)
 
 
-def silent_s(world: World, node: Node) -> float:
-    return max(0.0, _awake_s(world) - node.heard_at)
+def silent_s(cluster: ClusterState, node: NodeState) -> float:
+    return max(0.0, _awake_s(cluster) - node.heard_at)
 
 
-def refusal(world: World, join: Join) -> Refuse | None:
+def refusal(cluster: ClusterState, join: Join) -> Refuse | None:
     """A name belongs to one spool for as long as attempts may run under it."""
-    node = world.nodes.get(join.offer.name)
-    if node is None or node.offer.agent.spool in (join.offer.agent.spool, join.replaces):
+    node = cluster.nodes.get(join.info.name)
+    if node is None or node.info.agent.spool in (join.info.agent.spool, join.replaces):
         return None
-    holder = node.offer.agent
+    holder = node.info.agent
     who = f"the name {node.name} belongs to the agent with pid {holder.pid} on {holder.machine[0]}"
     if node.presence == "connected":
         return Refuse(f"{who}; choose another with --name", holder)
     return Refuse(f"{who} until its lease ends", holder, True) if node.attempts else None
 
 
-def is_overtaken(world: World, join: Join, opened_at: float) -> bool:
+def is_overtaken(cluster: ClusterState, join: Join, opened_at: float) -> bool:
     """A link that mends may deliver a join that its agent has given up, after a later one.
 
     It would pass for proof that what was assigned since never began. An agent speaks only once it
     is greeted, so its connections are accepted in the order of its joins.
     """
-    node = world.nodes.get(join.offer.name)
+    node = cluster.nodes.get(join.info.name)
     return node is not None and opened_at < node.opened_at
 
 
-def on_joined(world: World, event: NodeJoined) -> None:
-    offer, holds = event.join.offer, set(event.join.holds)
-    node = world.nodes.get(offer.name)
+def on_joined(cluster: ClusterState, event: NodeJoined) -> None:
+    info, holds = event.join.info, set(event.join.holds)
+    node = cluster.nodes.get(info.name)
     if node is None:
-        node = Node(offer.name, offer, resources.offered(offer), resources.offered(offer))
-        world.nodes[node.name] = node
-    was = node.offer
-    if (was.cpus, was.gpus, was.counts) == (offer.cpus, offer.gpus, offer.counts):
-        node.offer, node.resized = offer, None
+        node = NodeState(info.name, info, resources.offered(info), resources.offered(info))
+        cluster.nodes[node.name] = node
+    was = node.info
+    if (was.cpus, was.gpus, was.counts) == (info.cpus, info.gpus, info.counts):
+        node.info, node.resized = info, None
     else:
-        node.offer = type(offer)(offer.name, offer.agent, was.cpus, was.gpus, was.counts)
-        node.resized = offer
+        node.info = type(info)(info.name, info.agent, was.cpus, was.gpus, was.counts)
+        node.resized = info
     # Until it hears of a shorter lease, its keepers go by the one before.
     excess_s = (node.lease_s or 0) - (event.lease_s or 0) if node.attempts else 0
-    node.heard_at = max(_awake_s(world), node.heard_at + excess_s)
+    node.heard_at = max(_awake_s(cluster), node.heard_at + excess_s)
     node.lease_s, node.local = event.lease_s, event.lease_s is None
     node.opened_at, node.leaving = event.opened_at, event.join.leaving
     node.note = node.note if node.leaving else ""
-    node.ends_at = None if event.join.left_s is None else world.now + event.join.left_s
-    detail = {"pid": offer.agent.pid, "host": offer.agent.machine[0]}
-    world.tell_of_node("join", node, detail | {"total": resources.show(node.total)})
+    node.ends_at = None if event.join.left_s is None else cluster.now + event.join.left_s
+    detail = {"pid": info.agent.pid, "host": info.agent.machine[0]}
+    cluster.record_node_event("join", node, detail | {"total": resources.show(node.total)})
 
     unknown = [each for each in node.attempts.values() if each.id not in holds]
-    if was.agent.spool == offer.agent.spool:
-        attempts.on_returned(world, Returned([each.id for each in unknown]))
-    _give_up(world, unknown, f"node {node.name} came back without its spool")
+    if was.agent.spool == info.agent.spool:
+        attempts.on_returned(cluster, Returned([each.id for each in unknown]))
+    _lose_all(cluster, unknown, f"node {node.name} came back without its spool")
     for attempt in node.attempts.values():
-        if attempt.phase == "running" and (verb := _standing_order(attempt)):
-            world.effects.append(Order(node.name, StopAttempt(attempt.id, verb)))
-    node.written_off = {each: job for each, job in node.written_off.items() if each in holds}
+        if attempt.phase == "running" and (stop_mode := _stop_mode(attempt)):
+            cluster.effects.append(ToAgentEffect(node.name, StopAttempt(attempt.id, stop_mode)))
+    node.presumed_lost = {each: job for each, job in node.presumed_lost.items() if each in holds}
     for attempt_id in sorted(holds - node.attempts.keys()):
-        node.written_off.setdefault(attempt_id, 0)
-        world.effects.append(Order(node.name, StopAttempt(attempt_id, "kill")))
+        node.presumed_lost.setdefault(attempt_id, 0)
+        cluster.effects.append(ToAgentEffect(node.name, StopAttempt(attempt_id, "kill")))
     node.presence = "connected"
-    ledger.refresh(world, node)
+    ledger.refresh(cluster, node)
 
 
-def _standing_order(attempt: Attempt) -> Verb | None:
+def _stop_mode(attempt: Attempt) -> StopMode | None:
     if attempt.killed:
         return "kill"
     if attempt.stopped_by or attempt.cause == "cancel":
@@ -117,90 +119,90 @@ def _standing_order(attempt: Attempt) -> Verb | None:
     return "withdraw" if attempt.withdrawn else None
 
 
-def on_settled_late(world: World, event: SettledLate) -> None:
-    node = world.nodes[event.name]
-    if job_id := node.written_off.pop(event.attempt, 0):
-        world.unsaved.entries.append(Entry("late", job_id, event.attempt, node.name))
-    world.unsaved.nodes[node.name] = node
-    ledger.refresh(world, node)
+def on_ended_after_loss(cluster: ClusterState, event: EndedAfterLoss) -> None:
+    node = cluster.nodes[event.name]
+    if job_id := node.presumed_lost.pop(event.attempt, 0):
+        cluster.unsaved.entries.append(EventRecord("late", job_id, event.attempt, node.name))
+    cluster.unsaved.nodes[node.name] = node
+    ledger.refresh(cluster, node)
 
 
-def _give_up(world: World, those: list[Attempt], why: str) -> None:
+def _lose_all(cluster: ClusterState, those: list[Attempt], why: str) -> None:
     for attempt in sorted(those, key=lambda each: -each.id):
         if attempt.phase == "running":
-            attempts.lose(world, attempt, why)
+            attempts.lose(cluster, attempt, why)
         elif attempt.phase == "housekeeping":
-            grants.let_go(world, attempt)
+            grants.finish_housekeeping(cluster, attempt)
         elif attempt.phase == "clean" and attempt.gang:
-            grants.review(world, attempt.gang)
+            grants.review(cluster, attempt.gang)
 
 
-def on_resized(world: World, event: NodeResized) -> None:
-    node = world.nodes[event.name]
-    node.resized = structs.replace(node.resized or node.offer, cpus=event.cpus)
-    ledger.refresh(world, node)
+def on_resized(cluster: ClusterState, event: NodeResized) -> None:
+    node = cluster.nodes[event.name]
+    node.resized = structs.replace(node.resized or node.info, cpus=event.cpus)
+    ledger.refresh(cluster, node)
 
 
-def on_heard(world: World, event: NodeHeard) -> None:
-    world.nodes[event.name].heard_at = _awake_s(world)
+def on_heard(cluster: ClusterState, event: NodeHeard) -> None:
+    cluster.nodes[event.name].heard_at = _awake_s(cluster)
 
 
-def on_away(world: World, event: NodeAway) -> None:
-    node = world.nodes[event.name]
+def on_away(cluster: ClusterState, event: NodeAway) -> None:
+    node = cluster.nodes[event.name]
     if node.presence == "connected":
         node.presence = "away"
-        world.tell_of_node("away", node)
-        ledger.refresh(world, node)
-        _review_holds(world)
+        cluster.record_node_event("away", node)
+        ledger.refresh(cluster, node)
+        _review_holds(cluster)
 
 
-def on_leaving(world: World, event: NodeLeaving) -> None:
-    node = world.nodes[event.name]
+def on_leaving(cluster: ClusterState, event: NodeLeaving) -> None:
+    node = cluster.nodes[event.name]
     if node.note != event.why:
-        world.tell_of_node("leaving", node, {"reason": event.why})
+        cluster.record_node_event("leaving", node, {"reason": event.why})
     node.leaving, node.note = True, event.why
-    ledger.refresh(world, node)
+    ledger.refresh(cluster, node)
 
 
-def on_gone(world: World, event: NodeGone) -> None:
-    node = world.nodes[event.name]
+def on_gone(cluster: ClusterState, event: NodeGone) -> None:
+    node = cluster.nodes[event.name]
     node.presence = "left" if event.orderly else "lost"
     node.note = event.why or node.note
-    world.tell_of_node(node.presence, node, {"reason": node.note})
-    ledger.refresh(world, node)
-    if event.write_off:
+    cluster.record_node_event(node.presence, node, {"reason": node.note})
+    ledger.refresh(cluster, node)
+    if event.presume_lost:
         held = [each for each in node.attempts.values() if each.phase != "clean"]
-        node.written_off |= {each.id: each.job_id for each in held}
-        _give_up(world, list(node.attempts.values()), f"node {node.name} was lost: {node.note}")
-        world.effects.append(Disconnect(node.name))
-    _review_holds(world)
+        node.presumed_lost |= {each.id: each.job_id for each in held}
+        _lose_all(cluster, list(node.attempts.values()), f"node {node.name} was lost: {node.note}")
+        cluster.effects.append(DisconnectEffect(node.name))
+    _review_holds(cluster)
 
 
-def on_drain_requested(world: World, event: DrainRequested) -> None:
-    node = world.nodes[event.name]
+def on_drain_requested(cluster: ClusterState, event: DrainRequested) -> None:
+    node = cluster.nodes[event.name]
     if event.reason is not None:
         node.drain = None
-        grants.drain(world, node, event.reason)
+        grants.drain(cluster, node, "user", event.reason)
     elif node.drain is not None:
-        node.drain = None
-        world.tell_of_node("undrain", node)
-        ledger.refresh(world, node)
+        node.drain = node.drained_by = None
+        cluster.record_node_event("undrain", node)
+        ledger.refresh(cluster, node)
 
 
-def on_tick(world: World, _: Tick) -> None:
-    step_s = min(world.now - world.ticked_at, _LONGEST_STEP_S)
+def on_tick(cluster: ClusterState, _: Tick) -> None:
+    step_s = min(cluster.now - cluster.ticked_at, _MAX_STEP_S)
     # Under a short lease, even that much is too much to count.
-    frozen = [node for node in world.nodes.values() if node.lease_s and step_s > node.lease_s / 4]
-    world.awake_s, world.ticked_at = world.awake_s + step_s, world.now
+    frozen = [node for node in cluster.nodes.values() if node.lease_s and step_s > node.lease_s / 4]
+    cluster.awake_s, cluster.ticked_at = cluster.awake_s + step_s, cluster.now
     for node in frozen:
-        node.heard_at = max(node.heard_at, min(node.heard_at + step_s, world.awake_s))
-    for node in world.nodes.values():
-        if node.lease_s and _leased(node) and silent_s(world, node) >= node.lease_s:
+        node.heard_at = max(node.heard_at, min(node.heard_at + step_s, cluster.awake_s))
+    for node in cluster.nodes.values():
+        if node.lease_s and _leased(node) and silent_s(cluster, node) >= node.lease_s:
             why = f"it was silent for its lease of {node.lease_s:g} s"
-            on_gone(world, NodeGone(node.name, False, why, write_off=True))
-    _review_holds(world)
+            on_gone(cluster, NodeGone(node.name, False, why, presume_lost=True))
+    _review_holds(cluster)
 
 
-def _review_holds(world: World) -> None:
-    for gang in list(world.holding.values()):
-        grants.review(world, gang)
+def _review_holds(cluster: ClusterState) -> None:
+    for gang in list(cluster.held_gangs.values()):
+        grants.review(cluster, gang)

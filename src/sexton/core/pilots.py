@@ -14,53 +14,57 @@ from sexton.core.events import (
     NodeGone,
     NodeJoined,
     NodeLeaving,
-    Order,
     PilotAdded,
-    PilotHandedOver,
+    PilotPolled,
     PilotRefused,
-    PilotSeen,
     PilotStopRequested,
+    PilotSubmitted,
+    ToAgentEffect,
 )
-from sexton.core.state import Node, World
-from sexton.model.pilots import FINAL_PILOT, TIME_UP, Pilot, PilotState, PilotVerb
-from sexton.model.records import Entry
+from sexton.core.state import ClusterState, NodeState
+from sexton.model.pilots import FINAL_PILOT, PilotRecord, PilotState, PilotStopMode
+from sexton.model.records import EventRecord
 from sexton.protocol.agent import Leave
 
 # Older ones are dropped, with their nodes. Their events stay.
-MOST_FINAL = 200
-_HARSHNESS = (None, "drain", "cancel", "kill")
+MAX_FINAL = 200
+_SEVERITY = (None, "drain", "cancel", "kill")
 
 
-def tell(world: World, pilot: Pilot, kind: str | None = None, **detail: Any) -> None:
-    world.unsaved.pilots[pilot.id] = pilot
+def record(
+    cluster: ClusterState, pilot: PilotRecord, kind: str | None = None, **detail: Any
+) -> None:
+    cluster.unsaved.pilots[pilot.id] = pilot
     if kind:
-        world.unsaved.entries.append(Entry(kind, None, None, None, {"pilot": pilot.id} | detail))
+        cluster.unsaved.entries.append(
+            EventRecord(kind, None, None, None, {"pilot": pilot.id} | detail)
+        )
 
 
-def become(world: World, pilot: Pilot, state: PilotState, reason: str) -> None:
+def set_state(cluster: ClusterState, pilot: PilotRecord, state: PilotState, reason: str) -> None:
     assert pilot.state not in FINAL_PILOT
     if state != pilot.state:
-        tell(world, pilot, "pilot", state=state, reason=reason)
+        record(cluster, pilot, "pilot", state=state, reason=reason)
     elif reason != pilot.reason:
-        tell(world, pilot)
+        record(cluster, pilot)
     pilot.state, pilot.reason = state, reason
     if state in FINAL_PILOT:
-        del world.live_pilots[pilot.id]
-        _prune(world)
+        del cluster.live_pilots[pilot.id]
+        _prune(cluster)
 
 
-def _prune(world: World) -> None:
-    final = [pilot for pilot in world.pilots.values() if pilot.state in FINAL_PILOT]
-    for pilot in final[:-MOST_FINAL]:
-        if not any(node.attempts for node in nodes_of(world, pilot)):
-            del world.pilots[pilot.id]
-            tell(world, pilot)
-            for node in nodes_of(world, pilot):
+def _prune(cluster: ClusterState) -> None:
+    final = [pilot for pilot in cluster.pilots.values() if pilot.state in FINAL_PILOT]
+    for pilot in final[:-MAX_FINAL]:
+        if not any(node.attempts for node in nodes_of(cluster, pilot)):
+            del cluster.pilots[pilot.id]
+            record(cluster, pilot)
+            for node in nodes_of(cluster, pilot):
                 if node.presence in ("lost", "left"):
-                    world.unsaved.nodes[node.name] = world.nodes.pop(node.name)
+                    cluster.unsaved.nodes[node.name] = cluster.nodes.pop(node.name)
 
 
-def view(pilot: Pilot) -> dict[str, Any]:
+def view(pilot: PilotRecord) -> dict[str, Any]:
     request = pilot.request
     return {
         "id": pilot.id,
@@ -75,128 +79,129 @@ def view(pilot: Pilot) -> dict[str, Any]:
     }
 
 
-def nodes_of(world: World, pilot: Pilot) -> list[Node]:
-    return [node for node in world.nodes.values() if node.offer.pilot == pilot.id]
+def nodes_of(cluster: ClusterState, pilot: PilotRecord) -> list[NodeState]:
+    return [node for node in cluster.nodes.values() if node.info.pilot == pilot.id]
 
 
-def nodes_to_come(pilot: Pilot) -> int:
+def nodes_to_come(pilot: PilotRecord) -> int:
     """Of a live pilot that is no automatic request."""
-    return 0 if pilot.verb else max(0, pilot.request.nodes - pilot.joined)
+    return 0 if pilot.stop_mode else max(0, pilot.request.nodes - pilot.joined)
 
 
-def children(world: World, pilot: Pilot) -> list[Pilot]:
-    return [each for each in world.live_pilots.values() if each.parent == pilot.id]
+def children(cluster: ClusterState, pilot: PilotRecord) -> list[PilotRecord]:
+    return [each for each in cluster.live_pilots.values() if each.parent == pilot.id]
 
 
-def add(world: World, pilot: Pilot) -> None:
-    world.pilots[pilot.id] = world.live_pilots[pilot.id] = pilot
-    tell(world, pilot, "pilot", state="pending", engine=pilot.request.engine)
+def add(cluster: ClusterState, pilot: PilotRecord) -> None:
+    cluster.pilots[pilot.id] = cluster.live_pilots[pilot.id] = pilot
+    record(cluster, pilot, "pilot", state="pending", engine=pilot.request.engine)
 
 
-def next_id(world: World) -> int:
-    return max(world.pilots, default=0) + 1
+def next_id(cluster: ClusterState) -> int:
+    return max(cluster.pilots, default=0) + 1
 
 
-def on_added(world: World, event: PilotAdded) -> None:
-    add(world, Pilot(next_id(world), event.request, event.owner))
+def on_added(cluster: ClusterState, event: PilotAdded) -> None:
+    add(cluster, PilotRecord(next_id(cluster), event.request, event.owner))
 
 
-def on_handed_over(world: World, event: PilotHandedOver) -> None:
+def on_submitted(cluster: ClusterState, event: PilotSubmitted) -> None:
     """Committed before the engine is called, so that a crash cannot lose an allocation."""
-    pilot = world.pilots[event.pilot]
-    pilot.handed_over, pilot.door = True, event.door
-    tell(world, pilot)
+    pilot = cluster.pilots[event.pilot]
+    pilot.submitted, pilot.address = True, event.address
+    record(cluster, pilot)
 
 
-def on_refused(world: World, event: PilotRefused) -> None:
-    if pilot := world.live_pilots.get(event.pilot):
-        _end(world, pilot, event.why, certain=True)
+def on_refused(cluster: ClusterState, event: PilotRefused) -> None:
+    if pilot := cluster.live_pilots.get(event.pilot):
+        _end(cluster, pilot, event.why, certain=True)
 
 
-def on_stop_requested(world: World, event: PilotStopRequested) -> None:
+def on_stop_requested(cluster: ClusterState, event: PilotStopRequested) -> None:
     for pilot_id in event.pilots:
-        if pilot := world.live_pilots.get(pilot_id):
-            stop(world, pilot, event.verb, "kill" if event.verb == "kill" else "cancel")
+        if pilot := cluster.live_pilots.get(pilot_id):
+            stop(cluster, pilot, event.stop_mode, "kill" if event.stop_mode == "kill" else "cancel")
 
 
-def stop(world: World, pilot: Pilot, verb: PilotVerb, why: str) -> None:
-    if _HARSHNESS.index(verb) <= _HARSHNESS.index(pilot.verb):
+def stop(cluster: ClusterState, pilot: PilotRecord, stop_mode: PilotStopMode, why: str) -> None:
+    if _SEVERITY.index(stop_mode) <= _SEVERITY.index(pilot.stop_mode):
         return
-    keeps_reason = pilot.verb is not None and (verb != "kill" or pilot.doomed)
-    pilot.verb = verb
-    tell(world, pilot, f"{verb}_pilot")
-    become(world, pilot, "stopping", pilot.reason if keeps_reason else why)
-    for node in nodes_of(world, pilot):
-        _dismiss(world, node, verb, f"its pilot was stopped ({pilot.reason})")
-    for child in children(world, pilot):
-        stop(world, child, verb, why)
-    if pilot.id in world.live_pilots and not (pilot.handed_over or children(world, pilot)):
-        _end(world, pilot, "", certain=True)
+    keeps_reason = pilot.stop_mode is not None and (stop_mode != "kill" or pilot.unstartable)
+    pilot.stop_mode = stop_mode
+    record(cluster, pilot, f"{stop_mode}_pilot")
+    set_state(cluster, pilot, "stopping", pilot.reason if keeps_reason else why)
+    for node in nodes_of(cluster, pilot):
+        _send_leave(cluster, node, stop_mode, f"its pilot was stopped ({pilot.reason})")
+    for child in children(cluster, pilot):
+        stop(cluster, child, stop_mode, why)
+    if pilot.id in cluster.live_pilots and not (pilot.submitted or children(cluster, pilot)):
+        _end(cluster, pilot, "", certain=True)
 
 
-def _dismiss(world: World, node: Node, verb: PilotVerb, why: str) -> None:
+def _send_leave(cluster: ClusterState, node: NodeState, stop_mode: PilotStopMode, why: str) -> None:
     if node.presence in ("connected", "away"):
-        nodes.on_leaving(world, NodeLeaving(node.name, why))
-        world.effects.append(Order(node.name, Leave(verb)))
+        nodes.on_leaving(cluster, NodeLeaving(node.name, why))
+        cluster.effects.append(ToAgentEffect(node.name, Leave(stop_mode)))
 
 
-def on_node_joined(world: World, event: NodeJoined) -> None:
-    is_new = event.join.offer.name not in world.nodes
-    nodes.on_joined(world, event)
-    node = world.nodes[event.join.offer.name]
-    node.offer.pilot = event.join.offer.pilot
-    if node.offer.pilot is None:
+def on_node_joined(cluster: ClusterState, event: NodeJoined) -> None:
+    is_new = event.join.info.name not in cluster.nodes
+    nodes.on_joined(cluster, event)
+    node = cluster.nodes[event.join.info.name]
+    node.info.pilot = event.join.info.pilot
+    if node.info.pilot is None:
         return
-    pilot = world.live_pilots.get(node.offer.pilot)
-    verb = pilot.verb if pilot else "kill"  # an allocation that was given up on
+    pilot = cluster.live_pilots.get(node.info.pilot)
+    stop_mode = pilot.stop_mode if pilot else "kill"  # an allocation that was given up on
     if pilot and is_new:
         pilot.joined += 1
-        tell(world, pilot)
-    if verb:
-        _dismiss(world, node, verb, "its pilot was stopped")
+        record(cluster, pilot)
+    if stop_mode:
+        _send_leave(cluster, node, stop_mode, "its pilot was stopped")
     elif pilot:
-        become(world, pilot, "running", "")
+        set_state(cluster, pilot, "running", "")
 
 
-def on_node_leaving(world: World, event: NodeLeaving) -> None:
-    node = world.nodes[event.name]
-    pilot = world.live_pilots.get(node.offer.pilot or 0)
-    if not (pilot and pilot.verb and node.leaving):
-        nodes.on_leaving(world, event)
-    if pilot and event.why == TIME_UP:
-        stop(world, pilot, "cancel", "time limit")
+def on_node_leaving(cluster: ClusterState, event: NodeLeaving) -> None:
+    node = cluster.nodes[event.name]
+    pilot = cluster.live_pilots.get(node.info.pilot or 0)
+    if not (pilot and pilot.stop_mode and node.leaving):
+        nodes.on_leaving(cluster, event)
+    if pilot and event.is_time_up:
+        pilot.ran_out |= pilot.stop_mode is None
+        stop(cluster, pilot, "cancel", "time limit")
 
 
-def on_seen(world: World, event: PilotSeen) -> None:
-    pilot, sighting = world.live_pilots.get(event.pilot), event.sighting
+def on_polled(cluster: ClusterState, event: PilotPolled) -> None:
+    pilot, polled = cluster.live_pilots.get(event.pilot), event.polled
     if pilot is None:
         return
-    if sighting.engine_id and pilot.engine_id is None:
-        pilot.engine_id = sighting.engine_id
-        tell(world, pilot, "allocation", engine_id=pilot.engine_id)
-    if sighting.state == "gone":
-        _end(world, pilot, sighting.words, certain=sighting.certain)
-    elif sighting.state == "hopeless" and not pilot.verb:
-        pilot.doomed = True
-        why = sighting.words if sighting.ended else f"it can never be granted: {sighting.words}"
-        stop(world, pilot, "drain", why)
+    if polled.engine_id and pilot.engine_id is None:
+        pilot.engine_id = polled.engine_id
+        record(cluster, pilot, "allocation", engine_id=pilot.engine_id)
+    if polled.state == "gone":
+        _end(cluster, pilot, polled.words, certain=polled.certain)
+    elif polled.state == "hopeless" and not pilot.stop_mode:
+        pilot.unstartable = True
+        why = polled.words if polled.ended else f"it can never be granted: {polled.words}"
+        stop(cluster, pilot, "drain", why)
     elif pilot.state == "pending":
-        become(world, pilot, "pending", sighting.words)
+        set_state(cluster, pilot, "pending", polled.words)
 
 
-def _end(world: World, pilot: Pilot, words: str, *, certain: bool) -> None:
+def _end(cluster: ClusterState, pilot: PilotRecord, words: str, *, certain: bool) -> None:
     """A node that is merely out of touch keeps its attempts until its lease has run out."""
-    for node in nodes_of(world, pilot):
+    for node in nodes_of(cluster, pilot):
         pilot.worked |= node.grants > 0
         if node.presence in ("connected", "away") or node.attempts:
             why = f"its pilot ended{': ' * bool(words)}{words}"
             if certain or not node.attempts:
-                nodes.on_gone(world, NodeGone(node.name, False, why, write_off=True))
-    if pilot.verb is None or pilot.doomed:
-        become(world, pilot, "failed", pilot.reason if pilot.doomed else words)
+                nodes.on_gone(cluster, NodeGone(node.name, False, why, presume_lost=True))
+    if pilot.stop_mode is None or pilot.unstartable:
+        set_state(cluster, pilot, "failed", pilot.reason if pilot.unstartable else words)
     else:
-        become(world, pilot, "killed" if pilot.verb == "kill" else "done", pilot.reason)
-    if parent := world.live_pilots.get(pilot.parent or 0):
-        world.ended_children.append(pilot)
-        if parent.verb and not children(world, parent):
-            _end(world, parent, "", certain=True)
+        set_state(cluster, pilot, "killed" if pilot.stop_mode == "kill" else "done", pilot.reason)
+    if parent := cluster.live_pilots.get(pilot.parent or 0):
+        cluster.ended_children.append(pilot)
+        if parent.stop_mode and not children(cluster, parent):
+            _end(cluster, parent, "", certain=True)

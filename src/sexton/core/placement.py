@@ -12,152 +12,169 @@ from collections.abc import Iterator
 from itertools import islice
 
 from sexton.core import lanes, ledger, queues
-from sexton.core.events import Order, Place
-from sexton.core.state import Attempt, Bucket, Gang, Job, Lane, Node, Shape, Stock, World
+from sexton.core.events import Place, ToAgentEffect
+from sexton.core.state import (
+    Attempt,
+    Bucket,
+    ClusterState,
+    Gang,
+    JobState,
+    Lane,
+    LaneKey,
+    NodeState,
+)
 from sexton.model import resources
-from sexton.model.records import Need
+from sexton.model.resources import Requirements, Resources
 from sexton.protocol.agent import Assign
 
 # Past this many different needs that are blocked, no more gaps are looked for.
-MOST_BLOCKED = 32
+MAX_BLOCKED = 32
 
 
-def suits(world: World, need: Need, node: Node) -> bool:
+def suits(cluster: ClusterState, need: Requirements, node: NodeState) -> bool:
     """Whatever the node has free."""
     return (
         (need.node is None or need.node == node.name)
-        and (need.python is None or node.local or need.python == node.offer.python)
-        and (need.time_s is None or node.ends_at is None or world.now + need.time_s < node.ends_at)
+        and (need.python is None or node.local or need.python == node.info.python)
+        and (
+            need.time_s is None or node.ends_at is None or cluster.now + need.time_s < node.ends_at
+        )
     )
 
 
-def _able(world: World, need: Need) -> Iterator[Node]:
-    for node in world.nodes.values():
-        if node.open and resources.fits(need, node.total) and suits(world, need, node):
+def _capable_nodes(cluster: ClusterState, need: Requirements) -> Iterator[NodeState]:
+    for node in cluster.nodes.values():
+        if node.open and resources.fits(need, node.total) and suits(cluster, need, node):
             yield node
 
 
-def _are_enough(nodes: Iterator[Node], need: Need) -> bool:
+def _are_enough(nodes: Iterator[NodeState], need: Requirements) -> bool:
     return sum(1 for _ in islice(nodes, need.nodes)) == need.nodes
 
 
-def _can_be_met(world: World, bucket: Bucket) -> bool:
+def _can_be_met(cluster: ClusterState, bucket: Bucket) -> bool:
     """The answer holds until a node opens or closes, unless time may run out for it."""
     need = bucket.need
-    is_known = bucket.checked == world.epoch and not (need.time_s and world.live_pilots)
-    return is_known or _are_enough(_able(world, need), need)
+    is_known = bucket.checked == cluster.epoch and not (need.time_s and cluster.live_pilots)
+    return is_known or _are_enough(_capable_nodes(cluster, need), need)
 
 
-def on_place(world: World, _: Place) -> None:
+def on_place(cluster: ClusterState, _: Place) -> None:
     blocked: list[Bucket] = []
-    while len(blocked) < MOST_BLOCKED and (bucket := queues.take_bucket(world)):
-        while (job := queues.first(world, bucket)) and _place(world, job, blocked):
-            queues.serve(world, bucket)
+    while len(blocked) < MAX_BLOCKED and (bucket := queues.take_bucket(cluster)):
+        while (job := queues.first(cluster, bucket)) and _place(cluster, job, blocked):
+            queues.serve(cluster, bucket)
         if job is None:
-            queues.put_back(world, bucket)
-        elif _can_be_met(world, bucket):
-            bucket.checked = world.epoch
+            queues.put_back(cluster, bucket)
+        elif _can_be_met(cluster, bucket):
+            bucket.checked = cluster.epoch
             if bucket.blocked != job.order:
-                bucket.blocked, bucket.elders = job.order, world.last_attempt
+                bucket.blocked, bucket.last_older_attempt = job.order, cluster.last_attempt
             blocked.append(bucket)
-            if not world.roomy:
+            if not cluster.with_free_cpus:
                 break
         else:
-            world.parked[bucket] = None
+            cluster.unschedulable[bucket] = None
     for bucket in blocked:
-        queues.put_back(world, bucket)
+        queues.put_back(cluster, bucket)
 
 
-def _place(world: World, job: Job, blocked: list[Bucket]) -> bool:
+def _place(cluster: ClusterState, job: JobState, blocked: list[Bucket]) -> bool:
     need, options = job.need, job.options
-    chosen: list[Node] = []
-    for node in world.roomy.values():
+    chosen: list[NodeState] = []
+    for node in cluster.with_free_cpus.values():
         if (
             resources.fits(need, node.free)
-            and suits(world, need, node)
-            and not (blocked and any(_is_saved(world, node, each, need) for each in blocked))
+            and suits(cluster, need, node)
+            and not (blocked and any(_is_reserved(cluster, node, each, need) for each in blocked))
         ):
             chosen.append(node)
             if len(chosen) == need.nodes:
                 break
     if need.nodes > 1:
         if len(chosen) == need.nodes:
-            _assign_gang(world, job, chosen)
+            _assign_gang(cluster, job, chosen)
         return len(chosen) == need.nodes
-    shape = (job.context.id, type(job.task), need, options.env, options.may_rerun)
+    lane_key = (job.context.id, type(job.task), need, options.env, options.may_rerun)
     has_files = options.files or options.fetch
     if chosen:
         node = chosen[0]
-        alone = has_files or need.gpus or node.offer.hooks
-        lane = Lane(world.last_attempt + 1, node, None if alone else shape)
-        _assign(world, job, lane)
-        lanes.offer(world, lane)
+        alone = has_files or need.gpus or node.info.hooks
+        lane = Lane(cluster.last_attempt + 1, node, None if alone else lane_key)
+        _assign(cluster, job, lane)
+        lanes.mark_refillable(cluster, lane)
         return True
     if blocked or has_files:
         return False
-    following = lanes.with_room(world, shape) or _take_over(world, shape, need)
+    following = lanes.with_room(cluster, lane_key) or _reuse_exited_lane(cluster, lane_key, need)
     if following:
-        world.emptied.pop(following, None)
-        _assign(world, job, following)
+        cluster.exited_lanes.pop(following, None)
+        _assign(cluster, job, following)
     return following is not None
 
 
-def _take_over(world: World, shape: Shape, need: Need) -> Lane | None:
+def _reuse_exited_lane(cluster: ClusterState, lane_key: LaneKey, need: Requirements) -> Lane | None:
     """A lane that only waits for reports may go on with any job that its grant covers."""
-    for lane in world.emptied:
+    for lane in cluster.exited_lanes:
         held = lane.attempts[-1].need
-        if resources.fits(need, Stock(held.cpus, [], dict(held.counts))) and suits(
-            world, need, lane.node
+        if resources.fits(need, Resources(held.cpus, [], dict(held.counts))) and suits(
+            cluster, need, lane.node
         ):
-            lanes.close(world, lane)
-            lane.shape = shape
+            lanes.close(cluster, lane)
+            lane.lane_key = lane_key
             return lane
     return None
 
 
-def _is_saved(world: World, node: Node, blocked: Bucket, overtaker: Need) -> bool:
+def _is_reserved(
+    cluster: ClusterState, node: NodeState, blocked: Bucket, later: Requirements
+) -> bool:
     need = blocked.need
-    if not (resources.fits(need, node.total) and suits(world, need, node)):
+    if not (resources.fits(need, node.total) and suits(cluster, need, node)):
         return False
     # To take only what is to spare does no harm.
     counts = dict(need.counts)
     if (
-        node.free.cpus - overtaker.cpus >= need.cpus
-        and not (overtaker.gpus and need.gpus)
-        and all(node.free.counts[name] - n >= counts.get(name, 0) for name, n in overtaker.counts)
+        node.free.cpus - later.cpus >= need.cpus
+        and not (later.gpus and need.gpus)
+        and all(node.free.counts[name] - n >= counts.get(name, 0) for name, n in later.counts)
     ):
         return False
     if not _is_clear(node, blocked):
         return False
-    clear = (each for each in _able(world, need) if _is_clear(each, blocked))
+    clear = (each for each in _capable_nodes(cluster, need) if _is_clear(each, blocked))
     return need.nodes == 1 or _are_enough(clear, need)
 
 
-def _is_clear(node: Node, blocked: Bucket) -> bool:
+def _is_clear(node: NodeState, blocked: Bucket) -> bool:
     """The job would fit, but for those that overtook it."""
     rest = resources.copy(node.total)
     for attempt in node.attempts.values():
-        if attempt.granted and attempt.id <= blocked.elders:
+        if attempt.granted and attempt.id <= blocked.last_older_attempt:
             resources.add(rest, attempt.need, attempt.devices, -1)
     return resources.fits(blocked.need, rest)
 
 
-def _assign_gang(world: World, job: Job, nodes: list[Node]) -> None:
-    gang = Gang(world.last_attempt + 1)
-    hosts = tuple(node.offer.agent.machine[0] for node in nodes)
+def _assign_gang(cluster: ClusterState, job: JobState, nodes: list[NodeState]) -> None:
+    gang = Gang(cluster.last_attempt + 1)
+    hosts = tuple(node.info.agent.machine[0] for node in nodes)
     for node in nodes:
-        _assign(world, job, Lane(world.last_attempt + 1, node, None), gang, hosts)
+        _assign(cluster, job, Lane(cluster.last_attempt + 1, node, None), gang, hosts)
     job.attempt = gang.id
 
 
 def _assign(
-    world: World, job: Job, lane: Lane, gang: Gang | None = None, hosts: tuple[str, ...] = ()
+    cluster: ClusterState,
+    job: JobState,
+    lane: Lane,
+    gang: Gang | None = None,
+    hosts: tuple[str, ...] = (),
 ) -> None:
     node, need = lane.node, job.need
-    job.attempt = world.last_attempt = world.last_attempt + 1
+    job.attempt = cluster.last_attempt = cluster.last_attempt + 1
     attempt = Attempt(job.attempt, job.id, job, lane, need)
-    world.attempts[attempt.id] = node.attempts[attempt.id] = attempt
-    world.unsaved.attempts[attempt.id] = attempt
+    cluster.attempts[attempt.id] = node.attempts[attempt.id] = attempt
+    cluster.unsaved.attempts[attempt.id] = attempt
     assign = Assign(
         attempt.id, lane.id, job.id, job.attempts + 1, job.context.id, job.task, job.options
     )
@@ -167,6 +184,6 @@ def _assign(
         attempt.gang, assign.rank, assign.hosts = gang, len(gang.ranks), hosts
         gang.ranks.append(attempt)
     if not lane.attempts:
-        ledger.grant(world, attempt)
+        ledger.grant(cluster, attempt)
     lane.attempts.append(attempt)
-    world.effects.append(Order(node.name, assign, job.context))
+    cluster.effects.append(ToAgentEffect(node.name, assign, job.context))

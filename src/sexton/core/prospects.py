@@ -8,11 +8,11 @@ import re
 from typing import NamedTuple
 
 from sexton.core import pilots
-from sexton.core.state import Node, Stock, World
+from sexton.core.state import ClusterState, NodeState
 from sexton.model import resources
 from sexton.model.jobs import UNIT
-from sexton.model.pilots import Pilot, margin_s
-from sexton.model.records import Need
+from sexton.model.pilots import PilotRecord, margin_s
+from sexton.model.resources import Requirements, Resources
 
 # Of an automatic pilot's time, this much is sure to be left for a job.
 USABLE = 0.9
@@ -22,52 +22,52 @@ class _Prospect(NamedTuple):
     """Some nodes that are alike, present or to come."""
 
     nodes: int
-    total: Stock
+    total: Resources
     has_name: bool  # the one that the job asks for, if it asks
     python: str | None  # None: it runs any client's functions
     time_s: float
 
 
-def size(world: World, pilot: Pilot, need: Need) -> Stock:
+def size(cluster: ClusterState, pilot: PilotRecord, need: Requirements) -> Resources:
     """Of one of its nodes. Where that is not known, it is what the job needs."""
-    scaler = world.scalers.get(pilot.parent or pilot.id)
+    scaler = cluster.autoscalers.get(pilot.parent or pilot.id)
     if scaler and scaler.total:
         return scaler.total
     agent = pilot.request.agent
     gpus = len(agent.gpus) if isinstance(agent.gpus, tuple) else agent.gpus
     devices = [UNIT] * (-(-need.gpus // UNIT) if gpus is None else gpus)
     memory = agent.memory or dict(need.counts).get("memory", 0)
-    return Stock(agent.cpus or need.cpus, devices, {"memory": memory, **dict(agent.resources)})
+    return Resources(agent.cpus or need.cpus, devices, {"memory": memory, **dict(agent.resources)})
 
 
-def _of_node(world: World, node: Node, need: Need) -> _Prospect:
+def _of_node(cluster: ClusterState, node: NodeState, need: Requirements) -> _Prospect:
     total = resources.offered(node.resized) if node.resized else node.total
-    python = None if node.local else node.offer.python
-    time_s = math.inf if node.ends_at is None else node.ends_at - world.now
+    python = None if node.local else node.info.python
+    time_s = math.inf if node.ends_at is None else node.ends_at - cluster.now
     return _Prospect(1, total, need.node in (None, node.name), python, time_s)
 
 
-def _of_pilot(world: World, pilot: Pilot, need: Need) -> _Prospect:
+def _of_pilot(cluster: ClusterState, pilot: PilotRecord, need: Requirements) -> _Prospect:
     request, time_s = pilot.request, pilot.request.time_s or math.inf
     if request.auto:
-        nodes, has_name = 0 if pilot.verb else request.most * request.nodes, need.node is None
+        nodes, has_name = 0 if pilot.stop_mode else request.most * request.nodes, need.node is None
         time_s *= USABLE
     else:
         nodes = pilots.nodes_to_come(pilot)
         has_name = need.node is None or bool(re.search(rf"\.p{pilot.id}(\.\d+)?$", need.node))
         time_s -= margin_s(time_s)
-    return _Prospect(nodes, size(world, pilot, need), has_name, request.python, time_s)
+    return _Prospect(nodes, size(cluster, pilot, need), has_name, request.python, time_s)
 
 
-def why_never(world: World, need: Need) -> str | None:
+def why_never(cluster: ClusterState, need: Requirements) -> str | None:
     """Completes "a job ...". A node that is drained, busy or out of touch may yet run it."""
     present = (
         node
-        for node in world.nodes.values()
+        for node in cluster.nodes.values()
         if node.presence in ("connected", "away") or node.local  # a local agent is replaced
     )
-    found = [_of_node(world, node, need) for node in present if node.local or not node.leaving]
-    found += (_of_pilot(world, pilot, need) for pilot in world.live_pilots.values())
+    found = [_of_node(cluster, node, need) for node in present if node.local or not node.leaving]
+    found += (_of_pilot(cluster, pilot, need) for pilot in cluster.live_pilots.values())
     if not (found := [each for each in found if each.nodes]):
         return "needs a node, but there is none, and no pilot will bring one"
     if not (found := [each for each in found if each.has_name]):

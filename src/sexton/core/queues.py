@@ -11,99 +11,99 @@ go to more parents, and each of those holds a process.
 from heapq import heappop, heappush
 from itertools import islice
 
-from sexton.core.state import Bucket, Job, Owner, World
+from sexton.core.state import Bucket, ClusterState, JobState, OwnerState
 
 _BITS = 56
 _MASK = (1 << _BITS) - 1
 
 
-def admit(world: World, job: Job) -> None:
-    owner = world.owners.get(job.owner)
+def admit(cluster: ClusterState, job: JobState) -> None:
+    owner = cluster.owners.get(job.owner)
     if owner is None:
-        owner = world.owners[job.owner] = Owner()
+        owner = cluster.owners[job.owner] = OwnerState()
     owner.live += 1
-    parent = world.attempts.get(job.options.parent) if job.options.parent else None
+    parent = cluster.attempts.get(job.options.parent) if job.options.parent else None
     if parent and parent.job:
         place = (parent.job.order >> _BITS) - 1 - (job.options.priority << _BITS)
         job.order = (place << _BITS) + job.id
         return
-    owner.turn = max(owner.turn, world.turn) + 1
+    owner.turn = max(owner.turn, cluster.turn) + 1
     job.order = (((-job.options.priority << _BITS) + owner.turn) << _BITS) + job.id
 
 
-def dismiss(world: World, job: Job) -> None:
-    owner = world.owners[job.owner]
+def dismiss(cluster: ClusterState, job: JobState) -> None:
+    owner = cluster.owners[job.owner]
     owner.live -= 1
     if not owner.live:
-        del world.owners[job.owner]
-    if not world.jobs:  # what is left are orders of jobs that ended in the queue
-        world.buckets.clear()
-        world.heads.clear()
-        world.parked.clear()
+        del cluster.owners[job.owner]
+    if not cluster.jobs:  # what is left are orders of jobs that ended in the queue
+        cluster.buckets.clear()
+        cluster.bucket_heap.clear()
+        cluster.unschedulable.clear()
 
 
-def enqueue(world: World, job: Job) -> None:
-    bucket = world.buckets.get(job.need)
+def enqueue(cluster: ClusterState, job: JobState) -> None:
+    bucket = cluster.buckets.get(job.need)
     if bucket is None:
-        bucket = world.buckets[job.need] = Bucket(job.need)
+        bucket = cluster.buckets[job.need] = Bucket(job.need)
     heappush(bucket.orders, job.order)
-    if (bucket.listed is None or job.order < bucket.listed) and bucket not in world.parked:
-        put_back(world, bucket)
+    if (bucket.listed is None or job.order < bucket.listed) and bucket not in cluster.unschedulable:
+        put_back(cluster, bucket)
 
 
-def take_bucket(world: World) -> Bucket | None:
+def take_bucket(cluster: ClusterState) -> Bucket | None:
     """The bucket whose first job is next. The caller puts it back, or parks it."""
-    while world.heads:
-        order, _, bucket = heappop(world.heads)
+    while cluster.bucket_heap:
+        order, _, bucket = heappop(cluster.bucket_heap)
         if order == bucket.listed:
             bucket.listed = None
             return bucket
     return None
 
 
-def put_back(world: World, bucket: Bucket) -> None:
+def put_back(cluster: ClusterState, bucket: Bucket) -> None:
     if bucket.orders:
         bucket.listed = bucket.orders[0]
-        world.listings += 1
-        heappush(world.heads, (bucket.listed, world.listings, bucket))
+        cluster.listings += 1
+        heappush(cluster.bucket_heap, (bucket.listed, cluster.listings, bucket))
     else:
-        del world.buckets[bucket.need]
+        del cluster.buckets[bucket.need]
 
 
-def first(world: World, bucket: Bucket) -> Job | None:
+def first(cluster: ClusterState, bucket: Bucket) -> JobState | None:
     """Its first job, unless another bucket's comes before that."""
-    orders, heads = bucket.orders, world.heads
-    while orders and not (heads and heads[0][0] < orders[0]):
-        if job := world.jobs.get(orders[0] & _MASK):
+    orders, bucket_heap = bucket.orders, cluster.bucket_heap
+    while orders and not (bucket_heap and bucket_heap[0][0] < orders[0]):
+        if job := cluster.jobs.get(orders[0] & _MASK):
             return job
         heappop(orders)
     return None
 
 
-def has_jobs(world: World, bucket: Bucket) -> bool:
-    while bucket.orders and bucket.orders[0] & _MASK not in world.jobs:
+def has_jobs(cluster: ClusterState, bucket: Bucket) -> bool:
+    while bucket.orders and bucket.orders[0] & _MASK not in cluster.jobs:
         heappop(bucket.orders)
     return bool(bucket.orders)
 
 
-def count(world: World, bucket: Bucket, most: int) -> int:
+def count(cluster: ClusterState, bucket: Bucket, most: int) -> int:
     """Its jobs, without those that ended in the queue."""
-    live = (order for order in bucket.orders if order & _MASK in world.jobs)
+    live = (order for order in bucket.orders if order & _MASK in cluster.jobs)
     return sum(1 for _ in islice(live, most))
 
 
-def some_job(world: World, bucket: Bucket) -> Job | None:
-    return world.jobs[bucket.orders[0] & _MASK] if has_jobs(world, bucket) else None
+def some_job(cluster: ClusterState, bucket: Bucket) -> JobState | None:
+    return cluster.jobs[bucket.orders[0] & _MASK] if has_jobs(cluster, bucket) else None
 
 
-def serve(world: World, bucket: Bucket) -> None:
+def serve(cluster: ClusterState, bucket: Bucket) -> None:
     order = heappop(bucket.orders)
-    if not world.jobs[order & _MASK].options.parent:
-        world.turn = order >> _BITS & _MASK
+    if not cluster.jobs[order & _MASK].options.parent:
+        cluster.turn = order >> _BITS & _MASK
 
 
-def reconsider(world: World) -> None:
+def reconsider(cluster: ClusterState) -> None:
     """The open nodes have changed."""
-    world.epoch += 1
-    while world.parked:
-        put_back(world, world.parked.popitem()[0])
+    cluster.epoch += 1
+    while cluster.unschedulable:
+        put_back(cluster, cluster.unschedulable.popitem()[0])

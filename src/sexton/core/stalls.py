@@ -3,52 +3,61 @@
 from collections.abc import Iterator
 
 from sexton.core import autoscale, explain, pilots, prospects, queues
-from sexton.core.state import Node, World
-from sexton.model.records import Need
+from sexton.core.state import ClusterState, NodeState
+from sexton.model.resources import Requirements
 from sexton.protocol.client import Stalled
 
 
-def _may_grow(world: World) -> bool:
+def _may_grow(cluster: ClusterState) -> bool:
     return any(
-        autoscale.demand(world, pilot)[0] > 0
+        autoscale.demand(cluster, pilot)[0] > 0
         if pilot.request.auto
-        else pilot.verb
-        or (_may_help(world) if pilots.nodes_to_come(pilot) else not _has_agent(world, pilot.id))
-        for pilot in world.live_pilots.values()
+        else pilot.stop_mode
+        or (
+            _may_help(cluster) if pilots.nodes_to_come(pilot) else not _has_agent(cluster, pilot.id)
+        )
+        for pilot in cluster.live_pilots.values()
     )
 
 
-def _may_help(world: World) -> bool:
+def _may_help(cluster: ClusterState) -> bool:
     """Nobody should wait in an engine's queue for nodes that are known to be of no use."""
-    return not all(prospects.why_never(world, need) for need in _parked(world))
+    return not all(prospects.why_never(cluster, need) for need in _unschedulable(cluster))
 
 
-def _parked(world: World) -> Iterator[Need]:
-    return (bucket.need for bucket in world.parked if queues.has_jobs(world, bucket))
+def _unschedulable(cluster: ClusterState) -> Iterator[Requirements]:
+    return (bucket.need for bucket in cluster.unschedulable if queues.has_jobs(cluster, bucket))
 
 
-def _has_agent(world: World, pilot: int) -> bool:
+def _has_agent(cluster: ClusterState, pilot: int) -> bool:
     """If not, the engine is about to say why."""
-    return any(node.offer.pilot == pilot and not _is_going(node) for node in world.nodes.values())
+    return any(
+        node.info.pilot == pilot and not _is_leaving(node) for node in cluster.nodes.values()
+    )
 
 
-def _is_going(node: Node) -> bool:
+def _is_leaving(node: NodeState) -> bool:
     return node.presence != "connected" or node.leaving
 
 
-def find(world: World) -> Stalled:
-    if world.attempts or world.heads or _may_grow(world):
+def find(cluster: ClusterState) -> Stalled:
+    if cluster.attempts or cluster.bucket_heap or _may_grow(cluster):
         return Stalled("")
-    if any(node.local and _is_going(node) for node in world.nodes.values()):
+    if any(node.local and _is_leaving(node) for node in cluster.nodes.values()):
         return Stalled("")  # its agent is being replaced
-    why = next(filter(None, (explain.why_parked(world, need) for need in _parked(world))), "")
-    asked = [pilot for pilot in world.pilots.values() if pilot.parent is None]
+    why = next(
+        filter(
+            None, (explain.why_unschedulable(cluster, need) for need in _unschedulable(cluster))
+        ),
+        "",
+    )
+    asked = [pilot for pilot in cluster.pilots.values() if pilot.parent is None]
     if not why or not asked:
         return Stalled(why)
     last = next((pilot for pilot in reversed(asked) if pilot.state == "failed"), asked[-1])
     if last.state in ("pending", "running"):
-        is_about_jobs = last.request.auto and last.reason
-        return Stalled(last.reason.removeprefix("a job ") if is_about_jobs else why)
+        unfit = autoscale.demand(cluster, last)[1] if last.request.auto else ""
+        return Stalled(f"waits that no such pilot could run: {unfit}" if unfit else why)
     never_ran = last.state == "failed" and not last.joined
     ended = "failed" if last.state == "failed" else f"is {last.state}"
     return Stalled(f"has nowhere to run, as pilot {last.id} {ended}: {last.reason}", never_ran)

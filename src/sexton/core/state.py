@@ -13,58 +13,52 @@ from typing import Any
 from msgspec import Struct, field
 
 from sexton.core.events import Effect
-from sexton.model.jobs import Context, Options, Outcome, Reason, State, Task
-from sexton.model.nodes import Offer
-from sexton.model.pilots import Pilot
-from sexton.model.records import Entry, Need, Phase, Presence
-from sexton.protocol.client import Final
+from sexton.model.jobs import Context, Final, Options, Outcome, Reason, State
+from sexton.model.nodes import NodeInfo
+from sexton.model.pilots import PilotRecord
+from sexton.model.records import DrainedBy, EventRecord, Phase, Presence
+from sexton.model.resources import Requirements, Resources
+from sexton.model.tasks import Task
 
 # Jobs that can follow each other in a lane: the context's id, the kind of task, the need, the
 # environment, and whether they may be rerun.
-Shape = tuple[int, type, Need, tuple[tuple[bytes, bytes], ...], bool]
+LaneKey = tuple[int, type, Requirements, tuple[tuple[bytes, bytes], ...], bool]
 
 
-class Stock(Struct, eq=False):
-    """An amount of each resource."""
-
-    cpus: int
-    devices: list[int]  # of each GPU
-    counts: dict[str, int]
-
-
-class Node(Struct, eq=False):
+class NodeState(Struct, eq=False):
     name: str
-    offer: Offer
-    total: Stock
-    free: Stock
+    info: NodeInfo
+    total: Resources
+    free: Resources
     local: bool = False
     lease_s: float | None = None
     presence: Presence = "away"
     note: str = ""  # why it is leaving, has left or is lost
     leaving: bool = False
-    drain: str | None = None
+    drain: str | None = None  # the reason
+    drained_by: DrainedBy | None = None
     heard_at: float = 0.0  # on the world's `awake` clock
     opened_at: float = 0.0  # of the last connection on which it joined
     ends_at: float | None = None
     attempts: "dict[int, Attempt]" = {}
     stuck: dict[int, tuple[int, ...]] = {}
     # Attempts, with their jobs, that were given up with the node and may yet live there.
-    written_off: dict[int, int] = {}
-    resized: Offer | None = None  # it becomes the total once what is held fits into it
+    presumed_lost: dict[int, int] = {}
+    resized: NodeInfo | None = None  # it becomes the total once what is held fits into it
     open: bool = False  # it takes new attempts
-    owing: bool = False  # a job waits to get its CPUs back, so no other gets any
+    owes_cpus: bool = False  # a job waits to get its CPUs back, so no other gets any
     grants: int = 0  # since this controller started
 
 
 class Lane(Struct, eq=False):
     id: int
-    node: Node
-    shape: Shape | None  # None: nothing may be queued behind what it has
+    node: NodeState
+    lane_key: LaneKey | None  # None: nothing may be queued behind what it has
     attempts: "deque[Attempt]" = field(default_factory=deque)
     exited: int = 0  # so many of the first are over, and only their reports are yet to come
 
 
-class Job(Struct, eq=False, gc=False):
+class JobState(Struct, eq=False, gc=False):
     id: int
     owner: int
     serial: int
@@ -72,7 +66,7 @@ class Job(Struct, eq=False, gc=False):
     context: Context
     task: Task
     options: Options
-    need: Need
+    need: Requirements
     private: bool
     order: int = 0  # its place among all queued jobs; see `queues`
     state: State = "queued"
@@ -92,9 +86,9 @@ class Gang(Struct, eq=False):
 class Attempt(Struct, eq=False, gc=False):
     id: int
     job_id: int
-    job: Job | None  # None once the job has no more to learn from it
+    job: JobState | None  # None once the job has no more to learn from it
     lane: Lane
-    need: Need
+    need: Requirements
     granted: bool = False
     began: bool = False
     phase: Phase = "running"
@@ -107,7 +101,7 @@ class Attempt(Struct, eq=False, gc=False):
     signals: int = 0
     gang: Gang | None = None
     outcome: Outcome | None = None  # kept until the last rank has one too
-    culprit: bool = False  # the first of its gang to fail
+    failed_first: bool = False  # the first of its gang to fail
     lending: bool = False  # it waits for its children
     lent: int = 0  # CPUs, which are meanwhile no part of its need
     exited: bool = False  # it is counted in its lane's `exited`
@@ -116,23 +110,23 @@ class Attempt(Struct, eq=False, gc=False):
 class Bucket(Struct, eq=False):
     """The queued jobs that have one need."""
 
-    need: Need
+    need: Requirements
     orders: list[int] = []  # a heap; those of jobs that ended meanwhile are skipped
     listed: int | None = None  # the order under which it is in the world's heap
     blocked: int | None = None  # the order of its first job, once that was found not to fit
-    elders: int = 0  # the last attempt from before that moment
+    last_older_attempt: int = 0  # the last attempt from before that moment
     checked: int = -1  # the epoch in which some node was found able to run it
 
 
-class Owner(Struct, eq=False):
+class OwnerState(Struct, eq=False):
     turn: int = 0  # of its newest job
     live: int = 0
 
 
-class Scaler(Struct):
+class AutoscaleState(Struct):
     """What an automatic request has learnt since this controller started."""
 
-    total: Stock | None = None  # of one of its nodes
+    total: Resources | None = None  # of one of its nodes
     idle: dict[int, tuple[int, float]] = {}  # for each pilot, its grants, and since when
     not_before: float = 0.0
     words: str = ""  # on the last failure
@@ -141,43 +135,43 @@ class Scaler(Struct):
 class Unsaved(Struct):
     """What has changed since the last commit."""
 
-    entries: list[Entry] = []
-    new_jobs: list[Job] = []
-    requeued: dict[int, Job] = {}
+    entries: list[EventRecord] = []
+    new_jobs: list[JobState] = []
+    requeued: dict[int, JobState] = {}
     finals: list[Final] = []
     attempts: dict[int, Attempt] = {}
-    nodes: dict[str, Node] = {}
-    pilots: dict[int, Pilot] = {}
+    nodes: dict[str, NodeState] = {}
+    pilots: dict[int, PilotRecord] = {}
 
 
-class World(Struct):
+class ClusterState(Struct):
     release_after_s: float = 0.0
-    jobs: dict[int, Job] = {}
+    jobs: dict[int, JobState] = {}
     counts: Counter[State] = field(default_factory=Counter)
     keys: dict[str, int] = {}
     dependants: dict[int, list[int]] = {}
     attempts: dict[int, Attempt] = {}
-    nodes: dict[str, Node] = {}
-    owners: dict[int, Owner] = {}
+    nodes: dict[str, NodeState] = {}
+    owners: dict[int, OwnerState] = {}
     turn: int = 0  # of the job that was placed last
-    buckets: dict[Need, Bucket] = {}
-    heads: list[tuple[int, int, Bucket]] = []  # a heap of buckets, by their first jobs
+    buckets: dict[Requirements, Bucket] = {}
+    bucket_heap: list[tuple[int, int, Bucket]] = []  # a heap of buckets, by their first jobs
     listings: int = 0  # breaks ties in that heap
-    parked: dict[Bucket, None] = {}  # no open node could run these even if it were empty
+    unschedulable: dict[Bucket, None] = {}  # no open node could run these even if it were empty
     epoch: int = 0  # rises whenever a node opens or closes
-    roomy: dict[str, Node] = {}  # open nodes with CPUs free
-    hungry: dict[Shape, dict[Lane, None]] = {}  # lanes that may have room, in turn
-    emptied: dict[Lane, None] = {}  # lanes whose attempts have all exited
-    pace_s: dict[Shape, float] = {}  # how long such jobs have lately taken
-    holding: dict[int, Gang] = {}  # gangs whose clean nodes wait for the rest
-    broods: dict[int, set[int]] = {}  # the live jobs that each attempt has submitted
+    with_free_cpus: dict[str, NodeState] = {}  # open nodes with CPUs free
+    refillable: dict[LaneKey, dict[Lane, None]] = {}  # lanes that may have room, in turn
+    exited_lanes: dict[Lane, None] = {}  # lanes whose attempts have all exited
+    duration_s: dict[LaneKey, float] = {}  # how long such jobs have lately taken
+    held_gangs: dict[int, Gang] = {}  # gangs whose clean nodes wait for the rest
+    children: dict[int, set[int]] = {}  # the live jobs that each attempt has submitted
     orphans: list[int] = []  # jobs whose parents have just ended
     lenders: dict[int, Attempt] = {}  # whose loans are yet to be made or called in
-    pilots: dict[int, Pilot] = {}
-    live_pilots: dict[int, Pilot] = {}
-    scalers: dict[int, Scaler] = {}
-    ended_children: list[Pilot] = []  # that their automatic requests have yet to hear of
-    comings_and_goings: int = 0  # rises with any news of a node
+    pilots: dict[int, PilotRecord] = {}
+    live_pilots: dict[int, PilotRecord] = {}
+    autoscalers: dict[int, AutoscaleState] = {}
+    ended_children: list[PilotRecord] = []  # that their automatic requests have yet to hear of
+    node_changes: int = 0  # rises with any news of a node
     last_job: int = 0
     last_attempt: int = 0
     now: float = 0.0
@@ -186,19 +180,23 @@ class World(Struct):
     unsaved: Unsaved = field(default_factory=Unsaved)
     effects: list[Effect] = []  # of the event at hand
 
-    def tell(self, kind: str, attempt: Attempt, detail: dict[str, Any] | None = None) -> None:
+    def record_event(
+        self, kind: str, attempt: Attempt, detail: dict[str, Any] | None = None
+    ) -> None:
         """Adds to the story of an attempt, and has its record saved."""
         known_as = attempt.gang.id if attempt.gang else attempt.id
         node = attempt.lane.node.name
-        self.unsaved.entries.append(Entry(kind, attempt.job_id, known_as, node, detail))
+        self.unsaved.entries.append(EventRecord(kind, attempt.job_id, known_as, node, detail))
         self.unsaved.attempts[attempt.id] = attempt
 
-    def tell_of_node(self, kind: str, node: Node, detail: dict[str, Any] | None = None) -> None:
-        self.unsaved.entries.append(Entry(kind, None, None, node.name, detail))
+    def record_node_event(
+        self, kind: str, node: NodeState, detail: dict[str, Any] | None = None
+    ) -> None:
+        self.unsaved.entries.append(EventRecord(kind, None, None, node.name, detail))
         self.unsaved.nodes[node.name] = node
-        self.comings_and_goings += 1
+        self.node_changes += 1
 
-    def ranks(self, job: Job) -> list[Attempt]:
+    def ranks(self, job: JobState) -> list[Attempt]:
         """The job's attempts that have not finished."""
         if job.attempt is None:
             return []

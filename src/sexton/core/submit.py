@@ -1,21 +1,22 @@
-"""What clients ask for: new jobs, signals, and the ways to stop a job."""
+"""Makes jobs of the submits that a client has sent."""
 
-from sexton.core import attempts, jobs, queues
-from sexton.core.events import Abandoned, Order, SignalRequested, StopRequested, Submitted
-from sexton.core.state import Job, World
+from sexton.core import jobs, queues
+from sexton.core.events import Submitted
+from sexton.core.state import ClusterState, JobState
 from sexton.model import resources
-from sexton.model.jobs import Call, Context, Options, Outcome, Reason, Task, Unsendable
-from sexton.model.records import Entry, Need
-from sexton.protocol.agent import SignalAttempt, StopAttempt
+from sexton.model.jobs import Context, Options, Outcome
+from sexton.model.records import EventRecord
+from sexton.model.resources import Requirements
+from sexton.model.tasks import Call, Task, Unsendable
 
 
-class Maker:
+class JobFactory:
     """Makes jobs. One shares what it can with the job before it, which keeps a million small."""
 
     def __init__(self) -> None:
-        self._last: Job | None = None
+        self._last: JobState | None = None
 
-    def need(self, task: Task, options: Options, context: Context) -> Need:
+    def need(self, task: Task, options: Options, context: Context) -> Requirements:
         last = self._last
         same = last and options is last.options and context is last.context
         if last and same and type(task) is type(last.task):
@@ -33,7 +34,7 @@ class Maker:
         task: Task,
         options: Options,
         private: bool,
-    ) -> Job:
+    ) -> JobState:
         if last := self._last:
             options = last.options if options == last.options else options
             name = last.name if name == last.name else name
@@ -42,72 +43,30 @@ class Maker:
             if type(task) is Call and type(was) is Call and task.function == was.function:
                 task.function = was.function
         need = self.need(task, options, context)
-        self._last = Job(job_id, owner, serial, name, context, task, options, need, private)
+        self._last = JobState(job_id, owner, serial, name, context, task, options, need, private)
         return self._last
 
 
-def on_submitted(world: World, event: Submitted) -> None:
-    make = Maker().make
-    spoilt = set(event.spoilt)
+def on_submitted(cluster: ClusterState, event: Submitted) -> None:
+    make = JobFactory().make
+    failed_dependencies = set(event.failed_dependencies)
     for serial, submit in enumerate(event.submits, event.serial):
-        world.last_job += 1
+        cluster.last_job += 1
         what = (submit.name, event.context, submit.task, submit.options, event.private)
-        job = make(world.last_job, event.owner, serial, *what)
-        world.unsaved.new_jobs.append(job)
-        world.unsaved.entries.append(Entry("submit", job.id))
-        jobs.admit(world, job)
+        job = make(cluster.last_job, event.owner, serial, *what)
+        cluster.unsaved.new_jobs.append(job)
+        cluster.unsaved.entries.append(EventRecord("submit", job.id))
+        jobs.admit(cluster, job)
         if type(job.task) is Unsendable:
-            spoilt.add(job.id)
-            outcome = Outcome(reason="exception", error=job.task.error)
-            jobs.end(world, job, "fail", "exception", outcome)
-        elif spoilt and (causes := spoilt.intersection(job.options.after)):
-            spoilt.add(job.id)
-            jobs.end(world, job, "fail", "dependency", jobs.spoilt_by(min(causes)))
-        elif job.waits:
-            jobs.announce(world, job)
-        else:
-            queues.enqueue(world, job)
-
-
-def on_stop_requested(world: World, event: StopRequested) -> None:
-    reason: Reason = "kill" if event.verb == "kill" else "cancel"
-    # From the back, so that a dependant is cancelled with the rest, and does not fail of them.
-    for job_id in sorted(event.jobs, reverse=True):
-        job = world.jobs.get(job_id)
-        if job is None:
-            continue
-        ranks = world.ranks(job)
-        if event.verb == "withdraw" and (
-            job.state not in ("waiting", "queued") or job.attempts or (ranks and ranks[0].gang)
+            failed_dependencies.add(job.id)
+            outcome = Outcome(reason="exception", error=job.task.error, is_unpicklable=True)
+            jobs.end(cluster, job, "fail", "exception", outcome)
+        elif failed_dependencies and (
+            causes := failed_dependencies.intersection(job.options.after)
         ):
-            continue
-        if not ranks:
-            jobs.end(world, job, "cancel", reason, Outcome())
-        for attempt in ranks:
-            if event.verb == "withdraw":
-                attempt.withdrawn = True
-                world.unsaved.attempts[attempt.id] = attempt
-            elif not attempt.stopped_by or (reason == "kill" and not attempt.killed):
-                attempt.stopped_by = attempt.stopped_by or reason
-                attempt.killed = reason == "kill"
-                world.tell(reason, attempt)
-                attempts.begin_stopping(world, attempt, reason)
-            world.effects.append(Order(attempt.lane.node.name, StopAttempt(attempt.id, event.verb)))
-
-
-def on_abandoned(world: World, event: Abandoned) -> None:
-    for job_id in sorted(event.jobs, reverse=True):
-        if job := world.jobs.get(job_id):
-            if job.attempt is None:
-                jobs.end(world, job, "cancel", "cancel", Outcome())
-            for attempt in world.ranks(job):
-                attempt.stopped_by = attempt.stopped_by or "cancel"
-                world.unsaved.attempts[attempt.id] = attempt
-
-
-def on_signal_requested(world: World, event: SignalRequested) -> None:
-    job = world.jobs.get(event.job)
-    for attempt in world.ranks(job) if job else ():
-        if attempt.began:
-            order = SignalAttempt(attempt.id, event.signal)
-            world.effects.append(Order(attempt.lane.node.name, order))
+            failed_dependencies.add(job.id)
+            jobs.end(cluster, job, "fail", "dependency", jobs.failed_dependency(min(causes)))
+        elif job.waits:
+            jobs.announce(cluster, job)
+        else:
+            queues.enqueue(cluster, job)

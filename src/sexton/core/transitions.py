@@ -11,7 +11,7 @@ is a bug, and raises. The final states have no row, so they never change.
 
 from typing import Literal
 
-from sexton.core.state import Job, World
+from sexton.core.state import ClusterState, JobState
 from sexton.model.jobs import State
 
 Move = Literal["ready", "start", "stop", "stick", "unstick", "requeue", "succeed", "fail", "cancel"]
@@ -50,8 +50,8 @@ TABLE: dict[State, dict[Move, State]] = {
 }
 
 
-def move(world: World, job: Job, how: Move) -> None:
+def move(cluster: ClusterState, job: JobState, how: Move) -> None:
     was = job.state
     job.state = TABLE[was][how]
-    world.counts[was] -= 1
-    world.counts[job.state] += 1
+    cluster.counts[was] -= 1
+    cluster.counts[job.state] += 1

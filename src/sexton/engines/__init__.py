@@ -7,9 +7,11 @@ It is made with no arguments, in a process of its own, and its methods may block
 from importlib import import_module
 from typing import Protocol
 
-from sexton.model.pilots import Allocation, Sighting
+from sexton.model.pilots import Allocation, AllocationStatus
 
-__all__ = ["Allocation", "Engine", "EngineError", "Sighting", "load", "names"]
+__all__ = ["Allocation", "AllocationStatus", "Engine", "EngineError", "Sighting", "load", "names"]
+
+Sighting = AllocationStatus  # its name in 0.1.0
 
 _BUILT_IN = ("local", "ray", "slurm", "ssh")
 _GROUP = "sexton.engines"
@@ -32,7 +34,7 @@ class Engine(Protocol):
         it, give "-" and send it on stdin; the agent then ends when stdin does.
         """
 
-    def poll(self, prefix: str, allocations: list[Allocation]) -> dict[str, Sighting]:
+    def poll(self, prefix: str, allocations: list[Allocation]) -> dict[str, AllocationStatus]:
         """By name, all that the engine has whose names begin so. One that is left out is gone."""
 
     def cancel(self, allocations: list[Allocation]) -> None:

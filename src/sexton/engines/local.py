@@ -2,10 +2,10 @@
 
 from sexton.engines import Allocation, EngineError
 from sexton.engines.scripts import with_ticket_on_stdin
-from sexton.engines.tended import Tended
+from sexton.engines.tended import ProcessEngine
 
 
-class Local(Tended):
+class Local(ProcessEngine):
     def commands(self, allocation: Allocation) -> list[list[str]]:
         request = allocation.request
         if request.arguments:

@@ -18,14 +18,14 @@ from typing import Any
 from sexton.contain import spawn
 from sexton.engines import Allocation, EngineError
 from sexton.engines.scripts import with_ticket_on_stdin
-from sexton.engines.tended import Tended, note_ends
+from sexton.engines.tended import ProcessEngine, note_ends
 from sexton.model.jobs import UNIT
 
 _CONNECT_S = 20
 _LOST = 255
 
 
-class Ray(Tended):
+class Ray(ProcessEngine):
     def commands(self, allocation: Allocation) -> list[list[str]]:
         request, agent = allocation.request, allocation.request.agent
         if not find_spec("ray"):
@@ -49,8 +49,7 @@ class Ray(Tended):
             bundle,
             scripts,
         )
-        call = f"sexton.engines.ray.drive{arguments!a}"
-        return [spawn.command(sys.executable, [], sys.path, call)]
+        return [spawn.argv(spawn.RAY_DRIVER, *arguments)]
 
 
 def _actor_class() -> type:

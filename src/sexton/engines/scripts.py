@@ -3,7 +3,7 @@
 import os
 import shlex
 
-from sexton.model.pilots import Request
+from sexton.model.pilots import PilotSpec
 
 # Jobs get their client's environment. The agent adds the variables that are named here, or else
 # `module load` would do nothing for them.
@@ -29,7 +29,7 @@ command -p rm -r "$sexton_pipe"
 """
 
 
-def set_up(request: Request) -> str:
+def set_up(request: PilotSpec) -> str:
     """The lines get no stdin, where the ticket may wait. One that fails ends the script."""
     text = ""
     for line in filter(str.strip, map(os.fsdecode, request.setup)):
@@ -38,7 +38,7 @@ def set_up(request: Request) -> str:
     return text and _BEFORE + text + _AFTER
 
 
-def with_ticket_on_stdin(request: Request, rank: int) -> str:
+def with_ticket_on_stdin(request: PilotSpec, rank: int) -> str:
     command = shlex.join([*map(os.fsdecode, request.command), str(rank), "-"])
     lines = set_up(request)
     return f"{lines and _WATCH + lines + _HAND_OVER}exec {command}"

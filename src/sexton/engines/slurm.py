@@ -7,10 +7,10 @@ import shlex
 import subprocess
 from contextlib import suppress
 
-from sexton.engines import Allocation, EngineError, Sighting
+from sexton.engines import Allocation, AllocationStatus, EngineError
 from sexton.engines.scripts import set_up
 from sexton.model.jobs import UNIT
-from sexton.model.pilots import Request
+from sexton.model.pilots import PilotSpec
 
 _GONE = {
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY",
@@ -74,7 +74,7 @@ def _run(allocation: Allocation, *argv: str, stdin: str = "", timeout_s: int = _
     return os.fsdecode(done.stdout)
 
 
-def _warning_signal(request: Request) -> str:
+def _warning_signal(request: PilotSpec) -> str:
     """Of `--signal=[R:]SIGNAL[@TIME]`. With `B:`, only the batch script gets it."""
     given = [b"--signal", request.env.get(b"SBATCH_SIGNAL", b""), *request.arguments]
     specs = re.findall(r"(?:^|\0)--signal[=\0]([^\0]*)", os.fsdecode(b"\0".join(given)))
@@ -119,7 +119,7 @@ class Slurm:
             raise EngineError(f"sbatch printed no job id: {printed.strip()}")
         return str(ids[-1])
 
-    def poll(self, prefix: str, allocations: list[Allocation]) -> dict[str, Sighting]:
+    def poll(self, prefix: str, allocations: list[Allocation]) -> dict[str, AllocationStatus]:
         query = [
             "--noheader",
             "--all",
@@ -140,12 +140,14 @@ class Slurm:
                 continue
             words = f"Slurm says {state}" + ("" if reason in ("", "None") else f" ({reason})")
             if state in _GONE:
-                found[name] = Sighting(job, "gone", words, certain=state != "NODE_FAIL")
+                found[name] = AllocationStatus(job, "gone", words, certain=state != "NODE_FAIL")
             elif state == "PENDING":
                 kind = "hopeless" if _HOPELESS.search(reason) else "pending"
-                found[name] = Sighting(job, kind, words)  # type: ignore[arg-type]
+                found[name] = AllocationStatus(job, kind, words)  # type: ignore[arg-type]
             else:
-                found[name] = Sighting(job, "running", words, ended=_count_ends(logs.get(name)))
+                found[name] = AllocationStatus(
+                    job, "running", words, ended=_count_ends(logs.get(name))
+                )
         return found
 
     def cancel(self, allocations: list[Allocation]) -> None:

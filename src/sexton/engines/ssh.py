@@ -5,14 +5,14 @@ import shlex
 
 from sexton.engines import Allocation
 from sexton.engines.scripts import with_ticket_on_stdin
-from sexton.engines.tended import Tended
+from sexton.engines.tended import ProcessEngine
 
 # The first value of an option wins, so the user's arguments come before these. Nobody is there to
 # type a password, and a host that has vanished must not keep its pilot alive.
 _DEFAULTS = ["-T", "-oBatchMode=yes", "-oConnectTimeout=20", "-oServerAliveInterval=60"]
 
 
-class Ssh(Tended):
+class Ssh(ProcessEngine):
     def commands(self, allocation: Allocation) -> list[list[str]]:
         request = allocation.request
         ssh = ["ssh", *map(os.fsdecode, request.arguments), *_DEFAULTS, "--"]

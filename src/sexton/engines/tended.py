@@ -9,7 +9,6 @@ import os
 import select
 import signal
 import subprocess
-import sys
 import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -17,7 +16,7 @@ from contextlib import suppress
 import msgspec
 
 from sexton.contain import spawn
-from sexton.engines import Allocation, Sighting
+from sexton.engines import Allocation, AllocationStatus
 from sexton.model.units import show_returncode
 
 # After `kill`, a process that has not ended in this time is out of touch with its node.
@@ -26,7 +25,7 @@ _LOOK_S = 0.02
 _OUT_OF_TOUCH = 255  # ssh's status, and that of the others when they lose a node
 
 
-class Tended(ABC):
+class ProcessEngine(ABC):
     fastest_s = 0.05
     slowest_s = 2.0
 
@@ -36,7 +35,6 @@ class Tended(ABC):
     def submit(self, allocation: Allocation) -> str:
         directory, request = allocation.directory, allocation.request
         commands = self.commands(allocation)
-        call = f"sexton.engines.tended.tend({directory!a}, {commands!a})"
         os.mkfifo(f"{directory}/control", 0o600)
         with (
             open(f"{directory}/control", "r+b", buffering=0) as control,
@@ -45,7 +43,7 @@ class Tended(ABC):
         ):
             fcntl.flock(lock, fcntl.LOCK_EX)
             tender = subprocess.Popen(
-                spawn.command(sys.executable, ["-S"], sys.path, call),
+                spawn.argv(spawn.PILOT_LAUNCHER, directory, commands),
                 stdin=control,
                 stdout=log,
                 stderr=log,
@@ -57,7 +55,7 @@ class Tended(ABC):
             lock.write(b"%d" % tender.pid)
         return str(tender.pid)  # subprocess reaps it, on some later call
 
-    def poll(self, prefix: str, allocations: list[Allocation]) -> dict[str, Sighting]:
+    def poll(self, prefix: str, allocations: list[Allocation]) -> dict[str, AllocationStatus]:
         subprocess._cleanup()  # type: ignore[attr-defined]
         found = {}
         for each in allocations:
@@ -66,7 +64,7 @@ class Tended(ABC):
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    found[each.name] = Sighting(pid, "running", ended=_count_ends(each))
+                    found[each.name] = AllocationStatus(pid, "running", ended=_count_ends(each))
                 else:
                     found[each.name] = _end_of(each, pid)
         return found
@@ -78,6 +76,9 @@ class Tended(ABC):
 
     def kill(self, allocations: list[Allocation]) -> None:
         _tell(allocations, b"kill\n")
+
+
+Tended = ProcessEngine  # its name in 0.1.0
 
 
 def note_ends(directory: str, count: int) -> None:
@@ -93,15 +94,15 @@ def _count_ends(allocation: Allocation) -> int:
         return 0
 
 
-def _end_of(allocation: Allocation, pid: str) -> Sighting:
+def _end_of(allocation: Allocation, pid: str) -> AllocationStatus:
     try:
         with open(f"{allocation.directory}/statuses", "rb") as file:
             statuses = msgspec.json.decode(file.read(), type=list[int])
     except (FileNotFoundError, msgspec.DecodeError):
-        return Sighting(pid, "gone", "its tender was killed", certain=False)
+        return AllocationStatus(pid, "gone", "its tender was killed", certain=False)
     worst = max(statuses, key=abs)
     words = f"{allocation.request.engine} ended with {show_returncode(worst)}"
-    return Sighting(pid, "gone", words, all(0 <= each < _OUT_OF_TOUCH for each in statuses))
+    return AllocationStatus(pid, "gone", words, all(0 <= each < _OUT_OF_TOUCH for each in statuses))
 
 
 def _tell(allocations: list[Allocation], word: bytes) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from sexton.client.nested import _NestedPool
 from sexton.client.pool import Pool
-from sexton.client.serialize.serializer import Packer
+from sexton.client.serialize.serializer import Serializer
 
 
 class WorkerSpec(NamedTuple):
@@ -63,7 +63,7 @@ def _open(spec: WorkerSpec, n_jobs: int) -> Pool:
         view, workers = copy.copy(view), view._workers
         steps = (workers.initializer, tuple(workers.initargs)), own_step
         workers = workers._replace(initializer=_initialize, initargs=steps)
-        view._packer = Packer(view._link.backend, workers, is_nested=False)
+        view._packer = Serializer(view._link.backend, workers, is_nested=False)
     return view
 
 

@@ -7,10 +7,9 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from sexton.core.state import World
-from sexton.model.jobs import State
-from sexton.model.records import Entry, JobRecord
-from sexton.protocol.client import Final
+from sexton.core.state import ClusterState
+from sexton.model.jobs import Final, State
+from sexton.model.records import EventRecord, JobRecord
 
 PAGE = 1000
 
@@ -28,30 +27,32 @@ class Row(NamedTuple):
 class History:
     durable = False
 
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, cluster: ClusterState) -> None:
+        self._cluster = cluster
         self.ended: Counter[State] = Counter()
         self.last_job = 0
         self.last_event = 0
         self.short_of_room = False
-        self._spoilt: set[int] = set()
+        self._not_done: set[int] = set()
 
     def commit(self) -> None:
         """Records the world's unsaved changes, or raises JournalError and records none."""
-        self.last_job = self._world.last_job
-        self.last_event += len(self._world.unsaved.entries)
-        for final in self._world.unsaved.finals:
+        self.last_job = self._cluster.last_job
+        self.last_event += len(self._cluster.unsaved.entries)
+        for final in self._cluster.unsaved.finals:
             self.ended[final.state] += 1
             if final.state != "done":
-                self._spoilt.add(final.job)
+                self._not_done.add(final.job)
 
-    def restock(self) -> None:
+    def renew_reserve(self) -> None:
         """Sees whether there is room again."""
 
     def outcomes(self, ids: Collection[int]) -> dict[int, bool]:
         """For each of these that is final, whether it is `done`."""
         known = (each for each in ids if 0 < each <= self.last_job)
-        return {each: each not in self._spoilt for each in known if each not in self._world.jobs}
+        return {
+            each: each not in self._not_done for each in known if each not in self._cluster.jobs
+        }
 
     def done_with_key(self, key: str) -> int | None:
         return None
@@ -65,15 +66,15 @@ class History:
 
     def pages(self, first: int, last: int, states: list[State] | None) -> Iterator[list[Row]]:
         """The jobs with ids in this range. Live ones come if any live state is asked for."""
-        ids = [each for each in self._world.jobs if first <= each <= last]
+        ids = [each for each in self._cluster.jobs if first <= each <= last]
         for start in range(0, len(ids), PAGE):
-            jobs = filter(None, map(self._world.jobs.get, ids[start : start + PAGE]))
+            jobs = filter(None, map(self._cluster.jobs.get, ids[start : start + PAGE]))
             yield [Row(job.id, job.name, None) for job in jobs]
 
     def job(self, job_id: int) -> JobRecord | None:
         return None
 
-    def events(self, job: int | None, after: int) -> list[tuple[int, float, Entry]]:
+    def events(self, job: int | None, after: int) -> list[tuple[int, float, EventRecord]]:
         return []
 
     def facts(self, job_id: int) -> dict[str, Any]:

@@ -18,18 +18,32 @@ from msgspec.msgpack import Decoder
 
 from sexton.core import records
 from sexton.core.events import Restored
-from sexton.core.state import World
+from sexton.core.state import ClusterState
 from sexton.journal import schema
 from sexton.journal.memory import PAGE, History, Row
 from sexton.journal.schema import Damaged, seal, unseal
-from sexton.model.jobs import FINAL, Context, State, inputs
-from sexton.model.pilots import Pilot
-from sexton.model.records import AttemptRecord, Changes, Entry, JobRecord, NodeRecord, Spec, Tally
-from sexton.protocol.client import Final
+from sexton.model import released
+from sexton.model.jobs import FINAL, Context, Final, State
+from sexton.model.pilots import PilotRecord
+from sexton.model.records import (
+    AttemptCounts,
+    AttemptRecord,
+    Changes,
+    EventRecord,
+    JobRecord,
+    JobSpec,
+    NodeRecord,
+)
+from sexton.model.tasks import inputs
 
 _RESERVE_BYTES = 4 << 20
 _SCANNED = 20 * PAGE  # the most rows that one step passes over
-_CONTEXT, _SPEC, _TALLY, _FINAL = Decoder(Context), Decoder(Spec), Decoder(Tally), Decoder(Final)
+_CONTEXT, _SPEC, _ATTEMPT_COUNTS, _FINAL = (
+    Decoder(Context),
+    Decoder(JobSpec),
+    Decoder(AttemptCounts),
+    Decoder(Final),
+)
 _json = msgspec.json.Encoder().encode
 _JOB = "SELECT id, owner, serial, name, context, spec, state, record FROM jobs"
 
@@ -45,8 +59,10 @@ def _marks(values: Collection[object]) -> str:
 class Journal(History):
     durable = True
 
-    def __init__(self, world: World, path: str, clock: Callable[[], float] = time.time) -> None:
-        super().__init__(world)
+    def __init__(
+        self, cluster: ClusterState, path: str, clock: Callable[[], float] = time.time
+    ) -> None:
+        super().__init__(cluster)
         self.path = path
         self._clock = clock
         self._contexts: dict[int, Context] = {}  # some that are known to be stored
@@ -58,7 +74,7 @@ class Journal(History):
         self._last_attempt = counters.get("last_attempt", 0)
         self._commits = counters.get("commits", 0)
         self.ended = Counter({state: counters.get(state, 0) for state in FINAL})
-        self.restock()
+        self.renew_reserve()
 
     def _open(self) -> sqlite3.Connection:
         self._mark = os.open(f"{self.path}.commits", os.O_RDWR | os.O_CREAT, 0o600)
@@ -84,9 +100,12 @@ class Journal(History):
 
     def _unseal(self, blob: bytes, decoder: "Decoder[Any]") -> Any:
         try:
-            return unseal(blob, decoder)
+            record = unseal(blob, decoder)
         except Damaged as error:
             raise schema.complaint(self.path, error) from None
+        if type(record) is Final:
+            released.outcome(record.outcome)
+        return record
 
     def restore(self) -> Restored:
         def every(table: str, kind: type) -> list[Any]:
@@ -103,7 +122,12 @@ class Journal(History):
 
         nodes, attempts = every("nodes", NodeRecord), every("attempts", AttemptRecord)
         return Restored(
-            self.last_job, self._last_attempt, nodes, live_jobs(), attempts, every("pilots", Pilot)
+            self.last_job,
+            self._last_attempt,
+            list(map(released.node, nodes)),
+            live_jobs(),
+            attempts,
+            list(map(released.pilot, every("pilots", PilotRecord))),
         )
 
     def _job_record(self, row: Any, contexts: dict[int, Context]) -> JobRecord:
@@ -111,12 +135,12 @@ class Journal(History):
         if context not in contexts:
             found = self._rows("SELECT record FROM contexts WHERE id = ?", context)
             contexts[context] = self._unseal(found[0][0] if found else b"", _CONTEXT)
-        tally = self._unseal(record, _TALLY) if record and state is None else None
+        counts = self._unseal(record, _ATTEMPT_COUNTS) if record and state is None else None
         return JobRecord(
-            job_id, owner, serial, name, contexts[context], self._unseal(spec, _SPEC), tally
+            job_id, owner, serial, name, contexts[context], self._unseal(spec, _SPEC), counts
         )
 
-    def restock(self) -> None:
+    def renew_reserve(self) -> None:
         path = f"{self.path}.reserve"
         try:
             disk = os.statvfs(os.path.dirname(self.path))
@@ -168,7 +192,7 @@ class Journal(History):
         self._note_commits(self._commits)
 
     def commit(self) -> None:
-        changes = records.pending(self._world)
+        changes = records.pending(self._cluster)
         ended = self.ended.copy()
         for final in changes.finals:
             ended[final.state] += 1
@@ -202,7 +226,7 @@ class Journal(History):
         )
         many(
             "UPDATE jobs SET record = ? WHERE id = ?",
-            [(seal(tally), job_id) for job_id, tally in changes.tallies],
+            [(seal(counts), job_id) for job_id, counts in changes.attempt_counts],
         )
         many(
             "UPDATE jobs SET state = ?, record = ? WHERE id = ?",
@@ -217,7 +241,7 @@ class Journal(History):
         many("REPLACE INTO files VALUES (?, ?)", files)
         many("REPLACE INTO attempts VALUES (?, ?)", [(a.id, seal(a)) for a in changes.attempts])
         many("DELETE FROM attempts WHERE id = ?", [(each,) for each in changes.attempts_over])
-        many("REPLACE INTO nodes VALUES (?, ?)", [(n.offer.name, seal(n)) for n in changes.nodes])
+        many("REPLACE INTO nodes VALUES (?, ?)", [(n.info.name, seal(n)) for n in changes.nodes])
         many("DELETE FROM nodes WHERE name = ?", [(name,) for name in changes.nodes_over])
         many("REPLACE INTO pilots VALUES (?, ?)", [(p.id, seal(p)) for p in changes.pilots])
         many("DELETE FROM pilots WHERE id = ?", [(each,) for each in changes.pilots_over])
@@ -284,12 +308,16 @@ class Journal(History):
         rows = self._rows(f"{_JOB} WHERE id = ?", job_id)
         return self._job_record(rows[0], self._contexts) if rows else None
 
-    def events(self, job: int | None, after: int) -> list[tuple[int, float, Entry]]:
+    def events(self, job: int | None, after: int) -> list[tuple[int, float, EventRecord]]:
         which, values = ("", ()) if job is None else ("job = ? AND", (job,))
         query = f"SELECT * FROM events WHERE {which} seq > ? ORDER BY seq LIMIT {PAGE}"
         with self._guard():
             return [
-                (seq, when, Entry(kind, job, attempt, node, msgspec.json.decode(detail or "null")))
+                (
+                    seq,
+                    when,
+                    EventRecord(kind, job, attempt, node, msgspec.json.decode(detail or "null")),
+                )
                 for seq, when, kind, job, attempt, node, detail in self._rows(query, *values, after)
             ]
 

@@ -11,17 +11,17 @@ from typing import NoReturn
 import msgspec
 
 from sexton.agent import allocation, lifetime, recovery
-from sexton.agent.agent import Node
-from sexton.agent.reconnect import Dialer, GiveUp, Opener
+from sexton.agent.agent import NodeAgent
+from sexton.agent.reconnect import GiveUp, Opener, Reconnector
 from sexton.agent.spool import Spool, SpoolError
 from sexton.contain import rundir
 from sexton.contain.process import Process, identify
 from sexton.contain.startup import say, start_clean
-from sexton.model.nodes import Setup
+from sexton.model.nodes import NodeSetup
 from sexton.store.state_dir import NoService, StateDirectory, StateError, default_home
 from sexton.wire.loop import Loop, Timer
 from sexton.wire.process_watch import watch
-from sexton.wire.stream import Stream
+from sexton.wire.stream import ByteStream
 
 _CONNECT_S = 5.0
 
@@ -31,7 +31,7 @@ class _Agent:
         self,
         spool: Spool,
         service: str,
-        setup: Setup,
+        setup: NodeSetup,
         blobs: str | None,
         captures: bool,
         pilot: int | None = None,
@@ -43,11 +43,11 @@ class _Agent:
         self._remote = blobs is None
         rundir.clear_abandoned()
         self.directory, _ = rundir.create()
-        succession = recovery.Succession(spool, service, self.directory, setup)
+        succession = recovery.SpoolRecovery(spool, service, self.directory, setup)
         if blobs is None:
             blobs = f"{spool.directory}/blobs"
             os.makedirs(blobs, 0o700, exist_ok=True)
-        self.node = Node(
+        self.node = NodeAgent(
             self.loop, setup, succession.agent, self.directory, blobs, spool=spool,
             earlier=succession.records, remote=self._remote, captures=captures, pilot=pilot,
         )  # fmt: skip
@@ -90,7 +90,7 @@ class _Agent:
         self.loop.stop()
 
     def run(self, reach: Callable[[], Opener], longest_pause_s: float) -> NoReturn:
-        dialer = Dialer(self.loop, self.node, reach, longest_pause_s, quiet=not self._remote)
+        dialer = Reconnector(self.loop, self.node, reach, longest_pause_s, quiet=not self._remote)
         self.loop.run()
         dialer.finish()
         recovery.tidy(self._spool.directory, set(self.session.held))
@@ -105,10 +105,10 @@ def local(path: str, name: str, setup: bytes, client: tuple[int, int] | None) ->
     """With no setup, it only settles what the last agent of that name left."""
     start_clean([])
     directory = StateDirectory(path)
-    given: Setup | None = msgspec.json.decode(setup, type=Setup | None)
+    given: NodeSetup | None = msgspec.json.decode(setup, type=NodeSetup | None)
     try:
         spool = Spool(f"{directory.spools}/{name}", wait_s=5)
-        chosen = given or (spool.earlier.setup if spool.earlier else Setup())
+        chosen = given or (spool.earlier.setup if spool.earlier else NodeSetup())
         chosen.name = name
         agent = _Agent(spool, "local", chosen, directory.blobs, captures=client is None)
     except (SpoolError, OSError) as error:
@@ -127,7 +127,7 @@ def local(path: str, name: str, setup: bytes, client: tuple[int, int] | None) ->
                 raise GiveUp(f"the state directory {path} was removed")
             if address and address.machine != rundir.machine() and agent.session.has_joined:
                 raise GiveUp(f"the service has moved to {address.machine[0]}")
-            return partial(Stream, agent.loop, directory.dial())
+            return partial(ByteStream, agent.loop, directory.dial())
         except (NoService, StateError) as error:
             raise OSError(str(error)) from None
 
@@ -137,7 +137,7 @@ def local(path: str, name: str, setup: bytes, client: tuple[int, int] | None) ->
 _DIED = "its agent died; `sexton up` starts another"
 
 
-def remote(access_path: str, setup: Setup, spool_path: str | None) -> NoReturn:
+def remote(access_path: str, setup: NodeSetup, spool_path: str | None) -> NoReturn:
     """Raises ValueError."""
     from sexton.wire import tls
 
@@ -205,12 +205,12 @@ def _connect(hosts: list[str], port: int) -> socket.socket:
 def pilot(home: str, rank: int, salvaging: bool, guard: int) -> NoReturn:
     """One node of a pilot. When `salvaging`, it only settles what the last agent left."""
     from sexton.wire import tls
-    from sexton.wire.pilot_config import Ticket
+    from sexton.wire.pilot_config import PilotConfig
 
     guardian = identify(guard)
     start_clean([])
     with open(f"{home}/ticket", "rb") as file:
-        ticket = msgspec.json.decode(file.read(), type=Ticket)
+        ticket = msgspec.json.decode(file.read(), type=PilotConfig)
     setup, access = ticket.setup, ticket.access
     setup.name = f"{rundir.node_name()[:80]}.p{ticket.pilot}" + (f".{rank}" if rank else "")
     allocation.complete(setup)
@@ -240,5 +240,5 @@ def pilot(home: str, rank: int, salvaging: bool, guard: int) -> NoReturn:
             raise
         return partial(tls.TlsStream, loop, sock, context)
 
-    lifetime.Abandonment(loop, session, ticket.lease_s, ticket.closed_s, lambda: closed)
+    lifetime.ControllerWatchdog(loop, session, ticket.lease_s, ticket.closed_s, lambda: closed)
     agent.run(reach, 5.0)

@@ -17,18 +17,18 @@ from sexton.contain import rundir
 from sexton.contain.process import Process, identify, is_alive
 from sexton.contain.startup import say, start_clean
 from sexton.controller import views
-from sexton.controller.controller import Chore, Controller
+from sexton.controller.controller import Controller, Operation
 from sexton.controller.requests import audit
-from sexton.controller.requests.selections import BadQuestion
-from sexton.controller.server import Doors
-from sexton.core.events import Abandoned, PilotStopRequested
+from sexton.controller.requests.selections import BadRequest
+from sexton.controller.server import Server
+from sexton.core.events import OwnerDied, PilotStopRequested
 from sexton.journal.memory import JournalError
 from sexton.journal.writer import Journal
 from sexton.mains import fleets
-from sexton.mains.supervisor import Warden
-from sexton.model.nodes import Settings
+from sexton.mains.supervisor import AgentSupervisor
+from sexton.model.nodes import ControllerSettings
 from sexton.store.state_dir import IN_USE, Address, InUse, StateDirectory, StateError
-from sexton.store.value_store import Blobs
+from sexton.store.value_store import ValueStore
 from sexton.wire.loop import Loop, Timer
 from sexton.wire.process_watch import watch
 
@@ -60,7 +60,9 @@ def _take_lock(directory: StateDirectory) -> int:
 
 
 class _Service:
-    def __init__(self, directory: StateDirectory, settings: Settings, closing: float) -> None:
+    def __init__(
+        self, directory: StateDirectory, settings: ControllerSettings, closing: float
+    ) -> None:
         self._directory = directory
         self._settings = settings
         self.status = 0
@@ -68,28 +70,28 @@ class _Service:
         if (earlier := directory.address()) and earlier.machine == rundir.machine():
             rundir.remove(os.path.dirname(earlier.socket))
         self.loop = loop = Loop()
-        self._world = world = core.World(settings.release_after_s)
-        self._journal = Journal(world, directory.journal)
-        blobs = Blobs(directory.blobs, directory.incoming)
-        self._controller = controller = Controller(loop, world, self._journal, blobs)
+        self._cluster = cluster = core.ClusterState(settings.release_after_s)
+        self._journal = Journal(cluster, directory.journal)
+        blobs = ValueStore(directory.blobs, directory.incoming)
+        self._controller = controller = Controller(loop, cluster, self._journal, blobs)
         controller.owner, controller.log = settings.owner, say
         controller.apply(self._journal.restore())
         self._abandoned = self._abandon_dead_pools()
         controller.ready = not settings.client
-        self._books = audit.Books()
+        self._balance = audit.GrantBalance()
         self._timer, self._auditor, self._rounds = Timer(loop), Timer(loop), Timer(loop)
         self._kill_at = math.inf
         self._rounds.set(_ROUND_S, self._look_at_directory)
 
         self._home, _ = rundir.create(short=True)
         try:
-            self._open_doors()
+            self._listen()
         except BaseException:
             shutil.rmtree(self._home)
             raise
-        self._warden = Warden(controller, directory, settings)
-        controller.complete, controller.close_within = self._warden.complete, self._close_within
-        controller.on_resize = self._warden.resize
+        self._supervisor = AgentSupervisor(controller, directory, settings)
+        controller.complete, controller.close_within = self._supervisor.complete, self._close_within
+        controller.on_resize = self._supervisor.resize
         controller.observers.append(self._review)
         for signum in (signal.SIGTERM, signal.SIGINT):
             loop.on_signal(signum, self._on_signal)
@@ -97,20 +99,20 @@ class _Service:
         if closing:  # the timeout of a `down`, which will ask again if it wants a short one
             self._close_within(max(closing, DOWN_TIMEOUT_S))
         else:
-            self._warden.start()
+            self._supervisor.start()
         if settings.client:
             watch(loop, Process(*settings.client), lambda: self._close_within(None))
         else:
             self._auditor.set(_FIRST_AUDIT_S, self._audit)
 
     def _abandon_dead_pools(self) -> list[int]:
-        jobs, owner = self._world.jobs.values(), self._settings.owner
+        jobs, owner = self._cluster.jobs.values(), self._settings.owner
         if owner is not None and (count := sum(not job.private for job in jobs)):
             raise StateError(
                 f"{self._directory.path} holds {count:,} unfinished jobs of a service, which a "
                 "private pool would cancel; use `sexton up`, or another directory"
             )
-        pilots = self._world.live_pilots.values()
+        pilots = self._cluster.live_pilots.values()
         if owner is not None and any(pilot.owner is None for pilot in pilots):
             raise StateError(
                 f"{self._directory.path} holds a service's pilots; `sexton down` ends them"
@@ -118,29 +120,29 @@ class _Service:
         dead = [pilot.id for pilot in pilots if pilot.owner not in (None, owner)]
         dead_pool = (job for job in jobs if job.private and job.owner != owner)
         ids = [job.id for job in dead_pool if not job.options.parent]  # those end with it
-        self._controller.apply(Abandoned(ids))
+        self._controller.apply(OwnerDied(ids))
         self._controller.apply(PilotStopRequested("cancel", dead))
-        return [each for each in ids if each in self._world.jobs]
+        return [each for each in ids if each in self._cluster.jobs]
 
-    def _open_doors(self) -> None:
+    def _listen(self) -> None:
         directory, settings = self._directory, self._settings
-        doors = Doors(self._controller, settings.lease_s)
+        server = Server(self._controller, settings.lease_s)
         if settings.listen:
             from sexton.controller import tls_listener
 
             host, port = settings.listen
             settings.listen = (
                 host,
-                tls_listener.listen(doors, directory.path, host, port, self._home),
+                tls_listener.listen(server, directory.path, host, port, self._home),
             )
         home = self._home
         self._controller.make_fleet = partial(
-            fleets.make, self._controller, doors, settings, directory.path, home
+            fleets.make, self._controller, server, settings, directory.path, home
         )
-        if self._world.live_pilots:
+        if self._cluster.live_pilots:
             self._controller.need_fleet()
         path = f"{self._home}/socket"
-        doors.open_local(path)
+        server.open_local(path)
         if not settings.client:
             with suppress(OSError):  # a full disk
                 directory.write("service.json", settings)
@@ -149,7 +151,7 @@ class _Service:
 
     def _audit(self) -> None:
         if self._controller.commit():
-            self._controller.add_chore(audit.in_passing(self._controller, self._books))
+            self._controller.add_operation(audit.in_passing(self._controller, self._balance))
         self._auditor.set(_AUDIT_S, self._audit)
 
     def _look_at_directory(self) -> None:
@@ -157,19 +159,19 @@ class _Service:
         if not self._directory.holds(self._lock):
             self._close_within(DOWN_TIMEOUT_S)
             return
-        if not self._controller.trouble:
-            self._journal.restock()
-            if self._controller.trouble:
+        if not self._controller.journal_error:
+            self._journal.renew_reserve()
+            if self._controller.journal_error:
                 self.loop.soon(self._controller.settle)
         self._rounds.set(_ROUND_S, self._look_at_directory)
 
     def announce(self, as_json: bool) -> None:
         """In the foreground, says what `up` says, once it is ready."""
 
-        def chore() -> Chore:
+        def operation() -> Operation:
             try:
-                yield from self._warden.complete(None)
-            except BadQuestion as error:
+                yield from self._supervisor.complete(None)
+            except BadRequest as error:
                 say(str(error))
                 self.status = 2
                 self._close_within(0)
@@ -180,7 +182,7 @@ class _Service:
             else:
                 say(f"up in {self._directory.path}, with pid {os.getpid()}")
 
-        self._controller.add_chore(chore())
+        self._controller.add_operation(operation())
 
     def _on_signal(self) -> None:
         self._close_within(0 if self._controller.closing else DOWN_TIMEOUT_S)
@@ -190,40 +192,42 @@ class _Service:
             return
         self._controller.close("kill" if timeout_s == 0 else "cancel")
         if timeout_s == 0:
-            self._warden.wake_all()
+            self._supervisor.wake_all()
             self._timer.set(_FROZEN_S, self._give_up)
         elif timeout_s is not None and self.loop.time() + timeout_s < self._kill_at:
             self._kill_at = self.loop.time() + timeout_s
             self._timer.set(timeout_s, lambda: self._close_within(0))
 
     def _give_up(self) -> None:
-        self._warden.kill_all()
+        self._supervisor.kill_all()
         self._controller.out_of_time = True
         self.loop.soon(self._controller.settle)
         for agent in list(self._controller.agents.values()):
             agent.drop()
 
     def _review(self) -> None:
-        controller, world = self._controller, self._world
-        if self._warden.failed:
+        controller, cluster = self._controller, self._cluster
+        if self._supervisor.failed:
             say("the pool's agent does not start")
             os._exit(1)
-        if not controller.ready and self._warden.is_ready():
+        if not controller.ready and self._supervisor.is_ready():
             # Until the dead pool's jobs have ended, their keys would find them.
             ranks = (
-                world.ranks(world.jobs[each]) for each in self._abandoned if each in world.jobs
+                cluster.ranks(cluster.jobs[each])
+                for each in self._abandoned
+                if each in cluster.jobs
             )
             nodes = [rank.lane.node for each in ranks for rank in each]
             if not any(
-                (node.local or node.offer.pilot in world.live_pilots) and not node.stuck
+                (node.local or node.info.pilot in cluster.live_pilots) and not node.stuck
                 for node in nodes
             ):
                 controller.ready = True
                 for client in list(controller.clients.values()):
                     client.resume()
-        if controller.has_closed and not self._warden.has_agents:
+        if controller.has_closed and not self._supervisor.has_agents:
             awaited = any(
-                node.presence == "away" and node.attempts for node in world.nodes.values()
+                node.presence == "away" and node.attempts for node in cluster.nodes.values()
             )
             if controller.closing == "kill" or self._settings.client or not awaited:
                 controller.dismiss_clients()
@@ -232,8 +236,8 @@ class _Service:
     def finish(self) -> None:
         for client in self._controller.clients.values():
             client.finish()
-        if self._controller.fleet:
-            self._controller.fleet.close()
+        if self._controller.pilot_manager:
+            self._controller.pilot_manager.close()
         # Another service may have taken the path, and SQLite removes its log by name.
         if self._directory.holds(self._lock):
             self._journal.close()
@@ -248,7 +252,7 @@ def main(
     """`verdict` is a pipe, which is closed once clients can connect, or gets the reason why not."""
     start_clean([] if verdict is None else [verdict])
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    decoded = msgspec.json.decode(settings, type=Settings)
+    decoded = msgspec.json.decode(settings, type=ControllerSettings)
     try:
         service = _Service(StateDirectory(path), decoded, closing)
     except (StateError, JournalError, OSError) as error:

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from sexton.agent.server_specs import Recipes
+from sexton.agent.server_specs import ServerSpecs
 from sexton.contain.startup import start_clean
 
 
@@ -12,7 +12,7 @@ def private(
 ) -> None:
     """What is `likely` to be run: "commands", or functions of a client with these flags."""
     start_clean([connection, lock])
-    recipes, server = Recipes(directory, directory), None
+    recipes, server = ServerSpecs(directory, directory), None
     if isinstance(likely, list):
         env = {b"PYTHON_CPU_COUNT": b"1", **os.environb}  # as a job with one CPU will have it
         server = recipes.start(recipes.for_workers(sys.executable, likely, [], env))

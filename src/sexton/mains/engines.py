@@ -7,23 +7,23 @@ from functools import cache
 
 from sexton import engines
 from sexton.contain.startup import start_clean
-from sexton.model.pilots import Call, Reply
+from sexton.protocol.engine import EngineCall, EngineReply
 from sexton.wire import frames
 
 _load = cache(engines.load)
 
 
-def _carry_out(call: Call) -> Reply:
-    reply = Reply(call.id)
+def _carry_out(call: EngineCall) -> EngineReply:
+    reply = EngineReply(call.id)
     try:
         engine = _load(call.allocations[0].request.engine)
         reply.fastest_s, reply.slowest_s = engine.fastest_s, engine.slowest_s
-        if call.verb == "submit":
+        if call.action == "submit":
             reply.engine_id = str(engine.submit(call.allocations[0]))
-        elif call.verb == "poll":
-            reply.sightings = engine.poll(call.prefix, call.allocations)
+        elif call.action == "poll":
+            reply.statuses = engine.poll(call.prefix, call.allocations)
         else:
-            getattr(engine, call.verb)(call.allocations)
+            getattr(engine, call.action)(call.allocations)
     except Exception as error:
         known = isinstance(error, engines.EngineError | OSError)
         text = str(error) if known else f"{type(error).__name__}: {error}"
@@ -34,9 +34,9 @@ def _carry_out(call: Call) -> Reply:
 def main(fd: int) -> None:
     start_clean([fd])
     sock = socket.socket(fileno=fd)
-    decoder, buffer, lock = frames.Decoder[Call](Call), bytearray(), threading.Lock()
+    decoder, buffer, lock = frames.Decoder[EngineCall](EngineCall), bytearray(), threading.Lock()
 
-    def serve(call: Call) -> None:
+    def serve(call: EngineCall) -> None:
         frame = frames.encode([_carry_out(call)])
         with lock:
             try:

@@ -4,22 +4,22 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from sexton.controller.controller import Controller
-from sexton.controller.server import Doors
-from sexton.model.nodes import Settings
+from sexton.controller.server import Server
+from sexton.model.nodes import ControllerSettings
 
 if TYPE_CHECKING:
-    from sexton.controller.pilots.manager import Fleet
+    from sexton.controller.pilots.manager import PilotManager
 
 
 def make(
     controller: Controller,
-    doors: Doors,
-    settings: Settings,
+    server: Server,
+    settings: ControllerSettings,
     state: str | None,
     home: str,
     on_child: Callable[[int], None] = lambda pid: None,
-) -> "Fleet":
-    from sexton.controller.pilots.files import Harbour
-    from sexton.controller.pilots.manager import Fleet
+) -> "PilotManager":
+    from sexton.controller.pilots.files import PilotFiles
+    from sexton.controller.pilots.manager import PilotManager
 
-    return Fleet(controller, Harbour(doors, settings, state, home), on_child)
+    return PilotManager(controller, PilotFiles(server, settings, state, home), on_child)

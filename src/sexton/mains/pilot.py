@@ -22,14 +22,14 @@ from sexton.contain.startup import say, start_clean
 from sexton.model.jobs import UNIT
 from sexton.store.state_dir import write_private
 from sexton.wire.loop import Loop, Timer
-from sexton.wire.pilot_config import Ticket
+from sexton.wire.pilot_config import PilotConfig
 
 # An agent that is forced has this long to report, before it is killed itself.
 _FORCE_S = 1.0
 
 
 class _Guard:
-    def __init__(self, ticket: Ticket, rank: int, tie: int | None) -> None:
+    def __init__(self, ticket: PilotConfig, rank: int, tie: int | None) -> None:
         self.loop = loop = Loop()
         self.status = 1
         self._home, _ = rundir.create()
@@ -47,8 +47,7 @@ class _Guard:
         self._start()
 
     def _start(self) -> None:
-        arguments = (self._home, self._rank, self._salvaging, os.getpid())
-        argv = spawn.command(sys.executable, [], sys.path, f"sexton.mains.agent.pilot{arguments!a}")
+        argv = spawn.argv(spawn.PILOT_AGENT, self._home, self._rank, self._salvaging, os.getpid())
         self._pid = os.posix_spawn(argv[0], argv, os.environ)
 
     def _signal(self, *signals: int) -> None:
@@ -108,7 +107,7 @@ def main() -> None:
     tie = os.dup(0) if path == "-" else None
     try:
         with open(tie or path, "rb", closefd=not tie) as file:
-            ticket = msgspec.json.decode(_read_line(file.fileno()), type=Ticket)
+            ticket = msgspec.json.decode(_read_line(file.fileno()), type=PilotConfig)
     except OSError as error:
         say(f"cannot read {path}: {error.strerror}; the nodes must share that directory")
         sys.exit(2)

@@ -14,18 +14,18 @@ from functools import partial
 import msgspec
 
 from sexton import core
-from sexton.agent.agent import Node, this_agent
-from sexton.agent.server_specs import Started
+from sexton.agent.agent import NodeAgent, this_agent
+from sexton.agent.server_specs import StartedServer
 from sexton.contain import rundir
 from sexton.contain.process import Process, is_alive
 from sexton.contain.startup import say
 from sexton.controller.controller import Controller
-from sexton.controller.handlers.agent import AgentEnd
-from sexton.controller.server import Doors
+from sexton.controller.handlers.agent import AgentHandler
+from sexton.controller.server import Server
 from sexton.journal.memory import History
 from sexton.mains import fleets
-from sexton.model.nodes import Settings
-from sexton.store.value_store import Blobs
+from sexton.model.nodes import ControllerSettings
+from sexton.store.value_store import ValueStore
 from sexton.wire.connection import Direct
 from sexton.wire.loop import Loop
 from sexton.wire.process_watch import watch
@@ -35,33 +35,39 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 class _Stack:
     def __init__(
-        self, connection: int, directory: str, settings: Settings, server: Started | None
+        self,
+        connection: int,
+        directory: str,
+        settings: ControllerSettings,
+        fork_server: StartedServer | None,
     ) -> None:
         assert settings.client
         self.loop = loop = Loop()
         self.clean = True
-        world = core.World()
-        self._controller = controller = Controller(loop, world, History(world), Blobs(directory))
+        cluster = core.ClusterState()
+        self._controller = controller = Controller(
+            loop, cluster, History(cluster), ValueStore(directory)
+        )
         controller.owner, controller.log = settings.owner, say
         controller.close_within = lambda timeout_s: self._quit(force=timeout_s == 0)
         controller.observers.append(self._review)
 
-        doors = Doors(controller, settings.lease_s)
-        controller.make_fleet = partial(fleets.make, controller, doors, settings, None, directory)
+        server = Server(controller, settings.lease_s)
+        controller.make_fleet = partial(fleets.make, controller, server, settings, None, directory)
         if settings.setup:
-            node = Node(loop, settings.setup, this_agent("private"), directory, directory)
+            node = NodeAgent(loop, settings.setup, this_agent("private"), directory, directory)
             node.interruptions.end_on(*_SIGNALS)
-            if server:
-                node.adopt(server)
+            if fork_server:
+                node.adopt(fork_server)
             up, down = Direct(loop.soon), Direct(loop.soon)
-            up.deliver = AgentEnd(controller, down, None).receive
+            up.deliver = AgentHandler(controller, down, None).receive
             down.deliver = node.session.receive
             node.session.on_left = self._on_left
             node.connect(up)
             loop.run_soon()  # so that the node has joined before the client is heard
             controller.make_fleet = partial(controller.make_fleet, on_child=node.spare)
 
-        self.stream = doors.admit(socket.socket(fileno=connection), self._abandon).stream
+        self.stream = server.admit(socket.socket(fileno=connection), self._abandon).stream
         for signum in _SIGNALS:
             loop.on_signal(signum, lambda: self._quit(force=bool(controller.closing)))
         watch(loop, Process(*settings.client), self._abandon)
@@ -81,18 +87,20 @@ class _Stack:
     def _review(self) -> None:
         if self._controller.has_closed:
             self._controller.dismiss_clients()
-            if self._controller.fleet:
-                self._controller.fleet.close()
+            if self._controller.pilot_manager:
+                self._controller.pilot_manager.close()
             self.loop.stop()
 
 
-def main(connection: int, directory: str, settings: bytes, server: Started | None) -> None:
+def main(
+    connection: int, directory: str, settings: bytes, fork_server: StartedServer | None
+) -> None:
     gc.freeze()
     rundir.clear_abandoned()
-    decoded = msgspec.json.decode(settings, type=Settings)
+    decoded = msgspec.json.decode(settings, type=ControllerSettings)
     assert decoded.client
     client = Process(*decoded.client)
-    stack = _Stack(connection, directory, decoded, server)
+    stack = _Stack(connection, directory, decoded, fork_server)
     stack.loop.run()
     # A client that lives may have results yet to read, so it removes the directory itself.
     if not stack.stream.finish(lambda: is_alive(client)) and stack.clean:

@@ -16,23 +16,23 @@ from sexton.journal.memory import JournalError
 from sexton.journal.writer import Journal
 from sexton.protocol import client as cp
 from sexton.store.state_dir import IN_USE, StateDirectory
-from sexton.store.value_store import Blobs
+from sexton.store.value_store import ValueStore
 from sexton.wire import frames
 from sexton.wire.loop import Loop
 
-_LOOKS = (cp.Status, cp.ListJobs, cp.ListMoments)
+_LOOKS = (cp.Status, cp.ListJobs, cp.ListTimelineEvents)
 
 
-def _answer(controller: Controller, ask: cp.Ask) -> cp.Answer:
-    if not isinstance(ask.question, _LOOKS):
-        return cp.Answer(ask.id, None, "that needs a service; start one with `sexton up`")
-    chore = jobs.answer(controller, ask)
+def _answer(controller: Controller, ask: cp.Request) -> cp.Response:
+    if not isinstance(ask.query, _LOOKS):
+        return cp.Response(ask.id, None, "that needs a service; start one with `sexton up`")
+    operation = jobs.answer(controller, ask)
     try:
         while True:
-            next(chore)
+            next(operation)
     except StopIteration as stop:
-        answer: cp.Answer = stop.value
-    if isinstance(ask.question, cp.Status):
+        answer: cp.Response = stop.value
+    if isinstance(ask.query, cp.Status):
         answer.value["controller"]["pid"] = None
     return answer
 
@@ -44,16 +44,16 @@ def main(path: str, fd: int) -> None:
     try:
         if directory.lock() is None:
             os._exit(IN_USE)
-        world = core.World()
-        journal = Journal(world, directory.journal)
-        controller = Controller(Loop(), world, journal, Blobs(directory.blobs))
+        cluster = core.ClusterState()
+        journal = Journal(cluster, directory.journal)
+        controller = Controller(Loop(), cluster, journal, ValueStore(directory.blobs))
         controller.apply(journal.restore())
     except (JournalError, OSError) as error:
-        peer.sendall(frames.encode([cp.Answer(0, None, str(error))]))
+        peer.sendall(frames.encode([cp.Response(0, None, str(error))]))
         os._exit(2)
-    buffer, decoder = bytearray(), frames.Decoder[cp.Ask](cp.Ask)
+    buffer, decoder = bytearray(), frames.Decoder[cp.Request](cp.Request)
     with suppress(ConnectionError):
-        peer.sendall(frames.encode([cp.Answer(0, None)]))
+        peer.sendall(frames.encode([cp.Response(0, None)]))
         while data := peer.recv(1 << 16):
             buffer += data
             for ask in decoder.take(buffer):

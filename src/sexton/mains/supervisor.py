@@ -7,7 +7,6 @@ reports the rest as lost, and leaves. In a private pool, and after `up`, it stay
 import os
 import signal
 import subprocess
-import sys
 from contextlib import suppress
 from functools import partial
 
@@ -15,24 +14,26 @@ import msgspec
 
 from sexton.contain import rundir, spawn
 from sexton.contain.process import Process, identify, is_alive, send
-from sexton.controller.controller import Chore, Controller
-from sexton.controller.requests.selections import BadQuestion
+from sexton.controller.controller import Controller, Operation
+from sexton.controller.requests.selections import BadRequest
 from sexton.core.events import NodeGone
-from sexton.core.state import Node
-from sexton.model.nodes import Settings, Setup
+from sexton.core.state import NodeState
+from sexton.model.nodes import ControllerSettings, NodeSetup
 from sexton.protocol.agent import Leave
 from sexton.store.state_dir import StateDirectory
 from sexton.wire.loop import Timer
 from sexton.wire.process_watch import watch
 
-_MOST_FAILURES = 3
+_MAX_FAILURES = 3
 # An agent that can join does so in this time.
 _REJOIN_S = 0.5
 _REPEAT_S = 0.1
 
 
-class Warden:
-    def __init__(self, controller: Controller, directory: StateDirectory, settings: Settings):
+class AgentSupervisor:
+    def __init__(
+        self, controller: Controller, directory: StateDirectory, settings: ControllerSettings
+    ):
         self._controller = controller
         self._directory = directory
         self._settings = settings
@@ -42,8 +43,8 @@ class Warden:
         self._wanted = False  # one that stays was asked for, and is yet to be started
         self._relieved: object = None
         self.failed = False
-        for node in list(controller.world.nodes.values()):
-            agent = node.offer.agent
+        for node in list(controller.cluster.nodes.values()):
+            agent = node.info.agent
             if node.local and list(agent.machine) == rundir.machine():
                 self._watch(node.name, Process(agent.pid, agent.start))
             elif node.local:
@@ -64,25 +65,25 @@ class Warden:
         return bool(self._agents)
 
     def is_ready(self) -> bool:
-        node = self._controller.world.nodes.get(self._name or "")
+        node = self._controller.cluster.nodes.get(self._name or "")
         if not node or node.presence != "connected" or node.leaving or node.name in self._sweepers:
             return not self._name
-        return not node.local or is_alive(Process(node.offer.agent.pid, node.offer.agent.start))
+        return not node.local or is_alive(Process(node.info.agent.pid, node.info.agent.start))
 
     def start(self) -> None:
         self._wanted = self._name in self._agents
         if self._name and not self._wanted:
             self._spawn(self._name, self._settings.setup)
 
-    def complete(self, setup: Setup | None) -> Chore:
+    def complete(self, setup: NodeSetup | None) -> Operation:
         if setup and not (self._name and self.is_ready()):
             self._settings.setup = setup
             with suppress(OSError):
                 self._directory.write("service.json", self._settings)
         self._failures.clear()
         while not (self.is_ready() or self._controller.closing):
-            if self._failures.get(self._name or "", 0) >= _MOST_FAILURES:
-                raise BadQuestion(f"the agent does not start: {self._directory.last_words()}")
+            if self._failures.get(self._name or "", 0) >= _MAX_FAILURES:
+                raise BadRequest(f"the agent does not start: {self._directory.last_words()}")
             self.start()
             self._relieve()
             yield False
@@ -90,7 +91,7 @@ class Warden:
 
     def _relieve(self) -> None:
         """An agent that stays only for its housekeeping hands that on, or `up` would wait."""
-        node = self._controller.world.nodes.get(self._name or "")
+        node = self._controller.cluster.nodes.get(self._name or "")
         agent = node and node.local and node.leaving and self._controller.agents.get(node.name)
         phases = {each.phase for each in node.attempts.values()} if node else set()
         if agent and agent is not self._relieved and phases - {"clean"} == {"housekeeping"}:
@@ -106,12 +107,11 @@ class Warden:
             with suppress(OSError):
                 self._directory.write("service.json", self._settings)
 
-    def _spawn(self, name: str, setup: Setup | None) -> None:
+    def _spawn(self, name: str, setup: NodeSetup | None) -> None:
         if setup is None:
             self._sweepers.add(name)
         arguments = (self._directory.path, name, msgspec.json.encode(setup), self._settings.client)
-        call = f"sexton.mains.agent.local{arguments!a}"
-        argv = spawn.command(sys.executable, ["-S"], sys.path, call)
+        argv = spawn.argv(spawn.LOCAL_AGENT, *arguments)
         # Not posix_spawn, whose `setsid` some builds of Python lack, such as conda-forge's.
         child = subprocess.Popen(argv, start_new_session=True)
         child.returncode = 0  # it is reaped in `_on_death`, and not by subprocess
@@ -124,7 +124,7 @@ class Warden:
     def _on_death(self, name: str, process: Process | None) -> None:
         controller = self._controller
         if name in controller.agents:  # its last words are yet to be read
-            agent = controller.world.nodes[name].offer.agent
+            agent = controller.cluster.nodes[name].info.agent
             if process and agent.pid != process.pid:
                 self._watch(name, Process(agent.pid, agent.start))
             else:
@@ -135,8 +135,8 @@ class Warden:
         if process:
             with suppress(ChildProcessError):
                 os.waitpid(process.pid, os.WNOHANG)
-        node = controller.world.nodes.get(name)
-        joined = node and process and node.offer.agent.pid == process.pid
+        node = controller.cluster.nodes.get(name)
+        joined = node and process and node.info.agent.pid == process.pid
         self._failures[name] = 0 if joined else self._failures.get(name, 0) + 1
         if node and self._is_beyond_recall(node):
             controller.apply(NodeGone(name, False, "its agent and its spool are gone", True))
@@ -144,7 +144,7 @@ class Warden:
             hint = "" if self._settings.client else "; `sexton up` starts another"
             controller.apply(NodeGone(name, False, f"its agent died{hint}"))
         private = self._settings.client and name == self._name and not controller.closing
-        if self._failures[name] >= _MOST_FAILURES:
+        if self._failures[name] >= _MAX_FAILURES:
             self.failed = bool(private)
         elif private or (self._wanted and name == self._name and not controller.closing):
             self.start()
@@ -155,9 +155,9 @@ class Warden:
                 self._spawn(name, None)
         controller.loop.soon(controller.settle)
 
-    def _is_beyond_recall(self, node: Node) -> bool:
+    def _is_beyond_recall(self, node: NodeState) -> bool:
         """After a power cut, or in a copy of the directory, no agent could prove its succession."""
-        agent = node.offer.agent
+        agent = node.info.agent
         elsewhere = node.local and list(agent.machine) != rundir.machine()
         has_spool = self._directory.has_spool_of(node.name, agent)
         return bool(node.attempts) and elsewhere and not has_spool
@@ -184,6 +184,6 @@ class Warden:
             Timer(self._controller.loop).set(_REPEAT_S, self._interrupt_absent)
 
     def kill_all(self) -> None:
-        self._failures = dict.fromkeys(self._agents, _MOST_FAILURES)
+        self._failures = dict.fromkeys(self._agents, _MAX_FAILURES)
         for process in self._agents.values():
             send(process, signal.SIGKILL)

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from sexton.contain import rundir
 from sexton.contain.containment import MARK_WIDTH, containment
-from sexton.contain.keeper import Keeper, Post
+from sexton.contain.keeper import Keeper, KeeperConfig
 from sexton.wire import greetings
 from sexton.wire.stream import peer_is_us, short_path
 from sexton.worker.main import Worker
@@ -38,12 +38,14 @@ def main(door: str) -> NoReturn:
     sock, data, fds = _offer(door)
     while True:
         directory, blobs, mark, grace_s = marshal.loads(data)
-        post = Post(directory, blobs, mark, subreaper)
+        post = KeeperConfig(directory, blobs, mark, subreaper)
         os.environ[rundir.mark_name(directory)] = "0" * MARK_WIDTH
         for fd in fds:
             os.set_inheritable(fd, False)
 
-        def work(post: Post = post, fds: list[int] = fds, sock: socket.socket = sock) -> None:
+        def work(
+            post: KeeperConfig = post, fds: list[int] = fds, sock: socket.socket = sock
+        ) -> None:
             sock.close()
             with open(os.devnull) as null:
                 os.dup2(null.fileno(), 0)

@@ -15,7 +15,7 @@ Reason = Literal[
 ]  # fmt: skip
 STATES: tuple[State, ...] = State.__args__  # type: ignore[attr-defined]
 FINAL: frozenset[State] = frozenset({"done", "failed", "cancelled"})
-Stream = Literal["stdout", "stderr"]
+OutputStream = Literal["stdout", "stderr"]
 
 # Checked as a message is decoded: no name leads out of its directory, and SQLite takes any id.
 FileName = Annotated[str, Meta(pattern=r"\A[0-9a-f][0-9a-f-]{0,80}\.[a-z]{1,12}\Z")]
@@ -28,15 +28,15 @@ SentFile = tuple[
     bytes, File, bool
 ]  # its name in the scratch directory, and whether it is a program
 # Of one job, in each direction.
-MOST_FILES = 10_000
-LARGEST_FILES = 4 << 30
+MAX_FILES = 10_000
+MAX_FILES_BYTES = 4 << 30
 
 # Resources are counted in ten-thousandths, so that fractions add up exactly. Memory is in bytes.
 UNIT = 10_000
 DEFAULT_GRACE_S = 5.0
 
 
-class Data(Struct, array_like=True, omit_defaults=True, gc=False):
+class ArrayRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     """The base of all that crosses a connection."""
 
 
@@ -44,7 +44,7 @@ def files_among(*values: Value | None) -> list[File]:
     return [value for value in values if type(value) is tuple]
 
 
-class Context(Data):
+class Context(ArrayRecord):
     """The client's surroundings at a submit. Many jobs share one."""
 
     id: int  # a hash of the rest
@@ -75,7 +75,7 @@ class Context(Data):
         return files_among(self.initializer, self.code, self.settings, self.sources, *self.shared)
 
 
-class Options(Data):
+class Options(ArrayRecord):
     name: str | None = None
     cpus: Annotated[int, Meta(gt=0)] = UNIT
     timeout_s: float | None = None
@@ -101,46 +101,7 @@ class Options(Data):
         return self.reentrant or self.retries > 0
 
 
-class Call(Data, tag=1):
-    function: Value
-    arguments: Value
-    reusable: bool = False  # the function holds no state, so a worker need not load it again
-    shared: tuple[File, ...] = ()
-
-
-# In a command's arguments, which can hold no NUL, it stands for the number that the node fills in.
-SLOT_NUMBER = b"\0"
-
-
-class Command(Data, tag=2):
-    argv: list[bytes]
-    input: Value | None = None
-    capture: bool = True  # or else it writes to the agent's own stdout and stderr
-
-
-class Unsendable(Data, tag=3):
-    """Stands for a call that its client could not pickle, so that it fails as a job."""
-
-    error: str
-
-
-Task = Call | Command | Unsendable
-
-
-def inputs(task: Task, context: Context | None, options: Options) -> list[File]:
-    """The files that a node needs to run the task."""
-    files = [file for _, file, _ in options.files] if options.files else []
-    if type(task) is Call:
-        if task.shared or type(task.function) is tuple or type(task.arguments) is tuple:
-            files += files_among(task.function, task.arguments, *task.shared)
-        if context:
-            files += context.files()
-    elif type(task) is Command:
-        files += files_among(task.input)
-    return files
-
-
-class Outcome(Data):
+class Outcome(ArrayRecord):
     """How one attempt ended, as its node saw it."""
 
     wall_s: float = 0.0
@@ -158,10 +119,20 @@ class Outcome(Data):
     fetched: File | None = None  # an archive, until the controller has unpacked it
     stack: str = ""  # of a worker that crashed or timed out, as faulthandler writes it
     notes: bytes = b""  # for whoever reads the result; see script/copies.py
+    is_unpicklable: bool = False  # `error` says what could not be pickled
 
     def files(self) -> list[File]:
         own = files_among(self.value, self.stdout, self.stderr, self.fetched)
         return own + [file for rank in self.ranks for file in rank.files()] if self.ranks else own
 
-    def output(self, stream: Stream) -> list[Value]:
+    def output(self, stream: OutputStream) -> list[Value]:
         return [getattr(each, stream) for each in self.ranks or (self,)]
+
+
+class Final(ArrayRecord, tag=12):
+    job: int
+    state: State
+    reason: Reason | None
+    attempts: int
+    outcome: Outcome
+    node: str | None = None

@@ -4,13 +4,13 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from sexton.model.jobs import Data, Id, Name
+from sexton.model.jobs import ArrayRecord, Id, Name
 
 DEFAULT_LEASE_S = 300.0
 DEFAULT_HOOK_TIMEOUT_S = 600.0
 
 
-class Setup(Data):
+class NodeSetup(ArrayRecord):
     """An agent's settings. None means that it detects the amount."""
 
     name: str | None = None
@@ -24,7 +24,7 @@ class Setup(Data):
     cwd: bytes = b"/"  # where those two run
 
 
-class Agent(Data):
+class AgentId(ArrayRecord):
     """Which agent speaks for a node."""
 
     # Names an unbroken record of the node's attempts: one spool, in one boot of one machine.
@@ -34,9 +34,9 @@ class Agent(Data):
     machine: tuple[str, str, str]  # host, boot and pid namespace
 
 
-class Offer(Data):
+class NodeInfo(ArrayRecord):
     name: Name
-    agent: Agent
+    agent: AgentId
     cpus: Id
     gpus: Annotated[int, Meta(ge=0, le=1024)] = 0  # devices
     counts: dict[Name, Id] = {}  # noqa: RUF012 (msgspec copies it) `memory`, and named resources
@@ -46,10 +46,10 @@ class Offer(Data):
     pilot: Id | None = None
 
 
-class Settings(Struct):
+class ControllerSettings(Struct):
     """How a controller is to run. A service's are kept from `up` to `down`."""
 
-    setup: Setup | None = None  # of its local agent
+    setup: NodeSetup | None = None  # of its local agent
     listen: tuple[str, int] | None = None
     lease_s: float = DEFAULT_LEASE_S
     release_after_s: float = 0.0

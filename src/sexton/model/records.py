@@ -2,31 +2,19 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
-
-from sexton.model.jobs import Context, Data, Options, Outcome, Reason, Task
-from sexton.model.nodes import Offer
-from sexton.model.pilots import Pilot
-from sexton.protocol.client import Final
+from sexton.model.jobs import ArrayRecord, Context, Final, Options, Outcome, Reason
+from sexton.model.nodes import NodeInfo
+from sexton.model.pilots import PilotRecord
+from sexton.model.resources import Requirements
+from sexton.model.tasks import Task
 
 # running ─► housekeeping ─► clean ─► released. Only the last has let go of its grant.
 Phase = Literal["running", "housekeeping", "clean", "released"]
+DrainedBy = Literal["user", "prolog", "housekeeping"]
 Presence = Literal["connected", "away", "lost", "left"]
 
 
-class Need(Struct, array_like=True, omit_defaults=True, gc=False, frozen=True, cache_hash=True):
-    """All of a job's options that decide where it can run."""
-
-    cpus: int
-    gpus: int = 0
-    counts: tuple[tuple[str, int], ...] = ()
-    node: str | None = None
-    nodes: int = 1
-    python: str | None = None
-    time_s: float | None = None
-
-
-class Spec(Data):
+class JobSpec(ArrayRecord):
     """What never changes of a job."""
 
     task: Task
@@ -34,7 +22,7 @@ class Spec(Data):
     private: bool = False  # it ends with the pool that submitted it
 
 
-class Tally(Data):
+class AttemptCounts(ArrayRecord):
     """A live job's attempts that are over."""
 
     attempts: int = 0
@@ -42,22 +30,22 @@ class Tally(Data):
     losses: int = 0
 
 
-class JobRecord(Data):
+class JobRecord(ArrayRecord):
     id: int
     owner: int
     serial: int
     name: str
     context: Context
-    spec: Spec
-    tally: Tally | None = None
+    spec: JobSpec
+    counts: AttemptCounts | None = None
 
 
-class AttemptRecord(Data):
+class AttemptRecord(ArrayRecord):
     id: int
     job: int
     node: str
     lane: int
-    need: Need
+    need: Requirements
     began: bool = False
     phase: Phase = "running"
     devices: tuple[int, ...] = ()
@@ -70,22 +58,23 @@ class AttemptRecord(Data):
     pids: tuple[int, ...] = ()
     gang: int | None = None
     outcome: Outcome | None = None
-    culprit: bool = False
+    failed_first: bool = False
     lending: bool = False
     lent: int = 0
 
 
-class NodeRecord(Data):
-    offer: Offer
+class NodeRecord(ArrayRecord):
+    info: NodeInfo
     local: bool
     lease_s: float | None
     presence: Presence
     note: str
     drain: str | None
-    written_off: dict[int, int]
+    presumed_lost: dict[int, int]
+    drained_by: DrainedBy | None = None
 
 
-class Entry(Data):
+class EventRecord(ArrayRecord):
     """One line of the story that `sexton events` tells."""
 
     type: str
@@ -95,18 +84,18 @@ class Entry(Data):
     detail: dict[str, Any] | None = None
 
 
-class Changes(Data):
+class Changes(ArrayRecord):
     """What one commit writes."""
 
     last_job: int
     last_attempt: int
-    entries: list[Entry]
+    entries: list[EventRecord]
     jobs: list[JobRecord]
-    tallies: list[tuple[int, Tally]]
+    attempt_counts: list[tuple[int, AttemptCounts]]
     finals: list[Final]
     attempts: list[AttemptRecord]
     attempts_over: list[int]
     nodes: list[NodeRecord]
     nodes_over: list[str]
-    pilots: list[Pilot]
+    pilots: list[PilotRecord]
     pilots_over: list[int]

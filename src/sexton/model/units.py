@@ -20,7 +20,7 @@ _SECONDS = {
     }.items()
     for name in names.split()
 }
-LONGEST_S = 3650 * 86400
+MAX_S = 3650 * 86400
 MOST = 1_000_000
 
 
@@ -51,7 +51,7 @@ def seconds(name: str, value: object, *, zero: bool = True) -> float:
     else:
         number = value.total_seconds() if hasattr(value, "total_seconds") else value
         result = _number(name, number, "a time such as 90, 90s, 5m, 2h or 1:30:00")
-    if result > LONGEST_S:
+    if result > MAX_S:
         raise ValueError(f"{name} is {value!r}, but can be at most 10 years")
     if result == 0 and not zero:
         raise ValueError(f"{name} is {value!r}, but must be more than zero")

@@ -1,0 +1,1 @@
+"""The messages between our processes, apart from those of keepers and workers."""

@@ -6,21 +6,31 @@ newer attempt of the same job. On several nodes, each rank is an attempt with an
 
 from typing import Literal
 
-from sexton.model.jobs import Context, Data, FileName, Id, Options, Outcome, Reason, Stream, Task
-from sexton.model.nodes import Agent, Offer
+from sexton.model.jobs import (
+    ArrayRecord,
+    Context,
+    FileName,
+    Id,
+    Options,
+    Outcome,
+    OutputStream,
+    Reason,
+)
+from sexton.model.nodes import AgentId, NodeInfo
+from sexton.model.tasks import Task
 
 # To withdraw is to cancel only if the job has not begun.
-Verb = Literal["withdraw", "cancel", "kill"]
+StopMode = Literal["withdraw", "cancel", "kill"]
 
 
-class Define(Data, tag=20):
+class DefineContext(ArrayRecord, tag=20):
     """Lets later assignments name a context by its id."""
 
     context: Context
     forget_others: bool
 
 
-class Assign(Data, tag=21):
+class Assign(ArrayRecord, tag=21):
     """The attempts of one lane run one after another, in the order of their assignment."""
 
     attempt: int
@@ -35,59 +45,59 @@ class Assign(Data, tag=21):
     hosts: tuple[str, ...] = ()
 
 
-class StopAttempt(Data, tag=22):
+class StopAttempt(ArrayRecord, tag=22):
     attempt: int
-    verb: Verb
+    stop_mode: StopMode
 
 
-class SignalAttempt(Data, tag=23):
+class SignalAttempt(ArrayRecord, tag=23):
     """The one order that is never repeated."""
 
     attempt: int
     signal: int
 
 
-class StopHousekeeping(Data, tag=24):
+class StopHousekeeping(ArrayRecord, tag=24):
     attempt: int
 
 
-class Acknowledge(Data, tag=25):
+class Acknowledge(ArrayRecord, tag=25):
     """The ends of these attempts are in the journal, so their node may forget them."""
 
     attempts: list[int]
 
 
-class Welcome(Data, tag=26):
+class Welcome(ArrayRecord, tag=26):
     lease_s: float | None  # None on the controller's own machine
 
 
-class Refuse(Data, tag=27):
+class Refuse(ArrayRecord, tag=27):
     why: str
-    holder: Agent | None = None  # it has the name until its lease ends, unless it is proven dead
+    holder: AgentId | None = None  # it has the name until its lease ends, unless it is proven dead
     for_now: bool = False
 
 
-class Leave(Data, tag=28):
-    verb: Literal["drain", "cancel", "kill"]
+class Leave(ArrayRecord, tag=28):
+    stop_mode: Literal["drain", "cancel", "kill"]
 
 
-class Started(Data, tag=30):
+class Started(ArrayRecord, tag=30):
     """Left out for an attempt that is over before the agent gets to say so."""
 
     attempt: Id
 
 
-class Stopping(Data, tag=31):
+class Stopping(ArrayRecord, tag=31):
     attempt: Id
     cause: Reason | None  # None: the main process ended by itself, and its leftovers are swept
 
 
-class Stuck(Data, tag=32):
+class Stuck(ArrayRecord, tag=32):
     attempt: Id
     pids: tuple[int, ...]
 
 
-class Finished(Data, tag=33):
+class Finished(ArrayRecord, tag=33):
     """The only proof of death: every process of the attempt is gone."""
 
     attempt: Id
@@ -95,20 +105,20 @@ class Finished(Data, tag=33):
     housekeeping: bool = False  # `Cleaned` follows
 
 
-class Returned(Data, tag=34):
+class Returned(ArrayRecord, tag=34):
     """These attempts never began, and never will."""
 
     attempts: list[Id]
 
 
-class Signalled(Data, tag=35):
+class Signalled(ArrayRecord, tag=35):
     attempt: Id
     signal: int
     pids: tuple[int, ...]
     index: int = 0  # among the attempt's, so that a repeat is known
 
 
-class Cleaned(Data, tag=36):
+class Cleaned(ArrayRecord, tag=36):
     attempt: Id
     error: str = ""
 
@@ -117,65 +127,66 @@ class Cleaned(Data, tag=36):
 Report = Started | Stopping | Stuck | Signalled | Finished | Cleaned
 
 
-class Join(Data, tag=40):
-    offer: Offer
+class Join(ArrayRecord, tag=40):
+    info: NodeInfo
     holds: list[Id]  # every attempt that it was given and that has not been acknowledged
     leaving: bool = False
     replaces: str | None = None  # the spool of an agent that it has proven dead
     left_s: float | None = None  # until it stops, for its allocation's time limit
 
 
-class Leaving(Data, tag=41):
+class Leaving(ArrayRecord, tag=41):
     why: str
+    is_time_up: bool = False  # its allocation is about to end
 
 
-class Left(Data, tag=42):
+class Left(ArrayRecord, tag=42):
     """Its last word."""
 
     orderly: bool = True
 
 
-class Ping(Data, tag=43):
+class Ping(ArrayRecord, tag=43):
     """The controller sends it back."""
 
     sent_at: float
 
 
-class Read(Data, tag=50):
+class ReadFile(ArrayRecord, tag=50):
     """Either side fetches the other's files, a piece at a time."""
 
     name: FileName
     offset: Id
 
 
-class Piece(Data, tag=51):
+class FileChunk(ArrayRecord, tag=51):
     name: FileName
     offset: Id
     data: bytes
     error: str = ""
 
 
-class Peek(Data, tag=52):
+class TailOutput(ArrayRecord, tag=52):
     """Asks for what a running attempt has written."""
 
-    question: int
+    query_id: int
     attempt: int
-    stream: Stream
+    stream: OutputStream
     offset: int
 
 
-class Census(Data, tag=53):
+class ScanProcesses(ArrayRecord, tag=53):
     """Asks which attempts the node holds, and what else it finds in the process table."""
 
-    question: int
+    query_id: int
 
 
-class Peeked(Data, tag=54):
-    question: int
+class OutputTail(ArrayRecord, tag=54):
+    query_id: int
     data: bytes
 
 
-class Stray(Data):
+class Stray(ArrayRecord):
     """A process with the agent's mark that belongs to nothing that the agent runs."""
 
     pid: int
@@ -183,54 +194,54 @@ class Stray(Data):
     job: Id | None  # from its environment
 
 
-class Counted(Data, tag=55):
-    question: int
+class ScanResult(ArrayRecord, tag=55):
+    query_id: int
     holds: list[Id]
     strays: list[Stray]
 
 
-class Exterminate(Data, tag=56):
+class KillStrays(ArrayRecord, tag=56):
     """Kills processes that a census found, and that belong to no attempt."""
 
     processes: list[tuple[int, int]]
 
 
-class Warm(Data, tag=57):
+class WarmWorkers(ArrayRecord, tag=57):
     """Workers will soon be needed for this."""
 
     context: Context
 
 
-class Retire(Data, tag=58):
+class RetireWorkers(ArrayRecord, tag=58):
     """This pool's client has left, so its idle workers may end."""
 
     pool: int
     busy_too: bool = False  # it has not left, and wants each worker replaced after its call
 
 
-class SetCpus(Data, tag=59):
+class SetCpus(ArrayRecord, tag=59):
     cpus: int
 
 
-class Resized(Data, tag=60):
+class Resized(ArrayRecord, tag=60):
     cpus: Id
 
 
-class AskWorkers(Data, tag=61):
-    question: int
+class QueryWorkers(ArrayRecord, tag=61):
+    query_id: int
 
 
-class Workers(Data, tag=62):
-    question: int
+class WorkerList(ArrayRecord, tag=62):
+    query_id: int
     workers: list[tuple[int, int | None, str, int | None, bool]]  # id, pid, state, job, external
 
 
-class Progress(Data, tag=63):
+class Progress(ArrayRecord, tag=63):
     attempt: Id
     value: bytes
 
 
-class Tunnel(Data, tag=64):
+class Tunnel(ArrayRecord, tag=64):
     """Bytes between the controller and a job that submits jobs. None ends the connection."""
 
     id: Id
@@ -238,12 +249,12 @@ class Tunnel(Data, tag=64):
     data: bytes
 
 
-class AskTree(Data, tag=70):
-    question: int
+class QueryProcesses(ArrayRecord, tag=70):
+    query_id: int
     attempt: int
 
 
-class Member(Data):
+class ProcessInfo(ArrayRecord):
     """One process of a running attempt."""
 
     pid: int
@@ -254,13 +265,13 @@ class Member(Data):
     command: str
 
 
-class Tree(Data, tag=71):
-    question: int
-    members: list[Member]  # the first of them, parents before their children
+class ProcessList(ArrayRecord, tag=71):
+    query_id: int
+    members: list[ProcessInfo]  # the first of them, parents before their children
     count: int
 
 
-class Relayed(Data, tag=80):
+class Relayed(ArrayRecord, tag=80):
     """From a worker to the client of its pool, which gets it as it is. It is not journalled."""
 
     pool: int
@@ -271,16 +282,36 @@ class Relayed(Data, tag=80):
     offset: int = 0  # in its output
 
 
-class Exited(Data, tag=72):
+class Exited(ArrayRecord, tag=72):
     """Its processes are gone, but `Finished` is delayed. The next job of its lane may start."""
 
     attempt: Id
 
 
-Aside = Peek | Census | Exterminate | Warm | Retire | SetCpus | AskWorkers | AskTree
-Order = Assign | StopAttempt | SignalAttempt | StopHousekeeping | Leave
-ToAgent = Order | Aside | Define | Acknowledge | Welcome | Refuse | Ping | Read | Piece | Tunnel
+NodeRequest = (
+    TailOutput
+    | ScanProcesses
+    | KillStrays
+    | WarmWorkers
+    | RetireWorkers
+    | SetCpus
+    | QueryWorkers
+    | QueryProcesses
+)
+Instruction = Assign | StopAttempt | SignalAttempt | StopHousekeeping | Leave
+ToAgent = (
+    Instruction
+    | NodeRequest
+    | DefineContext
+    | Acknowledge
+    | Welcome
+    | Refuse
+    | Ping
+    | ReadFile
+    | FileChunk
+    | Tunnel
+)
 FromAgent = (
-    Report | Returned | Join | Leaving | Left | Ping | Read | Piece | Peeked | Counted | Resized
-    | Workers | Progress | Tunnel | Tree | Exited | Relayed
+    Report | Returned | Join | Leaving | Left | Ping | ReadFile | FileChunk | OutputTail | ScanResult | Resized
+    | WorkerList | Progress | Tunnel | ProcessList | Exited | Relayed
 )  # fmt: skip

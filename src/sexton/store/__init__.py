@@ -1,0 +1,1 @@
+"""Files: the state directory, and the values that are too large for a message."""

@@ -6,11 +6,11 @@ import shutil
 import tarfile
 from collections.abc import Iterator
 
-from sexton.model.jobs import LARGEST_FILES, MOST_FILES
+from sexton.model.jobs import MAX_FILES, MAX_FILES_BYTES
 from sexton.model.units import show_size
 
 
-class BundleError(Exception):
+class ArchiveError(Exception):
     """Its text is for the user."""
 
 
@@ -28,7 +28,7 @@ def _matches(directory: str, pattern: str) -> Iterator[str]:
     for name in literal or glob.iglob(pattern, root_dir=directory, recursive=True):
         path = f"{directory}/{name}"
         if not _is_inside(path, directory):
-            raise BundleError(f"{name!r} leads outside the scratch directory")
+            raise ArchiveError(f"{name!r} leads outside the scratch directory")
         if not os.path.isdir(path):
             yield os.path.normpath(name)
             continue
@@ -44,13 +44,13 @@ def pack(directory: str, patterns: list[str], path: str) -> list[str]:
         matched = False
         for name in _matches(directory, pattern):
             if not _is_inside(f"{directory}/{name}", directory):
-                raise BundleError(f"{name!r} leads outside the scratch directory")
+                raise ArchiveError(f"{name!r} leads outside the scratch directory")
             if os.path.isfile(f"{directory}/{name}"):
                 size += 0 if name in names else os.path.getsize(f"{directory}/{name}")
                 names[name], matched = None, True
-            if size > LARGEST_FILES or len(names) > MOST_FILES:
-                limit = f"{MOST_FILES:,} files and {show_size(LARGEST_FILES)}"
-                raise BundleError(f"with {name!r}, they pass the limit of {limit}")
+            if size > MAX_FILES_BYTES or len(names) > MAX_FILES:
+                limit = f"{MAX_FILES:,} files and {show_size(MAX_FILES_BYTES)}"
+                raise ArchiveError(f"with {name!r}, they pass the limit of {limit}")
         unmatched += [] if matched else [pattern]
     with tarfile.open(path, "w", dereference=True) as archive:
         for name in names:
@@ -67,7 +67,7 @@ def unpack(path: str, directory: str) -> None:
                 parent = os.path.dirname(target)
                 source = archive.extractfile(member) if member.isfile() else None
                 if source is None or not _is_inside(parent, directory):
-                    raise BundleError(f"{member.name!r} leads outside {directory}")
+                    raise ArchiveError(f"{member.name!r} leads outside {directory}")
                 os.makedirs(parent, exist_ok=True)
                 part = f"{parent}/.sexton-{os.urandom(6).hex()}"
                 fd = os.open(part, os.O_WRONLY | os.O_CREAT | os.O_EXCL, member.mode & 0o777)
@@ -79,6 +79,6 @@ def unpack(path: str, directory: str) -> None:
                     os.replace(part, target)
                 except OSError as error:
                     os.unlink(part)
-                    raise BundleError(f"{member.name!r}: {error.strerror}") from None
+                    raise ArchiveError(f"{member.name!r}: {error.strerror}") from None
     except tarfile.TarError as error:
-        raise BundleError(f"the archive is damaged: {error}") from None
+        raise ArchiveError(f"the archive is damaged: {error}") from None

@@ -9,10 +9,10 @@ from sexton.model.jobs import File
 from sexton.store.transfer import Fetcher
 
 SPARE_BYTES = 1 << 30
-_MOST_SPARE = 64
+_MAX_SPARE = 64
 
 
-class Cache:
+class NodeCache:
     def __init__(self, fetcher: Fetcher, directory: str) -> None:
         self._fetcher = fetcher
         self._directory = directory
@@ -34,7 +34,7 @@ class Cache:
                 self._spare[name] = size
         # The newest stays whatever its size: the next job is likely to want it.
         while len(self._spare) > 1 and (
-            len(self._spare) > _MOST_SPARE or sum(self._spare.values()) > SPARE_BYTES
+            len(self._spare) > _MAX_SPARE or sum(self._spare.values()) > SPARE_BYTES
         ):
             name = next(iter(self._spare))
             del self._spare[name]

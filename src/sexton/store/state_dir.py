@@ -11,7 +11,7 @@ import msgspec
 
 from sexton.contain import rundir
 from sexton.contain.process import Process, is_alive
-from sexton.model.nodes import Agent
+from sexton.model.nodes import AgentId
 from sexton.wire.stream import peer_is_us
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class Address(msgspec.Struct):
 
 
 class _SpoolHeader(msgspec.Struct):
-    agent: Agent
+    agent: AgentId
     instances: list[str]
 
 
@@ -171,7 +171,7 @@ class StateDirectory:
         header = self._any_header(name)
         return header if header and list(header.agent.machine) == rundir.machine() else None
 
-    def has_spool_of(self, name: str, agent: Agent) -> bool:
+    def has_spool_of(self, name: str, agent: AgentId) -> bool:
         header = self._any_header(name)
         return header is not None and header.agent.spool == agent.spool
 

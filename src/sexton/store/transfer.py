@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from sexton.model.jobs import File, Outcome, Value
-from sexton.protocol.agent import Piece, Read
-from sexton.protocol.client import FilePiece
+from sexton.protocol.agent import FileChunk, ReadFile
+from sexton.protocol.client import NestedFileChunk
 from sexton.wire.connection import Peer
 from sexton.wire.loop import Loop, Timer
 
@@ -23,11 +23,11 @@ def _read(path: str, offset: int, most: int = PIECE_BYTES) -> bytes:
         return os.pread(file.fileno(), most, offset)
 
 
-def read_piece(directory: str, read: Read) -> Piece:
+def read_piece(directory: str, read: ReadFile) -> FileChunk:
     try:
-        return Piece(read.name, read.offset, _read(f"{directory}/{read.name}", read.offset))
+        return FileChunk(read.name, read.offset, _read(f"{directory}/{read.name}", read.offset))
     except OSError as error:
-        return Piece(read.name, read.offset, b"", error.strerror or "cannot be read")
+        return FileChunk(read.name, read.offset, b"", error.strerror or "cannot be read")
 
 
 def read_values(directory: str, values: list[Value], offset: int) -> bytes:
@@ -39,16 +39,16 @@ def read_values(directory: str, values: list[Value], offset: int) -> bytes:
         elif isinstance(value, bytes):
             return value[offset : offset + PIECE_BYTES]
         else:
-            return read_piece(directory, Read(value[0], offset)).data
+            return read_piece(directory, ReadFile(value[0], offset)).data
     return b""
 
 
-def unasked_pieces(directory: str, name: str) -> Iterator[FilePiece]:
+def unasked_pieces(directory: str, name: str) -> Iterator[NestedFileChunk]:
     """For the files of nested jobs, which go ahead of the message that names them. At least one."""
     with open(f"{directory}/{name}", "rb") as file:
-        yield FilePiece(name, 0, file.read(_UNASKED_BYTES))
+        yield NestedFileChunk(name, 0, file.read(_UNASKED_BYTES))
         while piece := file.read(_UNASKED_BYTES):
-            yield FilePiece(name, file.tell() - len(piece), piece)
+            yield NestedFileChunk(name, file.tell() - len(piece), piece)
 
 
 class _Download:
@@ -144,13 +144,13 @@ class Fetcher:
         """Files take turns, so that a small one does not wait for a large one."""
         while self._peer and self._turns and self._unanswered < _WINDOW and not self._pause.is_set:
             download = self._turns.popleft()
-            self._peer.send([Read(download.name, download.asked)])
+            self._peer.send([ReadFile(download.name, download.asked)])
             self._unanswered += 1
             download.asked += PIECE_BYTES
             if download.asked < download.size:
                 self._turns.append(download)
 
-    def receive(self, piece: Piece) -> None:
+    def receive(self, piece: FileChunk) -> None:
         self._unanswered -= 1
         download = self._downloads.get(piece.name)
         if download and piece.offset == download.have:

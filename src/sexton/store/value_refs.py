@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 
-from sexton.client.transports.private import Backend
+from sexton.client.transports.private import Transport
 from sexton.contain.process import identify
 from sexton.model.jobs import File, Value, files_among
 
@@ -13,8 +13,8 @@ from sexton.model.jobs import File, Value, files_among
 _INLINE_INPUT = 4096
 
 
-class Parcel:
-    shared: "Sequence[Parcel]" = ()  # what the stand-ins in it stand for, and its parts
+class ValueRef:
+    shared: "Sequence[ValueRef]" = ()  # what the stand-ins in it stand for, and its parts
     globals: Sequence[str] = ()  # of the script, which functions in it read
 
     def __init__(self, value: Value, directory: str, *, durable: bool = False) -> None:
@@ -27,7 +27,7 @@ class Parcel:
                     os.fsync(file.fileno())
 
 
-def files_within(*parcels: Parcel | None) -> tuple[File, ...]:
+def files_within(*parcels: ValueRef | None) -> tuple[File, ...]:
     return tuple(files_among(*(each.value for one in parcels if one for each in one.shared)))
 
 
@@ -43,12 +43,12 @@ def new_name() -> str:
     return f"{pid}-{start}-{os.urandom(12).hex()}.argument"
 
 
-def of_bytes(data: memoryview, backend: Backend, inline_bytes: int = _INLINE_INPUT) -> Parcel:
+def of_bytes(data: memoryview, backend: Transport, inline_bytes: int = _INLINE_INPUT) -> ValueRef:
     from sexton.wire import values
 
     if data.nbytes <= inline_bytes:
-        return Parcel(bytes(data), "")
-    return Parcel(
+        return ValueRef(bytes(data), "")
+    return ValueRef(
         values.write(backend.incoming, new_name(), [[data]]),
         backend.incoming,
         durable=backend.durable,

@@ -25,7 +25,7 @@ def _sync(path: str) -> int:
         os.close(fd)
 
 
-class Blobs:
+class ValueStore:
     def __init__(self, directory: str, incoming: str | None = None) -> None:
         """Clients of a journal write into `incoming`, and remove what they wrote."""
         self.directory = directory
@@ -59,7 +59,7 @@ class Blobs:
 
             try:
                 archives.unpack(f"{self.directory}/{outcome.fetched[0]}", cwd)
-            except (archives.BundleError, OSError, ValueError) as failure:
+            except (archives.ArchiveError, OSError, ValueError) as failure:
                 if outcome.reason is None:
                     outcome.value, outcome.reason = None, "exception"
                     outcome.error = printable(f"cannot put what it fetched in {cwd}: {failure}")

@@ -14,11 +14,11 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from sexton.client.blocking import NoService, StateError
-from sexton.model.jobs import Id, State, Stream
-from sexton.model.pilots import PilotVerb
+from sexton.model.jobs import Id, OutputStream, State
+from sexton.model.pilots import PilotStopMode
 from sexton.model.units import printable
 from sexton.protocol import client as cp
-from sexton.protocol.agent import Verb
+from sexton.protocol.agent import StopMode
 from sexton.web.auth import Guard
 from sexton.web.metrics import Metrics
 from sexton.web.source import Source
@@ -63,18 +63,20 @@ def _processes(source: Source, request: Request) -> object:
 
 def _output(source: Source, request: Request) -> object:
     """`data` is in base64."""
-    job, stream = _given(request, "job", Id), _given(request, "stream", Stream)
+    job, stream = _given(request, "job", Id), _given(request, "stream", OutputStream)
     place = (_given(request, name, Id, 0) for name in ("offset", "attempt"))
     return source.ask(cp.ReadOutput(job, stream, *place))
 
 
 def _stop_job(source: Source, request: Request) -> None:
     job = _given(request, "job", Id)
-    source.order(cp.AwaitJobs(cp.Selection([(job, job)]), _given(request, "verb", Verb)))
+    source.order(cp.AwaitJobs(cp.Selection([(job, job)]), _given(request, "verb", StopMode)))
 
 
 def _stop_pilot(source: Source, request: Request) -> None:
-    source.order(cp.AwaitPilots(_given(request, "verb", PilotVerb), [_given(request, "pilot", Id)]))
+    source.order(
+        cp.AwaitPilots(_given(request, "verb", PilotStopMode), [_given(request, "pilot", Id)])
+    )
 
 
 def _drain(source: Source, request: Request) -> object:

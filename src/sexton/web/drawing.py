@@ -10,11 +10,11 @@ import time
 from collections.abc import Iterator
 
 from sexton.model.units import printable
-from sexton.web.timeline import MOST_LANES, Band, Timeline, merged
+from sexton.web.timeline import MAX_LANES, Band, Timeline, merged
 
 KINDS = ("running", "failed", "stopping", "stuck", "housekeeping", "held")
 _FEWEST_BANDS = 20  # that a lane may have
-_MOST_BANDS = 1200
+_MAX_BANDS = 1200
 _HEAD = 22  # the room for a node's name, and for the axis
 _PERCENT_A_LETTER = 0.65
 _MARK, _MARK_PERCENT = '<rect class="failed mark"', 0.4  # so that no failure is too thin to see
@@ -63,9 +63,9 @@ def draw(timeline: Timeline, most_bands: int, span_s: float | None = None) -> st
     start = max(timeline.start, end - span_s) if span_s else timeline.start
     nodes = list(timeline.lanes(start))
     total = sum(len(lanes) for _, lanes in nodes)
-    shown = min(total, MOST_LANES)
+    shown = min(total, MAX_LANES)
     pitch = 24 if shown <= 16 else 12 if shown <= 64 else 6
-    quota = min(_MOST_BANDS, max(_FEWEST_BANDS, most_bands // max(shown, 1)))
+    quota = min(_MAX_BANDS, max(_FEWEST_BANDS, most_bands // max(shown, 1)))
     parts: list[str] = []
     tracks, y, room = [], 0, shown
     for name, lanes in nodes:

@@ -48,6 +48,8 @@ class Metrics(Collector):
         yield _gauge("resource_used", "What is held of it.", "node resource", used)
         held = sum(each["state"] == "housekeeping" for node in nodes for each in node["holders"])
         yield GaugeMetricFamily("sexton_housekeeping", "Grants held for housekeeping.", held)
-        trouble = bool(status["controller"]["trouble"])
-        yield GaugeMetricFamily("sexton_trouble", "Whether the journal takes no jobs.", trouble)
+        journal_error = bool(status["controller"]["trouble"])
+        yield GaugeMetricFamily(
+            "sexton_trouble", "Whether the journal takes no jobs.", journal_error
+        )
         yield CounterMetricFamily("sexton_events", "Events recorded.", status["last_event"])

@@ -73,7 +73,7 @@ class _Run(Timeline):
 def make(ask: Ask, title: str) -> str:
     status, run = ask(cp.Status()), _Run()
     while run.upto < status["last_event"]:
-        page = ask(cp.ListMoments(run.upto, recent=False))
+        page = ask(cp.ListTimelineEvents(run.upto, recent=False))
         if status["controller"]["pid"] is None:  # what is still held is not known to run on
             run.last_time = page["moments"][-1][1] if page["moments"] else run.last_time
             page["time"] = run.last_time

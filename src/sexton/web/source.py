@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from sexton.client.blocking import NoService, Remote, StateDirectory, StateError
+from sexton.client.blocking import BlockingClient, NoService, StateDirectory, StateError
 from sexton.protocol import client as cp
 from sexton.web import drawing
 from sexton.web.timeline import Timeline
@@ -26,18 +26,18 @@ class Source:
 
     def __init__(self, directory: StateDirectory) -> None:
         self.directory = directory
-        self._idle: list[tuple[object, Remote]] = []  # each with its controller's address
+        self._idle: list[tuple[object, BlockingClient]] = []  # each with its controller's address
         self._drawing = threading.Lock()
         self._timeline = Timeline(_KEPT_BANDS)
         self._drawn_for: object = None  # which controller
         self._drawn: tuple[object, str] = None, ""
 
-    def ask(self, question: cp.Question, timeout_s: float = _ANSWER_S) -> Any:
+    def ask(self, query: cp.Query, timeout_s: float = _ANSWER_S) -> Any:
         address = self.directory.address()
         remote = self._take(address)
         remote.deadline = time.monotonic() + timeout_s
         try:
-            answer = remote.ask(question, once=True)
+            answer = remote.ask(query, once=True)
         except TimeoutError:
             remote.close()
             raise Silent(f"the service in {self.directory.path} does not answer") from None
@@ -48,20 +48,20 @@ class Source:
         self._idle.append((address, remote))
         return answer
 
-    def _take(self, address: object) -> Remote:
+    def _take(self, address: object) -> BlockingClient:
         with suppress(IndexError):
             while True:
                 made_for, remote = self._idle.pop()
                 if made_for == address:
                     return remote
                 remote.close()
-        return Remote(self.directory)
+        return BlockingClient(self.directory)
 
-    def order(self, question: cp.AwaitJobs | cp.AwaitPilots) -> None:
+    def order(self, query: cp.AwaitJobs | cp.AwaitPilots) -> None:
         """The controller carries it out whether or not we stay for the end."""
         self.ask(cp.Status())
         with suppress(Silent):
-            self.ask(question, _ORDER_S)
+            self.ask(query, _ORDER_S)
 
     def timeline(self, span_s: float | None = None) -> str:
         """It asks only for what is new, and draws only if something has moved."""
@@ -70,7 +70,7 @@ class Source:
             if address != self._drawn_for:
                 timeline.clear()
                 self._drawn_for = address
-            timeline.add(self.ask(cp.ListMoments(timeline.upto, recent=True)))
+            timeline.add(self.ask(cp.ListTimelineEvents(timeline.upto, recent=True)))
             basis = (address, timeline.upto, timeline.end, span_s)
             if basis != self._drawn[0]:
                 self._drawn = basis, drawing.draw(timeline, _DRAWN_BANDS, span_s)

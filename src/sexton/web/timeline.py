@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-MOST_LANES = 400  # of one node
+MAX_LANES = 400  # of one node
 
 # What a grant is used for after each of these events, and what it was used for before.
 _AFTER = {
@@ -72,7 +72,7 @@ class Node:
     taken: set[int] = field(default_factory=set)
 
     def widen(self, lanes: int) -> None:
-        self.lanes += ([] for _ in range(min(lanes, MOST_LANES) - len(self.lanes)))
+        self.lanes += ([] for _ in range(min(lanes, MAX_LANES) - len(self.lanes)))
 
 
 class Timeline:
@@ -139,7 +139,7 @@ class Timeline:
         self, key: tuple[int, str], job: int, name: str, cpus: float, phase: tuple[float, str]
     ) -> None:
         node = self.nodes.get(key[1]) or self.nodes.setdefault(key[1], Node())
-        free = (lane for lane in islice(count(), MOST_LANES) if lane not in node.taken)
+        free = (lane for lane in islice(count(), MAX_LANES) if lane not in node.taken)
         lanes = list(islice(free, math.ceil(cpus)))
         node.taken.update(lanes)
         node.widen(max(lanes, default=0) + 1)

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from sexton.model.jobs import Data
+from sexton.model.jobs import ArrayRecord
 from sexton.wire import frames, greetings
 from sexton.wire.loop import Callback
-from sexton.wire.stream import Stream
+from sexton.wire.stream import ByteStream
 
 _FINISH_S = 5.0
 
@@ -16,7 +16,7 @@ class Peer(Protocol):
     @property
     def backlog(self) -> int: ...
 
-    def send(self, messages: Sequence[Data]) -> None: ...
+    def send(self, messages: Sequence[ArrayRecord]) -> None: ...
 
     def close(self) -> None: ...
 
@@ -28,14 +28,14 @@ class Peer(Protocol):
 Handlers = tuple[Any, Callable[[list[Any]], None], Callback]
 
 
-class Connection:
+class MessageStream:
     """`greeted` gets the other side's role. `failed` learns of an earlier end, or bad frame."""
 
     def __init__(
         self,
-        open_stream: Callable[[Callable[[bytearray], None], Callback], Stream],
+        open_stream: Callable[[Callable[[bytearray], None], Callback], ByteStream],
         role: str,
-        greeted: Callable[["Connection", str], Handlers],
+        greeted: Callable[["MessageStream", str], Handlers],
         failed: Callable[[Exception | None], None],
     ) -> None:
         self._greeted = greeted
@@ -66,7 +66,7 @@ class Connection:
             if messages:
                 self._deliver(messages)
 
-    def send(self, messages: Sequence[Data]) -> None:
+    def send(self, messages: Sequence[ArrayRecord]) -> None:
         self.stream.write(frames.encode(messages))
 
     def close(self) -> None:
@@ -88,7 +88,7 @@ class Direct:
         self._queue: list[Any] = []
         self.deliver: Callable[[list[Any]], None] = lambda messages: None
 
-    def send(self, messages: Sequence[Data]) -> None:
+    def send(self, messages: Sequence[ArrayRecord]) -> None:
         self._queue += messages
         self._soon(self._deliver)
 

@@ -6,9 +6,9 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from sexton.model.jobs import Data
+from sexton.model.jobs import ArrayRecord
 
-LARGEST_FRAME = 16 << 20
+MAX_FRAME = 16 << 20
 
 Message = TypeVar("Message")
 
@@ -17,9 +17,9 @@ class BadFrame(Exception):
     """Nothing more from this connection can be trusted."""
 
 
-def encode(messages: Sequence[Data]) -> bytes:
+def encode(messages: Sequence[ArrayRecord]) -> bytes:
     body = msgspec.msgpack.encode(messages)
-    if len(body) <= LARGEST_FRAME:
+    if len(body) <= MAX_FRAME:
         return len(body).to_bytes(4) + body
     assert len(messages) > 1, "every message is bounded where it is made"
     half = len(messages) // 2
@@ -40,8 +40,8 @@ class Decoder(Generic[Message]):
         messages: list[Message] = []
         while len(buffer) >= 4:
             size = int.from_bytes(buffer[:4])
-            if size > LARGEST_FRAME:
-                raise BadFrame(f"a frame of {size:,} bytes is past the limit of {LARGEST_FRAME:,}")
+            if size > MAX_FRAME:
+                raise BadFrame(f"a frame of {size:,} bytes is past the limit of {MAX_FRAME:,}")
             if len(buffer) < 4 + size:
                 break
             try:

@@ -18,7 +18,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 Callback = Callable[[], None]
-_LONGEST_SLEEP_S = 86400.0  # the system calls take no more than a few weeks
+_MAX_SLEEP_S = 86400.0  # the system calls take no more than a few weeks
 
 
 class Loop:
@@ -109,7 +109,7 @@ class Loop:
                 self._shortest_turn_s = 0.0
             timeout = None
             if self._timers:
-                timeout = min(max(0, self._timers[0][0] - time.monotonic()), _LONGEST_SLEEP_S)
+                timeout = min(max(0, self._timers[0][0] - time.monotonic()), _MAX_SLEEP_S)
             ready = self._selector.select(timeout)
             self._woke_at = time.monotonic()
             for key, events in ready:

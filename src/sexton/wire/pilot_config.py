@@ -2,14 +2,14 @@
 
 import msgspec
 
-from sexton.model.nodes import Setup
+from sexton.model.nodes import NodeSetup
 from sexton.wire.tls import Access
 
 
-class Ticket(msgspec.Struct):
+class PilotConfig(msgspec.Struct):
     access: Access
     pilot: int
-    setup: Setup
+    setup: NodeSetup
     python: str
     time_s: float | None
     lease_s: float

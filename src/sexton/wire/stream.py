@@ -57,7 +57,7 @@ def serve(loop: Loop, listener: socket.socket, take: Callable[[socket.socket], o
     loop.watch(listener.fileno(), accept)
 
 
-class Stream:
+class ByteStream:
     """`received` consumes what it can of the buffer. `ended` is called once, unless we close."""
 
     def __init__(

@@ -14,7 +14,7 @@ from typing import Annotated
 import msgspec
 
 from sexton.wire.loop import Callback, Loop
-from sexton.wire.stream import Stream
+from sexton.wire.stream import ByteStream
 
 
 class Identity(msgspec.Struct):
@@ -92,7 +92,7 @@ def read_access(path: str) -> Access:
         raise ValueError(f"{path} is no access file ({error}); {hint}") from None
 
 
-class TlsStream(Stream):
+class TlsStream(ByteStream):
     def __init__(
         self,
         loop: Loop,

@@ -26,7 +26,7 @@ Stored = bytes | tuple[str, int]
 INLINE_BYTES = 32 << 10
 # Pickled alike by pickle and cloudpickle, and never changed in place.
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_MOST_PLAIN = 32
+_MAX_PLAIN = 32
 _ALIGNMENT = 64
 _COMPARED_BYTES = 1 << 18
 
@@ -93,7 +93,7 @@ class PrivateMap(mmap.mmap):
 def are_plain(items: Sequence[object]) -> bool:
     """Whether `pickle.dumps` will do for them, which takes a tenth of the time that `dump` does."""
     return (
-        len(items) <= _MOST_PLAIN
+        len(items) <= _MAX_PLAIN
         and ATOMS.issuperset(map(type, items))
         and sum(map(sys.getsizeof, items)) < INLINE_BYTES // 4
     )

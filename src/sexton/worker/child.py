@@ -63,8 +63,8 @@ class Child:
     def _share_tracker(self, shared_memory: Any) -> None:
         """A tracker of the worker's own would remove each block as soon as the worker ends."""
 
-        def tell(verb: str) -> Callable[[str, str], None]:
-            return lambda name, _: self._relay(verb, os.fsencode(name))
+        def tell(stop_mode: str) -> Callable[[str, str], None]:
+            return lambda name, _: self._relay(stop_mode, os.fsencode(name))
 
         shared_memory.resource_tracker = SimpleNamespace(
             register=tell("register"), unregister=tell("unregister")

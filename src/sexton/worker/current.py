@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-LARGEST_REPORT = 1 << 20
+MAX_REPORT = 1 << 20
 REPORT_EVERY_S = 0.1
 
 
@@ -78,9 +78,9 @@ def report(value: object) -> None:
         import cloudpickle
 
         pickled = cloudpickle.dumps(value)
-        if len(pickled) > LARGEST_REPORT:
+        if len(pickled) > MAX_REPORT:
             raise ValueError(
                 f"the report takes {len(pickled):,} bytes on node {os.environ.get('SEXTON_NODE')}, "
-                f"but the limit is {LARGEST_REPORT:,}"
+                f"but the limit is {MAX_REPORT:,}"
             )
         now.report(pickled)

@@ -4,8 +4,8 @@ import os
 from contextlib import suppress
 
 from sexton.contain.containment import Marked, become_subreaper, descendants
-from sexton.contain.keeper import Post
-from sexton.contain.process import Entry, identify, table
+from sexton.contain.keeper import KeeperConfig
+from sexton.contain.process import ProcessEntry, identify, table
 
 _WALL = 0x40000000  # Linux: also children that were cloned with another exit signal
 
@@ -42,7 +42,7 @@ class BySubreaper:
 class ByMark:
     """Reads the whole process table after each call, which takes milliseconds."""
 
-    def __init__(self, post: Post) -> None:
+    def __init__(self, post: KeeperConfig) -> None:
         self._worker = identify(os.getpid())
         self._tree = Marked(post.marking, [os.getppid()], self._worker.start)
         self._tree.known = {self._worker}
@@ -54,7 +54,7 @@ class ByMark:
     def count(self) -> int:
         return self._strays(self._tree(enough=self._strays))
 
-    def _strays(self, members: list[Entry]) -> int:
+    def _strays(self, members: list[ProcessEntry]) -> int:
         helpers: set[int] = set()
         strays = 0
         for entry in members:

@@ -5,7 +5,7 @@ From the agent                                  To the agent
   TICKET JOB NUMBER FUNCTION ARGUMENTS            report TICKET VALUE
     REUSABLE CWD IN_SCRATCH [SETTINGS, SOURCES]   relay KIND DATA
                                                   result TICKET USAGE OK VALUE ERROR LEFTOVERS LAST
-                                                    PRINTED [NOTES]
+                                                    PRINTED [NOTES UNPICKLABLE]
 
 After a result marked LAST it claims nothing more, and waits to be ended with its tree.
 """
@@ -21,9 +21,9 @@ from functools import partial
 from typing import Any, NoReturn
 
 from sexton.contain import forkserver, scratch
-from sexton.contain.channel import Frame, Setup, Tickets
+from sexton.contain.channel import ClaimPipe, Frame, WorkerSetup
 from sexton.contain.containment import marks
-from sexton.contain.keeper import Post
+from sexton.contain.keeper import KeeperConfig
 from sexton.contain.startup import say
 from sexton.script import rebuild
 from sexton.script.copies import watch
@@ -36,7 +36,7 @@ from sexton.worker.channel import SharedChannel
 from sexton.worker.leftovers import ByMark, BySubreaper
 from sexton.worker.outcomes import Failure, Outcomes, describe, refuse_breakpoint
 from sexton.worker.reset import Baseline
-from sexton.worker.usage import Meter
+from sexton.worker.usage import UsageMeter
 
 _TERM_S = 1.0
 
@@ -57,14 +57,16 @@ def serve_forks(
 
 
 class Worker:
-    def __init__(self, post: Post, channel: int, tickets: int, external: bool = False) -> None:
+    def __init__(
+        self, post: KeeperConfig, channel: int, tickets: int, external: bool = False
+    ) -> None:
         self._pid = os.getpid()
         self._external = external
         self._scratch = post.scratch
         self._finalizer: Callable[[], object] | None = None
         self._blobs = post.blobs
         self._channel = SharedChannel(channel)
-        self._tickets = Tickets(tickets)
+        self._tickets = ClaimPipe(tickets)
         self._leftovers = BySubreaper() if post.subreaper else ByMark(post)
         rebuild.directory, shared.loader = post.blobs, namespace.load
         self._running = current.Running(self._channel.send, f"{post.instance}/door", post.scratch)
@@ -83,7 +85,7 @@ class Worker:
         with suppress(KeyboardInterrupt):
             frames = self._frames()
             setup = next(frames, None)
-            more = setup is not None and self._set_up(Setup(*setup))
+            more = setup is not None and self._set_up(WorkerSetup(*setup))
             for frame in frames:
                 if more and self._tickets.claim(frame[0]):
                     more = self._serve(*frame)
@@ -157,7 +159,7 @@ class Worker:
         code = (value.code or 0) if isinstance(value, SystemExit) else int(not ok)
         os._exit(code if isinstance(code, int) else 1)
 
-    def _set_up(self, setup: Setup) -> bool:
+    def _set_up(self, setup: WorkerSetup) -> bool:
         self._calls_left, memory = setup.max_tasks, setup.memory
         self._logs = Logs(setup.logs, self._blobs) if setup.logs else None
         self._outcomes = Outcomes(self._blobs, has_other_readers=setup.durable)
@@ -170,13 +172,13 @@ class Worker:
         if self._terminated:
             self._die()
         if ok:
-            self._meter = Meter(memory)
+            self._meter = UsageMeter(memory)
             self._channel.send("ready")
         else:
             self._channel.send("broken", describe(error))
         return ok
 
-    def _initialize(self, setup: Setup) -> None:
+    def _initialize(self, setup: WorkerSetup) -> None:
         env = setup.env | marks() | {b"SEXTON_SCRATCH": os.fsencode(self._scratch)}
         os.environb.clear()
         os.environb.update(env)
@@ -212,6 +214,7 @@ class Worker:
         output.flush()
         restored = self._baseline.restore()
         ok, stored, error = self._outcomes.store(ticket, ok, value)
+        is_unpicklable = stored is None and not isinstance(value, Failure)
         del value  # a destructor may end a process
         leftovers = self._leftovers.count()
         if not leftovers:
@@ -223,8 +226,8 @@ class Worker:
         usage = self._meter.read(time.monotonic() - began)
         last = last or self._meter.is_bloated() or self._namespace.child.has_own_session
         result = ("result", ticket, usage, ok, stored, error, leftovers, last, printed)
-        if watch.is_active and self._has_notes:
-            result += (watch.take_notes(),)  # type: ignore[assignment]
+        if (watch.is_active or is_unpicklable) and self._has_notes:
+            result += (watch.take_notes(), is_unpicklable)  # type: ignore[assignment]
         self._channel.send(*result)
         return not last
 

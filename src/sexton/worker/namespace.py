@@ -12,7 +12,7 @@ from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
-from sexton.contain.channel import Setup
+from sexton.contain.channel import WorkerSetup
 from sexton.script import modules, rebuild
 from sexton.script.copies import watch
 from sexton.script.reducers import is_random
@@ -48,7 +48,11 @@ def _read(stored: values.Stored) -> bytes:
 
 class Namespace:
     def __init__(
-        self, setup: Setup, baseline: Baseline, relay: Callable[[str, bytes], None], external: bool
+        self,
+        setup: WorkerSetup,
+        baseline: Baseline,
+        relay: Callable[[str, bytes], None],
+        external: bool,
     ) -> None:
         sys.modules["__main__"] = ModuleType("__main__")
         self._setup = setup

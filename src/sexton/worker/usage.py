@@ -12,7 +12,7 @@ from sexton.contain.process import table
 _SHORT_S = 0.0005
 
 
-class Meter:
+class UsageMeter:
     def __init__(self, limit: int) -> None:
         self._most_kept = limit and (limit + table.resident_bytes(os.getpid())) // 2
         self._child_peak = 0

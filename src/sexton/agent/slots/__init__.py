@@ -1,0 +1,1 @@
+"""Slots: each is one keeper and its queue of attempts."""

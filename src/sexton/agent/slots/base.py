@@ -11,12 +11,12 @@ from contextlib import suppress
 from typing import Protocol
 
 from sexton.agent.attempts import Report
-from sexton.agent.keeper_handle import Keeper, Site
-from sexton.agent.slots.queue import Line
+from sexton.agent.keeper_handle import KeeperHandle, NodeConfig
+from sexton.agent.slots.queue import SlotQueue
 from sexton.contain.channel import Frame
 from sexton.contain.containment import MARK_WIDTH
 from sexton.model.jobs import Context, Outcome, Reason
-from sexton.model.jobs import Stream as Which
+from sexton.model.jobs import OutputStream as Which
 from sexton.model.units import printable
 from sexton.protocol.agent import (
     Assign,
@@ -26,16 +26,16 @@ from sexton.protocol.agent import (
     Returned,
     Signalled,
     Started,
+    StopMode,
     Stopping,
     Stuck,
-    Verb,
 )
 from sexton.wire.loop import Timer
-from sexton.wire.stream import Stream
+from sexton.wire.stream import ByteStream
 
 # An attempt that has waited this long behind others goes back, to find a slot that is free.
 PATIENCE_S = 0.02
-_MOST_FAILED_STARTS = 3
+_MAX_FAILED_STARTS = 3
 # Waking costs an agent more than a short job's end does. While a slot has work for several such
 # turns, the agent takes the ends in batches.
 _BUSY_TURN_S = 0.003
@@ -51,7 +51,7 @@ def reason_for(returncode: int) -> Reason:
 class Host(Protocol):
     """What a slot needs of its agent."""
 
-    site: Site
+    site: NodeConfig
     failed_starts: dict[Hashable, int]
     deadline: float | None
     report: Callable[[Report], None]
@@ -79,17 +79,19 @@ class Slot(ABC):
         self.closed = False
         self._host = host
         self._loop = host.site.loop
-        self._line = Line()
+        self._line = SlotQueue()
         self.attempts = self._line.attempts
-        self._keeper: Keeper | None = None
-        self._ready: Stream | None = None  # where attempts go, once somebody is there to claim them
+        self._keeper: KeeperHandle | None = None
+        self._ready: ByteStream | None = (
+            None  # where attempts go, once somebody is there to claim them
+        )
         self._announced = 0
         self._is_interrupted = False
         self._timeout = Timer(self._loop)
         self._patience = Timer(self._loop)
 
     @abstractmethod
-    def _open(self, assign: Assign, context: Context) -> Keeper: ...
+    def _open(self, assign: Assign, context: Context) -> KeeperHandle: ...
 
     @abstractmethod
     def _frame(self, assign: Assign, context: Context) -> Frame: ...
@@ -113,7 +115,7 @@ class Slot(ABC):
         """Ends a slot that has no attempts."""
 
     @property
-    def keeper(self) -> Keeper | None:
+    def keeper(self) -> KeeperHandle | None:
         return self._keeper
 
     @property
@@ -153,14 +155,16 @@ class Slot(ABC):
         # If a later one has begun, this one is over, and its report is on its way.
         return bool(self.attempts) and self.attempts[-1].attempt == attempt
 
-    def stop(self, attempt: int, verb: Verb) -> None:
+    def stop(self, attempt: int, stop_mode: StopMode) -> None:
         running = self._isolate(attempt)
-        if verb == "withdraw":
+        if stop_mode == "withdraw":
             return
         if running:
             self._timeout.clear()
-            self._host.report(Stopping(attempt, verb))
-            self._interrupt(attempt, 0 if verb == "kill" else self.attempts[-1].options.grace_s)
+            self._host.report(Stopping(attempt, stop_mode))
+            self._interrupt(
+                attempt, 0 if stop_mode == "kill" else self.attempts[-1].options.grace_s
+            )
         elif not (self.attempts or self._ready or self.retiring):
             self.retire(force=True)  # its start may be what hangs
 
@@ -202,7 +206,7 @@ class Slot(ABC):
         elif self.attempts:
             self._plan_sample()
 
-    def _become_ready(self, stream: Stream) -> None:
+    def _become_ready(self, stream: ByteStream) -> None:
         self._ready = stream
         self._host.failed_starts.pop(self.key, None)
         self._loop.soon(self._advance)
@@ -299,7 +303,7 @@ class Slot(ABC):
         unbegun = self._line.take_back()
         if unbegun:
             failures = self._host.failed_starts.pop(self.key, 0) + 1
-            if for_good or failures >= _MOST_FAILED_STARTS:
+            if for_good or failures >= _MAX_FAILED_STARTS:
                 self.attempts.append(unbegun.pop(0))
             else:
                 self._host.failed_starts[self.key] = failures

@@ -7,11 +7,12 @@ from itertools import count
 from msgspec import structs
 
 from sexton.agent import environment
-from sexton.agent.keeper_handle import Keeper
+from sexton.agent.keeper_handle import KeeperHandle
 from sexton.agent.slots.base import Host, Slot, reason_for
 from sexton.contain.channel import Frame
 from sexton.contain.keeper import Ended
-from sexton.model.jobs import SLOT_NUMBER, Command, Context, Outcome, Stream
+from sexton.model.jobs import Context, Outcome, OutputStream
+from sexton.model.tasks import SLOT_NUMBER, Command
 from sexton.model.units import printable
 from sexton.protocol.agent import Assign, Stopping
 
@@ -41,9 +42,9 @@ class CommandSlot(Slot):
         super().__init__(host, key, fenced)
         self._based_on: object = None
 
-    def _open(self, assign: Assign, context: Context) -> Keeper:
+    def _open(self, assign: Assign, context: Context) -> KeeperHandle:
         site = self._host.site
-        return Keeper(site, self, site.family.for_commands(), 0, [self._line.open()])
+        return KeeperHandle(site, self, site.family.for_commands(), 0, [self._line.open()])
 
     def _frame(self, assign: Assign, context: Context) -> Frame:
         task, options = assign.task, assign.options
@@ -58,7 +59,7 @@ class CommandSlot(Slot):
         env = {b"SEXTON_JOB": b"%d" % assign.job, b"SEXTON_ATTEMPT": b"%d" % assign.number}
         cwd = options.cwd or context.cwd
         if self._host.site.remote and not options.cwd and not os.path.isdir(cwd):
-            cwd = environment.far_from_home(context, self._host.site.instance).cwd
+            cwd = environment.remote_context(context, self._host.site.instance).cwd
         own = os.fsencode(f"{self._host.site.instance}/scratch-{self.mark}")
         env[b"SEXTON_SCRATCH"] = cwd if options.files or options.fetch else own
         launch = (assign.attempt, task.argv, task.input, cwd, env, options.grace_s, task.capture)
@@ -77,7 +78,7 @@ class CommandSlot(Slot):
         assert self._keeper
         self._keeper.tell("signal", attempt, signum)
 
-    def output_path(self, stream: Stream) -> str | None:
+    def output_path(self, stream: OutputStream) -> str | None:
         return f"{self._host.site.blobs}/{self.attempts[0].attempt}.{stream}"
 
     def _catch_up(self) -> None:

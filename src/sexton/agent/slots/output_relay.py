@@ -4,19 +4,19 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from sexton.contain.channel import STACK_OFFSET
-from sexton.model.jobs import Outcome, Stream
+from sexton.model.jobs import Outcome, OutputStream
 from sexton.protocol.agent import Assign, Relayed
 from sexton.store.transfer import read_values
 
 FOLLOW_S = 0.1
 _PIECE_BYTES = 1 << 20
 _MAX_STACK_BYTES = 32 << 10
-_STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
+_STREAMS: tuple[OutputStream, ...] = ("stdout", "stderr")
 
 
 class Printed:
     def __init__(
-        self, pool: int, path_of: Callable[[Stream], str], relay: Callable[[Relayed], None]
+        self, pool: int, path_of: Callable[[OutputStream], str], relay: Callable[[Relayed], None]
     ) -> None:
         self._pool = pool
         self._path_of = path_of
@@ -24,13 +24,13 @@ class Printed:
         self._attempt = 0
         self._offsets: dict[str, int] = {}
 
-    def _streams(self, assign: Assign) -> tuple[Stream, ...]:
+    def _streams(self, assign: Assign) -> tuple[OutputStream, ...]:
         """A nested job's output goes to its parent, and that of several ranks comes in order."""
         if assign.attempt != self._attempt:
             self._attempt, self._offsets = assign.attempt, dict.fromkeys(_STREAMS, 0)
         return () if assign.options.parent or assign.options.nodes > 1 else _STREAMS
 
-    def _piece(self, assign: Assign, stream: Stream, data: bytes) -> Relayed:
+    def _piece(self, assign: Assign, stream: OutputStream, data: bytes) -> Relayed:
         return Relayed(self._pool, stream, data, assign.job, assign.number, self._offsets[stream])
 
     def read(self, assign: Assign) -> list[Relayed]:

@@ -11,15 +11,16 @@ from contextlib import suppress
 
 from sexton.agent import environment
 from sexton.agent.attempts import FIRST_HOOK, Report
-from sexton.agent.keeper_handle import Keeper, Site
+from sexton.agent.keeper_handle import KeeperHandle, NodeConfig
 from sexton.agent.slots.base import Slot
 from sexton.agent.slots.command import CommandSlot, SlotNumbers
 from sexton.agent.slots.external import ExternalSlot, Offer
 from sexton.agent.slots.worker import WorkerSlot
 from sexton.contain.sweep import STUCK_AFTER_S
-from sexton.model.jobs import UNIT, Call, Command, Context, Options, Outcome, Stream
+from sexton.model.jobs import UNIT, Context, Options, Outcome, OutputStream
+from sexton.model.tasks import Call, Command
 from sexton.model.units import printable
-from sexton.protocol.agent import Assign, Progress, Relayed, Verb
+from sexton.protocol.agent import Assign, Progress, Relayed, StopMode
 from sexton.store.transfer import read_values
 from sexton.wire.loop import Timer
 
@@ -30,8 +31,8 @@ IDLE_S = environment.seconds("SEXTON_IDLE_TIMEOUT", 10)
 _COSTLY = 30  # one that has run an initializer may be idle this many times as long
 
 
-class Slots:
-    def __init__(self, site: Site, cpus: int, relay: Callable[[Relayed], None]) -> None:
+class SlotPool:
+    def __init__(self, site: NodeConfig, cpus: int, relay: Callable[[Relayed], None]) -> None:
         self.site = site
         self.relay = relay
         self.failed_starts: dict[Hashable, int] = {}
@@ -60,9 +61,9 @@ class Slots:
         slot = self._lanes.get(assign.lane)
         return slot if slot and any(a.attempt == assign.attempt for a in slot.attempts) else None
 
-    def stop(self, assign: Assign, verb: Verb) -> None:
+    def stop(self, assign: Assign, stop_mode: StopMode) -> None:
         if slot := self._slot_of(assign):
-            slot.stop(assign.attempt, verb)
+            slot.stop(assign.attempt, stop_mode)
 
     def signal(self, assign: Assign, signum: int) -> None:
         if slot := self._slot_of(assign):
@@ -77,12 +78,12 @@ class Slots:
         passed = self.deadline is not None and self.site.loop.time() >= self.deadline
         return passed and assign.options.may_rerun
 
-    def output_path(self, assign: Assign, stream: Stream) -> str | None:
+    def output_path(self, assign: Assign, stream: OutputStream) -> str | None:
         slot = self._slot_of(assign)
         is_running = slot and slot.attempts[0].attempt == assign.attempt
         return slot.output_path(stream) if slot and is_running else None
 
-    def keeper_of(self, assign: Assign) -> Keeper | None:
+    def keeper_of(self, assign: Assign) -> KeeperHandle | None:
         slot = self._slot_of(assign)
         return slot.keeper if slot and slot.attempts[0].attempt == assign.attempt else None
 

@@ -5,12 +5,12 @@ from collections import deque
 from contextlib import suppress
 
 from sexton.contain import channel
-from sexton.contain.channel import TICKET_BYTES, Frame
+from sexton.contain.channel import CLAIM_BYTES, Frame
 from sexton.protocol.agent import Assign
-from sexton.wire.stream import Stream
+from sexton.wire.stream import ByteStream
 
 
-class Line:
+class SlotQueue:
     def __init__(self) -> None:
         self.attempts: deque[Assign] = deque()
         self._unsent: list[tuple[int, bytes]] = []  # the last so many of the attempts
@@ -26,10 +26,10 @@ class Line:
         self.attempts.append(assign)
         self._unsent.append((assign.attempt, channel.pack(frame)))
 
-    def send(self, stream: Stream) -> None:
+    def send(self, stream: ByteStream) -> None:
         if self._unsent:
             # A lane's tickets fit the smallest pipe, so this neither blocks nor splits.
-            tickets = [ticket.to_bytes(TICKET_BYTES) for ticket, _ in self._unsent]
+            tickets = [ticket.to_bytes(CLAIM_BYTES) for ticket, _ in self._unsent]
             os.write(self._fds[1], b"".join(tickets))
             stream.write(b"".join([frame for _, frame in self._unsent]))
             self._unsent.clear()
@@ -40,7 +40,7 @@ class Line:
         del self._unsent[keep:]
         if self._fds:
             with suppress(BlockingIOError):
-                count += len(os.read(self._fds[0], 1 << 16)) // TICKET_BYTES
+                count += len(os.read(self._fds[0], 1 << 16)) // CLAIM_BYTES
         return [self.attempts.pop() for _ in range(count)][::-1]
 
     def close(self) -> None:

@@ -9,18 +9,19 @@ from functools import partial
 from itertools import count
 
 from sexton.agent import environment
-from sexton.agent.keeper_handle import Keeper, Source
+from sexton.agent.keeper_handle import KeeperHandle, Source
 from sexton.agent.slots.base import Host, Slot, reason_for
 from sexton.agent.slots.output_relay import FOLLOW_S, Printed, read_remains
 from sexton.contain import channel
-from sexton.contain.channel import Frame, Setup
+from sexton.contain.channel import Frame, WorkerSetup
 from sexton.contain.keeper import WORKER, Ended
-from sexton.model.jobs import DEFAULT_GRACE_S, Call, Context, Outcome, Reason, Value
-from sexton.model.jobs import Stream as Which
+from sexton.model.jobs import DEFAULT_GRACE_S, Context, Outcome, Reason, Value
+from sexton.model.jobs import OutputStream as Which
+from sexton.model.tasks import Call
 from sexton.model.units import show_returncode
-from sexton.protocol.agent import Assign, Progress, Relayed, Returned, Stopping, Verb
+from sexton.protocol.agent import Assign, Progress, Relayed, Returned, StopMode, Stopping
 from sexton.wire.loop import Timer
-from sexton.wire.stream import Stream
+from sexton.wire.stream import ByteStream
 
 _STREAMS: tuple[Which, ...] = ("stdout", "stderr")
 # A worker that has not spoken in this time never will. Its initializer may take any time.
@@ -40,7 +41,7 @@ class WorkerSlot(Slot):
         self._code = f"{host.site.blobs}/{self.mark}.zip"
         self._registration = Timer(host.site.loop)
         self._cpu_s = 0.0  # that its calls have accounted for
-        self._worker: Stream | None = None
+        self._worker: ByteStream | None = None
         self._held: Outcome | None = None  # known, but not final until the tree is empty
         self._remains = f"{host.site.instance}/remains-{self.mark}"
         self._context: int | None = None  # whose settings the worker has, or has been sent
@@ -49,7 +50,7 @@ class WorkerSlot(Slot):
         self._follower = Timer(host.site.loop)
         self._is_last_call = self._has_said_all = False
 
-    def _open(self, assign: Assign, context: Context) -> Keeper:
+    def _open(self, assign: Assign, context: Context) -> KeeperHandle:
         site = self._host.site
         env, context = self._surroundings(assign, context)
         server = site.family.for_workers(context, env)
@@ -61,16 +62,16 @@ class WorkerSlot(Slot):
         site = self._host.site
         env = environment.for_jobs(context, assign.options, site.node, site.remote)
         if site.remote or self.external:
-            context = environment.far_from_home(context, site.instance, own_path=not self.external)
+            context = environment.remote_context(context, site.instance, own_path=not self.external)
         return env, context
 
-    def _fork(self, source: Source, grace_s: float) -> Keeper:
+    def _fork(self, source: Source, grace_s: float) -> KeeperHandle:
         ours, theirs = socket.socketpair()
         with theirs:
-            self._worker = Stream(self._loop, ours, self._on_frames, self._on_hangup)
+            self._worker = ByteStream(self._loop, ours, self._on_frames, self._on_hangup)
             self._registration.set(START_S, partial(self._on_unregistered, source))
             fds = [self._line.open(), theirs.fileno()]
-            return Keeper(self._host.site, self, source, grace_s, fds, self.external)
+            return KeeperHandle(self._host.site, self, source, grace_s, fds, self.external)
 
     def _set_up(self, assign: Assign, env: dict[bytes, bytes], context: Context) -> None:
         assert self._worker
@@ -80,7 +81,7 @@ class WorkerSlot(Slot):
             with suppress(OSError):
                 os.link(f"{site.blobs}/{context.code[0]}", self._code)
                 path = [*path, os.fsencode(self._code)]
-        setup = Setup(
+        setup = WorkerSetup(
             env,
             context.cwd,
             path,
@@ -175,15 +176,15 @@ class WorkerSlot(Slot):
         self._keeper.tell("hint", WORKER, int(signal.SIGURG))  # it writes down its stack
         super()._on_timeout()
 
-    def stop(self, attempt: int, verb: Verb) -> None:
+    def stop(self, attempt: int, stop_mode: StopMode) -> None:
         """The initializer may have opened a device, so its grant lasts as long as the worker."""
         if self.attempts[0].devices:
-            if verb == "withdraw":
+            if stop_mode == "withdraw":
                 return
             if unbegun := self._line.take_back():
                 self.attempts.extend(unbegun)
-                self._held = self._held or Outcome(reason=verb)
-        super().stop(attempt, verb)
+                self._held = self._held or Outcome(reason=stop_mode)
+        super().stop(attempt, stop_mode)
 
     def _interrupt(self, attempt: int, grace_s: float) -> None:
         self._dismiss(grace_s)
@@ -289,6 +290,7 @@ class WorkerSlot(Slot):
         last: bool,
         printed: tuple[Value, Value] | None,
         notes: bytes = b"",
+        is_unpicklable: bool = False,
     ) -> None:
         assert self._worker
         outcome = Outcome(usage[0], value, usage[1], usage[2])
@@ -303,6 +305,7 @@ class WorkerSlot(Slot):
             return
         reason: Reason | None = None if ok else "exception"
         outcome.reason, outcome.leftovers, outcome.error = reason, leftovers, error
+        outcome.is_unpicklable = is_unpicklable
         if last:
             self._hand_back(self._line.take_back())
         if not (last or self.retiring) or len(self.attempts) > 1:

@@ -9,7 +9,7 @@ from sexton.cli import common, ids
 from sexton.cli.common import View
 from sexton.cli.output import printer, status, words
 from sexton.client.following import follow
-from sexton.model.jobs import STATES, State, Stream
+from sexton.model.jobs import STATES, OutputStream, State
 from sexton.model.units import show_returncode, show_size
 from sexton.protocol import client as cp
 
@@ -157,7 +157,7 @@ def logs_command(job: str, wait: bool, state: str | None, as_json: bool) -> None
     """
     with common.service(state) as remote:
         remote.patient = wait
-        kept: dict[Stream, list[bytes]] = {"stdout": [], "stderr": []}
+        kept: dict[OutputStream, list[bytes]] = {"stdout": [], "stderr": []}
         for stream, data in follow(
             remote.ask, ids.one(job), dict.fromkeys(kept, (0, 0)), wait=wait
         ):

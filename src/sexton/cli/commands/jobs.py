@@ -8,12 +8,12 @@ import click
 
 from sexton.cli import common, ids
 from sexton.cli.output import status, words
-from sexton.client.blocking import Remote
+from sexton.client.blocking import BlockingClient
 from sexton.model import units
 from sexton.protocol import client as cp
-from sexton.protocol.agent import Verb
+from sexton.protocol.agent import StopMode
 
-_MOST_LINES = 10
+_MAX_LINES = 10
 
 timeout_flag = click.option("--timeout", metavar="TIME", help="Give up then, with status 124.")
 
@@ -37,36 +37,38 @@ def _selection(flags: dict[str, Any]) -> cp.Selection:
     return ids.selection(flags["jobs"], flags["every"], flags["failed"])
 
 
-def _await(verb: Verb | None, timeout: str | None, flags: dict[str, Any]) -> int:
+def _await(stop_mode: StopMode | None, timeout: str | None, flags: dict[str, Any]) -> int:
     with common.plain_errors():
         selection = _selection(flags)
         timeout_s = None if timeout is None else units.seconds("--timeout", timeout)
     with common.service(flags["state"], timeout_s) as remote:
         remote.patient = True
         # While the journal cannot be written, jobs die but do not become final.
-        probe = cp.AwaitJobs(cp.Selection([]), verb) if verb else None
-        answer = remote.ask(cp.AwaitJobs(selection, verb, timeout is not None), probe=probe)
+        probe = cp.AwaitJobs(cp.Selection([]), stop_mode) if stop_mode else None
+        answer = remote.ask(cp.AwaitJobs(selection, stop_mode, timeout is not None), probe=probe)
         remote.deadline = None
         if selection.ranges is None and answer["last"]:
             selection.ranges = [(1, answer["last"])]  # not those that were submitted meanwhile
             selection.lenient = True
         if flags["as_json"]:
             touched = cp.Selection(answer["live"], lenient=True)
-            common.print_array(remote.jobs(touched if verb and not flags["jobs"] else selection))
-        for job_id in answer["stuck"][:_MOST_LINES]:
+            common.print_array(
+                remote.jobs(touched if stop_mode and not flags["jobs"] else selection)
+            )
+        for job_id in answer["stuck"][:_MAX_LINES]:
             pids = ", ".join(map(str, remote.ask(cp.ShowJob(job_id))["pids"]))
             status.say(f"job {job_id} is stuck: SIGKILL did not end pid {pids}")
-        bad = answer["stuck"] or (verb is None and _report_failures(remote, selection))
+        bad = answer["stuck"] or (stop_mode is None and _report_failures(remote, selection))
     return status.NOT_DONE if bad else status.OK
 
 
-def _report_failures(remote: Remote, selection: cp.Selection) -> bool:
+def _report_failures(remote: BlockingClient, selection: cp.Selection) -> bool:
     selection.states = selection.states or ["failed", "cancelled"]
-    bad = list(islice(remote.jobs(selection), _MOST_LINES + 1))
-    for job in bad[:_MOST_LINES]:
+    bad = list(islice(remote.jobs(selection), _MAX_LINES + 1))
+    for job in bad[:_MAX_LINES]:
         error = f": {job['error']}" if job["error"] else ""
         status.say(f"job {job['id']} ({job['name']}): {words.state(job)}{error}")
-    if len(bad) > _MOST_LINES:
+    if len(bad) > _MAX_LINES:
         status.say("and more; see `sexton list --only failed,cancelled`")
     return bool(bad)
 
@@ -123,7 +125,7 @@ def signal_command(name: str, **flags: Any) -> int:
             common.print_json(signalled)
     named = {first for first, last in selection.ranges or () if first == last}
     missed = sorted(named.difference(signalled))
-    for job_id in missed[:_MOST_LINES]:
+    for job_id in missed[:_MAX_LINES]:
         status.say(f"job {job_id} is not running, or its node is out of reach")
     if not signalled and not missed:
         status.say("none of these jobs is running")

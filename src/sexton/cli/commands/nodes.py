@@ -147,8 +147,8 @@ def _kill_housekeeping(
             job, node = (target, node) if target.isdigit() else (job, target)
         if every == bool(job or node):
             raise ValueError("name a job or a node, or give --all")
-        question = cp.KillHousekeeping(ids.one(job) if job else None, node and printable(node))
-        killed = remote.ask(question)
+        query = cp.KillHousekeeping(ids.one(job) if job else None, node and printable(node))
+        killed = remote.ask(query)
         if as_json:
             common.print_json(killed)
     left = [each for each in killed if not each["ended"]]

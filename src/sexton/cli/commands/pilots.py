@@ -9,7 +9,7 @@ from sexton.cli.common import View
 from sexton.cli.output import printer, status
 from sexton.client import pilot_options
 from sexton.model import units
-from sexton.model.pilots import PilotVerb
+from sexton.model.pilots import PilotStopMode
 from sexton.protocol import client as cp
 
 
@@ -92,7 +92,7 @@ def _logs(which: str, state: str | None, as_json: bool) -> None:
 
 
 def _stop(
-    verb: PilotVerb,
+    stop_mode: PilotStopMode,
     ids: tuple[str, ...],
     every: bool,
     timeout: str | None,
@@ -105,7 +105,7 @@ def _stop(
         timeout_s = None if timeout is None else units.seconds("--timeout", timeout)
     with common.service(state, timeout_s) as remote:
         remote.patient = True
-        views = remote.ask(cp.AwaitPilots(verb, list(map(_id, ids)) or None))
+        views = remote.ask(cp.AwaitPilots(stop_mode, list(map(_id, ids)) or None))
         if as_json:
             common.print_array(views)
     return status.OK

@@ -23,8 +23,8 @@ from sexton.client.commands import Commands
 from sexton.client.run import Batch, Report
 from sexton.contain import capacity
 from sexton.model import units
-from sexton.model.nodes import Settings
-from sexton.model.pilots import Request
+from sexton.model.nodes import ControllerSettings
+from sexton.model.pilots import PilotSpec
 
 if TYPE_CHECKING:
     from sexton.cli.output.progress import Bar
@@ -99,14 +99,14 @@ def run_command(
         if request is None or (pilot == "local" and not request.setup):
             # Another machine, or a set-up line, may bring what this one lacks.
             commands.check_program(plan.program)
-        batch = Batch(commands, Settings(setup), state, request)
+        batch = Batch(commands, ControllerSettings(setup), state, request)
         run = _Run(plan, batch, keep_order, tag, most_fails)
     code = run.finish()
     plan.warn_of_ignored_input()
     return code
 
 
-def _pilot(engine: str | None, given: dict[str, Any], hooks: dict[str, Any]) -> Request | None:
+def _pilot(engine: str | None, given: dict[str, Any], hooks: dict[str, Any]) -> PilotSpec | None:
     if given and engine is None:
         raise ValueError("the --pilot- flags need --pilot ENGINE")
     return None if engine is None else pilot_options.request(engine, given | hooks)

@@ -9,10 +9,10 @@ from msgspec import structs
 from sexton.cli import common, flags
 from sexton.cli.output import status
 from sexton.client import service
-from sexton.client.blocking import NoService, Remote, StateDirectory
+from sexton.client.blocking import BlockingClient, NoService, StateDirectory
 from sexton.contain.containment import containment
 from sexton.model import units
-from sexton.model.nodes import Settings, Setup
+from sexton.model.nodes import ControllerSettings, NodeSetup
 from sexton.protocol.client import ListNodes
 
 _SHORTEST_LEASE_S = 0.5
@@ -26,10 +26,10 @@ def _address(text: str) -> tuple[str, int]:
 
 
 def _settings(
-    earlier: Settings | None, node_flags: dict[str, Any], **texts: str | None
-) -> Settings:
+    earlier: ControllerSettings | None, node_flags: dict[str, Any], **texts: str | None
+) -> ControllerSettings:
     """Whatever is not given stays as it was, if the service was never taken down."""
-    settings = structs.replace(earlier or Settings(Setup()))
+    settings = structs.replace(earlier or ControllerSettings(NodeSetup()))
     given = flags.setup(node_flags, least=0)
     names = {"jobs": "cpus", "resource": "resources", "hook_timeout": "hook_timeout_s"}
     fields = [
@@ -38,7 +38,7 @@ def _settings(
     if fields:
         fields += ["cwd"] * bool(given.prolog or given.housekeeping)
         changes = {field: getattr(given, field) for field in fields}
-        setup = structs.replace(settings.setup or Setup(cpus=0), **changes)
+        setup = structs.replace(settings.setup or NodeSetup(cpus=0), **changes)
         settings.setup = None if setup.cpus == 0 else setup
     if texts["listen"] is not None:
         host, port = _address(texts["listen"])
@@ -53,10 +53,12 @@ def _settings(
     return settings
 
 
-def _check_unchanged(directory: StateDirectory, earlier: Settings, settings: Settings) -> None:
+def _check_unchanged(
+    directory: StateDirectory, earlier: ControllerSettings, settings: ControllerSettings
+) -> None:
     """A part that runs cannot be set anew, and to pass over a flag would be worse."""
     try:
-        nodes = Remote(directory).ask(ListNodes())
+        nodes = BlockingClient(directory).ask(ListNodes())
     except NoService:
         return
     has_agent = any(node["local"] and node["connected"] for node in nodes)
@@ -122,12 +124,12 @@ def down_command(state: str | None, timeout: str, as_json: bool) -> int:
       sexton down --timeout 2m
     """
     with common.plain_errors():
-        unsettled = service.down(StateDirectory(state), units.seconds("--timeout", timeout))
+        unfinished = service.down(StateDirectory(state), units.seconds("--timeout", timeout))
         if as_json:
-            common.print_json({"unsettled": unsettled or None})
-    if unsettled:
-        status.say(f"the service is down, but {unsettled}")
-    return status.NOT_DONE if unsettled else status.OK
+            common.print_json({"unsettled": unfinished or None})
+    if unfinished:
+        status.say(f"the service is down, but {unfinished}")
+    return status.NOT_DONE if unfinished else status.OK
 
 
 @click.command("agent")

@@ -11,7 +11,7 @@ from sexton.cli import common, flags, parallel_flags
 from sexton.cli.dry_run import print_commands
 from sexton.cli.inputs import InputError, Plan
 from sexton.cli.output import status
-from sexton.client.blocking import Remote, StateDirectory
+from sexton.client.blocking import BlockingClient, StateDirectory
 from sexton.client.commands import Commands
 from sexton.protocol.client import Explain, Submit
 
@@ -66,7 +66,7 @@ def _prepare(job_flags: dict[str, Any], nodes_elsewhere: bool) -> tuple[Plan, Co
     return plan, Commands(flags.options(job_flags), several=not plan.once, resumable=False)
 
 
-def _submit(remote: Remote, commands: Commands, plan: Plan) -> Iterator[list[int]]:
+def _submit(remote: BlockingClient, commands: Commands, plan: Plan) -> Iterator[list[int]]:
     """Input is read on a thread, so that what a slow pipe has given is not held back."""
     queue: Queue[Submit | Exception | None] = Queue(2 * _BATCH)
 

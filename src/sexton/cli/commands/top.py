@@ -19,7 +19,7 @@ import click
 from sexton.cli import common
 from sexton.cli.common import View
 from sexton.cli.output import printer, status
-from sexton.client.blocking import Remote, StateDirectory, StateError
+from sexton.client.blocking import BlockingClient, StateDirectory, StateError
 from sexton.protocol import client as cp
 
 _EVERY_S = 1.0
@@ -75,7 +75,7 @@ class _Asker(threading.Thread):
         while True:
             was_connected, self._asked_at = remote is not None, time.monotonic()
             try:
-                remote = remote or Remote(self._directory)
+                remote = remote or BlockingClient(self._directory)
                 self._latest = remote.ask(cp.Overview(), once=True)
             except (StateError, OSError) as error:
                 remote = None

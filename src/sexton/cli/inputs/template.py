@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from shlex import join, quote
 from typing import Literal, NamedTuple
 
-from sexton.model.jobs import SLOT_NUMBER
+from sexton.model.tasks import SLOT_NUMBER
 
 from .errors import InputError, show
 from .sources import MAX_ARGUMENT_BYTES, too_long

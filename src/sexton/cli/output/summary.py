@@ -5,7 +5,7 @@ from collections import Counter
 from sexton.cli.output.status import plural, say
 from sexton.client.run import Report
 
-_MOST_LINES = 10
+_MAX_LINES = 10
 
 
 class Summary:
@@ -26,12 +26,12 @@ class Summary:
         self.ended += 1
         self._found += report.found
         self.states[report.state] += 1
-        if report.state in ("failed", "stuck") and len(self._problems) < _MOST_LINES:
+        if report.state in ("failed", "stuck") and len(self._problems) < _MAX_LINES:
             self._problems.append(f"{report.title}: {report.problem}")
         if report.leftovers:
             self._leftovers += report.leftovers
             self._untidy += 1
-            if len(self._untidy_lines) < _MOST_LINES:
+            if len(self._untidy_lines) < _MAX_LINES:
                 self._untidy_lines.append(f"{report.title}: left {report.leftovers:,}")
 
     def show(self, total: int | None) -> None:

@@ -126,8 +126,8 @@ def _summary(view: View, width: int, plain: bool) -> list[Text]:
 
 def _trouble(view: View, width: int) -> _Section:
     found: list[tuple[str, str, str]] = []
-    if trouble := view["controller"]["trouble"]:
-        found.append(("service", trouble, "bold red"))
+    if journal_error := view["controller"]["trouble"]:
+        found.append(("service", journal_error, "bold red"))
     if view["controller"]["closing"]:
         found.append(("service", "it is going down", "yellow"))
     if view["audit"] and view["audit"]["findings"]:

@@ -1,0 +1,1 @@
+"""Turns calls into tasks, with all that must travel with them."""

@@ -23,7 +23,7 @@ _buffer = ctypes.create_string_buffer(_BUFFER_BYTES)  # the GIL is held until it
 _ADDRESS = ctypes.addressof(_buffer)
 
 
-class Surroundings:
+class ContextCache:
     def __init__(self, **fixed: Any) -> None:
         """`fixed` are the fields of the context that do not follow the process."""
         self._fixed = fixed

@@ -13,18 +13,18 @@ from typing import Any, Literal
 import cloudpickle
 
 from sexton.client.serialize.sharing import gathering
-from sexton.client.transports.private import Backend
+from sexton.client.transports.private import Transport
 from sexton.model.jobs import Value
 from sexton.script import rebuild
 from sexton.script.bytecode import names_of
 from sexton.script.calls import CallPickler, Parts
 from sexton.script.reducers import Reduced
 from sexton.script.state import Dumped
-from sexton.store.value_refs import Parcel, new_name
+from sexton.store.value_refs import ValueRef, new_name
 from sexton.wire import values
 from sexton.worker.shared import load as load_shared
 
-_MOST_PARTS = 64
+_MAX_PARTS = 64
 _MAX_FILES = 32
 # A function this large is written once for a whole `map`, and not sent with every item.
 _SHARED_BYTES = 4 << 10
@@ -66,7 +66,7 @@ class _Frozen:
         assert isinstance(code, CodeType)
         if names_of(code).reads_any or names_of(code).in_text:
             return False
-        return len(referred) <= _MOST_PARTS and all(
+        return len(referred) <= _MAX_PARTS and all(
             type(part) in values.ATOMS or part is _ABSENT or _is_imported(part)
             for part in (*referred, *(defaults if isinstance(defaults, tuple) else ()))
         )
@@ -89,21 +89,21 @@ def _is_imported(part: object) -> bool:
 
 
 class Pickler:
-    def __init__(self, backend: Backend, import_main: bool) -> None:
+    def __init__(self, backend: Transport, import_main: bool) -> None:
         self._backend = backend
         self.calls = CallPickler(import_main)
         self._frozen: _Frozen | None = None
         # The last file of each large variable, and of the function, which later calls may share.
-        self._files: dict[tuple[str, ...], Parcel] = {}
+        self._files: dict[tuple[str, ...], ValueRef] = {}
 
     def _store(
         self, pickled: values.Pickled, inline_bytes: int, key: tuple[str, ...] | None
-    ) -> Parcel:
+    ) -> ValueRef:
         directory, last = self._backend.incoming, self._files.get(key) if key else None
         if last and values.is_stored_as(pickled, f"{directory}/{last.value[0]}"):
             return last
         stored = values.store(pickled, directory, new_name, inline_bytes)
-        parcel = Parcel(stored, directory, durable=self._backend.durable)
+        parcel = ValueRef(stored, directory, durable=self._backend.durable)
         if key and isinstance(stored, tuple):
             self._files.pop(key, None)
             self._files[key] = parcel
@@ -117,7 +117,7 @@ class Pickler:
         inline_bytes: int = values.INLINE_BYTES,
         role: Literal["function", "initializer"] | None = None,
         label: str = "",
-    ) -> Parcel:
+    ) -> ValueRef:
         outer = dict(vars(gathering))
         gathering.origin, gathering.met = self._backend, []
         try:
@@ -140,7 +140,7 @@ class Pickler:
 
     def _join(
         self, parts: Parts, key: tuple[str, ...] | None
-    ) -> tuple[values.Pickled, list[Parcel]]:
+    ) -> tuple[values.Pickled, list[ValueRef]]:
         large, held = parts.large, []
         for at, pickled in enumerate(parts.pickled):
             own = tuple(large[: at + 1]) if at < len(large) else key if at == len(large) else None
@@ -153,7 +153,7 @@ class Pickler:
         what = [each.value for each in held], len(large), parts.versions, parts.imported
         return values.Pickled([pickle.dumps(Reduced(rebuild.parts, what))], []), held
 
-    def function(self, function: Callable[..., Any]) -> tuple[Value, bool, Parcel | None]:
+    def function(self, function: Callable[..., Any]) -> tuple[Value, bool, ValueRef | None]:
         """The pickle, whether a worker may reuse what it loads from it, and its file's keeper."""
         frozen = self._frozen
         if frozen and frozen.function() is function and frozen.holds(function):
@@ -170,7 +170,7 @@ class Pickler:
         parcel = self.parcel(value, label=label)
         if isinstance(parcel.value, bytes):
             return Dumped(parcel.value, parcel, parcel.globals)
-        outer = Parcel(pickled := pickle.dumps(Reduced(load_shared, parcel.value)), "")
+        outer = ValueRef(pickled := pickle.dumps(Reduced(load_shared, parcel.value)), "")
         outer.shared = [parcel, *parcel.shared]
         return Dumped(pickled, outer, parcel.globals)
 
@@ -180,7 +180,7 @@ class Pickler:
 
     def arguments(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Value, Parcel | None]:
+    ) -> tuple[Value, ValueRef | None]:
         if not (args or kwargs):
             return _NO_ARGUMENTS, None
         if values.are_plain((*args, *kwargs, *kwargs.values()) if kwargs else args):

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from sexton.client.serialize.context import Surroundings
+from sexton.client.serialize.context import ContextCache
 from sexton.client.serialize.pickler import Pickler
-from sexton.client.transports.private import Backend
+from sexton.client.transports.private import Transport
 from sexton.model import units
 from sexton.script import source
 from sexton.script.state import ClientState
 from sexton.store import value_refs
-from sexton.store.value_refs import Parcel, files_within
+from sexton.store.value_refs import ValueRef, files_within
 
 # A context is sent and stored once for many jobs, so it may hold this much itself.
 _INLINE = 256 << 10
@@ -48,7 +48,7 @@ class Workers(NamedTuple):
 
 class PoolContext:
     def __init__(
-        self, backend: Backend, workers: Workers, pickler: Pickler, *, is_nested: bool
+        self, backend: Transport, workers: Workers, pickler: Pickler, *, is_nested: bool
     ) -> None:
         """Nested jobs get the context of their parent, so nothing is read for them."""
         self._backend = backend
@@ -56,11 +56,11 @@ class PoolContext:
         self._pickler = pickler
         self._state = None if is_nested else ClientState(pickler.setting)
         self._lock = threading.RLock()
-        self._held: dict[str, Parcel | None] = {}  # by the fields of the context that name them
+        self._held: dict[str, ValueRef | None] = {}  # by the fields of the context that name them
         self._stored: dict[str, bytes] = {}
         self._code_generation: int | None = None
         self._imports_script = False
-        self._surroundings = Surroundings(
+        self._surroundings = ContextCache(
             max_tasks=workers.max_tasks,
             pool=backend.owner,
             preload=workers.preload or (),
@@ -83,7 +83,7 @@ class PoolContext:
                 raise
         self.note_import()
 
-    def _hold(self, field: str, parcel: Parcel | None) -> None:
+    def _hold(self, field: str, parcel: ValueRef | None) -> None:
         self._held[field] = parcel
         settings: list[Any] = self._state.holders() if self._state else []
         self.holds = (*self._held.values(), *settings)

@@ -10,14 +10,15 @@ from msgspec import structs
 from sexton.client.serialize.pickler import Pickler
 from sexton.client.serialize.pool_context import PoolContext, Workers
 from sexton.client.serialize.sharing import Shared
-from sexton.client.transports.private import Backend
+from sexton.client.transports.private import Transport
 from sexton.client.uploads import Sender
 from sexton.model import units
-from sexton.model.jobs import Call, Options, Task, Unsendable, Value
-from sexton.store.value_refs import Parcel, files_within
+from sexton.model.jobs import Options, Value
+from sexton.model.tasks import Call, Task, Unsendable
+from sexton.store.value_refs import ValueRef, files_within
 from sexton.worker import current
 
-Function = tuple[Value, bool, Parcel | None] | Unsendable
+Function = tuple[Value, bool, ValueRef | None] | Unsendable
 
 
 def _unsendable(what: str, error: Exception, hint: str = "") -> Unsendable:
@@ -28,8 +29,8 @@ def _unsendable(what: str, error: Exception, hint: str = "") -> Unsendable:
     return Unsendable(text.encode(errors="backslashreplace").decode())
 
 
-class Packer:
-    def __init__(self, backend: Backend, workers: Workers, *, is_nested: bool) -> None:
+class Serializer:
+    def __init__(self, backend: Transport, workers: Workers, *, is_nested: bool) -> None:
         self._backend = backend
         self._pickler = Pickler(backend, workers.import_main)
         self._sender = Sender(backend.incoming, backend.blobs, backend.durable)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sexton.model.units import show_size
-from sexton.store.value_refs import Parcel
+from sexton.store.value_refs import ValueRef
 from sexton.worker import shared
 
 
@@ -13,14 +13,14 @@ class Gathering(threading.local):
     """The stand-ins that this thread's pickler has met, and whose it is."""
 
     origin: object = None
-    met: list[Parcel]
+    met: list[ValueRef]
 
 
 gathering = Gathering()
 
 
 class Shared:
-    def __init__(self, parcel: Parcel, origin: object) -> None:
+    def __init__(self, parcel: ValueRef, origin: object) -> None:
         assert isinstance(parcel.value, tuple)
         self._parcel = parcel
         self._file = parcel.value

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from sexton.client.blocking import Remote
+from sexton.client.blocking import BlockingClient
 from sexton.client.transports import private
+from sexton.contain import spawn
 from sexton.protocol import client as cp
 from sexton.store.state_dir import IN_USE, NoService, StateDirectory, StateError
 from sexton.wire import frames
 
-Ask = Callable[[cp.Question], Any]
+Ask = Callable[[cp.Query], Any]
 
 # For a controller that is starting or ending, or another reader.
 _PATIENCE_S = 60.0
@@ -25,9 +26,9 @@ class _Reader:
     def __init__(self, directory: StateDirectory) -> None:
         self._socket, theirs = (private.blocking_socket(s.detach()) for s in socket.socketpair())
         with theirs:
-            call = f"sexton.mains.reader.main{(directory.path, theirs.fileno())!a}"
-            self._process = private.spawn(call, [theirs.fileno()], None)
-        self._decoder = frames.Decoder[cp.Answer](cp.Answer)
+            argv = spawn.argv(spawn.JOURNAL_READER, directory.path, theirs.fileno())
+            self._process = private.start(argv, [theirs.fileno()], None)
+        self._decoder = frames.Decoder[cp.Response](cp.Response)
 
     def next_answer(self) -> Any:
         buffer = bytearray()
@@ -41,8 +42,8 @@ class _Reader:
             raise StateError(answers[0].error)
         return answers[0].value
 
-    def ask(self, question: cp.Question) -> Any:
-        self._socket.sendall(frames.encode([cp.Ask(1, question)]))
+    def ask(self, query: cp.Query) -> Any:
+        self._socket.sendall(frames.encode([cp.Request(1, query)]))
         return self.next_answer()
 
     def close(self) -> None:
@@ -61,7 +62,7 @@ def records_of(directory: StateDirectory) -> Iterator[Ask]:
     while time.monotonic() < deadline:
         remote = None
         with suppress(NoService):
-            remote = Remote(directory)
+            remote = BlockingClient(directory)
         if remote:
             with closing(remote):
                 yield remote.ask

@@ -5,21 +5,19 @@ import os
 import shutil
 import socket
 import subprocess
-import sys
 from collections.abc import Sequence
 from typing import Protocol
 
 import msgspec
 
-from sexton.contain import rundir
-from sexton.contain import spawn as launch
+from sexton.contain import rundir, spawn
 from sexton.contain.containment import containment
 from sexton.contain.process import identify
-from sexton.model.nodes import Settings
+from sexton.model.nodes import ControllerSettings
 from sexton.model.units import show_returncode
 
 
-class Backend(Protocol):
+class Transport(Protocol):
     owner: int
     blobs: str  # where results are found
     incoming: str  # where arguments are put
@@ -43,9 +41,9 @@ def new_owner() -> int:
     return int.from_bytes(os.urandom(7))
 
 
-def make_private(settings: Settings) -> int:
+def make_private(settings: ControllerSettings) -> int:
     containment()  # a bad setting is reported here, and not by a process that dies
-    launch.check_interpreter()
+    spawn.check_interpreter()
     pid, start = identify(os.getpid())
     settings.client, settings.owner = (pid, start), new_owner()
     return settings.owner
@@ -64,14 +62,11 @@ def blocking_socket(fd: int) -> socket.socket:
     return sock
 
 
-def own_command(call: str) -> list[str]:
-    path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-    return launch.command(sys.executable, ["-S"], path, call)
-
-
-def spawn(call: str, fds: Sequence[int], output: tuple[int, int] | None) -> subprocess.Popen[bytes]:
+def start(
+    argv: list[str], fds: Sequence[int], output: tuple[int, int] | None
+) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        own_command(call),
+        argv,
         stdin=subprocess.DEVNULL,
         stdout=output and output[0],
         stderr=output and output[1],
@@ -80,11 +75,11 @@ def spawn(call: str, fds: Sequence[int], output: tuple[int, int] | None) -> subp
     )
 
 
-class Stack:
+class PrivateTransport:
     durable = False
     private = True
 
-    def __init__(self, settings: Settings, output: tuple[int, int] | None = None) -> None:
+    def __init__(self, settings: ControllerSettings, output: tuple[int, int] | None = None) -> None:
         """`output` replaces the stdout and stderr that workers and uncaptured commands get."""
         self.owner = make_private(settings)
         self.blobs, lock = rundir.create()
@@ -97,8 +92,8 @@ class Stack:
         likely = settings.setup and ("commands" if output else flags)
         arguments = (theirs, self._lock, self.blobs, msgspec.json.encode(settings), likely)
         try:
-            call = f"sexton.mains.early.private{arguments!a}"
-            self._process = spawn(call, (theirs, self._lock), output)
+            argv = spawn.argv(spawn.PRIVATE_POOL, *arguments)
+            self._process = start(argv, (theirs, self._lock), output)
         except BaseException:
             shutil.rmtree(self.blobs)
             self.disown()
@@ -128,13 +123,13 @@ class Stack:
 
 
 def private_backend(
-    settings: Settings,
+    settings: ControllerSettings,
     state: str | os.PathLike[str] | None,
     output: tuple[int, int] | None = None,
-) -> Backend:
+) -> Transport:
     if state is None:
-        return Stack(settings, output)
-    from sexton.client.transports.service import KeptStack
+        return PrivateTransport(settings, output)
+    from sexton.client.transports.service import JournaledTransport
     from sexton.store.state_dir import StateDirectory
 
-    return KeptStack(StateDirectory(state), settings, output)
+    return JournaledTransport(StateDirectory(state), settings, output)

@@ -12,32 +12,32 @@ from contextlib import suppress
 import msgspec
 
 from sexton.client.transports import private as stack
-from sexton.contain import rundir
+from sexton.contain import rundir, spawn
 from sexton.contain.process import Process, is_alive, send
-from sexton.model.nodes import Settings
+from sexton.model.nodes import ControllerSettings
 from sexton.model.units import show_returncode
 from sexton.store.state_dir import IN_USE, InUse, NoService, StateDirectory, StateError
 
-_LONGEST_PAUSE_S = 0.25
+_MAX_PAUSE_S = 0.25
 # A controller that dies this often will not get better.
-_MOST_DEATHS = 20
+_MAX_DEATHS = 20
 _DEATHS_S = 10.0
 
 
-def controller_call(
+def controller_argv(
     directory: StateDirectory,
-    settings: Settings,
+    settings: ControllerSettings,
     verdict: int | None,
     closing: float = 0,
     as_json: bool = False,
-) -> str:
-    arguments = (directory.path, msgspec.json.encode(settings), verdict, closing, as_json)
-    return f"sexton.mains.controller.main{arguments!a}"
+) -> list[str]:
+    encoded = msgspec.json.encode(settings)
+    return spawn.argv(spawn.CONTROLLER, directory.path, encoded, verdict, closing, as_json)
 
 
 def start_controller(
     directory: StateDirectory,
-    settings: Settings,
+    settings: ControllerSettings,
     output: tuple[int, int] | None,
     *,
     closing: float = 0,
@@ -49,8 +49,8 @@ def start_controller(
     ours, theirs = map(stack.above_stdio, os.pipe())
     with open(ours, "rb") as verdict:
         try:
-            call = controller_call(directory, settings, theirs, closing)
-            process = stack.spawn(call, [theirs], output)
+            call = controller_argv(directory, settings, theirs, closing)
+            process = stack.start(call, [theirs], output)
         finally:
             os.close(theirs)
         complaint = verdict.read().decode()
@@ -59,7 +59,7 @@ def start_controller(
     return process
 
 
-class Service:
+class ServiceTransport:
     durable = True
     private = False
 
@@ -96,7 +96,7 @@ class Service:
         while not self._abandoned.wait(pause_s) and self._is_there():
             if self._dial():
                 return True
-            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+            pause_s = min(2 * pause_s, _MAX_PAUSE_S)
         return False
 
     def abandon(self) -> None:
@@ -112,15 +112,18 @@ class Service:
         os.close(self._anchor)
 
 
-class KeptStack(Service):
+class JournaledTransport(ServiceTransport):
     private = True
 
     def __init__(
-        self, directory: StateDirectory, settings: Settings, output: tuple[int, int] | None = None
+        self,
+        directory: StateDirectory,
+        settings: ControllerSettings,
+        output: tuple[int, int] | None = None,
     ) -> None:
         self.owner = stack.make_private(settings)
         self._settings = settings
-        self._deaths: deque[float] = deque(maxlen=_MOST_DEATHS)
+        self._deaths: deque[float] = deque(maxlen=_MAX_DEATHS)
         directory.prepare()
         self._process = start_controller(directory, settings, output)
         try:
@@ -139,7 +142,7 @@ class KeptStack(Service):
                     return True
                 continue
             self._deaths.append(time.monotonic())
-            if len(self._deaths) == _MOST_DEATHS and self._deaths[0] + _DEATHS_S > self._deaths[-1]:
+            if len(self._deaths) == _MAX_DEATHS and self._deaths[0] + _DEATHS_S > self._deaths[-1]:
                 self._why = f"its controller keeps ending, with {show_returncode(returncode)}"
                 return False
             try:

@@ -7,60 +7,60 @@ from functools import partial
 from msgspec import structs
 
 from sexton.controller.controller import Controller
-from sexton.controller.handlers.nested import NestedEnd
+from sexton.controller.handlers.nested import NestedHandler
 from sexton.core import nodes
 from sexton.core.events import (
+    EndedAfterLoss,
     NodeAway,
     NodeGone,
     NodeHeard,
     NodeJoined,
     NodeLeaving,
     NodeResized,
-    SettledLate,
 )
 from sexton.model.jobs import Context, Outcome
 from sexton.model.units import printable
 from sexton.protocol.agent import (
     Acknowledge,
-    Aside,
     Cleaned,
-    Counted,
-    Define,
+    DefineContext,
     Exited,
+    FileChunk,
     Finished,
     FromAgent,
+    Instruction,
     Join,
     Leave,
     Leaving,
     Left,
-    Order,
-    Peeked,
-    Piece,
+    NodeRequest,
+    OutputTail,
     Ping,
+    ProcessList,
     Progress,
-    Read,
+    ReadFile,
     Relayed,
     Report,
     Resized,
     Returned,
+    ScanResult,
     StopAttempt,
     ToAgent,
-    Tree,
     Tunnel,
     Welcome,
-    Workers,
+    WorkerList,
 )
 from sexton.protocol.client import Progressed
 from sexton.store.transfer import Fetcher, read_piece
 from sexton.wire.connection import Peer
 from sexton.wire.loop import Timer
 
-_MOST_CONTEXTS = 64
+_MAX_CONTEXTS = 64
 # How long the files of a killed attempt may take to arrive.
 _AFTER_KILL_S = 5.0
 
 
-class AgentEnd:
+class AgentHandler:
     def __init__(
         self, controller: Controller, peer: Peer, lease_s: float | None, opened_at: float = 0.0
     ) -> None:
@@ -71,7 +71,7 @@ class AgentEnd:
         self._opened_at = opened_at
         self.name = ""
         self.closed = False
-        self._tunnels: dict[int, NestedEnd] = {}
+        self._tunnels: dict[int, NestedHandler] = {}
         self._outbox: list[ToAgent] = []
         self._hurried = 0
         self._acknowledged: list[int] = []
@@ -81,20 +81,20 @@ class AgentEnd:
         self._fetcher = Fetcher(controller.loop, controller.blobs.directory)
         self._fetcher.connect(peer)
 
-    def order(self, message: Order | Aside, context: Context | None = None) -> None:
+    def order(self, message: Instruction | NodeRequest, context: Context | None = None) -> None:
         if context and context.id not in self._defined:
-            full = len(self._defined) >= _MOST_CONTEXTS
+            full = len(self._defined) >= _MAX_CONTEXTS
             if full:
                 self._defined.clear()
             self._defined.add(context.id)
-            self._outbox.append(Define(context, full))
+            self._outbox.append(DefineContext(context, full))
         self._outbox.append(message)
         self._controller.unsent[self] = None
         if self._delayed and type(message) is StopAttempt:
             self._bound_transfer(message.attempt)
 
     def _bound_transfer(self, attempt_id: int) -> None:
-        attempt = self._controller.world.attempts.get(attempt_id)
+        attempt = self._controller.cluster.attempts.get(attempt_id)
         reports = attempt and attempt.killed and self._delayed.get(attempt.lane.id)
         if reports and type(first := reports[0]) is Finished and first.attempt == attempt_id:
             cut = partial(self._fetcher.cut_short, first.outcome)
@@ -129,15 +129,15 @@ class AgentEnd:
         controller = self._controller
         if not isinstance(join, Join):
             self.drop()
-        elif refusal := nodes.refusal(controller.world, join):
+        elif refusal := nodes.refusal(controller.cluster, join):
             self._peer.send([refusal])
             self.drop()
-        elif nodes.is_overtaken(controller.world, join, self._opened_at):
+        elif nodes.is_overtaken(controller.cluster, join, self._opened_at):
             self.drop()
         else:
-            if earlier := controller.agents.get(join.offer.name):
+            if earlier := controller.agents.get(join.info.name):
                 earlier.drop()
-            self.name = join.offer.name
+            self.name = join.info.name
             controller.agents[self.name] = self
             self._outbox.append(Welcome(self._lease_s))
             controller.unsent[self] = None
@@ -148,20 +148,20 @@ class AgentEnd:
 
     def _on_other(self, message: FromAgent) -> None:
         controller = self._controller
-        node = controller.world.nodes[self.name]
+        node = controller.cluster.nodes[self.name]
         if isinstance(message, Returned):
             controller.apply(Returned([each for each in message.attempts if each in node.attempts]))
-            for attempt in node.written_off.keys() & message.attempts:
-                controller.apply(SettledLate(self.name, attempt))
+            for attempt in node.presumed_lost.keys() & message.attempts:
+                controller.apply(EndedAfterLoss(self.name, attempt))
         elif isinstance(message, Exited):
             if message.attempt in node.attempts:
                 controller.apply(message)
         elif isinstance(message, Ping):
             controller.apply(NodeHeard(self.name))
             self._peer.send([message])
-        elif isinstance(message, Read):
+        elif isinstance(message, ReadFile):
             self._peer.send([read_piece(controller.blobs.directory, message)])
-        elif isinstance(message, Piece):
+        elif isinstance(message, FileChunk):
             self._fetcher.receive(message)
         elif isinstance(message, Progress):
             self._on_progress(message)
@@ -173,11 +173,11 @@ class AgentEnd:
             self._on_tunnel(message, message.attempt in node.attempts)
         elif isinstance(message, Resized):
             controller.apply(NodeResized(self.name, message.cpus))
-        elif isinstance(message, Peeked | Counted | Workers | Tree):
-            if inquiry := controller.inquiries.get(message.question):
-                inquiry.hear(self, message)
+        elif isinstance(message, OutputTail | ScanResult | WorkerList | ProcessList):
+            if rpc := controller.rpcs.get(message.query_id):
+                rpc.hear(self, message)
         elif isinstance(message, Leaving):
-            controller.apply(NodeLeaving(self.name, printable(message.why)))
+            controller.apply(NodeLeaving(self.name, printable(message.why), message.is_time_up))
         elif isinstance(message, Left):
             self.drop()
             controller.apply(NodeGone(self.name, message.orderly))
@@ -187,7 +187,7 @@ class AgentEnd:
     def _on_progress(self, message: Progress) -> None:
         """Of a job on several nodes, only rank 0's counts."""
         controller = self._controller
-        attempt = controller.world.nodes[self.name].attempts.get(message.attempt)
+        attempt = controller.cluster.nodes[self.name].attempts.get(message.attempt)
         if attempt and attempt.job and attempt.id == attempt.job.attempt:
             controller.progress[attempt.job_id] = Progressed(attempt.job_id, message.value)
             controller.tell(attempt.job.owner, controller.progress[attempt.job_id])
@@ -196,7 +196,7 @@ class AgentEnd:
     def _on_tunnel(self, tunnel: Tunnel, is_live: bool) -> None:
         nested = self._tunnels.get(tunnel.id)
         if nested is None and tunnel.data and is_live:
-            nested = NestedEnd(self._controller, self._peer, tunnel.id, tunnel.attempt)
+            nested = NestedHandler(self._controller, self._peer, tunnel.id, tunnel.attempt)
             self._tunnels[tunnel.id] = nested
         if nested and tunnel.data:
             nested.take(tunnel.data)
@@ -204,7 +204,7 @@ class AgentEnd:
             self._tunnels.pop(tunnel.id).drop()
 
     def _on_report(self, report: Report) -> None:
-        attempt = self._controller.world.nodes[self.name].attempts.get(report.attempt)
+        attempt = self._controller.cluster.nodes[self.name].attempts.get(report.attempt)
         if attempt is None:
             self._take(report)
         elif attempt.lane.id in self._delayed:
@@ -230,7 +230,7 @@ class AgentEnd:
     def _on_fetched(self, lane: int, report: Finished, error: str) -> None:
         controller = self._controller
         then = partial(self._on_secured, lane, report)
-        attempt = controller.world.attempts.get(report.attempt)
+        attempt = controller.cluster.attempts.get(report.attempt)
         if error or not (attempt and attempt.job):
             then(error)
         elif controller.history.durable or report.outcome.fetched:
@@ -255,12 +255,12 @@ class AgentEnd:
 
     def _take(self, report: Report) -> None:
         controller = self._controller
-        node = controller.world.nodes[self.name]
+        node = controller.cluster.nodes[self.name]
         if report.attempt in node.attempts:
             controller.apply(report)
         if (type(report) is Finished and not report.housekeeping) or type(report) is Cleaned:
-            if report.attempt in node.written_off:
-                controller.apply(SettledLate(self.name, report.attempt))
+            if report.attempt in node.presumed_lost:
+                controller.apply(EndedAfterLoss(self.name, report.attempt))
             self._acknowledged.append(report.attempt)
             controller.unsent[self] = None
             controller.loop.soon(controller.settle)

@@ -11,35 +11,35 @@ from contextlib import suppress
 from functools import partial
 
 from sexton.controller import views
-from sexton.controller.controller import Chore, Controller
+from sexton.controller.controller import Controller, Operation
 from sexton.controller.requests import jobs as questions
 from sexton.controller.requests import submit
 from sexton.core import lanes, pilots
 from sexton.core.events import PilotStopRequested
 from sexton.journal.memory import JournalError
 from sexton.model.jobs import Context
-from sexton.model.records import Entry
-from sexton.protocol.agent import Retire, Warm
+from sexton.model.records import EventRecord
+from sexton.protocol.agent import RetireWorkers, WarmWorkers
 from sexton.protocol.client import (
     Accepted,
-    Answer,
-    Ask,
     Changed,
+    EventBatch,
     FromClient,
-    Greeted,
-    Happened,
     Hello,
+    HelloAccepted,
     PilotsChanged,
     Prepare,
     Quit,
     Refused,
+    Request,
+    Response,
     RestartWorkers,
     Stop,
     StopPilot,
     Submit,
     Subscribe,
     ToClient,
-    Use,
+    UseContext,
     Watch,
 )
 from sexton.wire.connection import Peer
@@ -50,10 +50,10 @@ _SATURATED = 32
 _PAUSE_S = 0.005
 _EVENTS = 1000  # in one message
 # A client of a journal that is this far behind in its reading is cut off. It will ask again.
-_LONGEST_BACKLOG = 256 << 20
+_MAX_BACKLOG = 256 << 20
 
 
-class ClientEnd:
+class ClientHandler:
     def __init__(self, controller: Controller, peer: Peer) -> None:
         self._controller = controller
         self._peer = peer
@@ -65,7 +65,7 @@ class ClientEnd:
         self._context: Context | None = None
         self._inbox: deque[FromClient] = deque()
         self._outbox: list[ToClient] = []
-        self._chores: set[Chore] = set()
+        self._operations: set[Operation] = set()
         self._pause = Timer(controller.loop)
 
     def tell(self, message: ToClient) -> None:
@@ -75,9 +75,9 @@ class ClientEnd:
 
     def flush(self) -> None:
         """Waking a client costs as much as a short job, so a saturated one is woken less often."""
-        world = self._controller.world
-        owner = world.owners.get(self.owner)
-        saturated = owner and owner.live - len(world.attempts) > _SATURATED
+        cluster = self._controller.cluster
+        owner = cluster.owners.get(self.owner)
+        saturated = owner and owner.live - len(cluster.attempts) > _SATURATED
         if self.closed or not self._outbox or (saturated and self._pause.is_set):
             return
         if self._known:  # a new id, heard before these older ones, would spoil its next `since`
@@ -86,7 +86,7 @@ class ClientEnd:
         self._peer.send(outbox)
         if saturated:
             self._pause.set(_PAUSE_S, self._end_pause)
-        if self._controller.history.durable and self._peer.backlog > _LONGEST_BACKLOG:
+        if self._controller.history.durable and self._peer.backlog > _MAX_BACKLOG:
             self.drop()
 
     def _end_pause(self) -> None:
@@ -94,16 +94,16 @@ class ClientEnd:
             self._controller.unsent[self] = None
             self._controller.loop.soon(self._controller.settle)
 
-    def tell_events(self, entries: list[Entry]) -> None:
+    def tell_events(self, entries: list[EventRecord]) -> None:
         """They have just been committed."""
         first, now = self._controller.history.last_event - len(entries) + 1, time.time()
         for at in range(0, len(entries), _EVENTS):
             numbered = enumerate(entries[at : at + _EVENTS], first + at)
-            self.tell(Happened([views.event(seq, now, entry) for seq, entry in numbered]))
+            self.tell(EventBatch([views.event(seq, now, entry) for seq, entry in numbered]))
 
     def _subscribe(self, after: int) -> None:
         while after and (missed := self._controller.history.events(None, after)):
-            self.tell(Happened([views.event(*each) for each in missed]))
+            self.tell(EventBatch([views.event(*each) for each in missed]))
             after = missed[-1][0]
         self._controller.subscribers.add(self)
 
@@ -112,8 +112,8 @@ class ClientEnd:
         with suppress(OSError):
             controller.blobs.adopt(context.files())
             for agent in controller.agents.values():
-                if controller.world.nodes[agent.name].local and not controller.closing:
-                    agent.order(Warm(context))
+                if controller.cluster.nodes[agent.name].local and not controller.closing:
+                    agent.order(WarmWorkers(context))
 
     def say_last(self, message: ToClient) -> None:
         self._peer.send([*(() if self._controller.stall else self._outbox), message])
@@ -146,10 +146,10 @@ class ClientEnd:
             earlier.drop()
         self.owner, self._serial = hello.owner, hello.serial
         controller.clients[self.owner] = self
-        self._peer.send([Greeted(controller.history.last_job)])
+        self._peer.send([HelloAccepted(controller.history.last_job)])
         self._inbox.append(hello)
-        if controller.world.pilots:
-            self.tell(PilotsChanged(list(map(pilots.view, controller.world.pilots.values()))))
+        if controller.cluster.pilots:
+            self.tell(PilotsChanged(list(map(pilots.view, controller.cluster.pilots.values()))))
 
     def resume(self) -> None:
         inbox, controller = self._inbox, self._controller
@@ -173,25 +173,25 @@ class ClientEnd:
     def _handle(self, message: FromClient) -> None:
         controller = self._controller
         try:
-            if isinstance(message, Use):
+            if isinstance(message, UseContext):
                 self._context = message.context
             elif isinstance(message, Stop):
                 ids = self._own() if message.jobs is None else message.jobs
-                if message.jobs is None and message.verb == "withdraw":
+                if message.jobs is None and message.stop_mode == "withdraw":
                     ids = self._without_a_slot(ids)
-                controller.add_chore(controller.stop(message.verb, ids))
+                controller.add_operation(controller.stop(message.stop_mode, ids))
             elif isinstance(message, Prepare):
                 self._prepare(message.context)
             elif isinstance(message, RestartWorkers):
                 for agent in controller.agents.values():
-                    agent.order(Retire(self.owner, busy_too=True))
+                    agent.order(RetireWorkers(self.owner, busy_too=True))
             elif isinstance(message, Subscribe):
                 self._subscribe(message.after)
             elif isinstance(message, StopPilot):
-                controller.apply(PilotStopRequested(message.verb, [message.pilot]))
+                controller.apply(PilotStopRequested(message.stop_mode, [message.pilot]))
             elif isinstance(message, Watch):
                 self._watch(message.jobs, message.own)
-            elif isinstance(message, Ask):
+            elif isinstance(message, Request):
                 self._ask(message)
             elif isinstance(message, Quit) and self.owner == controller.owner:
                 controller.close_within(0 if message.force else None)
@@ -199,18 +199,18 @@ class ClientEnd:
             elif isinstance(message, Hello) and message.since is not None:
                 self._known = controller.history.submitted(self.owner, self._serial, message.since)
         except JournalError as error:
-            self.tell(Answer(0, None, str(error)))
+            self.tell(Response(0, None, str(error)))
         controller.loop.soon(controller.settle)
 
     def _own(self) -> list[int]:
-        ids = [job.id for job in self._controller.world.jobs.values() if job.owner == self.owner]
+        ids = [job.id for job in self._controller.cluster.jobs.values() if job.owner == self.owner]
         return sorted(ids + [job_id for job_id, own in self.watched.items() if own])
 
     def _without_a_slot(self, ids: list[int]) -> list[int]:
         """For `cancel_futures`. A job that finds a free slot counts as begun, however new it is."""
-        world = self._controller.world
+        cluster = self._controller.cluster
         self._controller.place()
-        placed = {each.job_id for each in world.attempts.values() if lanes.has_slot(each)}
+        placed = {each.job_id for each in cluster.attempts.values() if lanes.has_slot(each)}
         return [each for each in ids if each not in placed]
 
     def _submit(self, batch: list[Submit]) -> None:
@@ -241,7 +241,7 @@ class ClientEnd:
 
     def _watch(self, ids: list[int], own: bool) -> None:
         controller = self._controller
-        jobs = controller.world.jobs
+        jobs = controller.cluster.jobs
         finals = controller.history.finals([each for each in ids if each not in jobs])
         for job_id in ids:
             job = jobs.get(job_id)
@@ -251,26 +251,26 @@ class ClientEnd:
             if job.owner != self.owner:
                 self.watched[job_id] = own or self.watched.get(job_id, False)
                 controller.watchers.setdefault(job_id, set()).add(self)
-            ranks = controller.world.ranks(job)
+            ranks = controller.cluster.ranks(job)
             pids = tuple(pid for each in ranks for pid in each.lane.node.stuck.get(each.id, ()))
             self.tell(Changed(job_id, job.state, pids))
             if job_id in controller.progress:
                 self.tell(controller.progress[job_id])
 
-    def _ask(self, ask: Ask) -> None:
+    def _ask(self, ask: Request) -> None:
         controller = self._controller
         if not controller.commit():
             self._peer.send([questions.answer_while_stalled(controller, ask)])
             return
 
-        def answer() -> Chore:
+        def answer() -> Operation:
             self.tell((yield from questions.answer(controller, ask)))
-            self._chores.discard(chore)
+            self._operations.discard(operation)
 
-        chore = answer()
-        if questions.only_looks(ask.question):
-            self._chores.add(chore)
-        controller.add_chore(chore)
+        operation = answer()
+        if questions.only_looks(ask.query):
+            self._operations.add(operation)
+        controller.add_operation(operation)
 
     def drop(self) -> None:
         """Also called when the connection ends by itself."""
@@ -283,10 +283,10 @@ class ClientEnd:
         controller.subscribers.discard(self)
         if self._context and self._context.pool == self.owner and controller.owner is None:
             for agent in controller.agents.values():
-                agent.order(Retire(self.owner))
+                agent.order(RetireWorkers(self.owner))
             controller.loop.soon(controller.settle)
-        for chore in self._chores:
-            controller.drop_chore(chore)
+        for operation in self._operations:
+            controller.drop_operation(operation)
         for job_id in self.watched:
             controller.watchers[job_id].discard(self)
             if not controller.watchers[job_id]:

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from msgspec import structs
 
-from sexton.controller.controller import Chore, Controller
-from sexton.controller.handlers.client import ClientEnd
+from sexton.controller.controller import Controller, Operation
+from sexton.controller.handlers.client import ClientHandler
 from sexton.core.events import LendRequested
-from sexton.model.jobs import Data, Outcome
+from sexton.model.jobs import ArrayRecord, Final, Outcome
 from sexton.model.units import show_size
 from sexton.protocol import client as cp
 from sexton.protocol.agent import Tunnel
@@ -38,7 +38,7 @@ class _Tunnel:
         self._number = number
         self._agent.send([Tunnel(number, 0, greetings.line("controller"))])
 
-    def send(self, messages: Sequence[Data]) -> None:
+    def send(self, messages: Sequence[ArrayRecord]) -> None:
         data = frames.encode(messages)
         for at in range(0, len(data), _PIECE_BYTES):
             self._agent.send([Tunnel(self._number, 0, data[at : at + _PIECE_BYTES])])
@@ -50,7 +50,7 @@ class _Tunnel:
         pass
 
 
-class NestedEnd(ClientEnd):
+class NestedHandler(ClientHandler):
     def __init__(self, controller: Controller, agent: Peer, number: int, parent: int) -> None:
         super().__init__(controller, _Tunnel(agent, number))
         self._parent = parent
@@ -71,23 +71,23 @@ class NestedEnd(ClientEnd):
         controller = self._controller
         if isinstance(message, cp.Lend):
             controller.apply(LendRequested(self._parent, message.lending))
-        elif isinstance(message, cp.FilePiece):
+        elif isinstance(message, cp.NestedFileChunk):
             self._store(message)
-        elif isinstance(message, cp.Ask) and isinstance(message.question, cp.AwaitCpus):
-            controller.add_chore(self._await_cpus(message.id))
-        elif isinstance(message, cp.Ask) and not isinstance(message.question, _ALLOWED):
-            self.tell(cp.Answer(message.id, None, "a job's own pool cannot do this"))
+        elif isinstance(message, cp.Request) and isinstance(message.query, cp.AwaitCpus):
+            controller.add_operation(self._await_cpus(message.id))
+        elif isinstance(message, cp.Request) and not isinstance(message.query, _ALLOWED):
+            self.tell(cp.Response(message.id, None, "a job's own pool cannot do this"))
             controller.loop.soon(controller.settle)
-        elif isinstance(message, cp.Use | cp.Stop | cp.Watch | cp.Ask | cp.Hello):
+        elif isinstance(message, cp.UseContext | cp.Stop | cp.Watch | cp.Request | cp.Hello):
             super()._handle(message)
 
-    def _await_cpus(self, number: int) -> Chore:
-        attempts = self._controller.world.attempts
+    def _await_cpus(self, number: int) -> Operation:
+        attempts = self._controller.cluster.attempts
         while (parent := attempts.get(self._parent)) and parent.lent and not parent.lending:
             yield False
-        self.tell(cp.Answer(number, None))
+        self.tell(cp.Response(number, None))
 
-    def _store(self, piece: cp.FilePiece) -> None:
+    def _store(self, piece: cp.NestedFileChunk) -> None:
         """A failure shows when the submit that follows lacks its file."""
         path = f"{self._controller.blobs.incoming}/{piece.name}"
         if piece.name.endswith((".argument", ".file")):
@@ -101,7 +101,7 @@ class NestedEnd(ClientEnd):
 
     def _submit(self, batch: list[cp.Submit]) -> None:
         """Children get their parent's surroundings, and so may use the same workers."""
-        parent = self._controller.world.attempts.get(self._parent)
+        parent = self._controller.cluster.attempts.get(self._parent)
         if parent and parent.job:
             self._context = parent.job.context
         for submit in batch:
@@ -111,12 +111,12 @@ class NestedEnd(ClientEnd):
         super()._submit(batch)
 
     def tell(self, message: cp.ToClient) -> None:
-        if type(message) is cp.Final and (files := message.outcome.files()):
+        if type(message) is Final and (files := message.outcome.files()):
             outcome, blobs = message.outcome, self._controller.blobs
             is_own = message.job not in self.watched
             try:
-                if max(size for _, size in files) > cp.LARGEST_NESTED:
-                    raise OSError(f"it is past the limit of {show_size(cp.LARGEST_NESTED)}")
+                if max(size for _, size in files) > cp.MAX_NESTED_BYTES:
+                    raise OSError(f"it is past the limit of {show_size(cp.MAX_NESTED_BYTES)}")
                 for name, _ in files:
                     for piece in unasked_pieces(blobs.directory, name):
                         self._peer.send([piece])
@@ -134,13 +134,15 @@ class NestedEnd(ClientEnd):
         if self.closed:
             return
         super().drop()
-        self._controller.add_chore(self._remove_uploads())
+        self._controller.add_operation(self._remove_uploads())
 
-    def _remove_uploads(self) -> Chore:
+    def _remove_uploads(self) -> Operation:
         """Without a journal, these are the only copies. Content may be another client's too."""
-        world = self._controller.world
+        cluster = self._controller.cluster
         while (
-            self._uploads and not self._controller.history.durable and self._parent in world.broods
+            self._uploads
+            and not self._controller.history.durable
+            and self._parent in cluster.children
         ):
             yield False
         for path in self._uploads:

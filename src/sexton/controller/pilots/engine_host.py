@@ -2,15 +2,14 @@
 
 import os
 import socket
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 
 from sexton.contain import spawn
-from sexton.model.pilots import Call, Reply
+from sexton.protocol.engine import EngineCall, EngineReply
 from sexton.wire import frames
 from sexton.wire.loop import Loop
-from sexton.wire.stream import Stream
+from sexton.wire.stream import ByteStream
 
 _FD = 3
 
@@ -19,32 +18,32 @@ class EngineHost:
     def __init__(self, loop: Loop, on_child: Callable[[int], None]) -> None:
         self._loop = loop
         self._on_child = on_child
-        self._stream: Stream | None = None
+        self._stream: ByteStream | None = None
         self._pid = 0
-        self._decoder = frames.Decoder[Reply](Reply)
-        self._waiting: dict[int, Callable[[Reply | None], None]] = {}
+        self._decoder = frames.Decoder[EngineReply](EngineReply)
+        self._waiting: dict[int, Callable[[EngineReply | None], None]] = {}
         self._last_call = 0
 
-    def call(self, call: Call, then: Callable[[Reply | None], None]) -> None:
+    def call(self, call: EngineCall, then: Callable[[EngineReply | None], None]) -> None:
         """`then` gets None if the process died, so that nobody knows what was done."""
         call.id = self._last_call = self._last_call + 1
         self._waiting[call.id] = then
         try:
             self._stream = self._stream or self._start()
         except OSError as error:
-            self._loop.soon(lambda: self._waiting.pop(call.id)(Reply(call.id, text)))
+            self._loop.soon(lambda: self._waiting.pop(call.id)(EngineReply(call.id, text)))
             text = f"cannot start the engine: {error.strerror}"
         else:
             self._stream.write(frames.encode([call]))
 
-    def _start(self) -> Stream:
+    def _start(self) -> ByteStream:
         ours, theirs = socket.socketpair()
-        argv = spawn.command(sys.executable, [], sys.path, f"sexton.mains.engines.main({_FD})")
+        argv = spawn.argv(spawn.ENGINE_HOST, _FD)
         with theirs:
             handed = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), _FD)]
             self._pid = os.posix_spawn(argv[0], argv, os.environ, file_actions=handed)
         self._on_child(self._pid)
-        return Stream(self._loop, ours, self._on_frames, self._on_end)
+        return ByteStream(self._loop, ours, self._on_frames, self._on_end)
 
     def _on_frames(self, buffer: bytearray) -> None:
         for reply in self._decoder.take(buffer):

@@ -9,17 +9,17 @@ import msgspec
 
 from sexton.contain import rundir
 from sexton.controller import tls_listener
-from sexton.controller.server import Doors
-from sexton.model.nodes import Settings
-from sexton.model.pilots import Pilot
+from sexton.controller.server import Server
+from sexton.model.nodes import ControllerSettings
+from sexton.model.pilots import PilotRecord
 from sexton.model.units import printable
 from sexton.store.state_dir import StateDirectory, default_home, write_private
 from sexton.wire import tls
-from sexton.wire.pilot_config import Ticket
+from sexton.wire.pilot_config import PilotConfig
 
 _LAST_WORDS = 8192
-_LONGEST_LINE = 300
-_LONGEST_LOG = 4 << 20
+_MAX_LINE = 300
+_MAX_LOG = 4 << 20
 # A private pool's client restarts its controller at once, if it can at all.
 _RESTART_S = 30.0
 _NO_RESTART_S = 0.5
@@ -30,10 +30,12 @@ def directory_without_state(home: str) -> str:
     return f"{default_home()}/pilots/{os.path.basename(home)}"
 
 
-class Harbour:
-    def __init__(self, doors: Doors, settings: Settings, state: str | None, home: str) -> None:
+class PilotFiles:
+    def __init__(
+        self, server: Server, settings: ControllerSettings, state: str | None, home: str
+    ) -> None:
         """`home` is the controller's own private directory."""
-        self._doors = doors
+        self._server = server
         self._settings = settings
         self._durable = state is not None
         self._home = home
@@ -59,13 +61,13 @@ class Harbour:
             return self._settings.listen
         if host not in self._ports or port not in (0, self._ports[host]):
             context = tls_listener.context(self._keys, self._home)
-            self._ports[host] = self._doors.open_remote(host, port, context)
+            self._ports[host] = self._server.open_remote(host, port, context)
         return host, self._ports[host]
 
     def directory(self, pilot: int | str) -> str:
         return f"{self.root}/{pilot}"
 
-    def prepare(self, pilot: Pilot, door: tuple[str, int]) -> None:
+    def prepare(self, pilot: PilotRecord, door: tuple[str, int]) -> None:
         """Raises OSError."""
         directory, keys, request = self.directory(pilot.id), self._keys, pilot.request
         shutil.rmtree(directory, ignore_errors=True)
@@ -76,13 +78,13 @@ class Harbour:
         hosts = tls_listener.hosts_for(door[0])
         access = tls.Access(self._service, hosts, door[1], keys.controller.certificate, keys.agent)
         closed_s = None if pilot.owner is None else _RESTART_S if self._durable else _NO_RESTART_S
-        ticket = Ticket(
+        ticket = PilotConfig(
             access, pilot.id, request.agent, request.python, request.time_s,
             self._settings.lease_s, closed_s,
         )  # fmt: skip
         write_private(f"{directory}/ticket", msgspec.json.encode(ticket) + b"\n")
 
-    def log(self, pilot: int, most: int = _LONGEST_LOG) -> bytes | None:
+    def log(self, pilot: int, most: int = _MAX_LOG) -> bytes | None:
         """Its end."""
         try:
             with open(f"{self.directory(pilot)}/log", "rb") as file:
@@ -91,7 +93,7 @@ class Harbour:
         except OSError:
             return None
 
-    def last_words(self, pilot: Pilot) -> str:
+    def last_words(self, pilot: PilotRecord) -> str:
         log = self.log(pilot.id, _LAST_WORDS)
         if log is None and not pilot.joined:
             return f"it left no log; if it started, do its nodes share {self.root}?"
@@ -100,7 +102,7 @@ class Harbour:
         telling = [
             line for line in lines if not re.match(r"srun: error: .*task|sexton: joined", line)
         ]
-        last = [line.removeprefix("sexton: ")[:_LONGEST_LINE] for line in telling[-3:]]
+        last = [line.removeprefix("sexton: ")[:_MAX_LINE] for line in telling[-3:]]
         return printable(" / ".join(last))
 
     def retire(self, pilot: int, *, keep_log: bool) -> None:

@@ -9,13 +9,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from sexton.controller.controller import Chore, Controller
+from sexton.controller.controller import Controller, Operation
 from sexton.controller.pilots.engine_host import EngineHost
-from sexton.controller.pilots.files import Harbour
+from sexton.controller.pilots.files import PilotFiles
 from sexton.core import pilots
-from sexton.core.events import PilotHandedOver, PilotRefused, PilotSeen, Scale
-from sexton.model.pilots import Allocation, Call, Pilot, Reply, Sighting
+from sexton.core.events import PilotPolled, PilotRefused, PilotSubmitted, Scale
+from sexton.model.pilots import Allocation, AllocationStatus, PilotRecord
 from sexton.model.units import printable
+from sexton.protocol.engine import EngineCall, EngineReply
 from sexton.wire.loop import Timer
 
 _SCALE_S = 0.5
@@ -48,99 +49,101 @@ class _Note:
         self.told: tuple[str, float] = ("", -math.inf)
 
 
-class Fleet:
+class PilotManager:
     def __init__(
-        self, controller: Controller, harbour: Harbour, on_child: Callable[[int], None]
+        self, controller: Controller, files: PilotFiles, on_child: Callable[[int], None]
     ) -> None:
         self._controller = controller
-        self._world = controller.world
+        self._cluster = controller.cluster
         self._loop = controller.loop
-        self.harbour = harbour
+        self.files = files
         self._host = EngineHost(self._loop, on_child)
         self._engines: dict[str, _Engine] = {}
         self._notes: dict[int, _Note] = {}
         self._timer, self._scaler = Timer(self._loop), Timer(self._loop)
         self._epoch = -1
-        for pilot in self._world.live_pilots.values():
+        for pilot in self._cluster.live_pilots.values():
             try:
-                if pilot.door:
-                    harbour.open(*pilot.door)
+                if pilot.address:
+                    files.open(*pilot.address)
             except OSError as error:
                 controller.log(f"the agents of pilot {pilot.id} cannot come back: {error}")
         controller.observers.append(self._observe)
         self._loop.soon(self._review)
 
-    def on_committed(self, changed: list[Pilot]) -> None:
+    def on_committed(self, changed: list[PilotRecord]) -> None:
         for pilot in changed:
-            if pilot.id not in self._world.live_pilots:
+            if pilot.id not in self._cluster.live_pilots:
                 self._notes.pop(pilot.id, None)
-                self.harbour.retire(pilot.id, keep_log=pilot.id in self._world.pilots)
+                self.files.retire(pilot.id, keep_log=pilot.id in self._cluster.pilots)
         self._timer.set(0, self._review)
 
     def _observe(self) -> None:
         """After every batch, so it must be cheap."""
-        if self._epoch != self._world.comings_and_goings:
-            self._epoch = self._world.comings_and_goings
+        if self._epoch != self._cluster.node_changes:
+            self._epoch = self._cluster.node_changes
             self._timer.set(0, self._review)
 
     def _scale(self) -> None:
-        if not self._controller.trouble:
+        if not self._controller.journal_error:
             self._controller.apply(Scale())
         self._timer.set(0, self._review)
 
     def _review(self) -> None:
         controller, now = self._controller, self._loop.time()
-        live = list(self._world.live_pilots.values())
+        live = list(self._cluster.live_pilots.values())
         if any(pilot.request.auto for pilot in live) and not self._scaler.is_set:
             self._scaler.set(_SCALE_S, self._scale)
         manned: dict[int | None, list[str]] = {}
-        for node in self._world.nodes.values():
+        for node in self._cluster.nodes.values():
             if node.presence in ("connected", "away"):
-                manned.setdefault(node.offer.pilot, []).append(node.presence)
-        by_engine: dict[str, list[Pilot]] = {}
+                manned.setdefault(node.info.pilot, []).append(node.presence)
+        by_engine: dict[str, list[PilotRecord]] = {}
         for pilot in live:
             if not pilot.request.auto:
                 self._notes.setdefault(pilot.id, _Note(now))
-                if not pilot.handed_over and not controller.trouble:
+                if not pilot.submitted and not controller.journal_error:
                     self._submit(pilot)
                 by_engine.setdefault(pilot.request.engine, []).append(pilot)
         for name, those in by_engine.items():
             engine = self._engines.setdefault(name, _Engine(Timer(self._loop)))
             self._stop(those, manned)
-            situation = [(p.id, p.verb, p.engine_id, manned.get(p.id)) for p in those]
+            situation = [(p.id, p.stop_mode, p.engine_id, manned.get(p.id)) for p in those]
             if situation != engine.situation:
                 engine.situation, engine.changed_at = situation, now
             self._plan_poll(name, engine)
 
-    def _allocation(self, pilot: Pilot) -> Allocation:
+    def _allocation(self, pilot: PilotRecord) -> Allocation:
         note = self._notes.get(pilot.id)
         running = bool(pilot.joined or (note and note.running))
-        name, directory = f"{self.harbour.prefix}{pilot.id}", self.harbour.directory(pilot.id)
+        name, directory = f"{self.files.prefix}{pilot.id}", self.files.directory(pilot.id)
         return Allocation(
             name, directory, pilot.request, pilot.engine_id, running, pilot.joined > 0
         )
 
-    def _call(self, verb: Any, those: list[Pilot], then: Callable[[Reply | None], None]) -> None:
+    def _call(
+        self, stop_mode: Any, those: list[PilotRecord], then: Callable[[EngineReply | None], None]
+    ) -> None:
         self._host.call(
-            Call(0, verb, self.harbour.prefix, list(map(self._allocation, those))), then
+            EngineCall(0, stop_mode, self.files.prefix, list(map(self._allocation, those))), then
         )
 
-    def _submit(self, pilot: Pilot) -> None:
+    def _submit(self, pilot: PilotRecord) -> None:
         controller = self._controller
         try:
-            door = self.harbour.open("127.0.0.1" if pilot.request.engine == "local" else "0.0.0.0")
-            self.harbour.prepare(pilot, door)
+            door = self.files.open("127.0.0.1" if pilot.request.engine == "local" else "0.0.0.0")
+            self.files.prepare(pilot, door)
         except OSError as error:
             controller.apply(PilotRefused(pilot.id, printable(f"cannot prepare it: {error}")))
             return
-        controller.apply(PilotHandedOver(pilot.id, door))
+        controller.apply(PilotSubmitted(pilot.id, door))
         if controller.commit():
             self._notes[pilot.id].submitting = True
             self._call("submit", [pilot], partial(self._on_submitted, pilot))
         else:
             controller.apply(PilotRefused(pilot.id, controller.stall))
 
-    def _on_submitted(self, pilot: Pilot, reply: Reply | None) -> None:
+    def _on_submitted(self, pilot: PilotRecord, reply: EngineReply | None) -> None:
         if note := self._notes.get(pilot.id):
             note.submitting, note.since = False, self._loop.time()
         if reply:
@@ -148,40 +151,42 @@ class Fleet:
         if reply and reply.error:
             self._controller.apply(PilotRefused(pilot.id, printable(reply.error)))
         elif reply and reply.engine_id:
-            self._controller.apply(PilotSeen(pilot.id, Sighting(reply.engine_id, "pending")))
+            self._controller.apply(
+                PilotPolled(pilot.id, AllocationStatus(reply.engine_id, "pending"))
+            )
         self._timer.set(0, self._review)
 
-    def _learn_pace(self, name: str, reply: Reply) -> None:
+    def _learn_pace(self, name: str, reply: EngineReply) -> None:
         self._engines[name].fastest_s = reply.fastest_s
         self._engines[name].slowest_s = reply.slowest_s
 
-    def _stop(self, those: list[Pilot], manned: dict[int | None, list[str]]) -> None:
+    def _stop(self, those: list[PilotRecord], manned: dict[int | None, list[str]]) -> None:
         """An agent that still answers is left to end by itself, as a cancel is never a kill."""
         now = self._loop.time()
-        due: dict[str, list[Pilot]] = {}
+        due: dict[str, list[PilotRecord]] = {}
         # Those that are still being submitted are waited for, so that one call does for all.
-        waiting = any(p.verb and self._notes[p.id].submitting for p in those)
+        waiting = any(p.stop_mode and self._notes[p.id].submitting for p in those)
         for pilot in those:
             note = self._notes[pilot.id]
             unmanned = pilot.id not in manned and (
-                pilot.verb or pilot.joined >= pilot.request.nodes
+                pilot.stop_mode or pilot.joined >= pilot.request.nodes
             )
             note.unmanned_at = (note.unmanned_at or now) if unmanned else None
             lingered = note.unmanned_at and now >= note.unmanned_at + _LINGER_S * bool(pilot.joined)
-            verb = "kill" if pilot.verb == "kill" else "cancel" if lingered else None
-            if waiting and verb == "cancel":
+            stop_mode = "kill" if pilot.stop_mode == "kill" else "cancel" if lingered else None
+            if waiting and stop_mode == "cancel":
                 continue
             if (
-                verb
+                stop_mode
                 and pilot.engine_id
-                and (verb != note.told[0] or now > note.told[1] + _REPEAT_S)
+                and (stop_mode != note.told[0] or now > note.told[1] + _REPEAT_S)
             ):
-                note.told = verb, now
-                due.setdefault(verb, []).append(pilot)
-        for verb, chosen in due.items():
-            self._call(verb, chosen, partial(self._on_told, chosen[0].request.engine))
+                note.told = stop_mode, now
+                due.setdefault(stop_mode, []).append(pilot)
+        for stop_mode, chosen in due.items():
+            self._call(stop_mode, chosen, partial(self._on_told, chosen[0].request.engine))
 
-    def _on_told(self, name: str, reply: Reply | None) -> None:
+    def _on_told(self, name: str, reply: EngineReply | None) -> None:
         if reply and reply.error:
             self._controller.log(printable(reply.error))
         self._engines[name].changed_at = self._loop.time()
@@ -197,15 +202,15 @@ class Fleet:
     def _poll(self, name: str, engine: _Engine) -> None:
         those = [
             pilot
-            for pilot in self._world.live_pilots.values()
-            if pilot.request.engine == name and pilot.handed_over
+            for pilot in self._cluster.live_pilots.values()
+            if pilot.request.engine == name and pilot.submitted
             if pilot.id in self._notes and not self._notes[pilot.id].submitting
         ]
         if those:
             engine.polling = True
             self._call("poll", those, partial(self._on_polled, name, those))
 
-    def _on_polled(self, name: str, those: list[Pilot], reply: Reply | None) -> None:
+    def _on_polled(self, name: str, those: list[PilotRecord], reply: EngineReply | None) -> None:
         engine, now = self._engines[name], self._loop.time()
         engine.polling, engine.polled_at = False, now
         self._timer.set(0, self._review)
@@ -214,49 +219,49 @@ class Fleet:
         self._learn_pace(name, reply)
         for pilot in those:
             note = self._notes.get(pilot.id)
-            sighting = reply.sightings.get(f"{self.harbour.prefix}{pilot.id}")
+            polled = reply.statuses.get(f"{self.files.prefix}{pilot.id}")
             if note is None:
                 continue
             if reply.error:  # which says nothing of the allocation
-                sighting = Sighting("", "pending", f"{name} cannot be asked: {reply.error}")
-            elif sighting is None and (pilot.engine_id or now > note.since + _IN_DOUBT_S):
-                sighting = Sighting("", "gone", f"{name} does not list it")
-            if sighting and not self._has_more_to_say(pilot, sighting, note):
-                note.running |= sighting.state == "running"
-                if lacking := self._lacks_a_node(pilot, sighting):
-                    sighting.state, sighting.words = "hopeless", "one of its nodes did not start"
-                if (sighting.state == "gone" or lacking) and not pilot.verb:
-                    words = self.harbour.last_words(pilot)
-                    sighting.words += f": {words}" if words else ""
-                sighting.words = printable(sighting.words)
-                self._controller.apply(PilotSeen(pilot.id, sighting))
+                polled = AllocationStatus("", "pending", f"{name} cannot be asked: {reply.error}")
+            elif polled is None and (pilot.engine_id or now > note.since + _IN_DOUBT_S):
+                polled = AllocationStatus("", "gone", f"{name} does not list it")
+            if polled and not self._has_more_to_say(pilot, polled, note):
+                note.running |= polled.state == "running"
+                if lacking := self._lacks_a_node(pilot, polled):
+                    polled.state, polled.words = "hopeless", "one of its nodes did not start"
+                if (polled.state == "gone" or lacking) and not pilot.stop_mode:
+                    words = self.files.last_words(pilot)
+                    polled.words += f": {words}" if words else ""
+                polled.words = printable(polled.words)
+                self._controller.apply(PilotPolled(pilot.id, polled))
 
-    def _lacks_a_node(self, pilot: Pilot, sighting: Sighting) -> bool:
+    def _lacks_a_node(self, pilot: PilotRecord, polled: AllocationStatus) -> bool:
         """More of its nodes have ended than have joined and gone."""
-        if not sighting.ended or pilot.joined >= pilot.request.nodes:
+        if not polled.ended or pilot.joined >= pilot.request.nodes:
             return False
-        nodes = pilots.nodes_of(self._world, pilot)
-        return sighting.ended > sum(node.presence != "connected" for node in nodes)
+        nodes = pilots.nodes_of(self._cluster, pilot)
+        return polled.ended > sum(node.presence != "connected" for node in nodes)
 
-    def _has_more_to_say(self, pilot: Pilot, sighting: Sighting, note: _Note) -> bool:
+    def _has_more_to_say(self, pilot: PilotRecord, polled: AllocationStatus, note: _Note) -> bool:
         """An agent that is still connected may have reports under way, or be sweeping."""
-        nodes = pilots.nodes_of(self._world, pilot) if sighting.state == "gone" else []
+        nodes = pilots.nodes_of(self._cluster, pilot) if polled.state == "gone" else []
         if not any(node.presence == "connected" for node in nodes):
             return False
         note.gone_at = note.gone_at or self._loop.time()
         return self._loop.time() < note.gone_at + _LINGER_S
 
-    def census(self, fix: bool) -> Chore:
+    def census(self, fix: bool) -> Operation:
         """For the audit: allocations that an engine has, and for which no pilot is live."""
-        world, replies = self._world, dict[str, Reply | None]()
-        known: dict[str, list[Pilot]] = {}
-        for pilot in world.pilots.values():
-            if pilot.handed_over:
+        cluster, replies = self._cluster, dict[str, EngineReply | None]()
+        known: dict[str, list[PilotRecord]] = {}
+        for pilot in cluster.pilots.values():
+            if pilot.submitted:
                 known.setdefault(pilot.request.engine, []).append(pilot)
-        live = {f"{self.harbour.prefix}{each}" for each in world.live_pilots}
-        newest = pilots.next_id(world)
+        live = {f"{self.files.prefix}{each}" for each in cluster.live_pilots}
+        newest = pilots.next_id(cluster)
 
-        def on_reply(name: str, reply: Reply | None) -> None:
+        def on_reply(name: str, reply: EngineReply | None) -> None:
             replies[name] = reply
             self._controller.wake()
 
@@ -272,21 +277,21 @@ class Fleet:
                     ("unreachable", name, f"the engine could not be asked: {why}", False)
                 )
                 continue
-            live |= {f"{self.harbour.prefix}{each}" for each in world.pilots if each >= newest}
-            for tag, sighting in reply.sightings.items():
-                if sighting.state == "gone" or tag in live:
+            live |= {f"{self.files.prefix}{each}" for each in cluster.pilots if each >= newest}
+            for tag, polled in reply.statuses.items():
+                if polled.state == "gone" or tag in live:
                     continue
-                text = f"{name} has the allocation {sighting.engine_id} ({tag}), of no live pilot"
+                text = f"{name} has the allocation {polled.engine_id} ({tag}), of no live pilot"
                 findings.append(("stray_allocation", name, text, fix))
                 if fix:
-                    directory = self.harbour.directory(tag.removeprefix(self.harbour.prefix))
-                    running = sighting.state == "running"
-                    stray = Allocation(
-                        tag, directory, those[-1].request, sighting.engine_id, running
+                    directory = self.files.directory(tag.removeprefix(self.files.prefix))
+                    running = polled.state == "running"
+                    stray = Allocation(tag, directory, those[-1].request, polled.engine_id, running)
+                    self._host.call(
+                        EngineCall(0, "kill", self.files.prefix, [stray]), lambda _: None
                     )
-                    self._host.call(Call(0, "kill", self.harbour.prefix, [stray]), lambda _: None)
         return findings
 
     def close(self) -> None:
         self._host.close()
-        self.harbour.close()
+        self.files.close()

@@ -1,0 +1,1 @@
+"""Answers what clients ask, one module for each subject."""

@@ -9,13 +9,13 @@ from collections import Counter
 from collections.abc import Collection, Generator, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-from sexton.controller.controller import Chore, Controller
-from sexton.controller.operations import Inquiry
-from sexton.core.events import Noted, Reclaimed, Recounted
-from sexton.core.state import Node, World
+from sexton.controller.controller import Controller, Operation
+from sexton.controller.operations import AgentRpc
+from sexton.core.events import AttemptReclaimed, EventLogged, NodeRecounted
+from sexton.core.state import ClusterState, NodeState
 from sexton.journal.memory import JournalError
-from sexton.model.records import Entry
-from sexton.protocol.agent import Census, Counted, Exterminate
+from sexton.model.records import EventRecord
+from sexton.protocol.agent import KillStrays, ScanProcesses, ScanResult
 
 if TYPE_CHECKING:
     from sexton.journal.writer import Journal
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _STEP = 5000
 _CENSUS_S = 10.0
 _DYING_S = 2.0  # how long stray processes are given to die of SIGKILL
-_MOST_SHOWN = 1000
+_MAX_SHOWN = 1000
 _OF_THE_JOURNAL = ("double_release", "unreleased_grant", "unrecorded_grant")
 
 Grant = tuple[int, int, str]  # job, attempt and node
@@ -38,7 +38,7 @@ class Finding(NamedTuple):
     pids: tuple[int, ...] = ()
 
 
-class Books:
+class GrantBalance:
     """The journal's grants less its releases, up to an event. It can be carried forward."""
 
     def __init__(self) -> None:
@@ -53,113 +53,113 @@ class Books:
                 del self.balance[grant]
 
 
-def _ledger(world: World) -> dict[Grant, int]:
+def _ledger(cluster: ClusterState) -> dict[Grant, int]:
     return {
         (each.job_id, each.gang.id if each.gang else each.id, each.lane.node.name): each.id
-        for each in world.attempts.values()
+        for each in cluster.attempts.values()
         if each.granted
     }
 
 
-def _is_balanced(world: World, node: Node) -> bool:
+def _is_balanced(cluster: ClusterState, node: NodeState) -> bool:
     left = Counter({"cpus": node.total.cpus - node.free.cpus})
     for index, (total, free) in enumerate(zip(node.total.devices, node.free.devices, strict=True)):
         left[f"gpu {index}"] = total - free
     for name, total in node.total.counts.items():
         left[f"count {name}"] = total - node.free.counts.get(name, 0)
     for each in node.attempts.values():
-        if each.granted and each.id in world.attempts:
+        if each.granted and each.id in cluster.attempts:
             left["cpus"] -= each.need.cpus
             left.subtract({f"gpu {i}": each.need.gpus // len(each.devices) for i in each.devices})
             left.subtract({f"count {name}": amount for name, amount in each.need.counts})
     return not any(left.values())
 
 
-def _within_ledger(world: World) -> Iterable[Finding]:
-    for known in world.nodes.values():
-        if not _is_balanced(world, known):
+def _within_ledger(cluster: ClusterState) -> Iterable[Finding]:
+    for known in cluster.nodes.values():
+        if not _is_balanced(cluster, known):
             yield Finding("imbalance", known.name, "what is free is not the total less the grants")
-    for each in world.attempts.values():
+    for each in cluster.attempts.values():
         where = each.job_id, each.id
         node = each.lane.node.name
-        if each.phase == "running" and each.job_id not in world.jobs:
+        if each.phase == "running" and each.job_id not in cluster.jobs:
             yield Finding("grant_without_job", node, "the job has ended, but still holds", *where)
         elif each.phase == "running" and not any(ahead.granted for ahead in each.lane.attempts):
             yield Finding("job_without_grant", node, "the job runs, but holds nothing", *where)
 
 
 def _against_journal(
-    journal: "Journal", books: Books, ledger: dict[Grant, int]
+    journal: "Journal", balance: GrantBalance, ledger: dict[Grant, int]
 ) -> Iterable[Finding]:
-    for grant in books.balance.keys() | ledger.keys():
-        if books.balance[grant] == (grant in ledger):
+    for grant in balance.balance.keys() | ledger.keys():
+        if balance.balance[grant] == (grant in ledger):
             continue
         # Read again in one piece: the job may have been forgotten in the middle of the scan.
-        again = Books()
-        again.add(journal.ledger_lines(0, books.seq, grant[0]))
-        balance = books.balance[grant] = again.balance[grant]
-        if not balance:
-            del books.balance[grant]
+        again = GrantBalance()
+        again.add(journal.ledger_lines(0, balance.seq, grant[0]))
+        held = balance.balance[grant] = again.balance[grant]
+        if not held:
+            del balance.balance[grant]
         job, attempt, node = grant
-        if balance < 0:
+        if held < 0:
             yield Finding("double_release", node, "it was released more than once", job, attempt)
-        elif balance > (grant in ledger):
+        elif held > (grant in ledger):
             text = "the journal has a grant that was never released"
             yield Finding("unreleased_grant", node, text, job, attempt)
-        elif balance < (grant in ledger) and journal.job(job):
+        elif held < (grant in ledger) and journal.job(job):
             text = "the ledger has a grant that the journal lacks"
             yield Finding("unrecorded_grant", node, text, job, attempt)
 
 
-def _census(controller: Controller, names: Collection[str]) -> Inquiry[Counted]:
-    inquiry = Inquiry(controller, Counted)
+def _census(controller: Controller, names: Collection[str]) -> AgentRpc[ScanResult]:
+    rpc = AgentRpc(controller, ScanResult)
     for name, agent in controller.agents.items():
         if name in names:
-            inquiry.ask(agent, Census(inquiry.number))
-    return inquiry
+            rpc.ask(agent, ScanProcesses(rpc.number))
+    return rpc
 
 
-def run(controller: Controller, *, fix: bool, books: Books | None = None) -> Chore:
-    world = controller.world
-    books = books or Books()
-    ledger, last_event = _ledger(world), controller.history.last_event
-    findings = list(_within_ledger(world))
+def run(controller: Controller, *, fix: bool, balance: GrantBalance | None = None) -> Operation:
+    cluster = controller.cluster
+    balance = balance or GrantBalance()
+    ledger, last_event = _ledger(cluster), controller.history.last_event
+    findings = list(_within_ledger(cluster))
     names = [
         node.name
-        for node in world.nodes.values()
+        for node in cluster.nodes.values()
         if node.presence in ("connected", "away") or node.attempts
     ]
     census = _census(controller, set(names))
 
     if controller.history.durable:
         journal = cast("Journal", controller.history)
-        while books.seq < last_event:
-            end = min(books.seq + _STEP, last_event)
-            books.add(journal.ledger_lines(books.seq, end))
-            books.seq = end
+        while balance.seq < last_event:
+            end = min(balance.seq + _STEP, last_event)
+            balance.add(journal.ledger_lines(balance.seq, end))
+            balance.seq = end
             yield True
-        findings += _against_journal(journal, books, ledger)
+        findings += _against_journal(journal, balance, ledger)
 
     counted = yield from census.answers(_CENSUS_S)
-    for node in (world.nodes[name] for name in names if name not in counted):
+    for node in (cluster.nodes[name] for name in names if name not in counted):
         if node.presence != "left" or node.attempts:  # one that left meanwhile has settled up
             findings.append(Finding("unreachable", node.name, "the node could not be asked"))
-    findings += _against_nodes(world, ledger, counted)
+    findings += _against_nodes(cluster, ledger, counted)
 
     fixed = (yield from _repair(controller, findings, counted)) if fix else [False] * len(findings)
-    if world.pilots:
+    if cluster.pilots:
         for kind, engine, text, mended in (yield from controller.need_fleet().census(fix)):
             findings.append(Finding(kind, engine, text))
             fixed.append(mended)
     controller.last_audit = {"time": time.time(), "findings": fixed.count(False)}
-    shown = zip(findings[:_MOST_SHOWN], fixed, strict=False)
+    shown = zip(findings[:_MAX_SHOWN], fixed, strict=False)
     return [each._asdict() | {"fixed": mended} for each, mended in shown]
 
 
-def in_passing(controller: Controller, books: Books) -> Chore:
+def in_passing(controller: Controller, balance: GrantBalance) -> Operation:
     """The audit that a service runs by itself. It reads only the events since the last."""
     try:
-        for finding in (yield from run(controller, fix=False, books=books)):
+        for finding in (yield from run(controller, fix=False, balance=balance)):
             job = f", job {finding['job']}" if finding["job"] else ""
             controller.log(f"audit: node {finding['node']}{job}: {finding['text']}")
     except JournalError as error:
@@ -167,11 +167,11 @@ def in_passing(controller: Controller, books: Books) -> Chore:
 
 
 def _against_nodes(
-    world: World, ledger: dict[Grant, int], counted: dict[str, Counted]
+    cluster: ClusterState, ledger: dict[Grant, int], counted: dict[str, ScanResult]
 ) -> Iterable[Finding]:
     holds = {name: set(count.holds) for name, count in counted.items()}
     for (job, _, node), attempt_id in ledger.items():
-        attempt = world.attempts.get(attempt_id)
+        attempt = cluster.attempts.get(attempt_id)
         unknown = node in holds and attempt_id not in holds[node]
         if unknown and attempt and attempt.phase in ("running", "housekeeping"):
             text = "the ledger holds it, but the node knows nothing of it"
@@ -184,7 +184,7 @@ def _against_nodes(
 
 
 def _repair(
-    controller: Controller, findings: list[Finding], counted: dict[str, Counted]
+    controller: Controller, findings: list[Finding], counted: dict[str, ScanResult]
 ) -> Generator[bool, None, list[bool]]:
     """Returns which are mended. Processes come first, as their grants are in use until then.
 
@@ -197,8 +197,8 @@ def _repair(
     deadline = controller.loop.time() + _DYING_S
     while pending and controller.loop.time() < deadline:
         for name in pending & controller.agents.keys():
-            doomed = [(each.pid, each.start) for each in counted[name].strays]
-            controller.agents[name].order(Exterminate(doomed))
+            unstartable = [(each.pid, each.start) for each in counted[name].strays]
+            controller.agents[name].order(KillStrays(unstartable))
         again = yield from _census(controller, pending).answers(_CENSUS_S)
         counted |= again
         pending = {name for name, count in again.items() if count.strays}
@@ -215,11 +215,11 @@ def _repair(
 
 def _note(controller: Controller, finding: Finding, kind: str, **detail: Any) -> None:
     where = finding.job, finding.attempt, finding.node
-    controller.apply(Noted(Entry(kind, *where, detail | {"by": "audit"})))
+    controller.apply(EventLogged(EventRecord(kind, *where, detail | {"by": "audit"})))
 
 
 def _is_unused(
-    node: Node | None, counted: Counted | None, job: int | None, attempts: Iterable[int]
+    node: NodeState | None, counted: ScanResult | None, job: int | None, attempts: Iterable[int]
 ) -> bool:
     """Only on the node's own word, unless it is gone and all that it held was written off."""
     if counted is None:
@@ -227,37 +227,37 @@ def _is_unused(
     return set(counted.holds).isdisjoint(attempts) and all(s.job != job for s in counted.strays)
 
 
-def _mend_ledger(controller: Controller, finding: Finding, counted: Counted | None) -> bool:
-    world = controller.world
-    node = world.nodes[finding.node]
+def _mend_ledger(controller: Controller, finding: Finding, counted: ScanResult | None) -> bool:
+    cluster = controller.cluster
+    node = cluster.nodes[finding.node]
     if finding.kind == "stray_processes":
         return _is_unused(node, counted, finding.job, ())
     if finding.kind in ("imbalance", "job_without_grant"):
         # A recount frees what is missing from either list of attempts.
-        listed = {key: each for key, each in world.attempts.items() if each.lane.node is node}
+        listed = {key: each for key, each in cluster.attempts.items() if each.lane.node is node}
         for key, each in (listed | node.attempts).items():
             dropped = each.granted and not (key in listed and key in node.attempts)
             if dropped and not _is_unused(node, counted, each.job_id, [key]):
                 return False
-        controller.apply(Recounted(node.name))
-        return _is_balanced(world, node)
+        controller.apply(NodeRecounted(node.name))
+        return _is_balanced(cluster, node)
     if finding.attempt and _is_unused(node, counted, finding.job, [finding.attempt]):
-        controller.apply(Reclaimed(finding.attempt))
+        controller.apply(AttemptReclaimed(finding.attempt))
         return True
     return False
 
 
-def _mend_journal(controller: Controller, finding: Finding, counted: Counted | None) -> bool:
+def _mend_journal(controller: Controller, finding: Finding, counted: ScanResult | None) -> bool:
     assert finding.job is not None and finding.attempt is not None
-    world, journal = controller.world, cast("Journal", controller.history)
+    cluster, journal = controller.cluster, cast("Journal", controller.history)
     grant = finding.job, finding.attempt, finding.node
-    books = Books()
-    books.add(journal.ledger_lines(0, journal.last_event, finding.job))
-    record, held = journal.job(finding.job), grant in _ledger(world)
-    excess = books.balance[grant] - held
+    balance = GrantBalance()
+    balance.add(journal.ledger_lines(0, journal.last_event, finding.job))
+    record, held = journal.job(finding.job), grant in _ledger(cluster)
+    excess = balance.balance[grant] - held
     # The ranks of a job on several nodes have consecutive ids, and its events name the first.
     ranks = range(finding.attempt, finding.attempt + (record.spec.options.nodes if record else 1))
-    node = world.nodes.get(finding.node)
+    node = cluster.nodes.get(finding.node)
     if excess > 0 and not held and not _is_unused(node, counted, finding.job, ranks):
         return False
     for _ in range(excess):

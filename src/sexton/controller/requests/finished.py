@@ -5,26 +5,28 @@ from typing import TYPE_CHECKING, cast
 
 from msgspec import structs
 
-from sexton.controller.controller import Chore, Controller
+from sexton.controller.controller import Controller, Operation
 from sexton.controller.requests import selections
 from sexton.controller.requests import submit as submits
-from sexton.controller.requests.selections import BadQuestion
-from sexton.core.events import Noted
+from sexton.controller.requests.selections import BadRequest
+from sexton.core.events import EventLogged
 from sexton.model.jobs import Context
-from sexton.model.records import Entry
+from sexton.model.records import EventRecord
 from sexton.protocol.client import Accepted, ForgetJobs, Refused, RetryJobs, Selection, Submit
 
 if TYPE_CHECKING:
     from sexton.journal.writer import Journal
 
 
-def _journal(controller: Controller, selection: Selection, verb: str) -> "Journal":
+def _journal(controller: Controller, selection: Selection, stop_mode: str) -> "Journal":
     if not controller.history.durable:
-        raise BadQuestion("this pool has no state directory")
+        raise BadRequest("this pool has no state directory")
     selections.check(controller, selection)
     for first, last in selection.ranges or ():
-        if first == last and (job := controller.world.jobs.get(first)):
-            raise BadQuestion(f"job {first} is {job.state}; {verb} takes only jobs that have ended")
+        if first == last and (job := controller.cluster.jobs.get(first)):
+            raise BadRequest(
+                f"job {first} is {job.state}; {stop_mode} takes only jobs that have ended"
+            )
     return cast("Journal", controller.history)
 
 
@@ -38,9 +40,9 @@ def _latest(journal: "Journal", ids: tuple[int, ...], recent: dict[int, int]) ->
         ids = latest
 
 
-def _not_retried(job_id: int, earlier: int, why: str) -> BadQuestion:
+def _not_retried(job_id: int, earlier: int, why: str) -> BadRequest:
     before = f" ({earlier:,} before it were)" if earlier else ""
-    return BadQuestion(f"job {job_id} was not retried{before}: {why}")
+    return BadRequest(f"job {job_id} was not retried{before}: {why}")
 
 
 def _mended(context: Context, salt: int) -> Context:
@@ -52,12 +54,12 @@ def _mended(context: Context, salt: int) -> Context:
     )
 
 
-def retry(controller: Controller, question: RetryJobs) -> Chore:
+def retry(controller: Controller, query: RetryJobs) -> Operation:
     """A final state never changes, so each runs again as a new job. Returns the pairs of ids.
 
     Of a whole state, such as `failed`, only those are taken that were not retried before.
     """
-    selection = question.selection
+    selection = query.selection
     journal = _journal(controller, selection, "retry")
     owner = int.from_bytes(os.urandom(7))
     pairs: list[tuple[int, int]] = []
@@ -70,7 +72,7 @@ def retry(controller: Controller, question: RetryJobs) -> Chore:
                 continue
             options = record.spec.options
             after = _latest(journal, options.after, recent)
-            known = controller.world.jobs.keys() & after | {*journal.outcomes(after)}
+            known = controller.cluster.jobs.keys() & after | {*journal.outcomes(after)}
             # A job that began has seen them all done. Of one that did not, nobody can tell now.
             if not row.final.attempts and (unknown := set(after) - known):
                 why = f"it is to come after job {min(unknown)}, which was forgotten"
@@ -89,19 +91,21 @@ def retry(controller: Controller, question: RetryJobs) -> Chore:
             if isinstance(verdicts[0], Refused):
                 raise _not_retried(row.id, len(pairs) + len(recent), verdicts[0].why)
             recent[row.id] = verdicts[0].jobs[0]
-            controller.apply(Noted(Entry("retry", row.id, None, None, {"as": recent[row.id]})))
+            controller.apply(
+                EventLogged(EventRecord("retry", row.id, None, None, {"as": recent[row.id]}))
+            )
         pairs += recent.items()
         yield True
     return pairs
 
 
-def forget(controller: Controller, question: ForgetJobs) -> Chore:
+def forget(controller: Controller, query: ForgetJobs) -> Operation:
     """A job whose grant is still held stays, for the ledger's sake."""
-    world = controller.world
-    journal = _journal(controller, question.selection, "forget")
+    cluster = controller.cluster
+    journal = _journal(controller, query.selection, "forget")
     forgotten = kept = 0
-    for page in selections.pages(controller, question.selection):
-        held = {each.job_id for each in world.attempts.values()}
+    for page in selections.pages(controller, query.selection):
+        held = {each.job_id for each in cluster.attempts.values()}
         finals = [row.final for row in page if row.final and row.id not in held]
         if finals:
             journal.forget(finals)
@@ -111,11 +115,11 @@ def forget(controller: Controller, question: ForgetJobs) -> Chore:
 
     def is_needed(name: str) -> bool:
         stem = name.partition(".")[0]
-        return (stem.isdigit() and int(stem) in world.attempts) or journal.has_file(name)
+        return (stem.isdigit() and int(stem) in cluster.attempts) or journal.has_file(name)
 
     for _ in controller.blobs.sweep(is_needed):
         yield True
     for _ in journal.shrink():
         yield True
-    journal.restock()
+    journal.renew_reserve()
     return {"forgotten": forgotten, "kept": kept}

@@ -14,47 +14,49 @@ from sexton.controller import views
 from sexton.controller.controller import Controller
 from sexton.controller.views import View
 from sexton.core import explain, pilots, queues
-from sexton.core.state import Attempt, Job, Node, World
+from sexton.core.state import Attempt, ClusterState, JobState, NodeState
 from sexton.journal.memory import PAGE
 from sexton.model import resources
 from sexton.model.jobs import FINAL
 
-MOST_ROWS = 100
+MAX_ROWS = 100
 _WINDOW_S = 30.0
 _ENOUGH_ENDS = 50
 # When each controller was last asked, and how many jobs had run to their end by then.
 _samples: WeakKeyDictionary[Controller, deque[tuple[float, int]]] = WeakKeyDictionary()
 
 
-def answer(controller: Controller, question: object) -> View:
-    """Each list is cut at MOST_ROWS, and `totals` has their full lengths."""
-    world, now = controller.world, time.time()
+def answer(controller: Controller, query: object) -> View:
+    """Each list is cut at MAX_ROWS, and `totals` has their full lengths."""
+    cluster, now = controller.cluster, time.time()
     view = views.status(controller)
     rate = _rate(controller, now)
-    running, stuck, cleaning = _holders(world)
-    nodes = [(explain.node_state(world, each), each) for each in world.nodes.values()]
+    running, stuck, cleaning = _holders(cluster)
+    nodes = [(explain.node_state(cluster, each), each) for each in cluster.nodes.values()]
     closed = [each for each in nodes if each[0][1] and (each[0][0] != "left" or each[1].stuck)]
     present = [each for each in nodes if each[1].presence in ("connected", "away")]
-    failed = [each for each in islice(reversed(world.pilots.values()), 3) if each.state == "failed"]
-    shown_pilots = [*world.live_pilots.values(), *failed]
+    failed = [
+        each for each in islice(reversed(cluster.pilots.values()), 3) if each.state == "failed"
+    ]
+    shown_pilots = [*cluster.live_pilots.values(), *failed]
     use = [resources.show(node.total) for _, node in present]
     free = [resources.show(node.free) for _, node in present]
     cpus = sum(each["cpus"] for each in use)
 
     def oldest(attempts: list[Attempt], since: str) -> list[View]:
-        first = nsmallest(MOST_ROWS, attempts, key=lambda each: each.id)
+        first = nsmallest(MAX_ROWS, attempts, key=lambda each: each.id)
         return [_attempt(controller, each, since, now) for each in first]
 
-    def by_name(some: list[tuple[tuple[str, str | None], Node]]) -> list[View]:
-        first = nsmallest(MOST_ROWS, some, key=lambda each: each[1].name)
+    def by_name(some: list[tuple[tuple[str, str | None], NodeState]]) -> list[View]:
+        first = nsmallest(MAX_ROWS, some, key=lambda each: each[1].name)
         return [_node(node, *state) for state, node in first]
 
     return view | {
         "time": now,
         "total": sum(view["jobs"].values()),
-        "live": len(world.jobs),
+        "live": len(cluster.jobs),
         "rate": rate,
-        "time_left": len(world.jobs) / rate if rate else None,
+        "time_left": len(cluster.jobs) / rate if rate else None,
         "cpus": {"total": cpus, "used": round(cpus - sum(each["cpus"] for each in free), 4)},
         "node_counts": view["nodes"],
         "nodes": by_name(present),
@@ -62,7 +64,7 @@ def answer(controller: Controller, question: object) -> View:
         "running": oldest(running, "start"),
         "stuck": oldest(stuck, "stuck"),
         "housekeeping": oldest(cleaning, "finish"),
-        "pilots": list(map(pilots.view, shown_pilots[:MOST_ROWS])),
+        "pilots": list(map(pilots.view, shown_pilots[:MAX_ROWS])),
         "next": _next(controller),
         "totals": {
             "nodes": len(present),
@@ -75,11 +77,11 @@ def answer(controller: Controller, question: object) -> View:
     }
 
 
-def _holders(world: World) -> tuple[list[Attempt], list[Attempt], list[Attempt]]:
+def _holders(cluster: ClusterState) -> tuple[list[Attempt], list[Attempt], list[Attempt]]:
     """One attempt for each job that runs, and one for each node that is stuck or being cleaned."""
     running: dict[int, Attempt] = {}
     stuck, cleaning = [], []
-    for node in world.nodes.values():
+    for node in cluster.nodes.values():
         for each in node.attempts.values():
             if not each.granted:
                 continue
@@ -93,7 +95,7 @@ def _holders(world: World) -> tuple[list[Attempt], list[Attempt], list[Attempt]]
 
 
 def _attempt(controller: Controller, attempt: Attempt, since: str, now: float) -> View:
-    job, node = controller.world.jobs.get(attempt.job_id), attempt.lane.node
+    job, node = controller.cluster.jobs.get(attempt.job_id), attempt.lane.node
     facts = controller.history.facts(attempt.job_id)
     began = facts.get(since)
     if attempt.phase != "running":
@@ -112,14 +114,14 @@ def _attempt(controller: Controller, attempt: Attempt, since: str, now: float) -
     }
 
 
-def _node(node: Node, state: str, reason: str | None) -> View:
+def _node(node: NodeState, state: str, reason: str | None) -> View:
     total, free = resources.show(node.total), resources.show(node.free)
     return {
         "name": node.name,
         "state": state,
         "reason": reason,
         "connected": node.presence == "connected",
-        "pilot": node.offer.pilot,
+        "pilot": node.info.pilot,
         "total": total,
         "used": {name: round(amount - free.get(name, 0), 4) for name, amount in total.items()},
         "jobs": sum(each.granted and each.phase == "running" for each in node.attempts.values()),
@@ -128,28 +130,30 @@ def _node(node: Node, state: str, reason: str | None) -> View:
 
 def _next(controller: Controller) -> View | None:
     """The first queued job that no node has been sent, and why it waits."""
-    world = controller.world
+    cluster = controller.cluster
     # The first places of a heap hold its least items, and these may be of jobs that have ended.
-    parked = (each for each in islice(world.parked, 15) if queues.has_jobs(world, each))
-    buckets = chain((each[2] for each in world.heads[:15]), parked)
+    unschedulable = (
+        each for each in islice(cluster.unschedulable, 15) if queues.has_jobs(cluster, each)
+    )
+    buckets = chain((each[2] for each in cluster.bucket_heap[:15]), unschedulable)
     orders = chain.from_iterable(bucket.orders[:63] for bucket in buckets)
-    found = filter(None, (world.jobs.get(order & queues._MASK) for order in orders))
-    queued: list[Job] = [job for job in found if job.state == "queued" and job.attempt is None]
+    found = filter(None, (cluster.jobs.get(order & queues._MASK) for order in orders))
+    queued: list[JobState] = [job for job in found if job.state == "queued" and job.attempt is None]
     if not queued:
         return None
     job = min(queued, key=lambda each: each.order)
-    why = controller.trouble and f"waits because {controller.trouble}"
-    return {"id": job.id, "name": job.name, "why": why or explain.why_waiting(world, job)}
+    why = controller.journal_error and f"waits because {controller.journal_error}"
+    return {"id": job.id, "name": job.name, "why": why or explain.why_waiting(cluster, job)}
 
 
 def _rate(controller: Controller, now: float) -> float | None:
     """Jobs a second, lately. Cancelled ones do not count: a queue is cancelled in an instant."""
-    world, history = controller.world, controller.history
+    cluster, history = controller.cluster, controller.history
     samples = _samples.setdefault(controller, deque())
     moment, ended = controller.loop.time(), history.ended["done"] + history.ended["failed"]
-    if not world.jobs or (samples and ended < samples[-1][1]):
+    if not cluster.jobs or (samples and ended < samples[-1][1]):
         samples.clear()
-    if not world.jobs:
+    if not cluster.jobs:
         return None
     while samples and samples[0][0] < moment - _WINDOW_S:
         samples.popleft()
@@ -164,7 +168,7 @@ def _rate(controller: Controller, now: float) -> float | None:
 def _rate_by_journal(controller: Controller, now: float) -> float | None:
     """For slow jobs, or a first look. What came before the service was last idle is another run."""
     history = controller.history
-    live, ends, since = len(controller.world.jobs), 0, now
+    live, ends, since = len(controller.cluster.jobs), 0, now
     for _, when, entry in reversed(history.events(None, max(0, history.last_event - PAGE))):
         since = when
         ends += entry.type in ("done", "failed")

@@ -8,13 +8,13 @@ from sexton.model.jobs import FINAL
 from sexton.protocol.client import Selection
 
 
-class BadQuestion(Exception):
+class BadRequest(Exception):
     """Its text is for the user."""
 
 
 def _spans(controller: Controller, selection: Selection) -> list[tuple[int, int]]:
     """In order, and with no id twice."""
-    last = controller.world.last_job
+    last = controller.cluster.last_job
     spans: list[tuple[int, int]] = []
     for first, end in sorted([(1, last)] if selection.ranges is None else selection.ranges):
         if spans and first <= spans[-1][1] + 1:
@@ -25,16 +25,16 @@ def _spans(controller: Controller, selection: Selection) -> list[tuple[int, int]
 
 
 def one(controller: Controller, job_id: int) -> Row:
-    if job := controller.world.jobs.get(job_id):
+    if job := controller.cluster.jobs.get(job_id):
         return Row(job.id, job.name, None)
     for page in controller.history.pages(max(job_id, 1), job_id, None):
         if page:
             return page[0]
-    if not 0 < job_id <= controller.world.last_job:
-        raise BadQuestion(f"there is no job {job_id}")
+    if not 0 < job_id <= controller.cluster.last_job:
+        raise BadRequest(f"there is no job {job_id}")
     if controller.history.durable:
-        raise BadQuestion(f"there is no job {job_id}: it was forgotten")
-    raise BadQuestion(f"job {job_id} has ended, and only a pool with a state directory keeps it")
+        raise BadRequest(f"there is no job {job_id}: it was forgotten")
+    raise BadRequest(f"job {job_id} has ended, and only a pool with a state directory keeps it")
 
 
 def check(controller: Controller, selection: Selection) -> None:
@@ -43,19 +43,19 @@ def check(controller: Controller, selection: Selection) -> None:
         if first == last:
             one(controller, first)
         elif not any(controller.history.pages(max(first, 1), last, None)):
-            raise BadQuestion(f"there is no job from {first} to {last}")
+            raise BadRequest(f"there is no job from {first} to {last}")
 
 
 def pages(controller: Controller, selection: Selection, after: int = 0) -> Iterator[list[Row]]:
     """Take each page in a step of a chore, when all is committed."""
-    jobs, states = controller.world.jobs, selection.states
+    jobs, states = controller.cluster.jobs, selection.states
     for first, last in _spans(controller, selection):
         for page in controller.history.pages(max(first, after + 1), last, states):
             yield [row for row in page if row.final or not states or jobs[row.id].state in states]
 
 
 def live(controller: Controller, selection: Selection) -> list[int]:
-    jobs, states = controller.world.jobs, selection.states
+    jobs, states = controller.cluster.jobs, selection.states
     if states and FINAL.issuperset(states):
         return []
     found: list[int] = []

@@ -6,10 +6,11 @@ from contextlib import suppress
 from sexton.controller.controller import Controller
 from sexton.core.events import StopRequested, Submitted
 from sexton.journal.memory import JournalError
-from sexton.model.jobs import Context, Outcome, inputs
-from sexton.protocol.client import Accepted, Final, KeyTaken, Refused, Submit
+from sexton.model.jobs import Context, Final, Outcome
+from sexton.model.tasks import inputs
+from sexton.protocol.client import Accepted, KeyTaken, Refused, Submit
 
-MOST_LIVE_JOBS = 10_000_000
+MAX_LIVE_JOBS = 10_000_000
 
 
 class _Refusal(Exception):
@@ -29,21 +30,23 @@ def take(
     tell: Callable[[Accepted | Refused], None],
 ) -> int:
     """Deals with as many of the first submits as are alike in this, and returns their number."""
-    world = controller.world
+    cluster = controller.cluster
     if why := _why_closed(controller, owner, submits[0].options.parent):
         tell(Refused(len(submits), why))
         return len(submits)
-    count, keys, spoilt = 0, set[str | None](), set[int]()
+    count, keys, failed_dependencies = 0, set[str | None](), set[int]()
     try:
         for submit in submits:
             options = submit.options
             if options.key is not None or options.after:
-                if world.unsaved.finals and not controller.commit():
+                if cluster.unsaved.finals and not controller.commit():
                     raise _Refusal(controller.stall)
                 if options.key in keys or _find(controller, options.key):
                     break
                 keys |= {options.key} - {None}
-                spoilt |= _spoilt(controller, options.after, world.last_job + count)
+                failed_dependencies |= _not_done(
+                    controller, options.after, cluster.last_job + count
+                )
             if controller.history.durable:
                 controller.blobs.adopt(inputs(submit.task, context, options))
             count += 1
@@ -59,10 +62,12 @@ def take(
             found.append(job)
         tell(Accepted(found, tuple(found)))
         return len(found)
-    ids = list(range(world.last_job + 1, world.last_job + 1 + count))
+    ids = list(range(cluster.last_job + 1, cluster.last_job + 1 + count))
     tell(Accepted(ids))
     private = controller.owner is not None
-    controller.apply(Submitted(owner, serial, context, submits[:count], private, frozenset(spoilt)))
+    controller.apply(
+        Submitted(owner, serial, context, submits[:count], private, frozenset(failed_dependencies))
+    )
     if controller.closing and private:
         controller.apply(StopRequested("cancel", ids))
     return count
@@ -72,7 +77,7 @@ def unlike(controller: Controller, submits: list[Submit], found: list[int]) -> I
     """The jobs that keys found and whose bytes differ. Only a client can tell what that means."""
     for position, (submit, job_id) in enumerate(zip(submits, found, strict=False)):
         with suppress(JournalError):  # reading its result will say so
-            if job := controller.world.jobs.get(job_id):
+            if job := controller.cluster.jobs.get(job_id):
                 name, task, options = job.name, job.task, job.options
             elif record := controller.history.job(job_id):
                 name, task, options = record.name, record.spec.task, record.spec.options
@@ -83,26 +88,26 @@ def unlike(controller: Controller, submits: list[Submit], found: list[int]) -> I
 
 
 def _why_closed(controller: Controller, owner: int, parent: int) -> str:
-    attempt = controller.world.attempts.get(parent)
+    attempt = controller.cluster.attempts.get(parent)
     if parent and not (attempt and attempt.phase == "running"):
         return "the job that submitted it has ended"
     if not parent and controller.owner not in (None, owner):
         return "the state directory is in use by a private pool, which takes no jobs from others"
-    if len(controller.world.jobs) >= MOST_LIVE_JOBS:
-        return f"the queue is at its limit of {MOST_LIVE_JOBS:,} jobs"
-    return controller.trouble
+    if len(controller.cluster.jobs) >= MAX_LIVE_JOBS:
+        return f"the queue is at its limit of {MAX_LIVE_JOBS:,} jobs"
+    return controller.journal_error
 
 
 def _find(controller: Controller, key: str | None) -> int | None:
     if key is None:
         return None
-    return controller.world.keys.get(key) or controller.history.done_with_key(key)
+    return controller.cluster.keys.get(key) or controller.history.done_with_key(key)
 
 
-def _spoilt(controller: Controller, after: tuple[int, ...], newest: int) -> set[int]:
-    world = controller.world
+def _not_done(controller: Controller, after: tuple[int, ...], newest: int) -> set[int]:
+    cluster = controller.cluster
     over = {
-        each for each in after if each not in world.jobs and not world.last_job < each <= newest
+        each for each in after if each not in cluster.jobs and not cluster.last_job < each <= newest
     }
     outcomes = controller.history.outcomes(over)
     if unknown := over - outcomes.keys():

@@ -7,42 +7,42 @@ import time
 from typing import TYPE_CHECKING, cast
 
 from sexton.controller.controller import Controller
-from sexton.controller.requests.selections import BadQuestion
+from sexton.controller.requests.selections import BadRequest
 from sexton.controller.views import View
 from sexton.core.state import Attempt
 from sexton.model import resources
-from sexton.protocol.client import ListMoments
+from sexton.protocol.client import ListTimelineEvents
 
 if TYPE_CHECKING:  # a pool with no journal need not load SQLite
     from sexton.journal.writer import Journal
 
-MOST_MOMENTS = 4000
-_SCANNED = 10 * MOST_MOMENTS
+MAX_MOMENTS = 4000
+_SCANNED = 10 * MAX_MOMENTS
 
 
-def answer(controller: Controller, question: ListMoments) -> View:
+def answer(controller: Controller, query: ListTimelineEvents) -> View:
     """`upto` is the last event that it covers. After a skip, `held` has the grants of now."""
-    journal, after = cast("Journal", controller.history), question.after
+    journal, after = cast("Journal", controller.history), query.after
     if not journal.durable:
-        raise BadQuestion("only a pool with a state directory keeps a timeline")
+        raise BadRequest("only a pool with a state directory keeps a timeline")
     last = journal.last_event
-    if question.recent:
+    if query.recent:
         first, upto = max(after, last - _SCANNED), last
     else:
         first, upto = after, min(last, after + _SCANNED)
-    rows = journal.moments(first, upto, MOST_MOMENTS, question.recent)
-    full = len(rows) == MOST_MOMENTS
-    skipped = question.recent and (full or first > after)
-    attempts = controller.world.attempts.values() if skipped else ()
+    rows = journal.moments(first, upto, MAX_MOMENTS, query.recent)
+    full = len(rows) == MAX_MOMENTS
+    skipped = query.recent and (full or first > after)
+    attempts = controller.cluster.attempts.values() if skipped else ()
     return {
         "time": time.time(),
-        "upto": rows[-1][0] if full and not question.recent else upto,
+        "upto": rows[-1][0] if full and not query.recent else upto,
         "last": last,
         "moments": rows,
         "held": [_held(each) for each in attempts if each.granted] if skipped else None,
         "sizes": {
             node.name: resources.show(node.total)["cpus"]
-            for node in controller.world.nodes.values()
+            for node in controller.cluster.nodes.values()
             if skipped and node.presence in ("connected", "away")
         },
     }

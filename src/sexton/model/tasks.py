@@ -1,0 +1,42 @@
+"""What a job runs: a function call or a command."""
+
+from sexton.model.jobs import ArrayRecord, Context, File, Options, Value, files_among
+
+
+class Call(ArrayRecord, tag=1):
+    function: Value
+    arguments: Value
+    reusable: bool = False  # the function holds no state, so a worker need not load it again
+    shared: tuple[File, ...] = ()
+
+
+# In a command's arguments, which can hold no NUL, it stands for the number that the node fills in.
+SLOT_NUMBER = b"\0"
+
+
+class Command(ArrayRecord, tag=2):
+    argv: list[bytes]
+    input: Value | None = None
+    capture: bool = True  # or else it writes to the agent's own stdout and stderr
+
+
+class Unsendable(ArrayRecord, tag=3):
+    """Stands for a call that its client could not pickle, so that it fails as a job."""
+
+    error: str
+
+
+Task = Call | Command | Unsendable
+
+
+def inputs(task: Task, context: Context | None, options: Options) -> list[File]:
+    """The files that a node needs to run the task."""
+    files = [file for _, file, _ in options.files] if options.files else []
+    if type(task) is Call:
+        if task.shared or type(task.function) is tuple or type(task.arguments) is tuple:
+            files += files_among(task.function, task.arguments, *task.shared)
+        if context:
+            files += context.files()
+    elif type(task) is Command:
+        files += files_among(task.input)
+    return files
