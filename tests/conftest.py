@@ -9,9 +9,8 @@ import signal
 import tempfile
 import threading
 
-import procs
 import pytest
-import services
+from support import procs, services
 
 import sexton
 

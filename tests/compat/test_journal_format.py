@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-import cli
+from support import cli
 
 import sexton
 from sexton.journal.schema import FORMAT

@@ -8,10 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import cli
-import kept
-import procs
 import pytest
+from support import cli, procs, state_dirs
 
 import sexton
 from sexton.wire import greetings
@@ -66,13 +64,13 @@ def check_stopped(service):
 @pytest.mark.parametrize("fate", ["alive", "frozen", "dead", "dead, and its agent frozen"])
 def test_down_stops_an_older_service(service, other, fate):
     other.start()
-    controller = kept.controller(service.state)
+    controller = state_dirs.controller(service.state)
     if "agent" in fate:
         os.kill(*procs.running("mains.agent.local"), signal.SIGSTOP)
     if fate == "frozen":
         os.kill(controller, signal.SIGSTOP)
     elif "dead" in fate:
-        kept.kill(controller)
+        state_dirs.kill(controller)
     assert service.json("down --timeout 0.5") == {"unsettled": None}
     check_stopped(service)
 
@@ -81,7 +79,7 @@ def test_down_stops_an_older_service(service, other, fate):
 def test_down_cancels_and_waits_for_its_timeout(service, other, fate):
     other.start()
     if fate == "dead":
-        kept.kill(kept.controller(service.state))
+        state_dirs.kill(state_dirs.controller(service.state))
     with cli.started("down --timeout 1h") as patient:
         procs.until(Path("warned").exists)
         assert (patient.poll(), len(cli.sleepers(1))) == (None, 1)
@@ -104,10 +102,10 @@ def test_down_stops_a_newer_service(service, tmp_path, understands):
 def test_down_ends_its_pilots(service, other, fate):
     other.ok("up -j0")
     other.ok("pilot add local --cpus 1")
-    other.ok("submit --grace 1h -- sh -c", kept.STUBBORN)
+    other.ok("submit --grace 1h -- sh -c", state_dirs.STUBBORN)
     cli.sleepers(2)
     if fate == "dead":
-        kept.kill(kept.controller(service.state))
+        state_dirs.kill(state_dirs.controller(service.state))
     service.ok("down --timeout 0.5")
     assert procs.below() == []
     service.up("-j0")
@@ -127,7 +125,7 @@ def test_all_else_points_to_down(service, other):
         "top --json",
         "report r.html",
     ):
-        said = kept.refused(line)
+        said = state_dirs.refused(line)
         assert "`sexton down`" in said, line
         assert f"(protocol {greetings.PROTOCOL - 1})" in said, line
     argv = [sys.executable, "-c", "import sexton; sexton.connect()"]

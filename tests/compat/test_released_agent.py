@@ -14,8 +14,8 @@ import sys
 from pathlib import Path
 
 import msgspec
-import procs
 import pytest
+from support import procs
 
 import sexton
 

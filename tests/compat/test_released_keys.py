@@ -3,8 +3,8 @@
 import contextlib
 import sqlite3
 
-import cli
 import pytest
+from support import cli
 
 import sexton
 

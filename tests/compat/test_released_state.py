@@ -12,10 +12,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
-import cli
-import kept
-import procs
 import pytest
+from support import cli, procs, state_dirs
 
 import sexton
 from sexton.client import errors
@@ -142,7 +140,7 @@ def test_it_opens_whole(sample):
     assert [each["seq"] for each in events] == list(range(1, len(events) + 1))
 
 
-@kept.root_only
+@state_dirs.root_only
 def test_its_queued_work_runs(sample):
     places = sys.base_prefix, Path(sexton.__file__).parents[1], sysconfig.get_path("purelib")
     service = sample("unshare", "--mount", "sh", "-c", WITH_THIS_PYTHON, "sh", *places)

@@ -11,8 +11,8 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-import procs
 import pytest
+from support import procs
 
 HAS_SLURM = os.path.exists("/run/cluster/head-slurmctld.pid")
 SLEEP = "sleep 600"

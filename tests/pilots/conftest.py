@@ -5,8 +5,8 @@ import subprocess
 import tempfile
 
 import clusters
-import procs
 import pytest
+from support import procs
 
 import sexton
 

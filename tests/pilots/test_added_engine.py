@@ -1,8 +1,8 @@
 """An engine from another package."""
 
-import cli
 import clusters
 import pytest
+from support import cli
 
 SOURCE = """
 from sexton.engines import EngineError

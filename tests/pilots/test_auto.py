@@ -3,10 +3,9 @@
 import os
 import signal
 
-import cli
 import clusters
-import procs
 from clusters import await_state
+from support import cli, procs
 
 
 def made(pool):

@@ -3,9 +3,9 @@
 import sys
 from concurrent.futures.process import BrokenProcessPool
 
-import cli
 import clusters
 import pytest
+from support import cli
 
 import sexton
 

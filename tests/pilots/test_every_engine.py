@@ -5,11 +5,10 @@ import shlex
 import signal
 from concurrent.futures.process import BrokenProcessPool
 
-import cli
 import clusters
-import procs
 import pytest
 from clusters import STUBBORN, WITH_DAEMON, await_sleepers, await_state
+from support import cli, procs
 
 
 def test_run_on_several_nodes_with_awkward_paths_and_set_up_lines(engine, tmp_path):
@@ -76,7 +75,7 @@ def test_kill_during_a_cancel(engine, pool):
     assert [job.wait(5) for job in jobs] == ["cancelled"] * 2
 
 
-@pytest.mark.parametrize(("verb", "state"), [("cancel", "done"), ("kill", "killed")])
+@pytest.mark.parametrize(("stop_mode", "state"), [("cancel", "done"), ("kill", "killed")])
 def test_a_set_up_line_that_hangs_ends_with_its_pilot(engine, pool, stop_mode, state):
     setup = ["true & wait", f"{clusters.SLEEP} &", f"({STUBBORN}) | cat"]
     pilot = pool.add_pilot(engine.name, **engine.options(setup=setup))

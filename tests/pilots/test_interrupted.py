@@ -6,11 +6,10 @@ import signal
 import subprocess
 import time
 
-import cli
 import clusters
-import procs
 import pytest
 from clusters import SLEEP, await_sleepers, queue
+from support import cli, procs
 
 OBLIGING = [
     f"trap 'exit 0' TERM USR1; {SLEEP} & wait",

@@ -4,9 +4,9 @@ import os
 import signal
 
 import clusters
-import procs
 import pytest
 from clusters import WITH_DAEMON, await_sleepers
+from support import procs
 
 import sexton
 

@@ -6,11 +6,10 @@ import signal
 import subprocess
 import time
 
-import cli
 import clusters
-import procs
 import pytest
 from clusters import WITH_DAEMON, await_sleepers, queue
+from support import cli, procs
 
 pytestmark = pytest.mark.usefixtures("slurm")
 
@@ -32,7 +31,7 @@ def test_several_engines_serve_one_queue(pool):
     assert [pilot.state for pilot in pool.pilots()] == ["done"] * 3
 
 
-@pytest.mark.parametrize(("verb", "state"), [("cancel", "done"), ("kill", "killed")])
+@pytest.mark.parametrize(("stop_mode", "state"), [("cancel", "done"), ("kill", "killed")])
 def test_a_pending_pilot_is_withdrawn(service, stop_mode, state):
     service.up("-j0")
     service.ok("pilot add slurm -- --hold")

@@ -2,10 +2,9 @@
 
 import warnings
 
-import cli
 import clusters
-import procs
 import pytest
+from support import cli, procs
 
 
 def test_a_warning_and_the_timeout_say_why_and_a_later_pilot_runs_the_job(pool):

@@ -272,7 +272,8 @@ class Controller:
         busy = [node for node in self.cluster.nodes.values() if node.attempts]
         unfinished = "; ".join(
             f"node {node.name} still holds job {next(iter(node.attempts.values())).job_id}"
-            f"{' and more' * (len(node.attempts) > 1)} ({explain.node_state(self.cluster, node)[1]})"
+            f"{' and more' * (len(node.attempts) > 1)} "
+            f"({explain.node_state(self.cluster, node)[1]})"
             for node in busy[:5]
         )
         if live := ", ".join(map(str, self.cluster.live_pilots)):

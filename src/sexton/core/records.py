@@ -76,7 +76,8 @@ def _attempt_record(each: Attempt) -> AttemptRecord:
 
 def _node_record(node: NodeState) -> NodeRecord:
     return NodeRecord(
-        node.info, node.local, node.lease_s, node.presence, node.note, node.drain, node.presumed_lost, node.drained_by,
+        node.info, node.local, node.lease_s, node.presence, node.note, node.drain,
+        node.presumed_lost, node.drained_by,
     )  # fmt: skip
 
 

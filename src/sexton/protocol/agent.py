@@ -312,6 +312,6 @@ ToAgent = (
     | Tunnel
 )
 FromAgent = (
-    Report | Returned | Join | Leaving | Left | Ping | ReadFile | FileChunk | OutputTail | ScanResult | Resized
-    | WorkerList | Progress | Tunnel | ProcessList | Exited | Relayed
+    Report | Returned | Join | Leaving | Left | Ping | ReadFile | FileChunk | OutputTail
+    | ScanResult | Resized | WorkerList | Progress | Tunnel | ProcessList | Exited | Relayed
 )  # fmt: skip

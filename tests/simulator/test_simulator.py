@@ -1,0 +1,181 @@
+"""Fixed seeds of the simulator, and proof that it notices when a safeguard is taken away."""
+
+import os
+import re
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from sexton.agent import session
+from sexton.agent.attempts import AttemptRunner
+from sexton.agent.session import Session
+from sexton.agent.spool import SpoolAdd
+from sexton.controller.controller import Controller
+from sexton.core import attempts, ledger, records
+from sexton.journal.writer import Journal
+from sexton.model.jobs import Outcome
+from sexton.protocol import agent as ap
+from simulator import faults
+from simulator.world import World
+
+SEEDS = 300
+BLOCK = 50
+OUTCOMES = [
+    "done (None)", "cancelled (cancel)", "cancelled (kill)", "failed (exit)", "failed (timeout)",
+    "failed (lost)", "failed (prolog)", "failed (dependency)",
+]  # fmt: skip
+RARITIES = [
+    "Stuck", "Returned", "Cleaned", "StopHousekeeping", "SignalAttempt", "Counted", "Left",
+    "fenced", "written off", "refused", "submit refused", "spool write failed",
+    "killed before a commit", "killed after a commit", "killed before a send",
+    "killed after a spool write",
+]  # fmt: skip
+
+
+def test_the_first_seeds_reach_every_fault_and_outcome():
+    seen = sum((World(seed).run().seen for seed in range(BLOCK)), Counter())
+    wanted = [*OUTCOMES, *RARITIES, *(fault.__name__ for fault in faults.ALL)]
+    assert [each for each in wanted if not seen[each]] == []
+
+
+@pytest.mark.parametrize("first", range(BLOCK, SEEDS, BLOCK))
+def test_the_promises_hold(first):
+    for seed in range(first, first + BLOCK):
+        print(f"make simulate SEEDS={seed}")
+        World(seed).run()
+
+
+def test_a_seed_replays_exactly_in_any_process():
+    script = (
+        "from simulator.world import World; print([World(each).run().digest for each in range(6)])"
+    )
+    digests = [World(seed).run().digest for seed in range(6)]
+    env = os.environ | {"PYTHONHASHSEED": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True) == (
+        f"{digests}\n"
+    )
+    assert len(set(digests)) == len(digests)
+
+
+def wrap(patch, owner, name, replacement):
+    """The replacement gets the original as its first argument."""
+    original = getattr(owner, name)
+    patch.setattr(owner, name, lambda *args, **more: replacement(original, *args, **more))
+
+
+def no_fence(patch):
+    patch.setattr(session, "_FENCE", 1000)
+
+
+def start_before_the_spool_has_it(patch):
+    def on_assign(original, self, assign):
+        original(self, assign)
+        if taken := self._unrecorded.pop(assign.attempt, None):
+            self._records.append(SpoolAdd([(assign.attempt, assign.job)]))
+            self._stages.start(*taken)
+
+    wrap(patch, Session, "_on_assign", on_assign)
+    return [faults.kill_agent, faults.fill_spool_disk]
+
+
+def effects_before_the_commit(patch):
+    def commit(original, self):
+        while self.unsent:
+            self.unsent.popitem()[0].flush()
+        return original(self)
+
+    wrap(patch, Controller, "commit", commit)
+
+
+def repeated_submits_are_not_known(patch):
+    patch.setattr(Journal, "submitted", lambda *_: {})
+
+
+def any_lost_job_runs_again(patch):
+    wrap(patch, attempts, "_earns_rerun", lambda real, job, why: why == "lost" or real(job, why))
+
+
+def stuck_passes_for_dead(patch):
+    def report(original, self, report):
+        if type(report) is ap.Stuck and not self.held[report.attempt].finished:
+            self.say(ap.Finished(report.attempt, Outcome(reason="lost"), housekeeping=True))
+        original(self, report)
+
+    wrap(patch, Session, "report", report)
+
+
+def release_before_housekeeping(patch):
+    wrap(patch, attempts, "finish", lambda real, *args, **_: real(*args, housekeeping=False))
+
+
+def a_node_that_was_written_off_opens_at_once(patch):
+    def refresh(original, world, node):
+        kept, node.presumed_lost = node.presumed_lost, {}
+        original(world, node)
+        node.presumed_lost = kept
+
+    wrap(patch, ledger, "refresh", refresh)
+    return [faults.partition, faults.freeze_agent]
+
+
+def a_stop_hits_the_neighbours(patch):
+    def stop(original, self, attempt, stop_mode):
+        for each in list(self._work):
+            original(self, each, stop_mode)
+
+    wrap(patch, AttemptRunner, "stop", stop)
+
+
+def spooled_reports_are_not_read(patch):
+    def replay(original, self, record):
+        if not isinstance(record, ap.Finished | ap.Cleaned):
+            original(self, record)
+
+    wrap(patch, Session, "_replay", replay)
+
+
+def reports_are_not_sent_again(patch):
+    def connect(original, self, peer):
+        held = self.held
+        self.held = {
+            attempt: session.SpooledAttempt(each.job, []) for attempt, each in held.items()
+        }
+        original(self, peer)
+        self.held = held
+
+    wrap(patch, Session, "connect", connect)
+
+
+def a_cancel_is_not_journalled(patch):
+    patch.setattr(records, "_COPIED", [each for each in records._COPIED if each != "stopped_by"])
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "complaint"),
+    [
+        (no_fence, "freed means free: the job tree .* outlives its grant"),
+        (start_before_the_spool_has_it, "at most once: .* runs again"),
+        (effects_before_the_commit, "nothing is lost: .* not in the journal"),
+        (repeated_submits_are_not_known, "at most once: a submit makes a second job"),
+        (any_lost_job_runs_again, "at most once: .* runs again"),
+        (stuck_passes_for_dead, "ended means gone"),
+        (release_before_housekeeping, "freed means free"),
+        (a_node_that_was_written_off_opens_at_once, "freed means free: .* use"),
+        (a_stop_hits_the_neighbours, "only ours"),
+        (spooled_reports_are_not_read, "nothing is lost: .* succeeded"),
+        (reports_are_not_sent_again, "no convergence"),
+        (a_cancel_is_not_journalled, "the journal restores the live state"),
+    ],
+    ids=lambda each: getattr(each, "__name__", ""),
+)
+def test_a_missing_safeguard_is_caught(monkeypatch, sabotage, complaint):
+    only = sabotage(monkeypatch)  # some name the faults that show them up soonest
+    for seed in range(SEEDS):
+        try:
+            World(seed, only=only).run()
+        except AssertionError as error:
+            if re.match(complaint, str(error)):
+                return
+    pytest.fail("every seed passed, or failed for another reason")

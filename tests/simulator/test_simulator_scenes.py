@@ -1,0 +1,55 @@
+"""Races that the seeds meet too seldom, staged in the simulator's world."""
+
+from sexton.model.jobs import Options
+from sexton.model.tasks import Command
+from sexton.protocol import client as cp
+from simulator.clients import Client
+from simulator.machines import CONTEXT, Machine
+from simulator.world import World
+
+
+def calm_world():
+    world = World(0)
+    world.stormy = False
+    world.machines = [Machine(world, "n0", remote=True)]
+    world.service.start()
+    return world
+
+
+def test_an_agent_whose_first_join_is_never_answered_dials_again():
+    world = calm_world()
+    [machine] = world.machines
+    machine.route.lag_s = 5
+    machine.start_agent()
+    world.clock.run_for(1)
+    machine.agent.end.sever(told=False)
+    machine.agent.end.other.sever(told=False)
+    machine.route.lag_s = 0
+    world.clock.run_for(60)
+    assert world.service.controller.cluster.nodes["n0"].open
+
+
+def test_a_client_hears_no_new_id_before_those_that_it_missed():
+    """It would name that id on its next connection, and the older jobs would be taken again."""
+    world = calm_world()
+    refused, taken = (
+        cp.Submit(Command([name, b"1", b"sound"]), Options()) for name in (b"a", b"b")
+    )
+    client, heard = Client(world), []
+
+    def connect(hello):
+        end = world.service.admit_client(client.party)
+        end.receive, end.ended = heard.extend, lambda: None
+        end.send([hello, cp.UseContext(CONTEXT)])
+        return end
+
+    def send(end, submit):
+        heard.clear()
+        end.send([submit])
+        world.clock.run_for(1)
+        return [job for each in heard if type(each) is cp.Accepted for job in each.jobs]
+
+    assert send(connect(cp.Hello(99, serial=1)), taken) == [1]
+    again = connect(cp.Hello(99, serial=0, since=0))
+    assert send(again, refused) == []
+    assert send(again, taken) == [2, 1]
