@@ -141,9 +141,7 @@ def test_a_name_is_not_taken_from_a_live_agent(service, flags, words):
 def test_nor_by_another_machine_with_the_same_host_name(service):
     service.up(LISTEN)
     first = service.agent("far")
-    prefix = patched(
-        "host, _, pids = rundir.machine(); rundir.machine = lambda: [host, 'x', pids]"
-    )
+    prefix = patched("host, _, pids = rundir.machine(); rundir.machine = lambda: [host, 'x', pids]")
     pipe = {"stderr": subprocess.PIPE, "bufsize": 0}
     second = service.agent("far", "--spool other", prefix=prefix, wait=False, **pipe)
     assert f"belongs to the agent with pid {first.pid}" in cli.read_line(second.stderr).decode()

@@ -8,9 +8,11 @@ import pytest
 from sexton import core
 from sexton.controller.controller import Controller
 from sexton.controller.handlers.agent import AgentHandler
+from sexton.controller.lifecycle import Lifecycle
 from sexton.controller.requests import audit
+from sexton.controller.requests.context import RequestContext
 from sexton.core.events import Submitted
-from sexton.journal.writer import Journal
+from sexton.journal.writer import JournalWriter
 from sexton.model.jobs import UNIT, Context, Options, Outcome
 from sexton.model.nodes import AgentId, NodeInfo
 from sexton.model.tasks import Command
@@ -50,10 +52,10 @@ class Loop:
 class Node:
     backlog = 0
 
-    def __init__(self, controller, name):
-        self.loop, self.holds, self.strays = controller.loop, [], []
+    def __init__(self, ctx, name):
+        self.loop, self.holds, self.strays = ctx.controller.loop, [], []
         self.frozen, self.unanswered = False, []
-        self.end = AgentHandler(controller, self, None)
+        self.end = AgentHandler(ctx, self, None)
         agent = AgentId(name, 1, 1, ("host", "boot", "pids"))
         self.say(
             ap.Join(NodeInfo(name, agent, 2 * UNIT, 2, {"licence": UNIT}), [], False, None, None)
@@ -68,7 +70,7 @@ class Node:
                 self.holds.append(message.attempt)
                 self.say(ap.Started(message.attempt))
             elif isinstance(message, ap.ScanProcesses):
-                answer = ap.ScanResult(message.query, self.holds[:], self.strays)
+                answer = ap.ScanResult(message.query_id, self.holds[:], self.strays)
                 (self.unanswered.append if self.frozen else self.say)(answer)
             elif isinstance(message, ap.KillStrays):
                 self.loop.now += 0.5
@@ -79,15 +81,20 @@ class Node:
         self.loop.run()
 
 
+class NeverClosed(Lifecycle):
+    close_within = None
+
+
 class Rig:
     def __init__(self, directory):
         self.loop, self.cluster = Loop(), core.ClusterState()
-        self.journal = Journal(self.cluster, f"{directory}/journal")
+        self.journal = JournalWriter(f"{directory}/journal")
         self.controller = Controller(
             self.loop, self.cluster, self.journal, ValueStore(str(directory))
         )
-        self.controller.apply(self.journal.restore())
-        self.a, self.b = Node(self.controller, "a"), Node(self.controller, "b")
+        self.controller.apply(self.journal.snapshot())
+        self.ctx = RequestContext(NeverClosed(self.controller, None), None)
+        self.a, self.b = Node(self.ctx, "a"), Node(self.ctx, "b")
         self.loop.run()
 
     def submit(self, **options):
@@ -98,10 +105,10 @@ class Rig:
 
     def audit(self, fix=False):
         def operation():
-            found.append((yield from audit.run(self.controller, fix=fix)))
+            found.append((yield from audit.run(self.ctx, fix=fix)))
 
         found = []
-        self.controller.add_operation(operation())
+        self.ctx.operations.start(operation())
         self.loop.run()
         while not found:
             self.loop.now += 1
@@ -199,19 +206,19 @@ def test_late_answers_to_earlier_audits_free_nothing(rig):
     assert rig.cluster.jobs[2].state == "running"
 
 
-def test_the_periodic_audit_logs_what_it_finds_and_mends_nothing(rig):
+def test_the_periodic_audit_logs_what_it_finds_and_mends_nothing(rig, monkeypatch):
     balance, logged = audit.GrantBalance(), []
-    rig.controller.log = logged.append
+    monkeypatch.setattr(audit, "say", logged.append)
 
     def findings():
-        rig.controller.add_operation(audit.in_passing(rig.controller, balance))
+        rig.ctx.operations.start(audit.run_periodic(rig.ctx, balance))
         rig.loop.run()
-        return rig.controller.last_audit["findings"]
+        return rig.ctx.last_audit["findings"]
 
     assert findings() == 0
     rig.a.finish(1)
     rig.journal.forget(list(rig.journal.finals([1]).values()))
-    assert (findings(), logged, dict(balance.balance)) == (0, [], {})
+    assert (findings(), logged, dict(balance.held)) == (0, [], {})
     rig.cluster.nodes["a"].free.cpus = 0
     assert (findings(), findings()) == (1, 1)
     assert logged == ["audit: node a: what is free is not the total less the grants"] * 2

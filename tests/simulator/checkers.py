@@ -10,7 +10,7 @@ from sexton.core.attempts import MAX_RERUNS
 from sexton.model.jobs import UNIT
 from sexton.protocol import agent as ap
 from sexton.protocol import client as cp
-from simulator.disk import MemoryJournal
+from simulator.disk import SimulatedJournal
 
 
 class Broken(AssertionError):
@@ -288,7 +288,7 @@ class JournalIsWhole(Checker):
 
 def restore(disk, state):
     fresh = core.ClusterState(state.release_after_s)
-    core.apply(fresh, MemoryJournal(fresh, disk).restore(), state.now)
+    core.apply(fresh, SimulatedJournal(disk).snapshot(), state.now)
     return fresh
 
 

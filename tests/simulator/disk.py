@@ -5,9 +5,9 @@ import sqlite3
 import msgspec
 
 from sexton.agent.spool import Record
-from sexton.core import records
 from sexton.journal import schema
-from sexton.journal.writer import Journal
+from sexton.journal.writer import JournalWriter
+from sexton.store.value_store import PersistentValueStore
 
 _RECORDS = msgspec.msgpack.Decoder(list[Record])
 
@@ -31,47 +31,45 @@ class Database:
         return self.db.execute(statement, values)
 
 
-class MemoryJournal(Journal):
-    def __init__(self, world, disk, step=lambda what: None, on_commit=lambda changes: None):
+class SimulatedJournal(JournalWriter):
+    def __init__(self, disk, step=lambda what: None, on_commit=lambda changes: None):
         self._disk, self._step, self._on_commit = disk, step, on_commit
-        super().__init__(world, "simulated", lambda: 0.0)
+        super().__init__("simulated", lambda: 0.0)
 
     def _open(self):
-        schema._never_closed.append(self._disk)  # as `connect` does; `restore` takes it out
+        schema._never_closed.append(self._disk)  # as `connect` does; `snapshot` takes it out
         return self._disk
 
     def _note_commits(self, commits):
         pass
 
     def renew_reserve(self):
-        self.short_of_room = self._disk.room != "plenty"
+        self.is_disk_full = self._disk.room != "plenty"
 
     def _give_up_reserve(self):
-        self.short_of_room = True
+        self.is_disk_full = True
 
-    def commit(self):
-        changes = records.pending(self._cluster)
+    def commit(self, last_job, events, finals, changes):
+        batch = changes()
         self._step("before a commit")
-        super().commit()
-        self._on_commit(changes)
+        super().commit(last_job, events, finals, lambda: batch)
+        self._on_commit(batch)
         self._step("after a commit")
 
 
-class Blobs:
+class SimulatedStore(PersistentValueStore):
     """Large values have names here, but no contents."""
 
-    directory = "/nonexistent"
+    def __init__(self):
+        super().__init__("/nonexistent", "/nonexistent")
 
     def receive(self, outcome, cwd):
         return ""
 
-    def adopt(self, files):
+    def keep(self, files):
         pass
 
-    def before_commit(self):
-        pass
-
-    def discard(self, outcome):
+    def discard_after_commit(self, outcome):
         pass
 
 

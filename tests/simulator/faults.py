@@ -77,8 +77,8 @@ def leave(world):
 
 def down(world):
     service = world.service
-    service.party.run(service.controller.close, "cancel")
-    service.party.later(3, service.controller.close, "kill")
+    service.party.run(service.lifecycle.close, "cancel")
+    service.party.later(3, service.lifecycle.close, "kill")
     service.party.later(15, service.party.kill)
 
 

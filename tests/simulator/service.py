@@ -4,20 +4,22 @@ from sexton import core
 from sexton.controller.controller import Controller
 from sexton.controller.handlers.agent import AgentHandler
 from sexton.controller.handlers.client import ClientHandler
+from sexton.controller.lifecycle import Lifecycle
+from sexton.controller.requests.context import RequestContext
 from sexton.core.events import Tick
 from sexton.protocol.agent import FromAgent, ToAgent
 from sexton.protocol.client import FromClient, ToClient
 from simulator import network
 from simulator.clock import Party
-from simulator.disk import Blobs, Database, MemoryJournal, Transfers
+from simulator.disk import Database, SimulatedJournal, SimulatedStore, Transfers
 
 LEASE_S = 10.0
 
 
-class _ClientEnd(ClientHandler):
-    def __init__(self, controller, peer):
-        super().__init__(controller, peer)
-        self._number = next(controller.loop.world.numbers)
+class _ClientHandler(ClientHandler):
+    def __init__(self, ctx, peer):
+        super().__init__(ctx, peer)
+        self._number = next(ctx.controller.loop.world.numbers)
 
     def __hash__(self):
         """They are kept in sets, whose order must not follow their addresses."""
@@ -31,8 +33,13 @@ class _Controller(Controller):
         super().apply(event)
         for node, earlier in before:
             if attempts := node.presumed_lost.keys() - earlier:
-                self.loop.world.note("written off", node.name)
+                self.loop.world.note("presumed lost", node.name)
                 self.loop.world.check("presumed_lost", attempts)
+
+
+class _Lifecycle(Lifecycle):
+    def close_within(self, timeout_s):
+        raise AssertionError("no simulated client asks for a `down`")
 
 
 class Service:
@@ -40,7 +47,7 @@ class Service:
         self.world = world
         self.disk = Database()
         self.release_after_s = world.random.choice([0, 0, 1, 5])
-        self.party = self.controller = None
+        self.party = self.controller = self.lifecycle = self.ctx = None
 
     def start(self):
         if self.party and self.party.alive:
@@ -49,18 +56,20 @@ class Service:
         world.note("controller starts", "")
         self.party = party = Party(world, "controller", lambda: world.restart(self.start))
         state = core.ClusterState(self.release_after_s)
-        journal = MemoryJournal(
-            state, self.disk, party.step, lambda changes: world.check("committed", changes, state)
+        journal = SimulatedJournal(
+            self.disk, party.step, lambda changes: world.check("committed", changes, state)
         )
-        self.controller = controller = _Controller(party, state, journal, Blobs())
-        controller.observers.append(lambda: controller.has_closed and party.kill())
-        party.run(controller.apply, journal.restore())
+        self.controller = controller = _Controller(party, state, journal, SimulatedStore())
+        self.lifecycle = lifecycle = _Lifecycle(controller, None)
+        self.ctx = RequestContext(lifecycle, None)
+        controller.flush_listeners.append(lambda: lifecycle.has_closed and party.kill())
+        party.run(controller.apply, journal.snapshot())
 
     def admit_agent(self, caller, machine):
         near = network.connect(caller, ToAgent, self.party, FromAgent, machine.route)
         if near:
             lease_s = LEASE_S if machine.remote else None
-            end = AgentHandler(self.controller, near.other, lease_s, caller.time())
+            end = AgentHandler(self.ctx, near.other, lease_s, caller.time())
             end._fetcher = Transfers(self.party)
             near.other.receive, near.other.ended = end.receive, end.drop
         return near
@@ -68,6 +77,6 @@ class Service:
     def admit_client(self, caller):
         near = network.connect(caller, ToClient, self.party, FromClient, network.Route())
         if near:
-            end = _ClientEnd(self.controller, near.other)
+            end = _ClientHandler(self.ctx, near.other)
             near.other.receive, near.other.ended = end.receive, end.drop
         return near

@@ -14,7 +14,7 @@ from sexton.agent.session import Session
 from sexton.agent.spool import SpoolAdd
 from sexton.controller.controller import Controller
 from sexton.core import attempts, ledger, records
-from sexton.journal.writer import Journal
+from sexton.journal.writer import JournalWriter
 from sexton.model.jobs import Outcome
 from sexton.protocol import agent as ap
 from simulator import faults
@@ -27,8 +27,8 @@ OUTCOMES = [
     "failed (lost)", "failed (prolog)", "failed (dependency)",
 ]  # fmt: skip
 RARITIES = [
-    "Stuck", "Returned", "Cleaned", "StopHousekeeping", "SignalAttempt", "Counted", "Left",
-    "fenced", "written off", "refused", "submit refused", "spool write failed",
+    "Stuck", "Returned", "Cleaned", "StopHousekeeping", "SignalAttempt", "ScanResult", "Left",
+    "fenced", "presumed lost", "refused", "submit refused", "spool write failed",
     "killed before a commit", "killed after a commit", "killed before a send",
     "killed after a spool write",
 ]  # fmt: skip
@@ -82,19 +82,18 @@ def start_before_the_spool_has_it(patch):
 
 def effects_before_the_commit(patch):
     def commit(original, self):
-        while self.unsent:
-            self.unsent.popitem()[0].flush()
+        self.outbox.flush()
         return original(self)
 
     wrap(patch, Controller, "commit", commit)
 
 
 def repeated_submits_are_not_known(patch):
-    patch.setattr(Journal, "submitted", lambda *_: {})
+    patch.setattr(JournalWriter, "submitted", lambda *_: {})
 
 
 def any_lost_job_runs_again(patch):
-    wrap(patch, attempts, "_earns_rerun", lambda real, job, why: why == "lost" or real(job, why))
+    wrap(patch, attempts, "_may_rerun", lambda real, job, why: why == "lost" or real(job, why))
 
 
 def stuck_passes_for_dead(patch):
@@ -110,7 +109,7 @@ def release_before_housekeeping(patch):
     wrap(patch, attempts, "finish", lambda real, *args, **_: real(*args, housekeeping=False))
 
 
-def a_node_that_was_written_off_opens_at_once(patch):
+def a_node_that_is_presumed_lost_opens_at_once(patch):
     def refresh(original, world, node):
         kept, node.presumed_lost = node.presumed_lost, {}
         original(world, node)
@@ -162,7 +161,7 @@ def a_cancel_is_not_journalled(patch):
         (any_lost_job_runs_again, "at most once: .* runs again"),
         (stuck_passes_for_dead, "ended means gone"),
         (release_before_housekeeping, "freed means free"),
-        (a_node_that_was_written_off_opens_at_once, "freed means free: .* use"),
+        (a_node_that_is_presumed_lost_opens_at_once, "freed means free: .* use"),
         (a_stop_hits_the_neighbours, "only ours"),
         (spooled_reports_are_not_read, "nothing is lost: .* succeeded"),
         (reports_are_not_sent_again, "no convergence"),

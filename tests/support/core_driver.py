@@ -1,6 +1,6 @@
 """Drives the core by hand, with a clock and a journal in memory, and no agents but the test."""
 
-from simulator.disk import Database, MemoryJournal
+from simulator.disk import Database, SimulatedJournal
 
 from sexton import core
 from sexton.core import records
@@ -30,13 +30,13 @@ class Driver:
         self.running = {}  # by job and node, in the order of their starts
         self.started, self.entries, self.orders, self.notices = [], [], [], []
         self.finals = {}
-        self._journal = MemoryJournal(self.cluster, self.disk)
-        self.apply(self._journal.restore())
+        self._journal = SimulatedJournal(self.disk)
+        self.apply(self._journal.snapshot())
 
     def restart(self):
         self.cluster = core.ClusterState(self.cluster.release_after_s)
-        self._journal = MemoryJournal(self.cluster, self.disk)
-        self.apply(self._journal.restore())
+        self._journal = SimulatedJournal(self.disk)
+        self.apply(self._journal.snapshot())
 
     def apply(self, *events):
         for event in (*events, Place()):
@@ -51,7 +51,8 @@ class Driver:
                 elif isinstance(effect, ToClientEffect):
                     self.notices.append(effect.message)
         self.entries += self.cluster.unsaved.entries
-        self._journal.commit()
+        batch = records.pending(self.cluster)
+        self._journal.commit(batch.last_job, len(batch.entries), batch.finals, lambda: batch)
         records.mark_saved(self.cluster)
 
     def join(self, name, cpus=1, gpus=0, lease_s=None, **counts):

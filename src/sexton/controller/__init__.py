@@ -1,1 +1,1 @@
-"""The core's connections to the world: clients, agents and time."""
+"""Connects the core to clients, agents, engines, the journal and the clock."""

@@ -4,11 +4,14 @@ import hashlib
 import os
 import socket
 import ssl
+from collections.abc import Callable
 from contextlib import suppress
 
-from sexton.controller.server import Server
 from sexton.store.state_dir import StateDirectory, StateError
 from sexton.wire import tls
+
+# Takes a host, a port or 0, and the keys. Returns the port, or raises OSError.
+OpenPort = Callable[[str, int, ssl.SSLContext], int]
 
 
 def hosts_for(host: str) -> list[str]:
@@ -41,12 +44,12 @@ def context(keys: tls.Keys, private_directory: str) -> ssl.SSLContext:
     return tls.context(keys.controller, trusted, server=True, private_directory=private_directory)
 
 
-def listen(server: Server, path: str, host: str, port: int, private_directory: str) -> int:
+def listen(open_port: OpenPort, path: str, host: str, port: int, private_directory: str) -> int:
     """Returns the port."""
     directory = StateDirectory(path)
     keys = keys_of(directory)
     try:
-        port = server.open_remote(host, port, context(keys, private_directory))
+        port = open_port(host, port, context(keys, private_directory))
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise StateError(f"cannot listen on {host}:{port}: {cause}") from None

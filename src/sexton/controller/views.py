@@ -1,15 +1,13 @@
 """Jobs, nodes and events as users see them: the objects that `--json` prints."""
 
-import os
 from collections import Counter
 from typing import Any
 
-from sexton.controller.controller import Controller
 from sexton.core import explain
 from sexton.core.state import ClusterState, NodeState
-from sexton.journal.memory import Row
+from sexton.journal.interface import History, JobRow
 from sexton.model import resources
-from sexton.model.jobs import STATES, Outcome
+from sexton.model.jobs import FINAL, STATES, Outcome
 from sexton.model.records import EventRecord
 from sexton.model.tasks import SLOT_NUMBER, Command
 from sexton.model.units import printable
@@ -23,7 +21,7 @@ def _text(data: bytes) -> str:
     return data.decode(errors="backslashreplace")
 
 
-def job(cluster: ClusterState, row: Row) -> View:
+def job(cluster: ClusterState, row: JobRow) -> View:
     final = row.final
     if final:
         state, reason, attempts, node = final.state, final.reason, final.attempts, final.node
@@ -54,22 +52,20 @@ def job(cluster: ClusterState, row: Row) -> View:
     }
 
 
-def job_in_full(controller: Controller, row: Row) -> View:
-    cluster = controller.cluster
+def job_in_full(cluster: ClusterState, journal: History, row: JobRow, journal_error: str) -> View:
     live = cluster.jobs.get(row.id)
-    record = None if live else controller.history.job(row.id)
+    record = None if live else journal.job(row.id)
     spec, context = live or (record and record.spec), (live or record)
     assert spec and context
     task, options = spec.task, spec.options
     why = live and explain.why_waiting(cluster, live)
-    if live and live.state == "queued" and live.attempt is None and controller.journal_error:
-        why = f"waits because {controller.journal_error}"
-    ranks = cluster.ranks(live) if live else []
-    facts = controller.history.facts(row.id)
+    if live and live.state == "queued" and live.attempt is None and journal_error:
+        why = f"waits because {journal_error}"
+    times = journal.event_times(row.id)
     view = job(cluster, row)
     return view | {
         "why": why,
-        "pids": [pid for each in ranks for pid in each.lane.node.stuck.get(each.id, ())],
+        "pids": cluster.stuck_pids(live) if live else (),
         "command": [_text(word.replace(SLOT_NUMBER, b"{%}")) for word in task.argv]
         if isinstance(task, Command)
         else None,
@@ -81,10 +77,10 @@ def job_in_full(controller: Controller, row: Row) -> View:
         "timeout": options.timeout_s,
         "retries": options.retries,
         "reentrant": options.may_rerun,
-        "submitted": facts.get("submit"),
-        "started": facts.get("start"),
-        "ended": facts.get(view["state"]) if row.final else None,
-        "retried_as": facts.get("retried_as"),
+        "submitted": times.get("submit"),
+        "started": times.get("start"),
+        "ended": times.get(view["state"]) if row.final else None,
+        "retried_as": journal.retried([row.id]).get(row.id),
         "traceback": row.final.outcome.error
         if row.final and view["reason"] == "exception"
         else (row.final and row.final.outcome.stack) or None,
@@ -101,7 +97,7 @@ def node(cluster: ClusterState, node: NodeState) -> View:
     holders = [
         {
             "job": each.job_id,
-            "attempt": each.gang.id if each.gang else each.id,
+            "attempt": each.shown_id,
             "state": each.job.state
             if each.job and each.phase == "running"
             else _PHASES[each.phase],
@@ -138,23 +134,7 @@ def event(seq: int, time: float, entry: EventRecord) -> View:
     return {"seq": seq, "time": time, "type": entry.type} | named | (entry.detail or {})
 
 
-def status(controller: Controller) -> View:
-    cluster, ended = controller.cluster, controller.history.ended
-    states = Counter(explain.node_state(cluster, each)[0] for each in cluster.nodes.values())
-    return {
-        "controller": {
-            "pid": os.getpid(),
-            "private": controller.owner is not None,
-            "closing": bool(controller.closing),
-            "trouble": controller.journal_error or None,
-        },
-        "jobs": {
-            state: ended[state]
-            if state in ("done", "failed", "cancelled")
-            else cluster.counts[state]
-            for state in STATES
-        },
-        "nodes": dict(states),
-        "last_event": controller.history.last_event,
-        "audit": controller.last_audit,
-    }
+def totals(cluster: ClusterState, journal: History) -> View:
+    nodes = Counter(explain.node_state(cluster, each)[0] for each in cluster.nodes.values())
+    jobs = {state: (journal.ended if state in FINAL else cluster.counts)[state] for state in STATES}
+    return {"jobs": jobs, "nodes": dict(nodes), "last_event": journal.last_event}

@@ -24,12 +24,13 @@ from sexton.core import (
 )
 from sexton.core.state import ClusterState
 from sexton.core.stop import on_owner_died, on_signal_requested, on_stop_requested
+from sexton.model.records import Snapshot
 from sexton.protocol import agent as ap
 
 __all__ = ["ClusterState", "apply"]
 
 _HANDLERS: dict[type, Callable[[ClusterState, Any], None]] = {
-    events.Restored: records.on_restored,
+    Snapshot: records.on_restored,
     events.Submitted: submit.on_submitted,
     events.StopRequested: on_stop_requested,
     events.OwnerDied: on_owner_died,

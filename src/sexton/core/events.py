@@ -1,12 +1,10 @@
 """What goes into the core, and what comes out."""
 
-from collections.abc import Iterable
-
 from msgspec import Struct
 
 from sexton.model.jobs import Context, Final, Outcome
-from sexton.model.pilots import AllocationStatus, PilotRecord, PilotSpec, PilotStopMode
-from sexton.model.records import AttemptRecord, EventRecord, JobRecord, NodeRecord
+from sexton.model.pilots import AllocationStatus, PilotSpec, PilotStopMode
+from sexton.model.records import EventRecord, Snapshot
 from sexton.protocol import agent as ap
 from sexton.protocol.agent import Exited, Join, Report, Returned, StopMode
 from sexton.protocol.client import Changed, Submit
@@ -153,20 +151,9 @@ class Place(Struct):
     """Hands out whatever is free. It follows each batch of other events."""
 
 
-class Restored(Struct):
-    """What the journal holds. It is the first event."""
-
-    last_job: int
-    last_attempt: int
-    nodes: list[NodeRecord]
-    jobs: Iterable[JobRecord]
-    attempts: list[AttemptRecord]
-    pilots: list[PilotRecord] = []
-
-
 Event = (
     Submitted | StopRequested | OwnerDied | SignalRequested | NodeJoined | NodeHeard | NodeAway
-    | NodeLeaving | NodeGone | DrainRequested | HousekeepingKilled | Tick | Place | Restored
+    | NodeLeaving | NodeGone | DrainRequested | HousekeepingKilled | Tick | Place | Snapshot
     | EndedAfterLoss | EventLogged | NodeRecounted | AttemptReclaimed | Report | Returned
     | PilotAdded | PilotSubmitted | PilotRefused | PilotPolled | PilotStopRequested | Scale
     | LendRequested | NodeResized | Exited

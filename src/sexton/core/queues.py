@@ -92,6 +92,11 @@ def count(cluster: ClusterState, bucket: Bucket, most: int) -> int:
     return sum(1 for _ in islice(live, most))
 
 
+def job_at(cluster: ClusterState, order: int) -> JobState | None:
+    """None if it has ended."""
+    return cluster.jobs.get(order & _MASK)
+
+
 def some_job(cluster: ClusterState, bucket: Bucket) -> JobState | None:
     return cluster.jobs[bucket.orders[0] & _MASK] if has_jobs(cluster, bucket) else None
 

@@ -1,7 +1,6 @@
 """Turns the world's changes into records for the journal, and its records back into a world."""
 
 from sexton.core import grants, jobs, ledger, queues
-from sexton.core.events import Restored
 from sexton.core.state import Attempt, ClusterState, Gang, JobState, Lane, NodeState, Unsaved
 from sexton.core.submit import JobFactory
 from sexton.core.transitions import move
@@ -14,6 +13,7 @@ from sexton.model.records import (
     JobRecord,
     JobSpec,
     NodeRecord,
+    Snapshot,
 )
 
 # The fields that an attempt and its record have alike.
@@ -81,7 +81,7 @@ def _node_record(node: NodeState) -> NodeRecord:
     )  # fmt: skip
 
 
-def on_restored(cluster: ClusterState, event: Restored) -> None:
+def on_restored(cluster: ClusterState, event: Snapshot) -> None:
     """Every lease begins anew: the time without a controller counts against nobody."""
     cluster.last_job, cluster.last_attempt = event.last_job, event.last_attempt
     cluster.ticked_at = cluster.now

@@ -106,6 +106,11 @@ class Attempt(Struct, eq=False, gc=False):
     lent: int = 0  # CPUs, which are meanwhile no part of its need
     exited: bool = False  # it is counted in its lane's `exited`
 
+    @property
+    def shown_id(self) -> int:
+        """Events and users know all the ranks of a gang by the first one's id."""
+        return self.gang.id if self.gang else self.id
+
 
 class Bucket(Struct, eq=False):
     """The queued jobs that have one need."""
@@ -183,9 +188,8 @@ class ClusterState(Struct):
     def record_event(
         self, kind: str, attempt: Attempt, detail: dict[str, Any] | None = None
     ) -> None:
-        """Adds to the story of an attempt, and has its record saved."""
-        known_as = attempt.gang.id if attempt.gang else attempt.id
-        node = attempt.lane.node.name
+        """Also has the attempt's record saved."""
+        node, known_as = attempt.lane.node.name, attempt.gang.id if attempt.gang else attempt.id
         self.unsaved.entries.append(EventRecord(kind, attempt.job_id, known_as, node, detail))
         self.unsaved.attempts[attempt.id] = attempt
 
@@ -195,6 +199,10 @@ class ClusterState(Struct):
         self.unsaved.entries.append(EventRecord(kind, None, None, node.name, detail))
         self.unsaved.nodes[node.name] = node
         self.node_changes += 1
+
+    def stuck_pids(self, job: JobState) -> tuple[int, ...]:
+        ranks = self.ranks(job)
+        return tuple(pid for each in ranks for pid in each.lane.node.stuck.get(each.id, ()))
 
     def ranks(self, job: JobState) -> list[Attempt]:
         """The job's attempts that have not finished."""

@@ -1,75 +1,66 @@
-"""What a controller remembers when it keeps no journal: as good as nothing.
-
-The journal extends this, so the rest of the controller is the same with and without one.
-"""
+"""The journal of a pool with no state directory. Of a job that has ended, it keeps one bit."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, Protocol
 
-from sexton.core.state import ClusterState
+from sexton.journal.interface import PAGE, JobRow, Journal, JournalError
 from sexton.model.jobs import Final, State
-from sexton.model.records import EventRecord, JobRecord
-
-PAGE = 1000
+from sexton.model.records import Changes, EventRecord, JobRecord
 
 
-class JournalError(Exception):
-    """Its text is for the user."""
-
-
-class Row(NamedTuple):
-    id: int
+class _Named(Protocol):
     name: str
-    final: Final | None
 
 
-class History:
-    durable = False
-
-    def __init__(self, cluster: ClusterState) -> None:
-        self._cluster = cluster
-        self.ended: Counter[State] = Counter()
-        self.last_job = 0
-        self.last_event = 0
-        self.short_of_room = False
+class MemoryJournal(Journal):
+    def __init__(self, live_jobs: Mapping[int, _Named]) -> None:
+        self._live_jobs = live_jobs
         self._not_done: set[int] = set()
+        self.ended = Counter()
+        self.last_job = self.last_event = 0
+        self.is_disk_full = False
 
-    def commit(self) -> None:
-        """Records the world's unsaved changes, or raises JournalError and records none."""
-        self.last_job = self._cluster.last_job
-        self.last_event += len(self._cluster.unsaved.entries)
-        for final in self._cluster.unsaved.finals:
+    def commit(
+        self, last_job: int, events: int, finals: list[Final], changes: Callable[[], Changes]
+    ) -> None:
+        self.last_job = last_job
+        self.last_event += events
+        for final in finals:
             self.ended[final.state] += 1
             if final.state != "done":
                 self._not_done.add(final.job)
 
-    def renew_reserve(self) -> None:
-        """Sees whether there is room again."""
-
-    def outcomes(self, ids: Collection[int]) -> dict[int, bool]:
-        """For each of these that is final, whether it is `done`."""
+    def are_done(self, ids: Collection[int]) -> dict[int, bool]:
         known = (each for each in ids if 0 < each <= self.last_job)
-        return {
-            each: each not in self._not_done for each in known if each not in self._cluster.jobs
-        }
+        return {each: each not in self._not_done for each in known if each not in self._live_jobs}
+
+    def pages(self, first: int, last: int, states: list[State] | None) -> Iterator[list[JobRow]]:
+        live = self._live_jobs
+        ids = [each for each in live if first <= each <= last]
+        for at in range(0, len(ids), PAGE):
+            yield [JobRow(n, live[n].name, None) for n in ids[at : at + PAGE] if n in live]
+
+    def why_missing(self, job_id: int) -> str:
+        return f"job {job_id} has ended, and only a pool with a state directory keeps it"
+
+    def check_keeps_jobs(self) -> None:
+        raise JournalError("this pool has no state directory")
+
+    def timeline_events(self, after: int, last: int, limit: int, newest: bool) -> list[Any]:
+        raise JournalError("only a pool with a state directory keeps a timeline")
+
+    def finals(self, ids: Collection[int]) -> dict[int, Final]:
+        return {}
+
+    def retried(self, ids: Collection[int]) -> dict[int, int]:
+        return {}
 
     def done_with_key(self, key: str) -> int | None:
         return None
 
     def submitted(self, owner: int, serial: int, since: int) -> dict[int, int]:
-        """The ids of an owner's submits, by their serials from this one on."""
         return {}
-
-    def finals(self, ids: Collection[int]) -> dict[int, Final]:
-        return {}
-
-    def pages(self, first: int, last: int, states: list[State] | None) -> Iterator[list[Row]]:
-        """The jobs with ids in this range. Live ones come if any live state is asked for."""
-        ids = [each for each in self._cluster.jobs if first <= each <= last]
-        for start in range(0, len(ids), PAGE):
-            jobs = filter(None, map(self._cluster.jobs.get, ids[start : start + PAGE]))
-            yield [Row(job.id, job.name, None) for job in jobs]
 
     def job(self, job_id: int) -> JobRecord | None:
         return None
@@ -77,9 +68,14 @@ class History:
     def events(self, job: int | None, after: int) -> list[tuple[int, float, EventRecord]]:
         return []
 
-    def facts(self, job_id: int) -> dict[str, Any]:
-        """What only the record knows of a job."""
+    def event_times(self, job_id: int) -> dict[str, float]:
         return {}
 
-    def close(self) -> None:
-        pass
+    def grant_events(self, after: int, last: int, job: int | None = None) -> list[Any]:
+        return []
+
+    def has_file(self, name: str) -> bool:
+        return False
+
+    def shrink(self) -> Iterator[None]:
+        return iter(())

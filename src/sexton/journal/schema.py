@@ -6,13 +6,15 @@ log. So the number of the last commit is also written beside it, and every recor
 
 import os
 import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
 from zlib import crc32
 
 import msgspec
 
-from sexton.journal.memory import JournalError
+from sexton.journal.interface import JournalError
 
 FORMAT = 1
 _APPLICATION = 0x53585430
@@ -34,7 +36,7 @@ CREATE TABLE jobs (
     serial INTEGER NOT NULL,
     context INTEGER NOT NULL,
     retried_as INTEGER,
-    record BLOB,  -- its tally, and then its end
+    record BLOB,  -- its attempt counts, and then its end
     spec BLOB NOT NULL
 );
 CREATE INDEX live_jobs ON jobs (id) WHERE state IS NULL;
@@ -59,7 +61,7 @@ PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 
-_encode = msgspec.msgpack.Encoder().encode
+_to_bytes = msgspec.msgpack.Encoder().encode
 # Closing one would copy its log into the file and remove it, and a damaged journal is to be kept.
 _never_closed: list[sqlite3.Connection] = []
 
@@ -68,12 +70,12 @@ class Damaged(Exception):
     pass
 
 
-def seal(record: object) -> bytes:
-    body = _encode(record)
+def encode(record: object) -> bytes:
+    body = _to_bytes(record)
     return body + crc32(body).to_bytes(4)
 
 
-def unseal(blob: Any, decoder: "msgspec.msgpack.Decoder[Any]") -> Any:
+def decode(blob: Any, decoder: "msgspec.msgpack.Decoder[Any]") -> Any:
     if not isinstance(blob, bytes) or len(blob) < 5 or crc32(blob[:-4]).to_bytes(4) != blob[-4:]:
         raise Damaged("a record does not match its checksum")
     return decoder.decode(blob[:-4])
@@ -90,7 +92,23 @@ def insert(db: sqlite3.Connection, table: str, row: str, rows: list[Any]) -> Non
         db.executemany(head, rows[whole:])
 
 
-def complaint(path: str, error: Exception) -> JournalError:
+@contextmanager
+def transaction(db: sqlite3.Connection) -> Iterator[None]:
+    try:
+        db.execute("BEGIN")
+        yield
+        db.execute("COMMIT")
+    except BaseException:
+        if db.in_transaction:
+            db.execute("ROLLBACK")
+        raise
+
+
+def format_of(db: sqlite3.Connection) -> int:
+    return int(db.execute("PRAGMA user_version").fetchone()[0])
+
+
+def user_error(path: str, error: Exception) -> JournalError:
     code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
     if isinstance(error, OSError) or code not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
         return JournalError(f"cannot use the journal {path}: {error}")
@@ -100,8 +118,14 @@ def complaint(path: str, error: Exception) -> JournalError:
     )
 
 
-def connect(path: str, commits: int) -> sqlite3.Connection:
-    """`commits` is how many the journal is known to have made."""
+def known_commits(path: str) -> int:
+    with suppress(FileNotFoundError), open(f"{path}.commits", "rb") as file:
+        return int.from_bytes(file.read(8))
+    return 0
+
+
+def connect(path: str) -> sqlite3.Connection:
+    commits = known_commits(path)
     size = os.path.getsize(path) if os.path.exists(path) else 0
     if commits and not size:
         raise Damaged("it is empty or missing")
@@ -111,7 +135,7 @@ def connect(path: str, commits: int) -> sqlite3.Connection:
     db = sqlite3.connect(path, isolation_level=None, timeout=0)
     _never_closed.append(db)
     db.execute("PRAGMA locking_mode = EXCLUSIVE")  # before WAL, which then needs no shared memory
-    version = db.execute("PRAGMA user_version").fetchone()[0]
+    version = format_of(db)
     if version and db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
         raise Damaged("it does not hold sexton's tables")
     if version > FORMAT:
@@ -130,15 +154,15 @@ def connect(path: str, commits: int) -> sqlite3.Connection:
     if version == 0:
         db.executescript(_SCHEMA)
     if size <= _CHECKED_BYTES:
-        verdict = db.execute("PRAGMA quick_check(1)").fetchone()[0]
-        if verdict != "ok":
-            raise Damaged(verdict.splitlines()[-1])
+        result = db.execute("PRAGMA quick_check(1)").fetchone()[0]
+        if result != "ok":
+            raise Damaged(result.splitlines()[-1])
     made = db.execute("SELECT max(value) FROM counters WHERE name = 'commits'").fetchone()[0] or 0
     if made < commits:
         raise Damaged(f"it ends at commit {made:,}, but {commits:,} were made")
     return db
 
 
-def trust(db: sqlite3.Connection) -> None:
+def mark_undamaged(db: sqlite3.Connection) -> None:
     """It has been read, and may be closed like any other."""
     _never_closed.remove(db)

@@ -9,7 +9,6 @@ import os
 import shutil
 import signal
 import socket
-from functools import partial
 
 import msgspec
 
@@ -18,12 +17,10 @@ from sexton.agent.agent import NodeAgent, this_agent
 from sexton.agent.server_specs import StartedServer
 from sexton.contain import rundir
 from sexton.contain.process import Process, is_alive
-from sexton.contain.startup import say
 from sexton.controller.controller import Controller
 from sexton.controller.handlers.agent import AgentHandler
-from sexton.controller.server import Server
-from sexton.journal.memory import History
-from sexton.mains import fleets
+from sexton.journal.memory import MemoryJournal
+from sexton.mains.assembly import ControllerProcess
 from sexton.model.nodes import ControllerSettings
 from sexton.store.value_store import ValueStore
 from sexton.wire.connection import Direct
@@ -33,7 +30,7 @@ from sexton.wire.process_watch import watch
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-class _Stack:
+class _PrivateProcess(ControllerProcess):
     def __init__(
         self,
         connection: int,
@@ -43,53 +40,53 @@ class _Stack:
     ) -> None:
         assert settings.client
         self.loop = loop = Loop()
-        self.clean = True
         cluster = core.ClusterState()
-        self._controller = controller = Controller(
-            loop, cluster, History(cluster), ValueStore(directory)
-        )
-        controller.owner, controller.log = settings.owner, say
-        controller.close_within = lambda timeout_s: self._quit(force=timeout_s == 0)
-        controller.observers.append(self._review)
+        controller = Controller(loop, cluster, MemoryJournal(cluster.jobs), ValueStore(directory))
+        super().__init__(controller, settings, None, directory)
+        self.clean = True
+        self._node: NodeAgent | None = None
+        controller.flush_listeners.append(self._review)
 
-        server = Server(controller, settings.lease_s)
-        controller.make_fleet = partial(fleets.make, controller, server, settings, None, directory)
         if settings.setup:
             node = NodeAgent(loop, settings.setup, this_agent("private"), directory, directory)
             node.interruptions.end_on(*_SIGNALS)
             if fork_server:
                 node.adopt(fork_server)
             up, down = Direct(loop.soon), Direct(loop.soon)
-            up.deliver = AgentHandler(controller, down, None).receive
+            up.deliver = AgentHandler(self.ctx, down, None).receive
             down.deliver = node.session.receive
             node.session.on_left = self._on_left
             node.connect(up)
             loop.run_soon()  # so that the node has joined before the client is heard
-            controller.make_fleet = partial(controller.make_fleet, on_child=node.spare)
+            self._node = node
 
-        self.stream = server.admit(socket.socket(fileno=connection), self._abandon).stream
+        self.stream = self.server.accept(
+            socket.socket(fileno=connection), self._on_client_gone
+        ).stream
         for signum in _SIGNALS:
-            loop.on_signal(signum, lambda: self._quit(force=bool(controller.closing)))
-        watch(loop, Process(*settings.client), self._abandon)
+            loop.on_signal(signum, lambda: self.close("kill" if self.closing else "cancel"))
+        watch(loop, Process(*settings.client), self._on_client_gone)
 
-    def _abandon(self) -> None:
+    def close_within(self, timeout_s: float | None) -> None:
+        self.close("kill" if timeout_s == 0 else "cancel")
+
+    def on_child(self, pid: int) -> None:
+        if self._node:
+            self._node.spare(pid)
+
+    def _on_client_gone(self) -> None:
         self.stream.close()
-        for client in list(self._controller.clients.values()):
+        for client in list(self.controller.outbox.clients.values()):
             client.drop()
-        self._quit(force=False)
-
-    def _quit(self, force: bool) -> None:
-        self._controller.close("kill" if force else "cancel")
+        self.close("cancel")
 
     def _on_left(self, clean: bool) -> None:
         self.clean = clean
 
     def _review(self) -> None:
-        if self._controller.has_closed:
-            self._controller.dismiss_clients()
-            if self._controller.pilot_manager:
-                self._controller.pilot_manager.close()
-            self.loop.stop()
+        if self.has_closed:
+            self.stop()
+            self.close_pilot_manager()
 
 
 def main(
@@ -100,9 +97,9 @@ def main(
     decoded = msgspec.json.decode(settings, type=ControllerSettings)
     assert decoded.client
     client = Process(*decoded.client)
-    stack = _Stack(connection, directory, decoded, fork_server)
-    stack.loop.run()
+    process = _PrivateProcess(connection, directory, decoded, fork_server)
+    process.loop.run()
     # A client that lives may have results yet to read, so it removes the directory itself.
-    if not stack.stream.finish(lambda: is_alive(client)) and stack.clean:
+    if not process.stream.finish(lambda: is_alive(client)) and process.clean:
         shutil.rmtree(directory, ignore_errors=True)
-    os._exit(0 if stack.clean else rundir.STUCK_STATUS)
+    os._exit(0 if process.clean else rundir.STUCK_STATUS)

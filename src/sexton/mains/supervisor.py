@@ -1,4 +1,4 @@
-"""A controller's care for the agents on its own machine, which it judges by their handles.
+"""Starts and watches the agents on the controller's own machine, by their process handles.
 
 When one dies with attempts, another is started on its spool. It sweeps, delivers the results,
 reports the rest as lost, and leaves. In a private pool, and after `up`, it stays.
@@ -14,8 +14,9 @@ import msgspec
 
 from sexton.contain import rundir, spawn
 from sexton.contain.process import Process, identify, is_alive, send
-from sexton.controller.controller import Controller, Operation
-from sexton.controller.requests.selections import BadRequest
+from sexton.controller.lifecycle import Lifecycle
+from sexton.controller.operations import Operation
+from sexton.controller.requests.context import BadRequest
 from sexton.core.events import NodeGone
 from sexton.core.state import NodeState
 from sexton.model.nodes import ControllerSettings, NodeSetup
@@ -32,16 +33,17 @@ _REPEAT_S = 0.1
 
 class AgentSupervisor:
     def __init__(
-        self, controller: Controller, directory: StateDirectory, settings: ControllerSettings
+        self, lifecycle: Lifecycle, directory: StateDirectory, settings: ControllerSettings
     ):
-        self._controller = controller
+        self._lifecycle = lifecycle
+        self._controller = controller = lifecycle.controller
         self._directory = directory
         self._settings = settings
         self._agents: dict[str, Process] = {}  # those that live
         self._failures: dict[str, int] = {}  # in a row, before joining
         self._sweepers: set[str] = set()  # those among them that will not stay
         self._wanted = False  # one that stays was asked for, and is yet to be started
-        self._relieved: object = None
+        self._replaced: object = None
         self.failed = False
         for node in list(controller.cluster.nodes.values()):
             agent = node.info.agent
@@ -75,31 +77,32 @@ class AgentSupervisor:
         if self._name and not self._wanted:
             self._spawn(self._name, self._settings.setup)
 
-    def complete(self, setup: NodeSetup | None) -> Operation:
+    def ensure_agent(self, setup: NodeSetup | None) -> Operation:
         if setup and not (self._name and self.is_ready()):
             self._settings.setup = setup
             with suppress(OSError):
                 self._directory.write("service.json", self._settings)
         self._failures.clear()
-        while not (self.is_ready() or self._controller.closing):
+        while not (self.is_ready() or self._lifecycle.closing):
             if self._failures.get(self._name or "", 0) >= _MAX_FAILURES:
                 raise BadRequest(f"the agent does not start: {self._directory.last_words()}")
             self.start()
-            self._relieve()
+            self._replace_if_leaving()
             yield False
         self._wanted = False
 
-    def _relieve(self) -> None:
+    def _replace_if_leaving(self) -> None:
         """An agent that stays only for its housekeeping hands that on, or `up` would wait."""
         node = self._controller.cluster.nodes.get(self._name or "")
-        agent = node and node.local and node.leaving and self._controller.agents.get(node.name)
+        agent = (
+            node and node.local and node.leaving and self._controller.outbox.agents.get(node.name)
+        )
         phases = {each.phase for each in node.attempts.values()} if node else set()
-        if agent and agent is not self._relieved and phases - {"clean"} == {"housekeeping"}:
-            self._relieved = agent
-            agent.order(Leave("kill"))
-            self._controller.loop.soon(self._controller.settle)
+        if agent and agent is not self._replaced and phases - {"clean"} == {"housekeeping"}:
+            self._replaced = agent
+            agent.send(Leave("kill"))
 
-    def resize(self, cpus: int) -> None:
+    def remember_size(self, cpus: int) -> None:
         """So that the next agent has the same size."""
         if self._settings.setup:
             self._settings.setup.cpus = cpus
@@ -123,7 +126,7 @@ class AgentSupervisor:
 
     def _on_death(self, name: str, process: Process | None) -> None:
         controller = self._controller
-        if name in controller.agents:  # its last words are yet to be read
+        if name in controller.outbox.agents:  # its last messages are yet to be read
             agent = controller.cluster.nodes[name].info.agent
             if process and agent.pid != process.pid:
                 self._watch(name, Process(agent.pid, agent.start))
@@ -138,25 +141,25 @@ class AgentSupervisor:
         node = controller.cluster.nodes.get(name)
         joined = node and process and node.info.agent.pid == process.pid
         self._failures[name] = 0 if joined else self._failures.get(name, 0) + 1
-        if node and self._is_beyond_recall(node):
+        if node and self._is_unrecoverable(node):
             controller.apply(NodeGone(name, False, "its agent and its spool are gone", True))
         elif node and node.presence == "away":
             hint = "" if self._settings.client else "; `sexton up` starts another"
             controller.apply(NodeGone(name, False, f"its agent died{hint}"))
-        private = self._settings.client and name == self._name and not controller.closing
+        private = self._settings.client and name == self._name and not self._lifecycle.closing
         if self._failures[name] >= _MAX_FAILURES:
             self.failed = bool(private)
-        elif private or (self._wanted and name == self._name and not controller.closing):
+        elif private or (self._wanted and name == self._name and not self._lifecycle.closing):
             self.start()
         elif node and node.presence == "lost" and node.attempts:
             # After a kill no agent would do the housekeeping, and one would follow another.
             running = any(each.phase == "running" for each in node.attempts.values())
-            if running or controller.closing != "kill":
+            if running or self._lifecycle.closing != "kill":
                 self._spawn(name, None)
-        controller.loop.soon(controller.settle)
+        controller.flush_soon()
 
-    def _is_beyond_recall(self, node: NodeState) -> bool:
-        """After a power cut, or in a copy of the directory, no agent could prove its succession."""
+    def _is_unrecoverable(self, node: NodeState) -> bool:
+        """After a power cut, or in a copy of the directory, nobody can prove the agent dead."""
         agent = node.info.agent
         elsewhere = node.local and list(agent.machine) != rundir.machine()
         has_spool = self._directory.has_spool_of(node.name, agent)
@@ -176,7 +179,7 @@ class AgentSupervisor:
         absent = [
             process
             for name, process in self._inherited.items()
-            if name not in self._controller.agents and is_alive(process)
+            if name not in self._controller.outbox.agents and is_alive(process)
         ]
         for process in absent:
             send(process, signal.SIGINT)

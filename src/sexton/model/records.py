@@ -1,6 +1,9 @@
 """What the journal stores of the core's state. Later releases must go on reading all of it."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
+
+from msgspec import Struct
 
 from sexton.model.jobs import ArrayRecord, Context, Final, Options, Outcome, Reason
 from sexton.model.nodes import NodeInfo
@@ -75,13 +78,24 @@ class NodeRecord(ArrayRecord):
 
 
 class EventRecord(ArrayRecord):
-    """One line of the story that `sexton events` tells."""
+    """One line of `sexton events`."""
 
     type: str
     job: int | None = None
     attempt: int | None = None
     node: str | None = None
     detail: dict[str, Any] | None = None
+
+
+class Snapshot(Struct):
+    """All that is live in a journal. It is the core's first event."""
+
+    last_job: int
+    last_attempt: int
+    nodes: list[NodeRecord]
+    jobs: Iterable[JobRecord]
+    attempts: list[AttemptRecord]
+    pilots: list[PilotRecord]
 
 
 class Changes(ArrayRecord):

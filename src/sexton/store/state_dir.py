@@ -159,7 +159,7 @@ class StateDirectory:
                 return line.decode(errors="replace").removeprefix("sexton: ")
         return f"see {self.log}"
 
-    def _any_header(self, name: str) -> _SpoolHeader | None:
+    def _header_from_anywhere(self, name: str) -> _SpoolHeader | None:
         with (
             suppress(OSError, msgspec.DecodeError),
             open(os.path.join(self.spools, name, "agent"), "rb") as file,
@@ -168,11 +168,11 @@ class StateDirectory:
         return None
 
     def _header(self, name: str) -> _SpoolHeader | None:
-        header = self._any_header(name)
+        header = self._header_from_anywhere(name)
         return header if header and list(header.agent.machine) == rundir.machine() else None
 
     def has_spool_of(self, name: str, agent: AgentId) -> bool:
-        header = self._any_header(name)
+        header = self._header_from_anywhere(name)
         return header is not None and header.agent.spool == agent.spool
 
     def local_agent(self, name: str) -> Process | None:

@@ -1,6 +1,7 @@
-"""The directory of large values: arguments, results and output that are too large for a message.
+"""The controller's store of values: arguments, results and output that are too large for a message.
 
-With a journal, a file is on the disk before anything that names it is committed.
+In a temporary store a file goes as soon as it has been read, or nobody is left to read it. In a
+persistent one it stays until its job is forgotten, and is on the disk before any commit names it.
 """
 
 import os
@@ -10,10 +11,16 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from sexton.contain.process import Process, is_alive
-from sexton.model.jobs import File, Outcome
+from sexton.model.jobs import Context, File, Options, Outcome
+from sexton.model.tasks import Task, inputs
 from sexton.model.units import printable
 
 _UNCLAIMED_S = 3600
+
+
+def _remove(path: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
 
 
 def _sync(path: str) -> int:
@@ -26,34 +33,35 @@ def _sync(path: str) -> int:
 
 
 class ValueStore:
-    def __init__(self, directory: str, incoming: str | None = None) -> None:
-        """Clients of a journal write into `incoming`, and remove what they wrote."""
-        self.directory = directory
-        self._incoming = incoming
-        self.incoming = incoming or directory
-        self._linked = False
+    """The temporary kind. Its client writes into the directory, and removes what it has read."""
 
-    def adopt(self, files: list[File]) -> None:
-        """Keeps a submit's files beyond its client's life. Raises OSError."""
-        if self._incoming:
-            for name, _ in files:
-                if not os.path.exists(f"{self.directory}/{name}"):
-                    os.link(f"{self._incoming}/{name}", f"{self.directory}/{name}")
-                    self._linked = True
-                if name.endswith(".file"):  # named by its content, so no one client's to remove
-                    with suppress(FileNotFoundError):
-                        os.unlink(f"{self._incoming}/{name}")
+    def __init__(self, directory: str) -> None:
+        self.directory = self._incoming = directory
+        self._discarded: list[Outcome] = []
 
-    def before_commit(self) -> None:
-        if self._linked:
-            with suppress(OSError):  # not every file system syncs directories
-                _sync(self.directory)
-            self._linked = False
+    def keep_inputs(self, task: Task, context: Context, options: Options) -> None:
+        """For as long as their job needs them. Raises OSError."""
+
+    def keep(self, files: list[File]) -> None:
+        """Raises OSError."""
+
+    def write_upload(self, name: str, offset: int, data: bytes) -> None:
+        """For a client that does not share the directory. Raises OSError."""
+        path = f"{self._incoming}/{name}"
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.seek(offset)
+            file.write(data)
+
+    def remove_upload(self, name: str) -> None:
+        if name.endswith(".argument"):  # a file that is named by its content may be another's too
+            _remove(f"{self._incoming}/{name}")
+
+    def must_receive(self, outcome: Outcome) -> bool:
+        """Whether `receive` has work to do before the outcome counts."""
+        return outcome.fetched is not None
 
     def receive(self, outcome: Outcome, cwd: str) -> str:
-        """Blocks. Puts what the job fetched where it belongs, and returns what `secure` does."""
-        if error := self.secure(outcome.files()) if self._incoming else "":
-            return error
+        """Blocks. Unpacks what the job fetched. Returns what is wrong with its files, or ""."""
         if outcome.fetched:
             from sexton.store import archives
 
@@ -65,34 +73,80 @@ class ValueStore:
                     outcome.error = printable(f"cannot put what it fetched in {cwd}: {failure}")
         return ""
 
-    def secure(self, files: list[File]) -> str:
-        """Blocks. Returns what is wrong with a node's files, if anything."""
-        for name, size in files:
+    def discard_after_commit(self, outcome: Outcome) -> None:
+        """Nobody will ever read its files."""
+        self._discarded.append(outcome)
+
+    def release_after_commit(self, outcome: Outcome) -> None:
+        """Its job's client will not read its files."""
+        self._discarded.append(outcome)
+
+    def before_commit(self) -> None:
+        """Makes safe what the commit will name."""
+
+    def after_commit(self) -> None:
+        while self._discarded:
+            for name, _ in self._discarded.pop().files():
+                _remove(f"{self.directory}/{name}")
+
+    def remove_unneeded(self, is_needed: Callable[[str], bool]) -> Iterator[None]:
+        """A step at a time."""
+        for count, name in enumerate(os.listdir(self.directory), 1):
+            if re.fullmatch(r"[0-9a-f-]+(\.[a-z]+)+", name) and not is_needed(name):
+                _remove(f"{self.directory}/{name}")
+            if count % 200 == 0:
+                yield
+
+
+class PersistentValueStore(ValueStore):
+    def __init__(self, directory: str, incoming: str) -> None:
+        """Clients write into `incoming`, and remove what they wrote."""
+        super().__init__(directory)
+        self._incoming = incoming
+        self._has_new_links = False
+
+    def keep_inputs(self, task: Task, context: Context, options: Options) -> None:
+        self.keep(inputs(task, context, options))
+
+    def keep(self, files: list[File]) -> None:
+        for name, _ in files:
+            if not os.path.exists(f"{self.directory}/{name}"):
+                os.link(f"{self._incoming}/{name}", f"{self.directory}/{name}")
+                self._has_new_links = True
+            if name.endswith(".file"):  # named by its content, so no one client's to remove
+                _remove(f"{self._incoming}/{name}")
+
+    def remove_upload(self, name: str) -> None:
+        _remove(f"{self._incoming}/{name}")
+
+    def must_receive(self, outcome: Outcome) -> bool:
+        return True
+
+    def receive(self, outcome: Outcome, cwd: str) -> str:
+        for name, size in outcome.files():
             try:
                 if _sync(f"{self.directory}/{name}") < size:
                     return f"{name} was cut short"
             except OSError as error:
                 return f"{name}: {error.strerror}"
-        with suppress(OSError):
+        with suppress(OSError):  # not every file system syncs directories
             _sync(self.directory)
-        return ""
+        return super().receive(outcome, cwd)
 
-    def discard(self, outcome: Outcome) -> None:
-        for name, _ in outcome.files():
-            with suppress(FileNotFoundError):
-                os.unlink(f"{self.directory}/{name}")
+    def release_after_commit(self, outcome: Outcome) -> None:
+        """A later client may read them."""
 
-    def sweep(self, is_needed: Callable[[str], bool]) -> Iterator[None]:
-        """Removes what no job needs, and what dead clients left, a step at a time."""
-        for count, name in enumerate(os.listdir(self.directory), 1):
-            if re.fullmatch(r"[0-9a-f-]+(\.[a-z]+)+", name) and not is_needed(name):
-                with suppress(FileNotFoundError):
-                    os.unlink(f"{self.directory}/{name}")
-            if count % 200 == 0:
-                yield
-        for name in os.listdir(self._incoming) if self._incoming else ():
-            writer = re.match(r"(\d+)-(\d+)-", name)
-            path = f"{self._incoming}/{name}"
+    def before_commit(self) -> None:
+        if self._has_new_links:
+            with suppress(OSError):
+                _sync(self.directory)
+            self._has_new_links = False
+
+    def remove_unneeded(self, is_needed: Callable[[str], bool]) -> Iterator[None]:
+        """Also what dead clients left."""
+        yield from super().remove_unneeded(is_needed)
+        for name in os.listdir(self._incoming):
+            writer, path = re.match(r"(\d+)-(\d+)-", name), f"{self._incoming}/{name}"
             with suppress(FileNotFoundError):
                 if writer:
                     is_left = not is_alive(Process(int(writer[1]), int(writer[2])))

@@ -1,13 +1,13 @@
 """The controller's end of a job that submits jobs. Its bytes come through its agent."""
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec import structs
 
-from sexton.controller.controller import Controller, Operation
 from sexton.controller.handlers.client import ClientHandler
+from sexton.controller.operations import Operation
+from sexton.controller.requests.context import RequestContext
 from sexton.core.events import LendRequested
 from sexton.model.jobs import ArrayRecord, Final, Outcome
 from sexton.model.units import show_size
@@ -20,17 +20,11 @@ from sexton.wire.connection import Peer
 _PIECE_BYTES = 1 << 20
 # A node is trusted with jobs, not with the service or with this machine.
 _ALLOWED = (
-    cp.Status,
-    cp.ListNodes,
-    cp.Explain,
-    cp.SignalJobs,
-    cp.ShowJob,
-    cp.ListJobs,
-    cp.ListWorkers,
-)
+    cp.Status, cp.ListNodes, cp.Explain, cp.SignalJobs, cp.ShowJob, cp.ListJobs, cp.ListWorkers,
+)  # fmt: skip
 
 
-class _Tunnel:
+class _TunnelPeer:
     backlog = 0
 
     def __init__(self, agent: Peer, number: int) -> None:
@@ -51,15 +45,15 @@ class _Tunnel:
 
 
 class NestedHandler(ClientHandler):
-    def __init__(self, controller: Controller, agent: Peer, number: int, parent: int) -> None:
-        super().__init__(controller, _Tunnel(agent, number))
+    def __init__(self, ctx: RequestContext, agent: Peer, number: int, parent: int) -> None:
+        super().__init__(ctx, _TunnelPeer(agent, number))
         self._parent = parent
         self._buffer = bytearray()
         self._decoder = frames.Decoder[cp.FromClient](cp.FromClient)
         self._has_greeted = False
         self._uploads: set[str] = set()
 
-    def take(self, data: bytes) -> None:
+    def receive_bytes(self, data: bytes) -> None:
         self._buffer += data
         try:
             self._has_greeted = self._has_greeted or bool(greetings.take(self._buffer))
@@ -68,40 +62,33 @@ class NestedHandler(ClientHandler):
             self.drop()
 
     def _handle(self, message: cp.FromClient) -> None:
-        controller = self._controller
         if isinstance(message, cp.Lend):
-            controller.apply(LendRequested(self._parent, message.lending))
+            self._ctx.apply(LendRequested(self._parent, message.lending))
         elif isinstance(message, cp.NestedFileChunk):
-            self._store(message)
+            self._upload(message)
         elif isinstance(message, cp.Request) and isinstance(message.query, cp.AwaitCpus):
-            controller.add_operation(self._await_cpus(message.id))
+            self._ctx.operations.start(self._await_cpus(message.id))
         elif isinstance(message, cp.Request) and not isinstance(message.query, _ALLOWED):
-            self.tell(cp.Response(message.id, None, "a job's own pool cannot do this"))
-            controller.loop.soon(controller.settle)
+            self.send(cp.Response(message.id, None, "a job's own pool cannot do this"))
         elif isinstance(message, cp.UseContext | cp.Stop | cp.Watch | cp.Request | cp.Hello):
             super()._handle(message)
 
     def _await_cpus(self, number: int) -> Operation:
-        attempts = self._controller.cluster.attempts
+        attempts = self._cluster.attempts
         while (parent := attempts.get(self._parent)) and parent.lent and not parent.lending:
             yield False
-        self.tell(cp.Response(number, None))
+        self.send(cp.Response(number, None))
 
-    def _store(self, piece: cp.NestedFileChunk) -> None:
+    def _upload(self, piece: cp.NestedFileChunk) -> None:
         """A failure shows when the submit that follows lacks its file."""
-        path = f"{self._controller.blobs.incoming}/{piece.name}"
         if piece.name.endswith((".argument", ".file")):
-            with (
-                suppress(OSError),
-                open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file,
-            ):
-                self._uploads.add(path)
-                file.seek(piece.offset)
-                file.write(piece.data)
+            self._uploads.add(piece.name)
+            with suppress(OSError):
+                self._controller.store.write_upload(piece.name, piece.offset, piece.data)
 
     def _submit(self, batch: list[cp.Submit]) -> None:
-        """Children get their parent's surroundings, and so may use the same workers."""
-        parent = self._controller.cluster.attempts.get(self._parent)
+        """Children get their parent's context, and so may use the same workers."""
+        parent = self._cluster.attempts.get(self._parent)
         if parent and parent.job:
             self._context = parent.job.context
         for submit in batch:
@@ -110,15 +97,15 @@ class NestedHandler(ClientHandler):
                 submit.options.cwd = parent.job.options.cwd if parent and parent.job else None
         super()._submit(batch)
 
-    def tell(self, message: cp.ToClient) -> None:
+    def send(self, message: cp.ToClient) -> None:
         if type(message) is Final and (files := message.outcome.files()):
-            outcome, blobs = message.outcome, self._controller.blobs
+            outcome, store = message.outcome, self._controller.store
             is_own = message.job not in self.watched
             try:
                 if max(size for _, size in files) > cp.MAX_NESTED_BYTES:
                     raise OSError(f"it is past the limit of {show_size(cp.MAX_NESTED_BYTES)}")
                 for name, _ in files:
-                    for piece in unasked_pieces(blobs.directory, name):
+                    for piece in unasked_pieces(store.directory, name):
                         self._peer.send([piece])
             except OSError as error:
                 why = f"its result or output cannot be passed to its parent: {error}"
@@ -126,26 +113,19 @@ class NestedHandler(ClientHandler):
                 message = structs.replace(
                     message, state="failed", reason="exception", outcome=failed
                 )
-            if is_own and not self._controller.history.durable:
-                self._controller.discard(outcome)
-        super().tell(message)
+            if is_own:
+                store.release_after_commit(outcome)
+        super().send(message)
 
     def drop(self) -> None:
         if self.closed:
             return
         super().drop()
-        self._controller.add_operation(self._remove_uploads())
+        self._ctx.operations.start(self._remove_uploads())
 
     def _remove_uploads(self) -> Operation:
-        """Without a journal, these are the only copies. Content may be another client's too."""
-        cluster = self._controller.cluster
-        while (
-            self._uploads
-            and not self._controller.history.durable
-            and self._parent in cluster.children
-        ):
+        """Not before the children have ended, as these may be the only copies."""
+        while self._uploads and self._parent in self._cluster.children:
             yield False
-        for path in self._uploads:
-            if self._controller.history.durable or path.endswith(".argument"):
-                with suppress(FileNotFoundError):
-                    os.unlink(path)
+        for name in self._uploads:
+            self._controller.store.remove_upload(name)

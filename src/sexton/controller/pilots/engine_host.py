@@ -16,6 +16,7 @@ _FD = 3
 
 class EngineHost:
     def __init__(self, loop: Loop, on_child: Callable[[int], None]) -> None:
+        """`on_child` gets the pid, where an agent in this process would otherwise sweep it."""
         self._loop = loop
         self._on_child = on_child
         self._stream: ByteStream | None = None

@@ -1,4 +1,4 @@
-"""Where pilots' agents come in, and the files that each pilot has."""
+"""The port to which pilots' agents connect, and the files that each pilot has."""
 
 import os
 import re
@@ -9,7 +9,6 @@ import msgspec
 
 from sexton.contain import rundir
 from sexton.controller import tls_listener
-from sexton.controller.server import Server
 from sexton.model.nodes import ControllerSettings
 from sexton.model.pilots import PilotRecord
 from sexton.model.units import printable
@@ -17,7 +16,7 @@ from sexton.store.state_dir import StateDirectory, default_home, write_private
 from sexton.wire import tls
 from sexton.wire.pilot_config import PilotConfig
 
-_LAST_WORDS = 8192
+_LOG_TAIL_BYTES = 8192
 _MAX_LINE = 300
 _MAX_LOG = 4 << 20
 # A private pool's client restarts its controller at once, if it can at all.
@@ -32,12 +31,16 @@ def directory_without_state(home: str) -> str:
 
 class PilotFiles:
     def __init__(
-        self, server: Server, settings: ControllerSettings, state: str | None, home: str
+        self,
+        open_port: tls_listener.OpenPort,
+        settings: ControllerSettings,
+        state: str | None,
+        home: str,
     ) -> None:
         """`home` is the controller's own private directory."""
-        self._server = server
+        self._open_port = open_port
         self._settings = settings
-        self._durable = state is not None
+        self._has_state = state is not None
         self._home = home
         self.root = f"{state}/pilots" if state else directory_without_state(home)
         self._keys = tls_listener.keys_of(StateDirectory(state)) if state else tls.new_keys()
@@ -61,51 +64,53 @@ class PilotFiles:
             return self._settings.listen
         if host not in self._ports or port not in (0, self._ports[host]):
             context = tls_listener.context(self._keys, self._home)
-            self._ports[host] = self._server.open_remote(host, port, context)
+            self._ports[host] = self._open_port(host, port, context)
         return host, self._ports[host]
 
     def directory(self, pilot: int | str) -> str:
         return f"{self.root}/{pilot}"
 
-    def prepare(self, pilot: PilotRecord, door: tuple[str, int]) -> None:
+    def prepare(self, pilot: PilotRecord, address: tuple[str, int]) -> None:
         """Raises OSError."""
         directory, keys, request = self.directory(pilot.id), self._keys, pilot.request
         shutil.rmtree(directory, ignore_errors=True)
         os.makedirs(self.root, 0o700, exist_ok=True)
         os.mkdir(directory, 0o700)
-        if not self._durable:
+        if not self._has_state:
             write_private(f"{self.root}/owner", os.fsencode(f"{rundir.machine()[0]}\n{self._home}"))
-        hosts = tls_listener.hosts_for(door[0])
-        access = tls.Access(self._service, hosts, door[1], keys.controller.certificate, keys.agent)
-        closed_s = None if pilot.owner is None else _RESTART_S if self._durable else _NO_RESTART_S
-        ticket = PilotConfig(
+        hosts = tls_listener.hosts_for(address[0])
+        access = tls.Access(
+            self._service, hosts, address[1], keys.controller.certificate, keys.agent
+        )
+        closed_s = None if pilot.owner is None else _RESTART_S if self._has_state else _NO_RESTART_S
+        config = PilotConfig(
             access, pilot.id, request.agent, request.python, request.time_s,
             self._settings.lease_s, closed_s,
         )  # fmt: skip
-        write_private(f"{directory}/ticket", msgspec.json.encode(ticket) + b"\n")
+        write_private(f"{directory}/ticket", msgspec.json.encode(config) + b"\n")
 
-    def log(self, pilot: int, most: int = _MAX_LOG) -> bytes | None:
+    def log(self, pilot: int, limit: int = _MAX_LOG) -> bytes | None:
         """Its end."""
         try:
             with open(f"{self.directory(pilot)}/log", "rb") as file:
-                file.seek(max(0, file.seek(0, os.SEEK_END) - most))
-                return file.read(most)
+                file.seek(max(0, file.seek(0, os.SEEK_END) - limit))
+                return file.read(limit)
         except OSError:
             return None
 
-    def last_words(self, pilot: PilotRecord) -> str:
-        log = self.log(pilot.id, _LAST_WORDS)
+    def log_tail(self, pilot: PilotRecord) -> str:
+        log = self.log(pilot.id, _LOG_TAIL_BYTES)
         if log is None and not pilot.joined:
             return f"it left no log; if it started, do its nodes share {self.root}?"
         lines = (log or b"").decode(errors="replace").strip().splitlines()
         # srun's own account of a task that failed says less than the task did.
-        telling = [
+        useful = [
             line for line in lines if not re.match(r"srun: error: .*task|sexton: joined", line)
         ]
-        last = [line.removeprefix("sexton: ")[:_MAX_LINE] for line in telling[-3:]]
+        last = [line.removeprefix("sexton: ")[:_MAX_LINE] for line in useful[-3:]]
         return printable(" / ".join(last))
 
-    def retire(self, pilot: int, *, keep_log: bool) -> None:
+    def remove(self, pilot: int, *, keep_log: bool) -> None:
         if keep_log:
             with suppress(OSError):
                 os.unlink(f"{self.directory(pilot)}/ticket")
@@ -113,5 +118,5 @@ class PilotFiles:
             shutil.rmtree(self.directory(pilot), ignore_errors=True)
 
     def close(self) -> None:
-        if not self._durable:
+        if not self._has_state:
             shutil.rmtree(self.root, ignore_errors=True)

@@ -9,11 +9,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from sexton.controller.controller import Controller, Operation
+from sexton.contain.startup import say
+from sexton.controller.controller import Controller
+from sexton.controller.operations import Operation
 from sexton.controller.pilots.engine_host import EngineHost
 from sexton.controller.pilots.files import PilotFiles
 from sexton.core import pilots
 from sexton.core.events import PilotPolled, PilotRefused, PilotSubmitted, Scale
+from sexton.core.state import Unsaved
 from sexton.model.pilots import Allocation, AllocationStatus, PilotRecord
 from sexton.model.units import printable
 from sexton.protocol.engine import EngineCall, EngineReply
@@ -24,29 +27,29 @@ _SCALE_S = 0.5
 _IN_DOUBT_S = 20.0
 # An allocation whose agents have all ended is given this long to end by itself.
 _LINGER_S = 2.0
-# A cancel or a kill that has had no effect in this time is said again.
+# A cancel or a kill that has had no effect in this time is sent again.
 _REPEAT_S = 20.0
-_CENSUS_S = 20.0
+_AUDIT_TIMEOUT_S = 20.0
 
 
-class _Engine:
+class _Poller:
     def __init__(self, timer: Timer) -> None:
         self.timer = timer
         self.fastest_s, self.slowest_s = 0.5, 30.0
         self.changed_at = self.polled_at = -math.inf
         self.polling = False
-        self.situation: object = None
+        self.last_seen: object = None
 
 
-class _Note:
+class _Tracking:
     """What is known of a pilot only while this controller lives."""
 
     def __init__(self, now: float) -> None:
         self.since = now
         self.submitting = self.running = False
-        self.unmanned_at: float | None = None
+        self.agentless_at: float | None = None
         self.gone_at: float | None = None
-        self.told: tuple[str, float] = ("", -math.inf)
+        self.last_stop: tuple[str, float] = ("", -math.inf)
 
 
 class PilotManager:
@@ -58,30 +61,24 @@ class PilotManager:
         self._loop = controller.loop
         self.files = files
         self._host = EngineHost(self._loop, on_child)
-        self._engines: dict[str, _Engine] = {}
-        self._notes: dict[int, _Note] = {}
+        self._engines: dict[str, _Poller] = {}
+        self._tracking: dict[int, _Tracking] = {}
         self._timer, self._scaler = Timer(self._loop), Timer(self._loop)
-        self._epoch = -1
         for pilot in self._cluster.live_pilots.values():
             try:
                 if pilot.address:
                     files.open(*pilot.address)
             except OSError as error:
-                controller.log(f"the agents of pilot {pilot.id} cannot come back: {error}")
-        controller.observers.append(self._observe)
+                say(f"the agents of pilot {pilot.id} cannot come back: {error}")
+        controller.commit_listeners.append(self._on_commit)
         self._loop.soon(self._review)
 
-    def on_committed(self, changed: list[PilotRecord]) -> None:
-        for pilot in changed:
+    def _on_commit(self, committed: Unsaved) -> None:
+        for pilot in committed.pilots.values():
             if pilot.id not in self._cluster.live_pilots:
-                self._notes.pop(pilot.id, None)
-                self.files.retire(pilot.id, keep_log=pilot.id in self._cluster.pilots)
-        self._timer.set(0, self._review)
-
-    def _observe(self) -> None:
-        """After every batch, so it must be cheap."""
-        if self._epoch != self._cluster.node_changes:
-            self._epoch = self._cluster.node_changes
+                self._tracking.pop(pilot.id, None)
+                self.files.remove(pilot.id, keep_log=pilot.id in self._cluster.pilots)
+        if committed.pilots or committed.nodes:
             self._timer.set(0, self._review)
 
     def _scale(self) -> None:
@@ -94,60 +91,60 @@ class PilotManager:
         live = list(self._cluster.live_pilots.values())
         if any(pilot.request.auto for pilot in live) and not self._scaler.is_set:
             self._scaler.set(_SCALE_S, self._scale)
-        manned: dict[int | None, list[str]] = {}
+        with_agents: dict[int | None, list[str]] = {}
         for node in self._cluster.nodes.values():
             if node.presence in ("connected", "away"):
-                manned.setdefault(node.info.pilot, []).append(node.presence)
+                with_agents.setdefault(node.info.pilot, []).append(node.presence)
         by_engine: dict[str, list[PilotRecord]] = {}
         for pilot in live:
             if not pilot.request.auto:
-                self._notes.setdefault(pilot.id, _Note(now))
+                self._tracking.setdefault(pilot.id, _Tracking(now))
                 if not pilot.submitted and not controller.journal_error:
                     self._submit(pilot)
                 by_engine.setdefault(pilot.request.engine, []).append(pilot)
-        for name, those in by_engine.items():
-            engine = self._engines.setdefault(name, _Engine(Timer(self._loop)))
-            self._stop(those, manned)
-            situation = [(p.id, p.stop_mode, p.engine_id, manned.get(p.id)) for p in those]
-            if situation != engine.situation:
-                engine.situation, engine.changed_at = situation, now
+        for name, chosen in by_engine.items():
+            engine = self._engines.setdefault(name, _Poller(Timer(self._loop)))
+            self._stop(chosen, with_agents)
+            last_seen = [(p.id, p.stop_mode, p.engine_id, with_agents.get(p.id)) for p in chosen]
+            if last_seen != engine.last_seen:
+                engine.last_seen, engine.changed_at = last_seen, now
             self._plan_poll(name, engine)
 
     def _allocation(self, pilot: PilotRecord) -> Allocation:
-        note = self._notes.get(pilot.id)
-        running = bool(pilot.joined or (note and note.running))
+        tracking = self._tracking.get(pilot.id)
+        running = bool(pilot.joined or (tracking and tracking.running))
         name, directory = f"{self.files.prefix}{pilot.id}", self.files.directory(pilot.id)
         return Allocation(
             name, directory, pilot.request, pilot.engine_id, running, pilot.joined > 0
         )
 
     def _call(
-        self, stop_mode: Any, those: list[PilotRecord], then: Callable[[EngineReply | None], None]
+        self, action: Any, chosen: list[PilotRecord], then: Callable[[EngineReply | None], None]
     ) -> None:
         self._host.call(
-            EngineCall(0, stop_mode, self.files.prefix, list(map(self._allocation, those))), then
+            EngineCall(0, action, self.files.prefix, list(map(self._allocation, chosen))), then
         )
 
     def _submit(self, pilot: PilotRecord) -> None:
         controller = self._controller
         try:
-            door = self.files.open("127.0.0.1" if pilot.request.engine == "local" else "0.0.0.0")
-            self.files.prepare(pilot, door)
+            address = self.files.open("127.0.0.1" if pilot.request.engine == "local" else "0.0.0.0")
+            self.files.prepare(pilot, address)
         except OSError as error:
             controller.apply(PilotRefused(pilot.id, printable(f"cannot prepare it: {error}")))
             return
-        controller.apply(PilotSubmitted(pilot.id, door))
+        controller.apply(PilotSubmitted(pilot.id, address))
         if controller.commit():
-            self._notes[pilot.id].submitting = True
+            self._tracking[pilot.id].submitting = True
             self._call("submit", [pilot], partial(self._on_submitted, pilot))
         else:
-            controller.apply(PilotRefused(pilot.id, controller.stall))
+            controller.apply(PilotRefused(pilot.id, controller.commit_error))
 
     def _on_submitted(self, pilot: PilotRecord, reply: EngineReply | None) -> None:
-        if note := self._notes.get(pilot.id):
-            note.submitting, note.since = False, self._loop.time()
+        if tracking := self._tracking.get(pilot.id):
+            tracking.submitting, tracking.since = False, self._loop.time()
         if reply:
-            self._learn_pace(pilot.request.engine, reply)
+            self._learn_intervals(pilot.request.engine, reply)
         if reply and reply.error:
             self._controller.apply(PilotRefused(pilot.id, printable(reply.error)))
         elif reply and reply.engine_id:
@@ -156,82 +153,84 @@ class PilotManager:
             )
         self._timer.set(0, self._review)
 
-    def _learn_pace(self, name: str, reply: EngineReply) -> None:
+    def _learn_intervals(self, name: str, reply: EngineReply) -> None:
         self._engines[name].fastest_s = reply.fastest_s
         self._engines[name].slowest_s = reply.slowest_s
 
-    def _stop(self, those: list[PilotRecord], manned: dict[int | None, list[str]]) -> None:
+    def _stop(self, chosen: list[PilotRecord], with_agents: dict[int | None, list[str]]) -> None:
         """An agent that still answers is left to end by itself, as a cancel is never a kill."""
         now = self._loop.time()
         due: dict[str, list[PilotRecord]] = {}
         # Those that are still being submitted are waited for, so that one call does for all.
-        waiting = any(p.stop_mode and self._notes[p.id].submitting for p in those)
-        for pilot in those:
-            note = self._notes[pilot.id]
-            unmanned = pilot.id not in manned and (
+        waiting = any(p.stop_mode and self._tracking[p.id].submitting for p in chosen)
+        for pilot in chosen:
+            tracking = self._tracking[pilot.id]
+            agentless = pilot.id not in with_agents and (
                 pilot.stop_mode or pilot.joined >= pilot.request.nodes
             )
-            note.unmanned_at = (note.unmanned_at or now) if unmanned else None
-            lingered = note.unmanned_at and now >= note.unmanned_at + _LINGER_S * bool(pilot.joined)
+            tracking.agentless_at = (tracking.agentless_at or now) if agentless else None
+            lingered = tracking.agentless_at and now >= tracking.agentless_at + _LINGER_S * bool(
+                pilot.joined
+            )
             stop_mode = "kill" if pilot.stop_mode == "kill" else "cancel" if lingered else None
             if waiting and stop_mode == "cancel":
                 continue
             if (
                 stop_mode
                 and pilot.engine_id
-                and (stop_mode != note.told[0] or now > note.told[1] + _REPEAT_S)
+                and (stop_mode != tracking.last_stop[0] or now > tracking.last_stop[1] + _REPEAT_S)
             ):
-                note.told = stop_mode, now
+                tracking.last_stop = stop_mode, now
                 due.setdefault(stop_mode, []).append(pilot)
-        for stop_mode, chosen in due.items():
-            self._call(stop_mode, chosen, partial(self._on_told, chosen[0].request.engine))
+        for stop_mode, some in due.items():
+            self._call(stop_mode, some, partial(self._on_stop_sent, some[0].request.engine))
 
-    def _on_told(self, name: str, reply: EngineReply | None) -> None:
+    def _on_stop_sent(self, name: str, reply: EngineReply | None) -> None:
         if reply and reply.error:
-            self._controller.log(printable(reply.error))
+            say(printable(reply.error))
         self._engines[name].changed_at = self._loop.time()
         self._timer.set(0, self._review)
 
-    def _plan_poll(self, name: str, engine: _Engine) -> None:
+    def _plan_poll(self, name: str, engine: _Poller) -> None:
         if not engine.polling:
             quiet_s = max(0, engine.polled_at - engine.changed_at)
             gap_s = min(max(quiet_s / 2, engine.fastest_s), engine.slowest_s)
             due = max(engine.polled_at + gap_s, engine.changed_at + engine.fastest_s / 4)
             engine.timer.set(max(0, due - self._loop.time()), partial(self._poll, name, engine))
 
-    def _poll(self, name: str, engine: _Engine) -> None:
-        those = [
+    def _poll(self, name: str, engine: _Poller) -> None:
+        chosen = [
             pilot
             for pilot in self._cluster.live_pilots.values()
             if pilot.request.engine == name and pilot.submitted
-            if pilot.id in self._notes and not self._notes[pilot.id].submitting
+            if pilot.id in self._tracking and not self._tracking[pilot.id].submitting
         ]
-        if those:
+        if chosen:
             engine.polling = True
-            self._call("poll", those, partial(self._on_polled, name, those))
+            self._call("poll", chosen, partial(self._on_polled, name, chosen))
 
-    def _on_polled(self, name: str, those: list[PilotRecord], reply: EngineReply | None) -> None:
+    def _on_polled(self, name: str, chosen: list[PilotRecord], reply: EngineReply | None) -> None:
         engine, now = self._engines[name], self._loop.time()
         engine.polling, engine.polled_at = False, now
         self._timer.set(0, self._review)
         if reply is None:
             return
-        self._learn_pace(name, reply)
-        for pilot in those:
-            note = self._notes.get(pilot.id)
+        self._learn_intervals(name, reply)
+        for pilot in chosen:
+            tracking = self._tracking.get(pilot.id)
             polled = reply.statuses.get(f"{self.files.prefix}{pilot.id}")
-            if note is None:
+            if tracking is None:
                 continue
             if reply.error:  # which says nothing of the allocation
                 polled = AllocationStatus("", "pending", f"{name} cannot be asked: {reply.error}")
-            elif polled is None and (pilot.engine_id or now > note.since + _IN_DOUBT_S):
+            elif polled is None and (pilot.engine_id or now > tracking.since + _IN_DOUBT_S):
                 polled = AllocationStatus("", "gone", f"{name} does not list it")
-            if polled and not self._has_more_to_say(pilot, polled, note):
-                note.running |= polled.state == "running"
+            if polled and not self._awaits_reports(pilot, polled, tracking):
+                tracking.running |= polled.state == "running"
                 if lacking := self._lacks_a_node(pilot, polled):
                     polled.state, polled.words = "hopeless", "one of its nodes did not start"
                 if (polled.state == "gone" or lacking) and not pilot.stop_mode:
-                    words = self.files.last_words(pilot)
+                    words = self.files.log_tail(pilot)
                     polled.words += f": {words}" if words else ""
                 polled.words = printable(polled.words)
                 self._controller.apply(PilotPolled(pilot.id, polled))
@@ -243,15 +242,17 @@ class PilotManager:
         nodes = pilots.nodes_of(self._cluster, pilot)
         return polled.ended > sum(node.presence != "connected" for node in nodes)
 
-    def _has_more_to_say(self, pilot: PilotRecord, polled: AllocationStatus, note: _Note) -> bool:
+    def _awaits_reports(
+        self, pilot: PilotRecord, polled: AllocationStatus, tracking: _Tracking
+    ) -> bool:
         """An agent that is still connected may have reports under way, or be sweeping."""
         nodes = pilots.nodes_of(self._cluster, pilot) if polled.state == "gone" else []
         if not any(node.presence == "connected" for node in nodes):
             return False
-        note.gone_at = note.gone_at or self._loop.time()
-        return self._loop.time() < note.gone_at + _LINGER_S
+        tracking.gone_at = tracking.gone_at or self._loop.time()
+        return self._loop.time() < tracking.gone_at + _LINGER_S
 
-    def census(self, fix: bool) -> Operation:
+    def find_strays(self, fix: bool) -> Operation:
         """For the audit: allocations that an engine has, and for which no pilot is live."""
         cluster, replies = self._cluster, dict[str, EngineReply | None]()
         known: dict[str, list[PilotRecord]] = {}
@@ -263,13 +264,15 @@ class PilotManager:
 
         def on_reply(name: str, reply: EngineReply | None) -> None:
             replies[name] = reply
-            self._controller.wake()
+            self._controller.operations.wake()
 
-        for name, those in known.items():
-            self._call("poll", those[::-1], partial(on_reply, name))
-        yield from self._controller.until(lambda: len(replies) == len(known), _CENSUS_S)
+        for name, chosen in known.items():
+            self._call("poll", chosen[::-1], partial(on_reply, name))
+        yield from self._controller.operations.until(
+            lambda: len(replies) == len(known), _AUDIT_TIMEOUT_S
+        )
         findings = []
-        for name, those in known.items():
+        for name, chosen in known.items():
             reply = replies.get(name)
             if reply is None or reply.error:
                 why = reply.error if reply else "no answer"
@@ -286,7 +289,9 @@ class PilotManager:
                 if fix:
                     directory = self.files.directory(tag.removeprefix(self.files.prefix))
                     running = polled.state == "running"
-                    stray = Allocation(tag, directory, those[-1].request, polled.engine_id, running)
+                    stray = Allocation(
+                        tag, directory, chosen[-1].request, polled.engine_id, running
+                    )
                     self._host.call(
                         EngineCall(0, "kill", self.files.prefix, [stray]), lambda _: None
                     )

@@ -7,21 +7,19 @@ commit. A node's view is later, so what it lacks counts only if the ledger still
 import time
 from collections import Counter
 from collections.abc import Collection, Generator, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-from sexton.controller.controller import Controller, Operation
-from sexton.controller.operations import AgentRpc
+from sexton.contain.startup import say
+from sexton.controller.operations import AgentRpc, Operation
+from sexton.controller.requests.context import RequestContext
 from sexton.core.events import AttemptReclaimed, EventLogged, NodeRecounted
 from sexton.core.state import ClusterState, NodeState
-from sexton.journal.memory import JournalError
+from sexton.journal.interface import History, JournalError
 from sexton.model.records import EventRecord
 from sexton.protocol.agent import KillStrays, ScanProcesses, ScanResult
 
-if TYPE_CHECKING:
-    from sexton.journal.writer import Journal
-
 _STEP = 5000
-_CENSUS_S = 10.0
+_SCAN_TIMEOUT_S = 10.0
 _DYING_S = 2.0  # how long stray processes are given to die of SIGKILL
 _MAX_SHOWN = 1000
 _OF_THE_JOURNAL = ("double_release", "unreleased_grant", "unrecorded_grant")
@@ -43,19 +41,19 @@ class GrantBalance:
 
     def __init__(self) -> None:
         self.seq = 0
-        self.balance: Counter[Grant] = Counter()
+        self.held: Counter[Grant] = Counter()
 
-    def add(self, lines: Iterable[Any]) -> None:
-        for _, kind, job, attempt, node in lines:
+    def add(self, events: Iterable[Any]) -> None:
+        for _, kind, job, attempt, node in events:
             grant = job, attempt, node
-            self.balance[grant] += -1 if kind == "release" else 1
-            if not self.balance[grant]:
-                del self.balance[grant]
+            self.held[grant] += -1 if kind == "release" else 1
+            if not self.held[grant]:
+                del self.held[grant]
 
 
 def _ledger(cluster: ClusterState) -> dict[Grant, int]:
     return {
-        (each.job_id, each.gang.id if each.gang else each.id, each.lane.node.name): each.id
+        (each.job_id, each.shown_id, each.lane.node.name): each.id
         for each in cluster.attempts.values()
         if each.granted
     }
@@ -89,17 +87,17 @@ def _within_ledger(cluster: ClusterState) -> Iterable[Finding]:
 
 
 def _against_journal(
-    journal: "Journal", balance: GrantBalance, ledger: dict[Grant, int]
+    journal: History, balance: GrantBalance, ledger: dict[Grant, int]
 ) -> Iterable[Finding]:
-    for grant in balance.balance.keys() | ledger.keys():
-        if balance.balance[grant] == (grant in ledger):
+    for grant in balance.held.keys() | ledger.keys():
+        if balance.held[grant] == (grant in ledger):
             continue
         # Read again in one piece: the job may have been forgotten in the middle of the scan.
         again = GrantBalance()
-        again.add(journal.ledger_lines(0, balance.seq, grant[0]))
-        held = balance.balance[grant] = again.balance[grant]
+        again.add(journal.grant_events(0, balance.seq, grant[0]))
+        held = balance.held[grant] = again.held[grant]
         if not held:
-            del balance.balance[grant]
+            del balance.held[grant]
         job, attempt, node = grant
         if held < 0:
             yield Finding("double_release", node, "it was released more than once", job, attempt)
@@ -111,157 +109,155 @@ def _against_journal(
             yield Finding("unrecorded_grant", node, text, job, attempt)
 
 
-def _census(controller: Controller, names: Collection[str]) -> AgentRpc[ScanResult]:
-    rpc = AgentRpc(controller, ScanResult)
-    for name, agent in controller.agents.items():
+def _scan(ctx: RequestContext, names: Collection[str]) -> AgentRpc[ScanResult]:
+    rpc = AgentRpc(ctx.operations, ScanResult)
+    for name, agent in ctx.agents.items():
         if name in names:
-            rpc.ask(agent, ScanProcesses(rpc.number))
+            rpc.ask(agent, ScanProcesses(rpc.id))
     return rpc
 
 
-def run(controller: Controller, *, fix: bool, balance: GrantBalance | None = None) -> Operation:
-    cluster = controller.cluster
+def run(ctx: RequestContext, *, fix: bool, balance: GrantBalance | None = None) -> Operation:
+    cluster = ctx.cluster
     balance = balance or GrantBalance()
-    ledger, last_event = _ledger(cluster), controller.history.last_event
+    ledger, last_event = _ledger(cluster), ctx.journal.last_event
     findings = list(_within_ledger(cluster))
     names = [
         node.name
         for node in cluster.nodes.values()
         if node.presence in ("connected", "away") or node.attempts
     ]
-    census = _census(controller, set(names))
+    scan = _scan(ctx, set(names))
 
-    if controller.history.durable:
-        journal = cast("Journal", controller.history)
-        while balance.seq < last_event:
-            end = min(balance.seq + _STEP, last_event)
-            balance.add(journal.ledger_lines(balance.seq, end))
-            balance.seq = end
-            yield True
-        findings += _against_journal(journal, balance, ledger)
+    while balance.seq < last_event:
+        end = min(balance.seq + _STEP, last_event)
+        balance.add(ctx.journal.grant_events(balance.seq, end))
+        balance.seq = end
+        yield True
+    findings += _against_journal(ctx.journal, balance, ledger)
 
-    counted = yield from census.answers(_CENSUS_S)
-    for node in (cluster.nodes[name] for name in names if name not in counted):
-        if node.presence != "left" or node.attempts:  # one that left meanwhile has settled up
+    scanned = yield from scan.answers(_SCAN_TIMEOUT_S)
+    for node in (cluster.nodes[name] for name in names if name not in scanned):
+        if node.presence != "left" or node.attempts:  # one that left meanwhile holds nothing
             findings.append(Finding("unreachable", node.name, "the node could not be asked"))
-    findings += _against_nodes(cluster, ledger, counted)
+    findings += _against_nodes(cluster, ledger, scanned)
 
-    fixed = (yield from _repair(controller, findings, counted)) if fix else [False] * len(findings)
+    fixed = (yield from _repair(ctx, findings, scanned)) if fix else [False] * len(findings)
     if cluster.pilots:
-        for kind, engine, text, mended in (yield from controller.need_fleet().census(fix)):
+        for kind, engine, text, repaired in (yield from ctx.pilot_manager().find_strays(fix)):
             findings.append(Finding(kind, engine, text))
-            fixed.append(mended)
-    controller.last_audit = {"time": time.time(), "findings": fixed.count(False)}
+            fixed.append(repaired)
+    ctx.last_audit = {"time": time.time(), "findings": fixed.count(False)}
     shown = zip(findings[:_MAX_SHOWN], fixed, strict=False)
-    return [each._asdict() | {"fixed": mended} for each, mended in shown]
+    return [each._asdict() | {"fixed": repaired} for each, repaired in shown]
 
 
-def in_passing(controller: Controller, balance: GrantBalance) -> Operation:
+def run_periodic(ctx: RequestContext, balance: GrantBalance) -> Operation:
     """The audit that a service runs by itself. It reads only the events since the last."""
     try:
-        for finding in (yield from run(controller, fix=False, balance=balance)):
+        for finding in (yield from run(ctx, fix=False, balance=balance)):
             job = f", job {finding['job']}" if finding["job"] else ""
-            controller.log(f"audit: node {finding['node']}{job}: {finding['text']}")
+            say(f"audit: node {finding['node']}{job}: {finding['text']}")
     except JournalError as error:
-        controller.log(str(error))
+        say(str(error))
 
 
 def _against_nodes(
-    cluster: ClusterState, ledger: dict[Grant, int], counted: dict[str, ScanResult]
+    cluster: ClusterState, ledger: dict[Grant, int], scanned: dict[str, ScanResult]
 ) -> Iterable[Finding]:
-    holds = {name: set(count.holds) for name, count in counted.items()}
+    holds = {name: set(scan.holds) for name, scan in scanned.items()}
     for (job, _, node), attempt_id in ledger.items():
         attempt = cluster.attempts.get(attempt_id)
         unknown = node in holds and attempt_id not in holds[node]
         if unknown and attempt and attempt.phase in ("running", "housekeeping"):
             text = "the ledger holds it, but the node knows nothing of it"
             yield Finding("vanished", node, text, job, attempt_id)
-    for name, count in counted.items():
-        for job_id in {each.job for each in count.strays}:
-            pids = tuple(each.pid for each in count.strays if each.job == job_id)
+    for name, scan in scanned.items():
+        for job_id in {each.job for each in scan.strays}:
+            pids = tuple(each.pid for each in scan.strays if each.job == job_id)
             text = "processes live on that belong to no running job"
             yield Finding("stray_processes", name, text, job_id, None, pids)
 
 
 def _repair(
-    controller: Controller, findings: list[Finding], counted: dict[str, ScanResult]
+    ctx: RequestContext, findings: list[Finding], scanned: dict[str, ScanResult]
 ) -> Generator[bool, None, list[bool]]:
-    """Returns which are mended. Processes come first, as their grants are in use until then.
+    """Returns which are repaired. Processes come first, as their grants are in use until then.
 
-    The world has moved on, and another audit may have been here, so each is judged anew.
+    Time has passed, and another audit may have been here, so each is judged anew.
     """
     strays = [each for each in findings if each.kind == "stray_processes"]
     for each in strays:
-        _note(controller, each, "signal", signal=9, pids=each.pids)
+        _record(ctx, each, "signal", signal=9, pids=each.pids)
     pending = {each.node for each in strays}
-    deadline = controller.loop.time() + _DYING_S
-    while pending and controller.loop.time() < deadline:
-        for name in pending & controller.agents.keys():
-            unstartable = [(each.pid, each.start) for each in counted[name].strays]
-            controller.agents[name].order(KillStrays(unstartable))
-        again = yield from _census(controller, pending).answers(_CENSUS_S)
-        counted |= again
-        pending = {name for name, count in again.items() if count.strays}
+    deadline = ctx.controller.loop.time() + _DYING_S
+    while pending and ctx.controller.loop.time() < deadline:
+        for name in pending & ctx.agents.keys():
+            processes = [(each.pid, each.start) for each in scanned[name].strays]
+            ctx.agents[name].send(KillStrays(processes))
+        again = yield from _scan(ctx, pending).answers(_SCAN_TIMEOUT_S)
+        scanned |= again
+        pending = {name for name, scan in again.items() if scan.strays}
     fixed = {}
     for each in findings:
         if each.kind not in _OF_THE_JOURNAL:
-            fixed[each] = _mend_ledger(controller, each, counted.get(each.node))
+            fixed[each] = _repair_ledger(ctx, each, scanned.get(each.node))
     for each in findings:
         if each.kind in _OF_THE_JOURNAL:
             yield True  # so that journal and ledger are at one commit
-            fixed[each] = _mend_journal(controller, each, counted.get(each.node))
+            fixed[each] = _repair_journal(ctx, each, scanned.get(each.node))
     return [fixed[each] for each in findings]
 
 
-def _note(controller: Controller, finding: Finding, kind: str, **detail: Any) -> None:
+def _record(ctx: RequestContext, finding: Finding, kind: str, **detail: Any) -> None:
     where = finding.job, finding.attempt, finding.node
-    controller.apply(EventLogged(EventRecord(kind, *where, detail | {"by": "audit"})))
+    ctx.apply(EventLogged(EventRecord(kind, *where, detail | {"by": "audit"})))
 
 
 def _is_unused(
-    node: NodeState | None, counted: ScanResult | None, job: int | None, attempts: Iterable[int]
+    node: NodeState | None, scanned: ScanResult | None, job: int | None, attempts: Iterable[int]
 ) -> bool:
-    """Only on the node's own word, unless it is gone and all that it held was written off."""
-    if counted is None:
+    """Only on the node's own word, unless it is gone and all that it held is presumed lost."""
+    if scanned is None:
         return node is None or (node.presence in ("lost", "left") and not node.attempts)
-    return set(counted.holds).isdisjoint(attempts) and all(s.job != job for s in counted.strays)
+    return set(scanned.holds).isdisjoint(attempts) and all(s.job != job for s in scanned.strays)
 
 
-def _mend_ledger(controller: Controller, finding: Finding, counted: ScanResult | None) -> bool:
-    cluster = controller.cluster
+def _repair_ledger(ctx: RequestContext, finding: Finding, scanned: ScanResult | None) -> bool:
+    cluster = ctx.cluster
     node = cluster.nodes[finding.node]
     if finding.kind == "stray_processes":
-        return _is_unused(node, counted, finding.job, ())
+        return _is_unused(node, scanned, finding.job, ())
     if finding.kind in ("imbalance", "job_without_grant"):
         # A recount frees what is missing from either list of attempts.
         listed = {key: each for key, each in cluster.attempts.items() if each.lane.node is node}
         for key, each in (listed | node.attempts).items():
             dropped = each.granted and not (key in listed and key in node.attempts)
-            if dropped and not _is_unused(node, counted, each.job_id, [key]):
+            if dropped and not _is_unused(node, scanned, each.job_id, [key]):
                 return False
-        controller.apply(NodeRecounted(node.name))
+        ctx.apply(NodeRecounted(node.name))
         return _is_balanced(cluster, node)
-    if finding.attempt and _is_unused(node, counted, finding.job, [finding.attempt]):
-        controller.apply(AttemptReclaimed(finding.attempt))
+    if finding.attempt and _is_unused(node, scanned, finding.job, [finding.attempt]):
+        ctx.apply(AttemptReclaimed(finding.attempt))
         return True
     return False
 
 
-def _mend_journal(controller: Controller, finding: Finding, counted: ScanResult | None) -> bool:
+def _repair_journal(ctx: RequestContext, finding: Finding, scanned: ScanResult | None) -> bool:
     assert finding.job is not None and finding.attempt is not None
-    cluster, journal = controller.cluster, cast("Journal", controller.history)
+    cluster, journal = ctx.cluster, ctx.journal
     grant = finding.job, finding.attempt, finding.node
     balance = GrantBalance()
-    balance.add(journal.ledger_lines(0, journal.last_event, finding.job))
+    balance.add(journal.grant_events(0, journal.last_event, finding.job))
     record, held = journal.job(finding.job), grant in _ledger(cluster)
-    excess = balance.balance[grant] - held
+    excess = balance.held[grant] - held
     # The ranks of a job on several nodes have consecutive ids, and its events name the first.
     ranks = range(finding.attempt, finding.attempt + (record.spec.options.nodes if record else 1))
     node = cluster.nodes.get(finding.node)
-    if excess > 0 and not held and not _is_unused(node, counted, finding.job, ranks):
+    if excess > 0 and not held and not _is_unused(node, scanned, finding.job, ranks):
         return False
     for _ in range(excess):
-        _note(controller, finding, "release", final=not held)
+        _record(ctx, finding, "release", final=not held)
     for _ in range(-excess):
-        _note(controller, finding, "void_release" if finding.kind == "double_release" else "grant")
+        _record(ctx, finding, "void_release" if finding.kind == "double_release" else "grant")
     return True

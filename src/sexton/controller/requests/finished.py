@@ -1,37 +1,31 @@
 """What can be done with finished jobs: run them again, or forget them."""
 
 import os
-from typing import TYPE_CHECKING, cast
 
 from msgspec import structs
 
-from sexton.controller.controller import Controller, Operation
-from sexton.controller.requests import selections
-from sexton.controller.requests import submit as submits
-from sexton.controller.requests.selections import BadRequest
+from sexton.controller.operations import Operation
+from sexton.controller.requests import selections, submit
+from sexton.controller.requests.context import BadRequest, RequestContext
 from sexton.core.events import EventLogged
+from sexton.journal.interface import Journal
 from sexton.model.jobs import Context
 from sexton.model.records import EventRecord
 from sexton.protocol.client import Accepted, ForgetJobs, Refused, RetryJobs, Selection, Submit
 
-if TYPE_CHECKING:
-    from sexton.journal.writer import Journal
 
-
-def _journal(controller: Controller, selection: Selection, stop_mode: str) -> "Journal":
-    if not controller.history.durable:
-        raise BadRequest("this pool has no state directory")
-    selections.check(controller, selection)
+def _check(ctx: RequestContext, selection: Selection, command: str) -> None:
+    ctx.journal.check_keeps_jobs()
+    selections.check(ctx, selection)
     for first, last in selection.ranges or ():
-        if first == last and (job := controller.cluster.jobs.get(first)):
+        if first == last and (job := ctx.cluster.jobs.get(first)):
             raise BadRequest(
-                f"job {first} is {job.state}; {stop_mode} takes only jobs that have ended"
+                f"job {first} is {job.state}; {command} takes only jobs that have ended"
             )
-    return cast("Journal", controller.history)
 
 
-def _latest(journal: "Journal", ids: tuple[int, ...], recent: dict[int, int]) -> tuple[int, ...]:
-    """Each job that was retried is stood for by its last retry."""
+def _latest(journal: Journal, ids: tuple[int, ...], recent: dict[int, int]) -> tuple[int, ...]:
+    """Replaces each job that was retried by its last retry."""
     while True:
         newer = journal.retried(ids) | {each: recent[each] for each in ids if each in recent}
         latest = tuple(dict.fromkeys(max(each, newer.get(each, each)) for each in ids))
@@ -45,7 +39,7 @@ def _not_retried(job_id: int, earlier: int, why: str) -> BadRequest:
     return BadRequest(f"job {job_id} was not retried{before}: {why}")
 
 
-def _mended(context: Context, salt: int) -> Context:
+def _with_new_workers(context: Context, salt: int) -> Context:
     """Whoever retries a call may have mended its modules, so new workers import them anew."""
     if context.sources is None:
         return context
@@ -54,16 +48,16 @@ def _mended(context: Context, salt: int) -> Context:
     )
 
 
-def retry(controller: Controller, query: RetryJobs) -> Operation:
+def retry(ctx: RequestContext, query: RetryJobs) -> Operation:
     """A final state never changes, so each runs again as a new job. Returns the pairs of ids.
 
     Of a whole state, such as `failed`, only those are taken that were not retried before.
     """
-    selection = query.selection
-    journal = _journal(controller, selection, "retry")
+    selection, journal = query.selection, ctx.journal
+    _check(ctx, selection, "retry")
     owner = int.from_bytes(os.urandom(7))
     pairs: list[tuple[int, int]] = []
-    for page in selections.pages(controller, selection):
+    for page in selections.pages(ctx, selection):
         passed = {} if selection.ranges else journal.retried([row.id for row in page])
         recent: dict[int, int] = {}
         for row in page:
@@ -72,7 +66,7 @@ def retry(controller: Controller, query: RetryJobs) -> Operation:
                 continue
             options = record.spec.options
             after = _latest(journal, options.after, recent)
-            known = controller.cluster.jobs.keys() & after | {*journal.outcomes(after)}
+            known = ctx.cluster.jobs.keys() & after | {*journal.are_done(after)}
             # A job that began has seen them all done. Of one that did not, nobody can tell now.
             if not row.final.attempts and (unknown := set(after) - known):
                 why = f"it is to come after job {min(unknown)}, which was forgotten"
@@ -83,28 +77,25 @@ def retry(controller: Controller, query: RetryJobs) -> Operation:
                 parent=0,
                 key=None if row.final.state == "done" else options.key,
             )
-            verdicts: list[Accepted | Refused] = []
-            submit = Submit(record.spec.task, options, record.name)
-            submits.take(
-                controller, owner, 0, _mended(record.context, owner), [submit], verdicts.append
-            )
-            if isinstance(verdicts[0], Refused):
-                raise _not_retried(row.id, len(pairs) + len(recent), verdicts[0].why)
-            recent[row.id] = verdicts[0].jobs[0]
-            controller.apply(
-                EventLogged(EventRecord("retry", row.id, None, None, {"as": recent[row.id]}))
-            )
+            results: list[Accepted | Refused] = []
+            again = [Submit(record.spec.task, options, record.name)]
+            context = _with_new_workers(record.context, owner)
+            submit.take(ctx, owner, 0, context, again, results.append)
+            if isinstance(results[0], Refused):
+                raise _not_retried(row.id, len(pairs) + len(recent), results[0].why)
+            recent[row.id] = results[0].jobs[0]
+            ctx.apply(EventLogged(EventRecord("retry", row.id, None, None, {"as": recent[row.id]})))
         pairs += recent.items()
         yield True
     return pairs
 
 
-def forget(controller: Controller, query: ForgetJobs) -> Operation:
+def forget(ctx: RequestContext, query: ForgetJobs) -> Operation:
     """A job whose grant is still held stays, for the ledger's sake."""
-    cluster = controller.cluster
-    journal = _journal(controller, query.selection, "forget")
+    cluster, journal = ctx.cluster, ctx.journal
+    _check(ctx, query.selection, "forget")
     forgotten = kept = 0
-    for page in selections.pages(controller, query.selection):
+    for page in selections.pages(ctx, query.selection):
         held = {each.job_id for each in cluster.attempts.values()}
         finals = [row.final for row in page if row.final and row.id not in held]
         if finals:
@@ -117,7 +108,7 @@ def forget(controller: Controller, query: ForgetJobs) -> Operation:
         stem = name.partition(".")[0]
         return (stem.isdigit() and int(stem) in cluster.attempts) or journal.has_file(name)
 
-    for _ in controller.blobs.sweep(is_needed):
+    for _ in ctx.controller.store.remove_unneeded(is_needed):
         yield True
     for _ in journal.shrink():
         yield True

@@ -1,28 +1,68 @@
-"""Answers what only agents know or can do: their workers, processes and size."""
+"""Answers what clients ask about nodes: their size, drains, workers and housekeeping."""
 
-from collections.abc import Callable
-from typing import Any
-
-from msgspec import structs
+import time
 
 from sexton.controller import views
-from sexton.controller.controller import Controller, Operation
-from sexton.controller.operations import AgentRpc
+from sexton.controller.operations import AgentRpc, Operation
 from sexton.controller.requests import selections
-from sexton.controller.requests.selections import BadRequest
+from sexton.controller.requests.context import BadRequest, RequestContext
+from sexton.core.events import (
+    DrainRequested,
+    HousekeepingKilled,
+)
+from sexton.core.state import Attempt
+from sexton.protocol import agent as ap
 from sexton.protocol import client as cp
-from sexton.protocol.agent import ProcessList, QueryProcesses, QueryWorkers, SetCpus, WorkerList
 
-_ANSWER_S = 5.0
-_MAX_RANKS = 16
+_ANSWER_TIMEOUT_S = 5.0
 
 
-def _list_workers(controller: Controller, query: cp.ListWorkers) -> Operation:
+def list_nodes(ctx: RequestContext, _: cp.ListNodes) -> list[views.View]:
+    cluster = ctx.cluster
+    return [views.node(cluster, node) for _, node in sorted(cluster.nodes.items())]
+
+
+def _check_node(ctx: RequestContext, name: str) -> None:
+    if name not in ctx.cluster.nodes:
+        names = ", ".join(sorted(ctx.cluster.nodes)[:10]) or "none"
+        raise BadRequest(f"there is no node {name!r}; there is {names}")
+
+
+def drain(ctx: RequestContext, query: cp.Drain) -> views.View:
+    _check_node(ctx, query.node)
+    ctx.apply(DrainRequested(query.node, query.reason))
+    return views.node(ctx.cluster, ctx.cluster.nodes[query.node])
+
+
+def resize(ctx: RequestContext, query: cp.Resize) -> Operation:
+    nodes = ctx.cluster.nodes
+    local = (name for name in ctx.agents if nodes[name].local)
+    name = query.node or next(local, None)
+    if name is None:
+        raise BadRequest("this pool has no agent on this machine, so there is nothing to resize")
+    if name not in ctx.agents:
+        names = ", ".join(sorted(ctx.agents)[:10]) or "none"
+        raise BadRequest(f"no node {name!r} is connected; there is {names}")
+    node = nodes[name]
+    ctx.agents[name].send(ap.SetCpus(query.cpus))
+
+    def is_confirmed() -> bool:
+        return (node.resized or node.info).cpus == query.cpus
+
+    yield from ctx.operations.until(is_confirmed, _ANSWER_TIMEOUT_S)
+    if not is_confirmed():
+        raise BadRequest(f"node {name} has not yet confirmed its new size")
+    if node.local:
+        ctx.lifecycle.on_resized(query.cpus)
+    return views.node(ctx.cluster, node)
+
+
+def list_workers(ctx: RequestContext, query: cp.ListWorkers) -> Operation:
     """A node that does not answer in time is left out."""
-    rpc = AgentRpc(controller, WorkerList)
-    for agent in controller.agents.values():
-        rpc.ask(agent, QueryWorkers(rpc.number))
-    answers = yield from rpc.answers(_ANSWER_S)
+    rpc = AgentRpc(ctx.operations, ap.WorkerList)
+    for agent in ctx.agents.values():
+        rpc.ask(agent, ap.QueryWorkers(rpc.id))
+    answers = yield from rpc.answers(_ANSWER_TIMEOUT_S)
     return [
         {"id": number, "node": name, "pid": pid, "state": state, "job": job, "external": external}
         for name, answer in answers.items()
@@ -30,47 +70,50 @@ def _list_workers(controller: Controller, query: cp.ListWorkers) -> Operation:
     ]
 
 
-def _list_processes(controller: Controller, query: cp.ListProcesses) -> Operation:
-    """For each of the job's first nodes that answers in time."""
-    job = controller.cluster.jobs.get(selections.one(controller, query.job).id)
-    rpc = AgentRpc(controller, ProcessList)
-    for rank in controller.cluster.ranks(job)[:_MAX_RANKS] if job else ():
-        if rank.began and (agent := controller.agents.get(rank.lane.node.name)):
-            rpc.ask(agent, QueryProcesses(rpc.number, rank.id))
-    answers = yield from rpc.answers(_ANSWER_S)
+def list_housekeeping(ctx: RequestContext, _: cp.ListHousekeeping) -> list[views.View]:
+    grants: dict[int, list[Attempt]] = {}
+    for each in ctx.cluster.attempts.values():
+        if each.phase != "running":
+            grants[each.shown_id] = each.gang.ranks if each.gang else [each]
+
+    def nodes(ranks: list[Attempt], *phases: str) -> list[str]:
+        return [each.lane.node.name for each in ranks if each.phase in phases]
+
     return [
-        {"node": name, "count": tree.count, "processes": list(map(structs.asdict, tree.members))}
-        for name, tree in answers.items()
+        {
+            "job": ranks[0].job_id,
+            "attempt": attempt,
+            "since": ctx.journal.event_times(ranks[0].job_id).get("finish", time.time()),
+            "pending": nodes(ranks, "running", "housekeeping"),
+            "held": nodes(ranks, "clean"),
+            "released": nodes(ranks, "released"),
+        }
+        for attempt, ranks in grants.items()
     ]
 
 
-def _resize(controller: Controller, query: cp.Resize) -> Operation:
-    nodes = controller.cluster.nodes
-    local = (name for name in controller.agents if nodes[name].local)
-    name = query.node or next(local, None)
-    if name is None:
-        raise BadRequest("this pool has no agent on this machine, so there is nothing to resize")
-    if name not in controller.agents:
-        names = ", ".join(sorted(controller.agents)[:10]) or "none"
-        raise BadRequest(f"no node {name!r} is connected; there is {names}")
-    node = nodes[name]
-    controller.agents[name].order(SetCpus(query.cpus))
-    controller.loop.soon(controller.settle)
-
-    def has_heard() -> bool:
-        return (node.resized or node.info).cpus == query.cpus
-
-    yield from controller.until(has_heard, _ANSWER_S)
-    if not has_heard():
-        raise BadRequest(f"node {name} has not yet confirmed its new size")
-    if node.local:
-        controller.on_resize(query.cpus)
-    return views.node(controller.cluster, node)
-
-
-ANSWERS: dict[type, Callable[[Controller, Any], Any]] = {
-    cp.ListWorkers: _list_workers,
-    cp.ListProcesses: _list_processes,
-    cp.Resize: _resize,
-    cp.AwaitCpus: lambda controller, _: None,  # only a job has any to wait for
-}
+def kill_housekeeping(ctx: RequestContext, query: cp.KillHousekeeping) -> Operation:
+    if query.node is not None:
+        _check_node(ctx, query.node)
+    if query.job is not None:
+        selections.one(ctx, query.job)
+    chosen = [
+        each
+        for each in ctx.cluster.attempts.values()
+        if each.phase == "housekeeping"
+        and query.job in (None, each.job_id)
+        and query.node in (None, each.lane.node.name)
+    ]
+    for each in chosen:
+        ctx.apply(HousekeepingKilled(each.id))
+    while any(
+        each.phase == "housekeeping"
+        and each.lane.node.presence == "connected"
+        and each.id not in each.lane.node.stuck
+        for each in chosen
+    ):
+        yield False
+    return [
+        {"job": each.job_id, "node": each.lane.node.name, "ended": each.phase != "housekeeping"}
+        for each in chosen
+    ]

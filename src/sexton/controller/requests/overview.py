@@ -5,32 +5,27 @@ or the history, so that its cost does not grow with the number of jobs.
 """
 
 import time
-from collections import deque
 from heapq import nsmallest
 from itertools import chain, islice
-from weakref import WeakKeyDictionary
 
-from sexton.controller import views
-from sexton.controller.controller import Controller
+from sexton.controller.requests.context import RequestContext
 from sexton.controller.views import View
 from sexton.core import explain, pilots, queues
 from sexton.core.state import Attempt, ClusterState, JobState, NodeState
-from sexton.journal.memory import PAGE
+from sexton.journal.interface import PAGE
 from sexton.model import resources
 from sexton.model.jobs import FINAL
 
 MAX_ROWS = 100
 _WINDOW_S = 30.0
 _ENOUGH_ENDS = 50
-# When each controller was last asked, and how many jobs had run to their end by then.
-_samples: WeakKeyDictionary[Controller, deque[tuple[float, int]]] = WeakKeyDictionary()
 
 
-def answer(controller: Controller, query: object) -> View:
+def answer(ctx: RequestContext, query: object) -> View:
     """Each list is cut at MAX_ROWS, and `totals` has their full lengths."""
-    cluster, now = controller.cluster, time.time()
-    view = views.status(controller)
-    rate = _rate(controller, now)
+    cluster, now = ctx.cluster, time.time()
+    view = ctx.status()
+    rate = _rate(ctx, now)
     running, stuck, cleaning = _holders(cluster)
     nodes = [(explain.node_state(cluster, each), each) for each in cluster.nodes.values()]
     closed = [each for each in nodes if each[0][1] and (each[0][0] != "left" or each[1].stuck)]
@@ -45,7 +40,7 @@ def answer(controller: Controller, query: object) -> View:
 
     def oldest(attempts: list[Attempt], since: str) -> list[View]:
         first = nsmallest(MAX_ROWS, attempts, key=lambda each: each.id)
-        return [_attempt(controller, each, since, now) for each in first]
+        return [_attempt(ctx, each, since, now) for each in first]
 
     def by_name(some: list[tuple[tuple[str, str | None], NodeState]]) -> list[View]:
         first = nsmallest(MAX_ROWS, some, key=lambda each: each[1].name)
@@ -65,7 +60,7 @@ def answer(controller: Controller, query: object) -> View:
         "stuck": oldest(stuck, "stuck"),
         "housekeeping": oldest(cleaning, "finish"),
         "pilots": list(map(pilots.view, shown_pilots[:MAX_ROWS])),
-        "next": _next(controller),
+        "next": _next(ctx),
         "totals": {
             "nodes": len(present),
             "closed_nodes": len(closed),
@@ -94,10 +89,9 @@ def _holders(cluster: ClusterState) -> tuple[list[Attempt], list[Attempt], list[
     return list(running.values()), stuck, cleaning
 
 
-def _attempt(controller: Controller, attempt: Attempt, since: str, now: float) -> View:
-    job, node = controller.cluster.jobs.get(attempt.job_id), attempt.lane.node
-    facts = controller.history.facts(attempt.job_id)
-    began = facts.get(since)
+def _attempt(ctx: RequestContext, attempt: Attempt, since: str, now: float) -> View:
+    job, node = ctx.cluster.jobs.get(attempt.job_id), attempt.lane.node
+    began = ctx.journal.event_times(attempt.job_id).get(since)
     if attempt.phase != "running":
         state = "housekeeping" if attempt.phase == "housekeeping" else "held"
     else:
@@ -128,29 +122,29 @@ def _node(node: NodeState, state: str, reason: str | None) -> View:
     }
 
 
-def _next(controller: Controller) -> View | None:
+def _next(ctx: RequestContext) -> View | None:
     """The first queued job that no node has been sent, and why it waits."""
-    cluster = controller.cluster
+    cluster = ctx.cluster
     # The first places of a heap hold its least items, and these may be of jobs that have ended.
     unschedulable = (
         each for each in islice(cluster.unschedulable, 15) if queues.has_jobs(cluster, each)
     )
     buckets = chain((each[2] for each in cluster.bucket_heap[:15]), unschedulable)
     orders = chain.from_iterable(bucket.orders[:63] for bucket in buckets)
-    found = filter(None, (cluster.jobs.get(order & queues._MASK) for order in orders))
+    found = filter(None, (queues.job_at(cluster, order) for order in orders))
     queued: list[JobState] = [job for job in found if job.state == "queued" and job.attempt is None]
     if not queued:
         return None
     job = min(queued, key=lambda each: each.order)
-    why = controller.journal_error and f"waits because {controller.journal_error}"
+    why = ctx.journal_error and f"waits because {ctx.journal_error}"
     return {"id": job.id, "name": job.name, "why": why or explain.why_waiting(cluster, job)}
 
 
-def _rate(controller: Controller, now: float) -> float | None:
+def _rate(ctx: RequestContext, now: float) -> float | None:
     """Jobs a second, lately. Cancelled ones do not count: a queue is cancelled in an instant."""
-    cluster, history = controller.cluster, controller.history
-    samples = _samples.setdefault(controller, deque())
-    moment, ended = controller.loop.time(), history.ended["done"] + history.ended["failed"]
+    cluster, history = ctx.cluster, ctx.journal
+    samples = ctx.end_counts
+    moment, ended = ctx.controller.loop.time(), history.ended["done"] + history.ended["failed"]
     if not cluster.jobs or (samples and ended < samples[-1][1]):
         samples.clear()
     if not cluster.jobs:
@@ -162,13 +156,13 @@ def _rate(controller: Controller, now: float) -> float | None:
     then, before = samples[0]
     if ended - before >= _ENOUGH_ENDS and moment - then >= 0.5:
         return (ended - before) / (moment - then)
-    return _rate_by_journal(controller, now)
+    return _rate_by_journal(ctx, now)
 
 
-def _rate_by_journal(controller: Controller, now: float) -> float | None:
+def _rate_by_journal(ctx: RequestContext, now: float) -> float | None:
     """For slow jobs, or a first look. What came before the service was last idle is another run."""
-    history = controller.history
-    live, ends, since = len(controller.cluster.jobs), 0, now
+    history = ctx.journal
+    live, ends, since = len(ctx.cluster.jobs), 0, now
     for _, when, entry in reversed(history.events(None, max(0, history.last_event - PAGE))):
         since = when
         ends += entry.type in ("done", "failed")

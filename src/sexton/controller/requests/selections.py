@@ -2,19 +2,15 @@
 
 from collections.abc import Iterator
 
-from sexton.controller.controller import Controller
-from sexton.journal.memory import Row
+from sexton.controller.requests.context import BadRequest, ReadContext
+from sexton.journal.interface import JobRow
 from sexton.model.jobs import FINAL
 from sexton.protocol.client import Selection
 
 
-class BadRequest(Exception):
-    """Its text is for the user."""
-
-
-def _spans(controller: Controller, selection: Selection) -> list[tuple[int, int]]:
+def _spans(ctx: ReadContext, selection: Selection) -> list[tuple[int, int]]:
     """In order, and with no id twice."""
-    last = controller.cluster.last_job
+    last = ctx.cluster.last_job
     spans: list[tuple[int, int]] = []
     for first, end in sorted([(1, last)] if selection.ranges is None else selection.ranges):
         if spans and first <= spans[-1][1] + 1:
@@ -24,42 +20,40 @@ def _spans(controller: Controller, selection: Selection) -> list[tuple[int, int]
     return spans
 
 
-def one(controller: Controller, job_id: int) -> Row:
-    if job := controller.cluster.jobs.get(job_id):
-        return Row(job.id, job.name, None)
-    for page in controller.history.pages(max(job_id, 1), job_id, None):
+def one(ctx: ReadContext, job_id: int) -> JobRow:
+    if job := ctx.cluster.jobs.get(job_id):
+        return JobRow(job.id, job.name, None)
+    for page in ctx.journal.pages(max(job_id, 1), job_id, None):
         if page:
             return page[0]
-    if not 0 < job_id <= controller.cluster.last_job:
+    if not 0 < job_id <= ctx.cluster.last_job:
         raise BadRequest(f"there is no job {job_id}")
-    if controller.history.durable:
-        raise BadRequest(f"there is no job {job_id}: it was forgotten")
-    raise BadRequest(f"job {job_id} has ended, and only a pool with a state directory keeps it")
+    raise BadRequest(ctx.journal.why_missing(job_id))
 
 
-def check(controller: Controller, selection: Selection) -> None:
+def check(ctx: ReadContext, selection: Selection) -> None:
     """Each id must name a job, and each range at least one."""
     for first, last in () if selection.lenient else selection.ranges or ():
         if first == last:
-            one(controller, first)
-        elif not any(controller.history.pages(max(first, 1), last, None)):
+            one(ctx, first)
+        elif not any(ctx.journal.pages(max(first, 1), last, None)):
             raise BadRequest(f"there is no job from {first} to {last}")
 
 
-def pages(controller: Controller, selection: Selection, after: int = 0) -> Iterator[list[Row]]:
-    """Take each page in a step of a chore, when all is committed."""
-    jobs, states = controller.cluster.jobs, selection.states
-    for first, last in _spans(controller, selection):
-        for page in controller.history.pages(max(first, after + 1), last, states):
+def pages(ctx: ReadContext, selection: Selection, after: int = 0) -> Iterator[list[JobRow]]:
+    """Take each page in a step of an operation, when all is committed."""
+    jobs, states = ctx.cluster.jobs, selection.states
+    for first, last in _spans(ctx, selection):
+        for page in ctx.journal.pages(max(first, after + 1), last, states):
             yield [row for row in page if row.final or not states or jobs[row.id].state in states]
 
 
-def live(controller: Controller, selection: Selection) -> list[int]:
-    jobs, states = controller.cluster.jobs, selection.states
+def live(ctx: ReadContext, selection: Selection) -> list[int]:
+    jobs, states = ctx.cluster.jobs, selection.states
     if states and FINAL.issuperset(states):
         return []
     found: list[int] = []
-    for first, last in _spans(controller, selection):
+    for first, last in _spans(ctx, selection):
         if last - first < len(jobs):
             found += filter(jobs.__contains__, range(first, last + 1))
         else:

@@ -1,0 +1,56 @@
+"""Tells a private pool's client that it waits in vain, or has jobs that nothing can ever run.
+
+Such jobs stay queued, as the client may yet add a pilot. It is given a moment to do so.
+"""
+
+from itertools import chain, islice
+
+from sexton.controller.controller import Controller
+from sexton.core import prospects, queues, stalls
+from sexton.model.resources import Requirements
+from sexton.protocol.client import Unrunnable
+from sexton.wire.loop import Timer
+
+_CHECK_S = 0.25
+# A need is reported once so many checks in a row have found it unmet.
+_CHECKS = 2
+_CHECKS_WITHOUT_PILOTS = 8
+_MAX_NEEDS = 100  # in one check
+_MAX_WARNINGS = 10
+
+
+class StallWatch:
+    def __init__(self, controller: Controller, owner: int) -> None:
+        self._controller, self._cluster, self._owner = controller, controller.cluster, owner
+        self._timer = Timer(controller.loop)
+        self._stall = ""  # the last that was sent
+        self._unmet: dict[Requirements, int] = {}
+        self._warned: set[str] = set()
+
+    def review(self) -> None:
+        cluster = self._cluster
+        if cluster.buckets and (cluster.pilots or cluster.unschedulable) and not self._timer.is_set:
+            self._timer.set(_CHECK_S, self._check_needs)
+        if (cluster.unschedulable or self._stall) and not self._controller.commit_error:
+            stalled, client = stalls.find(cluster), self._controller.outbox.clients.get(self._owner)
+            if client and stalled.why != self._stall:
+                self._stall = stalled.why
+                client.send(stalled)
+
+    def _check_needs(self) -> None:
+        cluster, earlier, self._unmet = self._cluster, self._unmet, {}
+        client, reasons = self._controller.outbox.clients.get(self._owner), set()
+        buckets = chain(cluster.unschedulable, reversed(cluster.buckets.values()))
+        for bucket in islice(buckets, _MAX_NEEDS):
+            job = queues.some_job(cluster, bucket)
+            if not (job and (why := prospects.why_never(cluster, bucket.need))):
+                continue
+            reasons.add(why)
+            checks = self._unmet[bucket.need] = earlier.get(bucket.need, 0) + 1
+            is_due = checks >= (_CHECKS if cluster.pilots else _CHECKS_WITHOUT_PILOTS)
+            if is_due and why not in self._warned and len(self._warned) < _MAX_WARNINGS:
+                self._warned.add(why)
+                if client and self._controller.is_placing:
+                    client.send(Unrunnable(job.id, job.name, why))
+        self._warned &= reasons
+        self.review()

@@ -1,0 +1,89 @@
+"""What the controller asks of a journal, whether that is a database or only memory."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple, Protocol
+
+from sexton.model.jobs import Final, State
+from sexton.model.records import Changes, EventRecord, JobRecord
+
+PAGE = 1000  # the most rows that one query returns
+
+
+class JournalError(Exception):
+    """Its text is for the user."""
+
+
+class JobRow(NamedTuple):
+    id: int
+    name: str
+    final: Final | None
+
+
+class History(Protocol):
+    """The queries. They see what has been committed, and any of them may raise JournalError."""
+
+    ended: Counter[State]
+    last_job: int
+    last_event: int
+
+    def are_done(self, ids: Collection[int]) -> dict[int, bool]:
+        """For each of these jobs that is final, whether it is `done`."""
+
+    def finals(self, ids: Collection[int]) -> dict[int, Final]: ...
+
+    def retried(self, ids: Collection[int]) -> dict[int, int]:
+        """For each of these jobs that was retried, the id of the new job."""
+
+    def done_with_key(self, key: str) -> int | None: ...
+
+    def submitted(self, owner: int, serial: int, since: int) -> dict[int, int]:
+        """The ids above `since` of an owner's submits, by their serials from this one on."""
+
+    def pages(self, first: int, last: int, states: list[State] | None) -> Iterator[list[JobRow]]:
+        """The jobs with ids in this range. Live ones come if any live state is asked for."""
+
+    def job(self, job_id: int) -> JobRecord | None: ...
+
+    def why_missing(self, job_id: int) -> str:
+        """For a job that once existed."""
+
+    def events(self, job: int | None, after: int) -> list[tuple[int, float, EventRecord]]: ...
+
+    def event_times(self, job_id: int) -> dict[str, float]:
+        """When the job last had an event of each type."""
+
+    def timeline_events(self, after: int, last: int, limit: int, newest: bool) -> list[Any]:
+        """The first or the newest of the events that name a node, in order and as stored."""
+
+    def grant_events(self, after: int, last: int, job: int | None = None) -> list[Any]:
+        """Grants and releases as they are stored, for the audit."""
+
+
+class Journal(History, Protocol):
+    is_disk_full: bool
+
+    def commit(
+        self, last_job: int, events: int, finals: list[Final], changes: Callable[[], Changes]
+    ) -> None:
+        """Records all of a batch, or raises JournalError and records none of it.
+
+        `changes` is called only by a journal that stores them, as making them takes time.
+        """
+
+    def renew_reserve(self) -> None:
+        """Brings `is_disk_full` up to date."""
+        return
+
+    def check_keeps_jobs(self) -> None:
+        """Raises JournalError unless jobs stay in it after their end."""
+        return
+
+    def forget(self, finals: list[Final]) -> None:
+        return
+
+    def has_file(self, name: str) -> bool:
+        """Whether some job still needs this value."""
+
+    def shrink(self) -> Iterator[None]:
+        """Gives back the disk space of what was forgotten, a step at a time."""
