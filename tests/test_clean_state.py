@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 
 import pytest
 
@@ -235,3 +236,18 @@ def test_jobs_get_no_input_and_no_terminal():
     finally:
         os.close(ours)
         os.close(theirs)
+
+
+def terminate_children_as_they_start(count):
+    statuses = set()
+    for _ in range(count):
+        if not (pid := os.fork()):
+            time.sleep(2)
+            os._exit(0)
+        os.kill(pid, signal.SIGTERM)
+        statuses.add(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    return statuses
+
+
+def test_a_sigterm_right_after_a_fork_ends_the_child(pool):
+    assert pool.submit(terminate_children_as_they_start, 20).result() == {-signal.SIGTERM}

@@ -270,3 +270,15 @@ def test_nested_jobs_get_the_scripts_globals_and_settings():
             with sexton.Pool(1, initializer=start) as pool:
                 assert pool.submit(parent).result() == ["0.667", "1.33"]
     """)
+
+
+def test_a_script_may_have_imported_what_only_poses_as_a_module():
+    stdout, _ = run("""
+        import sys, types
+        class Library:
+            __slots__ = ()
+            __class__ = types.ModuleType
+        sys.modules["posing"] = Library()
+        print(sexton.Pool(1).submit(abs, -1).result())
+    """)
+    assert stdout == "1\n"

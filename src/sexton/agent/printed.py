@@ -48,7 +48,7 @@ class Printed:
                 self._relay(piece)
 
     def relay_rest(self, assign: Assign, outcome: Outcome, blobs: str) -> None:
-        """If the job runs again, this attempt's outcome never reaches the client."""
+        """The outcome may come after the next call's output, and never if the job runs again."""
         for stream in self._streams(assign):
             data = read_values(blobs, outcome.output(stream), self._offsets[stream])
             self.relay([self._piece(assign, stream, data)])

@@ -166,7 +166,7 @@ class WorkerSlot(Slot):
             self._follower.set(FOLLOW_S, self._follow)
 
     def _finish(self, outcome: Outcome) -> None:
-        if self._printed and self.attempts[0].options.may_rerun:
+        if self._printed and (outcome.stdout or outcome.stderr):
             self._printed.relay_rest(self.attempts[0], outcome, self._host.site.blobs)
         super()._finish(outcome)
 

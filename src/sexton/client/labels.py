@@ -17,7 +17,7 @@ from sexton.worker.outline import Outline
 
 Arguments = tuple[Any, ...]
 # Objects whose pickle takes no more than this are kept, so that their own repr can be shown.
-_SMALL_BYTES = 1024
+_SMALL_BYTES = 4096
 
 Label = Arguments | Outline
 

@@ -20,7 +20,8 @@ def script_globals() -> dict[str, Any]:
 
 def globals_of(module: object) -> dict[str, Any]:
     """Unlike `vars`, this does not make a lazy module load itself."""
-    return object.__getattribute__(module, "__dict__") if isinstance(module, ModuleType) else {}
+    is_module = issubclass(type(module), ModuleType)  # cffi's libraries only claim to be
+    return object.__getattribute__(module, "__dict__") if is_module else {}
 
 
 def in_script(qualified_name: str) -> Any:

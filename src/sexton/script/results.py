@@ -26,6 +26,11 @@ class ResultPickler(BasePickler):
         """Readers other than the client that submitted the call may lack its script."""
         super().__init__(writer, 5, writer.in_band)
         self._has_other_readers = has_other_readers
+        self._reducers = values.reducers.get()
+
+    def reduce_object(self, obj: Any) -> Any:
+        reduce = self._reducers.get(type(obj))
+        return reduce(obj) if reduce else super().reduce_object(obj)
 
     def _by_name(self, definition: Any) -> Any:
         name = getattr(definition, "__qualname__", "")

@@ -15,9 +15,10 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from threading import get_ident
 from typing import Any, NoReturn
 
 from sexton.contain import forkserver, scratch
@@ -74,11 +75,16 @@ class Worker:
         self._terminated = self._has_served = False
         self._calls_left: int | None = None
         self._handler = self._on_sigterm
+        self._masks: dict[int, Iterable[int]] = {}  # of the threads that are forking
 
     def run(self) -> NoReturn:
         signal.signal(signal.SIGTERM, self._handler)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        os.register_at_fork(after_in_child=self._after_fork)
+        os.register_at_fork(
+            before=self._block_sigterm,
+            after_in_parent=self._unblock_sigterm,
+            after_in_child=self._after_fork,
+        )
         self._channel.send("hello", self._pid)
         with suppress(KeyboardInterrupt):
             frames = self._frames()
@@ -131,9 +137,17 @@ class Worker:
         signal.raise_signal(signal.SIGTERM)
         os._exit(1)
 
+    def _block_sigterm(self) -> None:
+        """Python would drop one that reached a new child while it still had our handler."""
+        self._masks[get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def _unblock_sigterm(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._masks.pop(get_ident()))
+
     def _after_fork(self) -> None:
         if signal.getsignal(signal.SIGTERM) is self._handler:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self._unblock_sigterm()
 
     def _guard(self, function: Callable[..., object], *arguments: Any) -> tuple[bool, Any]:
         """Runs users' code. Returns whether it succeeded, and its result or its exception."""
