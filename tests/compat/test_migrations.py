@@ -13,7 +13,6 @@ from pathlib import Path
 import pytest
 
 from sexton.journal import migrations, schema
-from sexton.journal.interface import JournalError
 from sexton.journal.reader import JournalReader
 from sexton.journal.writer import JournalWriter
 from sexton.model import released
@@ -86,39 +85,41 @@ def test_a_journal_that_is_up_to_date_is_not_copied(journal):
     assert copies == []
 
 
-def test_a_step_that_fails_leaves_the_format_before_it(journal, monkeypatch):
-    def fail_halfway(db):
-        db.execute("DELETE FROM events")
-        add_column("new_b")(db)
-        db.execute("SELECT * FROM no_such_table")
-
-    before = contents(journal)
-    add_steps(monkeypatch, add_column("new_a"), fail_halfway)
-    with pytest.raises(JournalError, match="no_such_table"):
-        JournalWriter(journal)
-    assert (layout(journal), contents(journal)) == ((NOW + 1, ["new_a"]), before)
-
-
-def test_a_start_that_is_killed_in_a_step_loses_nothing(journal, monkeypatch):
-    before = contents(journal)
-    script = """
+INTERRUPTED_START = """
 import os, sys
 from sexton.journal import migrations, schema, writer
 
-def die_halfway(db):
+def stop_halfway(db):
     db.execute("PRAGMA cache_size = 1")  # so that the changes reach the log
     db.execute("DELETE FROM events")
     db.execute("DELETE FROM jobs")
-    os.kill(os.getpid(), 9)
+    exec(sys.argv[2])
 
-migrations.STEPS[schema.FORMAT] = die_halfway
-schema.FORMAT += 1
+migrations.STEPS[schema.FORMAT] = lambda db: db.execute("ALTER TABLE jobs ADD COLUMN new_a")
+migrations.STEPS[schema.FORMAT + 1] = stop_halfway
+schema.FORMAT += 2
 writer.JournalWriter(sys.argv[1])
 """
-    assert subprocess.run([sys.executable, "-c", script, journal]).returncode == -signal.SIGKILL
-    add_steps(monkeypatch, add_column("new_a"))
-    open_for_writing(journal)
+
+
+@pytest.mark.parametrize(
+    ("mishap", "status", "message"),
+    [
+        ("db.execute('SELECT * FROM nowhere')", 1, "JournalError: cannot use the journal"),
+        ("os.kill(os.getpid(), 9)", -signal.SIGKILL, ""),
+    ],
+)
+def test_an_interrupted_step_is_undone_and_taken_again(
+    journal, monkeypatch, mishap, status, message
+):
+    before = contents(journal)
+    argv = [sys.executable, "-c", INTERRUPTED_START, journal, mishap]
+    done = subprocess.run(argv, capture_output=True, text=True)
+    assert done.returncode == status and message in done.stderr
+    add_steps(monkeypatch, add_column("new_a"), add_column("new_b"))
     assert (layout(journal), contents(journal)) == ((NOW + 1, ["new_a"]), before)
+    open_for_writing(journal)
+    assert (layout(journal), contents(journal)) == ((NOW + 2, ["new_a", "new_b"]), before)
 
 
 def test_reading_never_migrates(journal, monkeypatch):

@@ -139,7 +139,7 @@ class Running:
 
     def _on_other(self, message):
         def count(_):
-            self.session.say(ap.ScanResult(message.query, list(self.session.held), []))
+            self.session.say(ap.ScanResult(message.query_id, list(self.session.held), []))
 
         if isinstance(message, ap.ScanProcesses):
             self.party.in_thread(list, count)

@@ -2,7 +2,7 @@
 
 `apply` takes an event and the time, and returns effects. It reads no clock, file or socket, so the
 same events always give the same effects, and a race can be tested as a list of events. What it
-changes gathers in the world until `records.pending` hands it to the journal.
+changes gathers in `cluster.unsaved`, until the controller commits it.
 """
 
 from collections.abc import Callable

@@ -5,21 +5,12 @@ from typing import Any
 from msgspec import structs
 
 from sexton.core import grants, jobs, lanes, ledger
-from sexton.core.events import DiscardEffect, ToAgentEffect
+from sexton.core.events import DiscardEffect
 from sexton.core.state import Attempt, ClusterState, Gang, JobState
 from sexton.core.transitions import move
 from sexton.model.jobs import Outcome, Reason
 from sexton.model.records import EventRecord
-from sexton.protocol.agent import (
-    Cleaned,
-    Finished,
-    Returned,
-    Signalled,
-    Started,
-    StopAttempt,
-    Stopping,
-    Stuck,
-)
+from sexton.protocol import agent as ap
 
 MAX_RERUNS = 5
 
@@ -29,19 +20,19 @@ def _running(cluster: ClusterState, attempt_id: int) -> Attempt | None:
     return attempt if attempt and attempt.phase == "running" else None
 
 
-def on_started(cluster: ClusterState, event: Started) -> None:
+def on_started(cluster: ClusterState, event: ap.Started) -> None:
     attempt = _running(cluster, event.attempt)
     if attempt and attempt.job and _begin(cluster, attempt):
-        jobs.announce(cluster, attempt.job)
+        jobs.notify_owner(cluster, attempt.job)
 
 
-def on_stopping(cluster: ClusterState, event: Stopping) -> None:
+def on_stopping(cluster: ClusterState, event: ap.Stopping) -> None:
     if attempt := _running(cluster, event.attempt):
         _begin(cluster, attempt)
         begin_stopping(cluster, attempt, event.cause)
 
 
-def on_signalled(cluster: ClusterState, event: Signalled) -> None:
+def on_signalled(cluster: ClusterState, event: ap.Signalled) -> None:
     attempt = _running(cluster, event.attempt)
     if attempt and event.index >= attempt.signals:
         attempt.signals = event.index + 1
@@ -49,7 +40,7 @@ def on_signalled(cluster: ClusterState, event: Signalled) -> None:
         cluster.record_event("signal", attempt, {"signal": event.signal, "pids": event.pids})
 
 
-def on_stuck(cluster: ClusterState, event: Stuck) -> None:
+def on_stuck(cluster: ClusterState, event: ap.Stuck) -> None:
     attempt = cluster.attempts.get(event.attempt)
     if attempt is None or attempt.phase not in ("running", "housekeeping"):
         return
@@ -63,19 +54,19 @@ def on_stuck(cluster: ClusterState, event: Stuck) -> None:
         if attempt.job.state == "running":
             move(cluster, attempt.job, "stop")
         move(cluster, attempt.job, "stick")
-        jobs.announce(cluster, attempt.job, event.pids)
+        jobs.notify_owner(cluster, attempt.job, event.pids)
     node.stuck[attempt.id] = event.pids
     cluster.record_event("stuck", attempt, {"pids": event.pids})
     ledger.refresh(cluster, node)
 
 
-def on_finished(cluster: ClusterState, event: Finished) -> None:
+def on_finished(cluster: ClusterState, event: ap.Finished) -> None:
     if attempt := _running(cluster, event.attempt):
         _begin(cluster, attempt)
         finish(cluster, attempt, event.outcome, housekeeping=event.housekeeping)
     elif not event.housekeeping:
         # From a later agent that has no housekeeping, and whose spool missed the first report.
-        grants.on_cleaned(cluster, Cleaned(event.attempt))
+        grants.on_cleaned(cluster, ap.Cleaned(event.attempt))
 
 
 def finish(
@@ -127,7 +118,7 @@ def _unstick(cluster: ClusterState, attempt: Attempt, job: JobState) -> None:
         if not any(each.id in each.lane.node.stuck and not each.outcome for each in others):
             move(cluster, job, "unstick")
             if others:  # the other ranks may take long, and a client gives up on a stuck job
-                jobs.announce(cluster, job)
+                jobs.notify_owner(cluster, job)
 
 
 def _finish_rank(
@@ -141,9 +132,7 @@ def _finish_rank(
         attempt.failed_first = True
         for rank in rest:
             begin_stopping(cluster, rank, "cancel")
-            cluster.effects.append(
-                ToAgentEffect(rank.lane.node.name, StopAttempt(rank.id, "cancel"))
-            )
+            cluster.send(rank.lane.node, ap.StopAttempt(rank.id, "cancel"))
     if rest:
         return
     deciding = next((rank for rank in gang.ranks if rank.failed_first), gang.ranks[0])
@@ -206,7 +195,7 @@ def lose(cluster: ClusterState, attempt: Attempt, why: str) -> None:
     finish(cluster, attempt, Outcome(reason="lost", error=why), housekeeping=False)
 
 
-def on_returned(cluster: ClusterState, event: Returned) -> None:
+def on_returned(cluster: ClusterState, event: ap.Returned) -> None:
     # From the back, so that none is granted on its way out.
     for attempt_id in sorted(event.attempts, reverse=True):
         attempt = _running(cluster, attempt_id)
@@ -239,7 +228,7 @@ def begin_stopping(cluster: ClusterState, attempt: Attempt, cause: Reason | None
         lanes.close(cluster, attempt.lane)
     if job.state in ("queued", "running") and (cause or not attempt.gang):
         move(cluster, job, "stop")
-        jobs.announce(cluster, job)
+        jobs.notify_owner(cluster, job)
 
 
 def _count(attempt: Attempt, job: JobState) -> None:

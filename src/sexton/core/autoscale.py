@@ -107,8 +107,10 @@ def _count_ended(
         request.failures = 0
     elif child.state == "failed" or (waiting and child.ran_out):
         request.failures += 1
-        scaler.words = child.reason if child.state == "failed" else "it could run no job that waits"
-        scaler.words = f"pilot {child.id}: {scaler.words}"
+        scaler.last_failure = (
+            child.reason if child.state == "failed" else "it could run no job that waits"
+        )
+        scaler.last_failure = f"pilot {child.id}: {scaler.last_failure}"
         scaler.not_before = cluster.now + _BACK_OFF_S * 2 ** (min(request.failures, 8) - 1)
     pilots.record(cluster, request)
 
@@ -140,7 +142,7 @@ def _scale(
     )
     if request.failures:
         doing = f"paused after {request.failures} failures" if paused else "backing off"
-        reason = f"{doing}: {scaler.words}" if scaler.words else request.reason
+        reason = f"{doing}: {scaler.last_failure}" if scaler.last_failure else request.reason
     running = any(child.state == "running" for child in live)
     state = "failed" if paused and not live else "running" if running else "pending"
     pilots.set_state(cluster, request, state, reason)  # type: ignore[arg-type]

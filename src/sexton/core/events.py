@@ -62,7 +62,7 @@ class NodeLeaving(Struct):
 
 
 class NodeGone(Struct):
-    """Its agent has ended. Its attempts wait for the next one, unless they are written off."""
+    """Its agent has ended. Its attempts wait for the next one, unless they are presumed lost."""
 
     name: str
     orderly: bool
@@ -71,7 +71,7 @@ class NodeGone(Struct):
 
 
 class EndedAfterLoss(Struct):
-    """An attempt that was written off has ended on its node too."""
+    """An attempt that was presumed lost has ended on its node too."""
 
     name: str
     attempt: int
@@ -87,7 +87,7 @@ class HousekeepingKilled(Struct):
 
 
 class EventLogged(Struct):
-    """Adds to the story, and changes nothing."""
+    """Adds a line to `sexton events`, and changes nothing."""
 
     entry: EventRecord
 
@@ -178,7 +178,7 @@ class DiscardEffect(Struct, gc=False):
 
 
 class DisconnectEffect(Struct, gc=False):
-    """The node was written off, so it must join anew."""
+    """The node was presumed lost, so it must join anew."""
 
     node: str
 

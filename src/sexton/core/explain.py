@@ -48,10 +48,10 @@ def _candidates(cluster: ClusterState, need: Requirements) -> list[NodeState] | 
             has = f"the largest node has {shown}" if most else "no node has any"
             if need.node is not None:
                 has = f"node {need.node} has {shown if most else 'none'}"
-            return f"needs {resources.words(name, amount)}, but {has}"
+            return f"needs {resources.describe_amount(name, amount)}, but {has}"
     found = [node for node in found if resources.fits(need, node.total)]
     if not found:
-        return f"needs {resources.all_of(need)}, but no node has all of that"
+        return f"needs {resources.describe(need)}, but no node has all of that"
     loading = [node for node in found if node.local or need.python in (None, node.info.python)]
     if not loading:
         theirs = " or ".join(sorted({node.info.python for node in found}))
@@ -99,4 +99,4 @@ def why_waiting(cluster: ClusterState, job: JobState) -> str | None:
     held = [each for node in full[:10] for each in node.attempts.values() if each.granted]
     names = [f"{each.job_id}{' (housekeeping)' * (each.phase != 'running')}" for each in held]
     holders = f"{', '.join(names[:5])}{' and more' * (len(names) > 5)}"
-    return f"waits for {resources.all_of(job.need)}, held by job {holders}"
+    return f"waits for {resources.describe(job.need)}, held by job {holders}"

@@ -1,7 +1,7 @@
 """A grant's life once its attempt is over: housekeeping, then release, node by node."""
 
 from sexton.core import lanes, ledger
-from sexton.core.events import HousekeepingKilled, ToAgentEffect
+from sexton.core.events import HousekeepingKilled
 from sexton.core.state import Attempt, ClusterState, Gang, NodeState
 from sexton.model.records import DrainedBy
 from sexton.protocol.agent import Cleaned, StopHousekeeping
@@ -21,7 +21,7 @@ def on_housekeeping_killed(cluster: ClusterState, event: HousekeepingKilled) -> 
     attempt = cluster.attempts.get(event.attempt)
     if attempt and attempt.phase == "housekeeping":
         cluster.record_event("kill_housekeeping", attempt)
-        cluster.effects.append(ToAgentEffect(attempt.lane.node.name, StopHousekeeping(attempt.id)))
+        cluster.send(attempt.lane.node, StopHousekeeping(attempt.id))
 
 
 def drain(cluster: ClusterState, node: NodeState, by: DrainedBy, reason: str) -> None:

@@ -1,4 +1,4 @@
-"""A job's entry into the world, its return to the queue, and its end."""
+"""Adds a job to the state, queues it again, and ends it."""
 
 from sexton.core import queues
 from sexton.core.events import ToClientEffect
@@ -9,7 +9,7 @@ from sexton.model.records import EventRecord
 from sexton.protocol.client import Changed
 
 
-def admit(cluster: ClusterState, job: JobState) -> None:
+def add(cluster: ClusterState, job: JobState) -> None:
     """Of the jobs that it comes after, those that are not live count as done."""
     if job.options.after:
         for earlier in cluster.jobs.keys() & job.options.after:
@@ -22,10 +22,10 @@ def admit(cluster: ClusterState, job: JobState) -> None:
         cluster.keys[job.options.key] = job.id
     if job.options.parent:
         cluster.children.setdefault(job.options.parent, set()).add(job.id)
-    queues.admit(cluster, job)
+    queues.add(cluster, job)
 
 
-def announce(cluster: ClusterState, job: JobState, pids: tuple[int, ...] = ()) -> None:
+def notify_owner(cluster: ClusterState, job: JobState, pids: tuple[int, ...] = ()) -> None:
     cluster.effects.append(ToClientEffect(job.owner, Changed(job.id, job.state, pids)))
 
 
@@ -34,7 +34,7 @@ def requeue(cluster: ClusterState, job: JobState) -> None:
     move(cluster, job, "requeue")
     queues.enqueue(cluster, job)
     if was != job.state:
-        announce(cluster, job)
+        notify_owner(cluster, job)
 
 
 def end(
@@ -58,7 +58,7 @@ def end(
                 if not later.waits:
                     move(cluster, later, "ready")
                     queues.enqueue(cluster, later)
-                    announce(cluster, later)
+                    notify_owner(cluster, later)
 
 
 def failed_dependency(job_id: int) -> Outcome:
@@ -82,7 +82,7 @@ def _end(
         cluster.children[parent].discard(job.id)
         if not cluster.children[parent]:
             del cluster.children[parent]
-    queues.dismiss(cluster, job)
+    queues.remove(cluster, job)
     final = Final(job.id, job.state, reason, job.attempts, outcome, node)
     cluster.unsaved.finals.append(final)
     detail = {"reason": reason} if reason else None

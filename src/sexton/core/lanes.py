@@ -17,7 +17,7 @@ def depth(cluster: ClusterState, lane_key: LaneKey) -> int:
 
 
 def measure(cluster: ClusterState, lane_key: LaneKey, wall_s: float) -> None:
-    """The pace rises at once and falls slowly: queueing behind a long job is the worse mistake."""
+    """The estimate rises at once and falls slowly, as queueing behind a long job is worse."""
     duration_s = cluster.duration_s.get(lane_key)
     if duration_s is None and len(cluster.duration_s) >= _MAX_DURATIONS:
         cluster.duration_s.clear()

@@ -65,7 +65,7 @@ def refresh(cluster: ClusterState, node: NodeState) -> None:
         cluster.with_free_cpus.pop(node.name, None)
     if is_open != node.open:
         node.open = is_open
-        queues.reconsider(cluster)
+        queues.on_nodes_changed(cluster)
         for attempt in node.attempts.values():
             lanes.close(cluster, attempt.lane)
 
@@ -82,4 +82,4 @@ def _try_resize(cluster: ClusterState, node: NodeState) -> None:
     if resources.is_nonnegative(free):
         node.info, node.resized, node.total, node.free = node.resized, None, total, free
         cluster.record_node_event("capacity", node, {"total": resources.show(total)})
-        queues.reconsider(cluster)
+        queues.on_nodes_changed(cluster)

@@ -20,7 +20,7 @@ def on_lend_requested(cluster: ClusterState, event: LendRequested) -> None:
 
 
 def rebalance(cluster: ClusterState) -> None:
-    """Follows every event, for as long as a loan is yet to be made or to be called in."""
+    """Follows every event, for as long as CPUs are yet to be lent or taken back."""
     short: set[NodeState] = set()
     nodes = {attempt.lane.node for attempt in cluster.lenders.values()}
     for attempt in sorted(cluster.lenders.values(), key=lambda each: not each.lending):
@@ -35,7 +35,7 @@ def rebalance(cluster: ClusterState) -> None:
             _shift(cluster, attempt, "reclaim", attempt.lent)
         elif attempt.lent <= node.total.cpus:
             short.add(node)
-        else:  # the node has shrunk below it, so it ends on borrowed time
+        else:  # the node has shrunk below it, so it goes on without them
             attempt.lending = True
     for node in nodes:
         if (node in short) != node.owes_cpus:

@@ -7,20 +7,7 @@ hold never began, and one that a new spool does not hold is lost.
 
 from msgspec import structs
 
-from sexton.core import attempts, grants, ledger
-from sexton.core.events import (
-    DisconnectEffect,
-    DrainRequested,
-    EndedAfterLoss,
-    NodeAway,
-    NodeGone,
-    NodeHeard,
-    NodeJoined,
-    NodeLeaving,
-    NodeResized,
-    Tick,
-    ToAgentEffect,
-)
+from sexton.core import attempts, events, grants, ledger
 from sexton.core.state import Attempt, ClusterState, NodeState
 from sexton.model import resources
 from sexton.model.records import EventRecord
@@ -65,7 +52,7 @@ def refusal(cluster: ClusterState, join: Join) -> Refuse | None:
 
 
 def is_overtaken(cluster: ClusterState, join: Join, opened_at: float) -> bool:
-    """A link that mends may deliver a join that its agent has given up, after a later one.
+    """A network that recovers may deliver a join that its agent has given up, after a later one.
 
     It would pass for proof that what was assigned since never began. An agent speaks only once it
     is greeted, so its connections are accepted in the order of its joins.
@@ -74,7 +61,7 @@ def is_overtaken(cluster: ClusterState, join: Join, opened_at: float) -> bool:
     return node is not None and opened_at < node.opened_at
 
 
-def on_joined(cluster: ClusterState, event: NodeJoined) -> None:
+def on_joined(cluster: ClusterState, event: events.NodeJoined) -> None:
     info, holds = event.join.info, set(event.join.holds)
     node = cluster.nodes.get(info.name)
     if node is None:
@@ -102,11 +89,11 @@ def on_joined(cluster: ClusterState, event: NodeJoined) -> None:
     _lose_all(cluster, unknown, f"node {node.name} came back without its spool")
     for attempt in node.attempts.values():
         if attempt.phase == "running" and (stop_mode := _stop_mode(attempt)):
-            cluster.effects.append(ToAgentEffect(node.name, StopAttempt(attempt.id, stop_mode)))
+            cluster.send(node, StopAttempt(attempt.id, stop_mode))
     node.presumed_lost = {each: job for each, job in node.presumed_lost.items() if each in holds}
     for attempt_id in sorted(holds - node.attempts.keys()):
         node.presumed_lost.setdefault(attempt_id, 0)
-        cluster.effects.append(ToAgentEffect(node.name, StopAttempt(attempt_id, "kill")))
+        cluster.send(node, StopAttempt(attempt_id, "kill"))
     node.presence = "connected"
     ledger.refresh(cluster, node)
 
@@ -119,7 +106,7 @@ def _stop_mode(attempt: Attempt) -> StopMode | None:
     return "withdraw" if attempt.withdrawn else None
 
 
-def on_ended_after_loss(cluster: ClusterState, event: EndedAfterLoss) -> None:
+def on_ended_after_loss(cluster: ClusterState, event: events.EndedAfterLoss) -> None:
     node = cluster.nodes[event.name]
     if job_id := node.presumed_lost.pop(event.attempt, 0):
         cluster.unsaved.entries.append(EventRecord("late", job_id, event.attempt, node.name))
@@ -137,17 +124,17 @@ def _lose_all(cluster: ClusterState, those: list[Attempt], why: str) -> None:
             grants.review(cluster, attempt.gang)
 
 
-def on_resized(cluster: ClusterState, event: NodeResized) -> None:
+def on_resized(cluster: ClusterState, event: events.NodeResized) -> None:
     node = cluster.nodes[event.name]
     node.resized = structs.replace(node.resized or node.info, cpus=event.cpus)
     ledger.refresh(cluster, node)
 
 
-def on_heard(cluster: ClusterState, event: NodeHeard) -> None:
+def on_heard(cluster: ClusterState, event: events.NodeHeard) -> None:
     cluster.nodes[event.name].heard_at = _awake_s(cluster)
 
 
-def on_away(cluster: ClusterState, event: NodeAway) -> None:
+def on_away(cluster: ClusterState, event: events.NodeAway) -> None:
     node = cluster.nodes[event.name]
     if node.presence == "connected":
         node.presence = "away"
@@ -156,7 +143,7 @@ def on_away(cluster: ClusterState, event: NodeAway) -> None:
         _review_holds(cluster)
 
 
-def on_leaving(cluster: ClusterState, event: NodeLeaving) -> None:
+def on_leaving(cluster: ClusterState, event: events.NodeLeaving) -> None:
     node = cluster.nodes[event.name]
     if node.note != event.why:
         cluster.record_node_event("leaving", node, {"reason": event.why})
@@ -164,7 +151,7 @@ def on_leaving(cluster: ClusterState, event: NodeLeaving) -> None:
     ledger.refresh(cluster, node)
 
 
-def on_gone(cluster: ClusterState, event: NodeGone) -> None:
+def on_gone(cluster: ClusterState, event: events.NodeGone) -> None:
     node = cluster.nodes[event.name]
     node.presence = "left" if event.orderly else "lost"
     node.note = event.why or node.note
@@ -174,11 +161,11 @@ def on_gone(cluster: ClusterState, event: NodeGone) -> None:
         held = [each for each in node.attempts.values() if each.phase != "clean"]
         node.presumed_lost |= {each.id: each.job_id for each in held}
         _lose_all(cluster, list(node.attempts.values()), f"node {node.name} was lost: {node.note}")
-        cluster.effects.append(DisconnectEffect(node.name))
+        cluster.effects.append(events.DisconnectEffect(node.name))
     _review_holds(cluster)
 
 
-def on_drain_requested(cluster: ClusterState, event: DrainRequested) -> None:
+def on_drain_requested(cluster: ClusterState, event: events.DrainRequested) -> None:
     node = cluster.nodes[event.name]
     if event.reason is not None:
         node.drain = None
@@ -189,7 +176,7 @@ def on_drain_requested(cluster: ClusterState, event: DrainRequested) -> None:
         ledger.refresh(cluster, node)
 
 
-def on_tick(cluster: ClusterState, _: Tick) -> None:
+def on_tick(cluster: ClusterState, _: events.Tick) -> None:
     step_s = min(cluster.now - cluster.ticked_at, _MAX_STEP_S)
     # Under a short lease, even that much is too much to count.
     frozen = [node for node in cluster.nodes.values() if node.lease_s and step_s > node.lease_s / 4]
@@ -199,7 +186,7 @@ def on_tick(cluster: ClusterState, _: Tick) -> None:
     for node in cluster.nodes.values():
         if node.lease_s and _leased(node) and silent_s(cluster, node) >= node.lease_s:
             why = f"it was silent for its lease of {node.lease_s:g} s"
-            on_gone(cluster, NodeGone(node.name, False, why, presume_lost=True))
+            on_gone(cluster, events.NodeGone(node.name, False, why, presume_lost=True))
     _review_holds(cluster)
 
 

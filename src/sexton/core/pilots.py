@@ -9,18 +9,7 @@ controller that starts anew simply goes on.
 
 from typing import Any
 
-from sexton.core import nodes
-from sexton.core.events import (
-    NodeGone,
-    NodeJoined,
-    NodeLeaving,
-    PilotAdded,
-    PilotPolled,
-    PilotRefused,
-    PilotStopRequested,
-    PilotSubmitted,
-    ToAgentEffect,
-)
+from sexton.core import events, nodes
 from sexton.core.state import ClusterState, NodeState
 from sexton.model.pilots import FINAL_PILOT, PilotRecord, PilotState, PilotStopMode
 from sexton.model.records import EventRecord
@@ -101,23 +90,23 @@ def next_id(cluster: ClusterState) -> int:
     return max(cluster.pilots, default=0) + 1
 
 
-def on_added(cluster: ClusterState, event: PilotAdded) -> None:
+def on_added(cluster: ClusterState, event: events.PilotAdded) -> None:
     add(cluster, PilotRecord(next_id(cluster), event.request, event.owner))
 
 
-def on_submitted(cluster: ClusterState, event: PilotSubmitted) -> None:
+def on_submitted(cluster: ClusterState, event: events.PilotSubmitted) -> None:
     """Committed before the engine is called, so that a crash cannot lose an allocation."""
     pilot = cluster.pilots[event.pilot]
     pilot.submitted, pilot.address = True, event.address
     record(cluster, pilot)
 
 
-def on_refused(cluster: ClusterState, event: PilotRefused) -> None:
+def on_refused(cluster: ClusterState, event: events.PilotRefused) -> None:
     if pilot := cluster.live_pilots.get(event.pilot):
         _end(cluster, pilot, event.why, certain=True)
 
 
-def on_stop_requested(cluster: ClusterState, event: PilotStopRequested) -> None:
+def on_stop_requested(cluster: ClusterState, event: events.PilotStopRequested) -> None:
     for pilot_id in event.pilots:
         if pilot := cluster.live_pilots.get(pilot_id):
             stop(cluster, pilot, event.stop_mode, "kill" if event.stop_mode == "kill" else "cancel")
@@ -140,11 +129,11 @@ def stop(cluster: ClusterState, pilot: PilotRecord, stop_mode: PilotStopMode, wh
 
 def _send_leave(cluster: ClusterState, node: NodeState, stop_mode: PilotStopMode, why: str) -> None:
     if node.presence in ("connected", "away"):
-        nodes.on_leaving(cluster, NodeLeaving(node.name, why))
-        cluster.effects.append(ToAgentEffect(node.name, Leave(stop_mode)))
+        nodes.on_leaving(cluster, events.NodeLeaving(node.name, why))
+        cluster.send(node, Leave(stop_mode))
 
 
-def on_node_joined(cluster: ClusterState, event: NodeJoined) -> None:
+def on_node_joined(cluster: ClusterState, event: events.NodeJoined) -> None:
     is_new = event.join.info.name not in cluster.nodes
     nodes.on_joined(cluster, event)
     node = cluster.nodes[event.join.info.name]
@@ -162,7 +151,7 @@ def on_node_joined(cluster: ClusterState, event: NodeJoined) -> None:
         set_state(cluster, pilot, "running", "")
 
 
-def on_node_leaving(cluster: ClusterState, event: NodeLeaving) -> None:
+def on_node_leaving(cluster: ClusterState, event: events.NodeLeaving) -> None:
     node = cluster.nodes[event.name]
     pilot = cluster.live_pilots.get(node.info.pilot or 0)
     if not (pilot and pilot.stop_mode and node.leaving):
@@ -172,7 +161,7 @@ def on_node_leaving(cluster: ClusterState, event: NodeLeaving) -> None:
         stop(cluster, pilot, "cancel", "time limit")
 
 
-def on_polled(cluster: ClusterState, event: PilotPolled) -> None:
+def on_polled(cluster: ClusterState, event: events.PilotPolled) -> None:
     pilot, polled = cluster.live_pilots.get(event.pilot), event.polled
     if pilot is None:
         return
@@ -189,16 +178,16 @@ def on_polled(cluster: ClusterState, event: PilotPolled) -> None:
         set_state(cluster, pilot, "pending", polled.words)
 
 
-def _end(cluster: ClusterState, pilot: PilotRecord, words: str, *, certain: bool) -> None:
+def _end(cluster: ClusterState, pilot: PilotRecord, detail: str, *, certain: bool) -> None:
     """A node that is merely out of touch keeps its attempts until its lease has run out."""
     for node in nodes_of(cluster, pilot):
         pilot.worked |= node.grants > 0
         if node.presence in ("connected", "away") or node.attempts:
-            why = f"its pilot ended{': ' * bool(words)}{words}"
+            why = f"its pilot ended{': ' * bool(detail)}{detail}"
             if certain or not node.attempts:
-                nodes.on_gone(cluster, NodeGone(node.name, False, why, presume_lost=True))
+                nodes.on_gone(cluster, events.NodeGone(node.name, False, why, presume_lost=True))
     if pilot.stop_mode is None or pilot.unstartable:
-        set_state(cluster, pilot, "failed", pilot.reason if pilot.unstartable else words)
+        set_state(cluster, pilot, "failed", pilot.reason if pilot.unstartable else detail)
     else:
         set_state(cluster, pilot, "killed" if pilot.stop_mode == "kill" else "done", pilot.reason)
     if parent := cluster.live_pilots.get(pilot.parent or 0):

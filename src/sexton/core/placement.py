@@ -1,18 +1,18 @@
 """Decides which job goes where.
 
-Jobs are tried in the order of `queues`. One takes free resources if there are any. Otherwise, if
-such jobs are short, it joins the end of a lane of its own shape. Otherwise it is blocked.
+Jobs are tried in the order of `queues`. A job takes free resources if there are any. If not, and if
+such jobs are short, it joins the end of a lane of like jobs. Otherwise it is blocked.
 
-Later jobs may fill the gaps around a blocked one for as long as its elders, the attempts that were
-there when it was blocked, would keep it waiting anyway. From then on the node is saved for it. So
-it waits for one generation of overtakers at most, and no job needs to say how long it will take.
+Later jobs may overtake a blocked one, but only while the attempts that were already running when it
+was blocked would keep it waiting anyway. Once those have ended, the node is reserved for it. So it
+waits for one generation of later jobs at most, and no job needs to say how long it will take.
 """
 
 from collections.abc import Iterator
 from itertools import islice
 
 from sexton.core import lanes, ledger, queues
-from sexton.core.events import Place, ToAgentEffect
+from sexton.core.events import Place
 from sexton.core.state import (
     Attempt,
     Bucket,
@@ -55,7 +55,9 @@ def _are_enough(nodes: Iterator[NodeState], need: Requirements) -> bool:
 def _can_be_met(cluster: ClusterState, bucket: Bucket) -> bool:
     """The answer holds until a node opens or closes, unless time may run out for it."""
     need = bucket.need
-    is_known = bucket.checked == cluster.epoch and not (need.time_s and cluster.live_pilots)
+    is_known = bucket.capable_in_epoch == cluster.epoch and not (
+        need.time_s and cluster.live_pilots
+    )
     return is_known or _are_enough(_capable_nodes(cluster, need), need)
 
 
@@ -63,13 +65,13 @@ def on_place(cluster: ClusterState, _: Place) -> None:
     blocked: list[Bucket] = []
     while len(blocked) < MAX_BLOCKED and (bucket := queues.take_bucket(cluster)):
         while (job := queues.first(cluster, bucket)) and _place(cluster, job, blocked):
-            queues.serve(cluster, bucket)
+            queues.pop_first(cluster, bucket)
         if job is None:
             queues.put_back(cluster, bucket)
         elif _can_be_met(cluster, bucket):
-            bucket.checked = cluster.epoch
-            if bucket.blocked != job.order:
-                bucket.blocked, bucket.last_older_attempt = job.order, cluster.last_attempt
+            bucket.capable_in_epoch = cluster.epoch
+            if bucket.blocked_key != job.sort_key:
+                bucket.blocked_key, bucket.last_older_attempt = job.sort_key, cluster.last_attempt
             blocked.append(bucket)
             if not cluster.with_free_cpus:
                 break
@@ -186,4 +188,4 @@ def _assign(
     if not lane.attempts:
         ledger.grant(cluster, attempt)
     lane.attempts.append(attempt)
-    cluster.effects.append(ToAgentEffect(node.name, assign, job.context))
+    cluster.send(node, assign, job.context)

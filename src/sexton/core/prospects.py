@@ -78,9 +78,9 @@ def why_never(cluster: ClusterState, need: Requirements) -> str | None:
         most = max(resources.amount(each.total, name) for each in found)
         if amount > most:
             has = f"has more than {resources.show_amount_of(name, most)}" if most else "has any"
-            return f"needs {resources.words(name, amount)}, but no node or pilot {has}"
+            return f"needs {resources.describe_amount(name, amount)}, but no node or pilot {has}"
     if not (found := [each for each in found if resources.fits(need, each.total)]):
-        return f"needs {resources.all_of(need)}, but no node or pilot has all of that"
+        return f"needs {resources.describe(need)}, but no node or pilot has all of that"
     if not (
         found := [each for each in found if not need.python or each.python in (None, need.python)]
     ):

@@ -1,4 +1,4 @@
-"""Turns the world's changes into records for the journal, and its records back into a world."""
+"""Turns the state's changes into records for the journal, and its records back into a state."""
 
 from sexton.core import grants, jobs, ledger, queues
 from sexton.core.state import Attempt, ClusterState, Gang, JobState, Lane, NodeState, Unsaved
@@ -102,7 +102,7 @@ def on_restored(cluster: ClusterState, event: Snapshot) -> None:
         job = make(each.id, each.owner, each.serial, *what)
         if counts := each.counts:
             job.attempts, job.failures, job.losses = counts.attempts, counts.failures, counts.losses
-        jobs.admit(cluster, job)
+        jobs.add(cluster, job)
     gangs = _restore_attempts(cluster, event.attempts)
     for job in cluster.jobs.values():
         if job.attempt is None and not job.waits:

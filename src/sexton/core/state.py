@@ -1,6 +1,6 @@
-"""All that the controller knows. It holds live jobs only.
+"""All that the core knows. It holds live jobs only.
 
-A lane is a line of attempts that one node runs one after another. Only the first of them holds a
+A lane is a queue of attempts that one node runs one after another. Only the first of them holds a
 grant; each of the others gets its own when the one before it is released. That is how short jobs
 are queued ahead at a node while its use never passes its total.
 
@@ -12,13 +12,14 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from sexton.core.events import Effect
+from sexton.core.events import Effect, ToAgentEffect
 from sexton.model.jobs import Context, Final, Options, Outcome, Reason, State
 from sexton.model.nodes import NodeInfo
 from sexton.model.pilots import PilotRecord
 from sexton.model.records import DrainedBy, EventRecord, Phase, Presence
 from sexton.model.resources import Requirements, Resources
 from sexton.model.tasks import Task
+from sexton.protocol.agent import Instruction
 
 # Jobs that can follow each other in a lane: the context's id, the kind of task, the need, the
 # environment, and whether they may be rerun.
@@ -37,12 +38,12 @@ class NodeState(Struct, eq=False):
     leaving: bool = False
     drain: str | None = None  # the reason
     drained_by: DrainedBy | None = None
-    heard_at: float = 0.0  # on the world's `awake` clock
+    heard_at: float = 0.0  # counted as the cluster's `awake_s` is
     opened_at: float = 0.0  # of the last connection on which it joined
     ends_at: float | None = None
     attempts: "dict[int, Attempt]" = {}
     stuck: dict[int, tuple[int, ...]] = {}
-    # Attempts, with their jobs, that were given up with the node and may yet live there.
+    # Attempts, with their jobs, that were given up with the node, but may still run there.
     presumed_lost: dict[int, int] = {}
     resized: NodeInfo | None = None  # it becomes the total once what is held fits into it
     open: bool = False  # it takes new attempts
@@ -55,7 +56,7 @@ class Lane(Struct, eq=False):
     node: NodeState
     lane_key: LaneKey | None  # None: nothing may be queued behind what it has
     attempts: "deque[Attempt]" = field(default_factory=deque)
-    exited: int = 0  # so many of the first are over, and only their reports are yet to come
+    exited: int = 0  # this many of the first have ended, but their reports are yet to come
 
 
 class JobState(Struct, eq=False, gc=False):
@@ -68,7 +69,7 @@ class JobState(Struct, eq=False, gc=False):
     options: Options
     need: Requirements
     private: bool
-    order: int = 0  # its place among all queued jobs; see `queues`
+    sort_key: int = 0  # its place among all queued jobs; see `queues`
     state: State = "queued"
     attempt: int | None = None
     attempts: int = 0  # those that began
@@ -116,11 +117,11 @@ class Bucket(Struct, eq=False):
     """The queued jobs that have one need."""
 
     need: Requirements
-    orders: list[int] = []  # a heap; those of jobs that ended meanwhile are skipped
-    listed: int | None = None  # the order under which it is in the world's heap
-    blocked: int | None = None  # the order of its first job, once that was found not to fit
-    last_older_attempt: int = 0  # the last attempt from before that moment
-    checked: int = -1  # the epoch in which some node was found able to run it
+    sort_keys: list[int] = []  # a heap; those of jobs that ended meanwhile are skipped
+    heap_key: int | None = None  # under which it is in `bucket_heap`
+    blocked_key: int | None = None  # the sort key of its first job, once that was found not to fit
+    last_older_attempt: int = 0  # the newest attempt at that moment
+    capable_in_epoch: int = -1  # when some node was last found able to run it
 
 
 class OwnerState(Struct, eq=False):
@@ -134,7 +135,7 @@ class AutoscaleState(Struct):
     total: Resources | None = None  # of one of its nodes
     idle: dict[int, tuple[int, float]] = {}  # for each pilot, its grants, and since when
     not_before: float = 0.0
-    words: str = ""  # on the last failure
+    last_failure: str = ""
 
 
 class Unsaved(Struct):
@@ -161,17 +162,17 @@ class ClusterState(Struct):
     turn: int = 0  # of the job that was placed last
     buckets: dict[Requirements, Bucket] = {}
     bucket_heap: list[tuple[int, int, Bucket]] = []  # a heap of buckets, by their first jobs
-    listings: int = 0  # breaks ties in that heap
-    unschedulable: dict[Bucket, None] = {}  # no open node could run these even if it were empty
+    heap_pushes: int = 0  # breaks ties in that heap
+    unschedulable: dict[Bucket, None] = {}  # buckets that no open node could run, even if empty
     epoch: int = 0  # rises whenever a node opens or closes
     with_free_cpus: dict[str, NodeState] = {}  # open nodes with CPUs free
-    refillable: dict[LaneKey, dict[Lane, None]] = {}  # lanes that may have room, in turn
+    refillable: dict[LaneKey, dict[Lane, None]] = {}  # lanes that may have room, oldest first
     exited_lanes: dict[Lane, None] = {}  # lanes whose attempts have all exited
     duration_s: dict[LaneKey, float] = {}  # how long such jobs have lately taken
     held_gangs: dict[int, Gang] = {}  # gangs whose clean nodes wait for the rest
     children: dict[int, set[int]] = {}  # the live jobs that each attempt has submitted
     orphans: list[int] = []  # jobs whose parents have just ended
-    lenders: dict[int, Attempt] = {}  # whose loans are yet to be made or called in
+    lenders: dict[int, Attempt] = {}  # whose CPUs are yet to be lent or taken back
     pilots: dict[int, PilotRecord] = {}
     live_pilots: dict[int, PilotRecord] = {}
     autoscalers: dict[int, AutoscaleState] = {}
@@ -184,6 +185,9 @@ class ClusterState(Struct):
     awake_s: float = 0.0  # as of that tick, leaving out time in which the controller was frozen
     unsaved: Unsaved = field(default_factory=Unsaved)
     effects: list[Effect] = []  # of the event at hand
+
+    def send(self, node: NodeState, message: Instruction, context: Context | None = None) -> None:
+        self.effects.append(ToAgentEffect(node.name, message, context))
 
     def record_event(
         self, kind: str, attempt: Attempt, detail: dict[str, Any] | None = None

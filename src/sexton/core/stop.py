@@ -1,7 +1,7 @@
 """Stops and signals jobs, as their clients ask."""
 
 from sexton.core import attempts, jobs
-from sexton.core.events import OwnerDied, SignalRequested, StopRequested, ToAgentEffect
+from sexton.core.events import OwnerDied, SignalRequested, StopRequested
 from sexton.core.state import ClusterState
 from sexton.model.jobs import Outcome, Reason
 from sexton.protocol.agent import SignalAttempt, StopAttempt
@@ -30,9 +30,7 @@ def on_stop_requested(cluster: ClusterState, event: StopRequested) -> None:
                 attempt.killed = reason == "kill"
                 cluster.record_event(reason, attempt)
                 attempts.begin_stopping(cluster, attempt, reason)
-            cluster.effects.append(
-                ToAgentEffect(attempt.lane.node.name, StopAttempt(attempt.id, event.stop_mode))
-            )
+            cluster.send(attempt.lane.node, StopAttempt(attempt.id, event.stop_mode))
 
 
 def on_owner_died(cluster: ClusterState, event: OwnerDied) -> None:
@@ -49,5 +47,5 @@ def on_signal_requested(cluster: ClusterState, event: SignalRequested) -> None:
     job = cluster.jobs.get(event.job)
     for attempt in cluster.ranks(job) if job else ():
         if attempt.began:
-            order = SignalAttempt(attempt.id, event.signal)
-            cluster.effects.append(ToAgentEffect(attempt.lane.node.name, order))
+            message = SignalAttempt(attempt.id, event.signal)
+            cluster.send(attempt.lane.node, message)

@@ -56,7 +56,7 @@ def on_submitted(cluster: ClusterState, event: Submitted) -> None:
         job = make(cluster.last_job, event.owner, serial, *what)
         cluster.unsaved.new_jobs.append(job)
         cluster.unsaved.entries.append(EventRecord("submit", job.id))
-        jobs.admit(cluster, job)
+        jobs.add(cluster, job)
         if type(job.task) is Unsendable:
             failed_dependencies.add(job.id)
             outcome = Outcome(reason="exception", error=job.task.error, is_unpicklable=True)
@@ -67,6 +67,6 @@ def on_submitted(cluster: ClusterState, event: Submitted) -> None:
             failed_dependencies.add(job.id)
             jobs.end(cluster, job, "fail", "dependency", jobs.failed_dependency(min(causes)))
         elif job.waits:
-            jobs.announce(cluster, job)
+            jobs.notify_owner(cluster, job)
         else:
             queues.enqueue(cluster, job)

@@ -172,7 +172,7 @@ class AgentSupervisor:
         Timer(self._controller.loop).set(_REJOIN_S, self._interrupt_absent)
 
     def _interrupt_absent(self) -> None:
-        """An earlier controller's agent may speak another protocol, and so get no order to kill.
+        """An earlier controller's agent may speak another protocol, and so get no `Leave`.
 
         To an agent of any version, a second SIGINT means kill.
         """

@@ -1,1 +1,1 @@
-"""Jobs, messages and units: data, with no behaviour beyond reading and checking it."""
+"""Jobs, nodes, pilots and units: data, with no behaviour beyond reading and checking it."""

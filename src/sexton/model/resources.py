@@ -98,7 +98,7 @@ def show_amount_of(name: str, amount: int) -> str:
     return show_size(amount) if name == "memory" else show_amount(amount)
 
 
-def words(name: str, amount: int) -> str:
+def describe_amount(name: str, amount: int) -> str:
     if name == "memory":
         return f"{show_size(amount)} of memory"
     if name in ("CPUs", "GPUs"):
@@ -106,9 +106,9 @@ def words(name: str, amount: int) -> str:
     return f"{show_amount(amount)} of {name!r}"
 
 
-def all_of(need: Requirements) -> str:
+def describe(need: Requirements) -> str:
     each = f" on each of {need.nodes} nodes" if need.nodes > 1 else ""
-    return ", ".join(words(*amount) for amount in amounts(need)) + each
+    return ", ".join(describe_amount(*amount) for amount in amounts(need)) + each
 
 
 def _number(units: int) -> float:

@@ -1,7 +1,7 @@
 """What the controller and its agents say to each other.
 
-Every order and report names an attempt, so it is safe to repeat, and a stale one cannot touch a
-newer attempt of the same job. On several nodes, each rank is an attempt with an id of its own.
+Every instruction and report names an attempt, so it is safe to repeat, and a stale one cannot touch
+a newer attempt of the same job. On several nodes, each rank is an attempt with an id of its own.
 """
 
 from typing import Literal
@@ -51,7 +51,7 @@ class StopAttempt(ArrayRecord, tag=22):
 
 
 class SignalAttempt(ArrayRecord, tag=23):
-    """The one order that is never repeated."""
+    """The one instruction that is never repeated."""
 
     attempt: int
     signal: int
@@ -141,7 +141,7 @@ class Leaving(ArrayRecord, tag=41):
 
 
 class Left(ArrayRecord, tag=42):
-    """Its last word."""
+    """The agent's last message."""
 
     orderly: bool = True
 
@@ -201,7 +201,7 @@ class ScanResult(ArrayRecord, tag=55):
 
 
 class KillStrays(ArrayRecord, tag=56):
-    """Kills processes that a census found, and that belong to no attempt."""
+    """Kills processes that a scan found, and that belong to no attempt."""
 
     processes: list[tuple[int, int]]
 

@@ -7,9 +7,7 @@ from sexton.controller.lifecycle import stop_jobs
 from sexton.controller.operations import AgentRpc, Operation
 from sexton.controller.requests import selections
 from sexton.controller.requests.context import ReadContext, RequestContext
-from sexton.core.events import (
-    SignalRequested,
-)
+from sexton.core import events
 from sexton.protocol import agent as ap
 from sexton.protocol import client as cp
 from sexton.store.transfer import read_values
@@ -67,7 +65,7 @@ def signal(ctx: RequestContext, query: cp.SignalJobs) -> list[int]:
     for job_id in selections.live(ctx, query.selection):
         ranks = cluster.ranks(cluster.jobs[job_id])
         if any(each.began and each.lane.node.presence == "connected" for each in ranks):
-            ctx.apply(SignalRequested(job_id, query.signal))
+            ctx.apply(events.SignalRequested(job_id, query.signal))
             signalled.append(job_id)
     return signalled
 

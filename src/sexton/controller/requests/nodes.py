@@ -6,10 +6,7 @@ from sexton.controller import views
 from sexton.controller.operations import AgentRpc, Operation
 from sexton.controller.requests import selections
 from sexton.controller.requests.context import BadRequest, RequestContext
-from sexton.core.events import (
-    DrainRequested,
-    HousekeepingKilled,
-)
+from sexton.core import events
 from sexton.core.state import Attempt
 from sexton.protocol import agent as ap
 from sexton.protocol import client as cp
@@ -30,7 +27,7 @@ def _check_node(ctx: RequestContext, name: str) -> None:
 
 def drain(ctx: RequestContext, query: cp.Drain) -> views.View:
     _check_node(ctx, query.node)
-    ctx.apply(DrainRequested(query.node, query.reason))
+    ctx.apply(events.DrainRequested(query.node, query.reason))
     return views.node(ctx.cluster, ctx.cluster.nodes[query.node])
 
 
@@ -105,7 +102,7 @@ def kill_housekeeping(ctx: RequestContext, query: cp.KillHousekeeping) -> Operat
         and query.node in (None, each.lane.node.name)
     ]
     for each in chosen:
-        ctx.apply(HousekeepingKilled(each.id))
+        ctx.apply(events.HousekeepingKilled(each.id))
     while any(
         each.phase == "housekeeping"
         and each.lane.node.presence == "connected"

@@ -130,21 +130,21 @@ def _next(ctx: RequestContext) -> View | None:
         each for each in islice(cluster.unschedulable, 15) if queues.has_jobs(cluster, each)
     )
     buckets = chain((each[2] for each in cluster.bucket_heap[:15]), unschedulable)
-    orders = chain.from_iterable(bucket.orders[:63] for bucket in buckets)
-    found = filter(None, (queues.job_at(cluster, order) for order in orders))
+    sort_keys = chain.from_iterable(bucket.sort_keys[:63] for bucket in buckets)
+    found = filter(None, (queues.job_at(cluster, sort_key) for sort_key in sort_keys))
     queued: list[JobState] = [job for job in found if job.state == "queued" and job.attempt is None]
     if not queued:
         return None
-    job = min(queued, key=lambda each: each.order)
+    job = min(queued, key=lambda each: each.sort_key)
     why = ctx.journal_error and f"waits because {ctx.journal_error}"
     return {"id": job.id, "name": job.name, "why": why or explain.why_waiting(cluster, job)}
 
 
 def _rate(ctx: RequestContext, now: float) -> float | None:
     """Jobs a second, lately. Cancelled ones do not count: a queue is cancelled in an instant."""
-    cluster, history = ctx.cluster, ctx.journal
+    cluster, journal = ctx.cluster, ctx.journal
     samples = ctx.end_counts
-    moment, ended = ctx.controller.loop.time(), history.ended["done"] + history.ended["failed"]
+    moment, ended = ctx.controller.loop.time(), journal.ended["done"] + journal.ended["failed"]
     if not cluster.jobs or (samples and ended < samples[-1][1]):
         samples.clear()
     if not cluster.jobs:
@@ -161,9 +161,9 @@ def _rate(ctx: RequestContext, now: float) -> float | None:
 
 def _rate_by_journal(ctx: RequestContext, now: float) -> float | None:
     """For slow jobs, or a first look. What came before the service was last idle is another run."""
-    history = ctx.journal
+    journal = ctx.journal
     live, ends, since = len(ctx.cluster.jobs), 0, now
-    for _, when, entry in reversed(history.events(None, max(0, history.last_event - PAGE))):
+    for _, when, entry in reversed(journal.events(None, max(0, journal.last_event - PAGE))):
         since = when
         ends += entry.type in ("done", "failed")
         live += (entry.type in FINAL) - (entry.type == "submit")
