@@ -107,10 +107,8 @@ def _count_ended(
         request.failures = 0
     elif child.state == "failed" or (waiting and child.ran_out):
         request.failures += 1
-        scaler.last_failure = (
-            child.reason if child.state == "failed" else "it could run no job that waits"
-        )
-        scaler.last_failure = f"pilot {child.id}: {scaler.last_failure}"
+        why = child.reason if child.state == "failed" else "it could run no job that waits"
+        scaler.last_failure = f"pilot {child.id}: {why}"
         scaler.not_before = cluster.now + _BACK_OFF_S * 2 ** (min(request.failures, 8) - 1)
     pilots.record(cluster, request)
 

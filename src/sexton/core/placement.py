@@ -55,9 +55,7 @@ def _are_enough(nodes: Iterator[NodeState], need: Requirements) -> bool:
 def _can_be_met(cluster: ClusterState, bucket: Bucket) -> bool:
     """The answer holds until a node opens or closes, unless time may run out for it."""
     need = bucket.need
-    is_known = bucket.capable_in_epoch == cluster.epoch and not (
-        need.time_s and cluster.live_pilots
-    )
+    is_known = bucket.met_in_epoch == cluster.epoch and not (need.time_s and cluster.live_pilots)
     return is_known or _are_enough(_capable_nodes(cluster, need), need)
 
 
@@ -69,7 +67,7 @@ def on_place(cluster: ClusterState, _: Place) -> None:
         if job is None:
             queues.put_back(cluster, bucket)
         elif _can_be_met(cluster, bucket):
-            bucket.capable_in_epoch = cluster.epoch
+            bucket.met_in_epoch = cluster.epoch
             if bucket.blocked_key != job.sort_key:
                 bucket.blocked_key, bucket.last_older_attempt = job.sort_key, cluster.last_attempt
             blocked.append(bucket)

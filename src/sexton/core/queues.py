@@ -47,9 +47,8 @@ def enqueue(cluster: ClusterState, job: JobState) -> None:
     if bucket is None:
         bucket = cluster.buckets[job.need] = Bucket(job.need)
     heappush(bucket.sort_keys, job.sort_key)
-    if (
-        bucket.heap_key is None or job.sort_key < bucket.heap_key
-    ) and bucket not in cluster.unschedulable:
+    is_first = bucket.heap_key is None or job.sort_key < bucket.heap_key
+    if is_first and bucket not in cluster.unschedulable:
         put_back(cluster, bucket)
 
 

@@ -121,7 +121,7 @@ class Bucket(Struct, eq=False):
     heap_key: int | None = None  # under which it is in `bucket_heap`
     blocked_key: int | None = None  # the sort key of its first job, once that was found not to fit
     last_older_attempt: int = 0  # the newest attempt at that moment
-    capable_in_epoch: int = -1  # when some node was last found able to run it
+    met_in_epoch: int = -1  # when some node was last found able to run it
 
 
 class OwnerState(Struct, eq=False):
