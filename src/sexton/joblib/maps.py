@@ -13,6 +13,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from sexton.contain import instance
+from sexton.script.variables import variables
 from sexton.wire import values
 
 try:
@@ -236,6 +237,7 @@ def run_batch(batch_id: str, client: tuple[str, str], calls: Callable[[], Any]) 
     """What a worker runs. It unpickles in the client as the results and the writes to copies."""
     copies = [each[1:] for each in _copies if each[0] == batch_id]
     _copies.clear()
+    variables.take_clients_values()  # as under loky, no batch sees what another did to a global
     results = calls()
     writes = [
         (number, *change)

@@ -9,15 +9,20 @@ Nothing else of a module does. What an import computes, such as a path or a devi
 
 import ast
 from collections.abc import Iterator
+from contextlib import suppress
+from enum import Enum
+from types import ModuleType
 from typing import Any
 
 from sexton.script import source
 from sexton.script.places import Change, Place, is_container
+from sexton.script.reducers import digest, is_random
 from sexton.script.scopes import Scope, data_names, imports_in
 from sexton.script.variables import ABSENT
 
 _MAX_DEFINITIONS = 2000
 _MAX_SCANNED_BYTES = 256 << 10
+_MAX_GUESSED_BYTES = 256 << 10
 # These describe the process, and reach a worker in other ways or must not.
 _NOT_CARRIED = frozenset(
     {"sys", "os", "posix", "warnings", "multiprocessing", "sexton", "__main__"}
@@ -53,6 +58,28 @@ def _lazy_names(function: ast.AST, declared: set[str]) -> set[str]:
         for target in each.targets
         if isinstance(target, ast.Name) and isinstance(first.get(target.id, target).ctx, ast.Load)
     }
+
+
+def _handed_on(node: ast.AST) -> list[ast.expr]:
+    """What the node gives another name: as an argument, by assignment, or in a loop."""
+    match node:
+        case ast.Call(ast.Attribute(owner, "values" | "items")):
+            return [owner]
+        case ast.Call():
+            return [*node.args, *(each.value for each in node.keywords)]
+        case ast.Assign(value=value) | ast.For(iter=value):
+            return [value]
+    return []
+
+
+def _is_small_data(value: object) -> bool:
+    """And of a kind that can be changed in place."""
+    is_object = hasattr(value, "__dict__") and not isinstance(value, ModuleType | Enum)
+    if callable(value) or is_random(type(value)) or not (is_object or is_container(value)):
+        return False
+    with suppress(Exception):
+        return digest(value, _MAX_GUESSED_BYTES) is not None
+    return False
 
 
 class _Scan:
@@ -154,6 +181,8 @@ class _Scan:
             is_store = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
             if scope.is_script:
                 scope.position = scope.position[0], getattr(node, "lineno", 0)
+                for handed in _handed_on(node):
+                    self._add_if_changeable(scope.place(handed), scope)
             if isinstance(node, ast.Import | ast.ImportFrom) and scope.is_script:
                 for each in imports_in(scope.module, node).values():
                     self._imported_at.setdefault(each.module, scope.position)
@@ -183,6 +212,11 @@ class _Scan:
                 self._add_all(scope.namespace(owner), scope)
                 self._add(scope.container(owner), True, scope)
 
+    def _add_if_changeable(self, place: Place | None, scope: Scope) -> None:
+        """Nobody can tell from the source what is done to it under its other name."""
+        if place and place.module in self._sources and _is_small_data(place.value()):
+            self._add(place, True, scope, is_certain=False)
+
     def _add_all(self, owner: Place | None, scope: Scope) -> None:
         if owner and owner.module in self._sources:
             for name in data_names(owner.value()):
@@ -193,7 +227,8 @@ class _Scan:
     ) -> None:
         if not place or not place.steps or place.module.partition(".")[0] in _NOT_CARRIED:
             return
-        if place.parent.value() is ABSENT or (in_place and not is_container(place.value())):
+        is_unchangeable = in_place and is_certain and not is_container(place.value())
+        if place.parent.value() is ABSENT or is_unchangeable:
             return
         self._changed_at.setdefault(place, scope.position)
         earlier = self.changes.get(place, Change(place, True, False))

@@ -23,6 +23,7 @@ class Names(NamedTuple):
     lists_subclasses: bool
     unpickles: bool  # so it may need any class of the script
     reseeds: bool  # a generator other than those of the modules named `random`
+    touches_process: bool  # it may change the environment or the directory
 
 
 _known = weakref.WeakKeyDictionary[CodeType, Names]()
@@ -58,5 +59,6 @@ def names_of(code: CodeType) -> Names:
             now[1] in _SEEDERS and was[1] != "random" and now[0] in _READS_ATTRIBUTE
             for was, now in pairwise(steps)
         ),
+        not used.isdisjoint({"environ", "chdir", "load_dotenv"}),
     )
     return found

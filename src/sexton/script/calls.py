@@ -6,6 +6,7 @@ that they share stay shared.
 """
 
 import re
+import warnings
 import zlib
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from sexton.script import modules, rebuild, source
 from sexton.script.objects import Objects
 from sexton.script.pickler import Held, ScriptPickler
 from sexton.script.reducers import CachedFunction, Refused, TooLarge, digest, digest_or_id
-from sexton.script.variables import is_empty_container, simple, variables
+from sexton.script.variables import TOUCHES_PROCESS, is_empty_container, simple, variables
 from sexton.wire import values
 
 _MACHINERY = re.compile(r".*\._\w*_")  # attributes that a class gets from Python
@@ -43,6 +44,18 @@ def _version(held: Held) -> int:
     else:
         return digest_or_id(value)
     return zlib.crc32(text.encode(errors="backslashreplace"))
+
+
+def _warn_if_changed(held: Held, met: dict[str, Held]) -> None:
+    name = str(held.name).partition(".")[0]
+    holds_no_data = type(held.value).__module__ in ("_thread", "threading", "_io")
+    if not holds_no_data and (line := source.use_under_guard(name, met)):
+        warnings.warn(
+            f"{held.label} cannot be pickled, so workers make their own by importing the script; "
+            f"they will not see what line {line} may have changed in it",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 class CallPickler:
@@ -93,7 +106,7 @@ class CallPickler:
             except Exception as error:
                 if is_initializer:
                     self._initializer_sets |= pickler.assigned
-                if self._work_around(pickler.inside, error):
+                if self._work_around(pickler, error):
                     ahead = []
                     continue
                 raise
@@ -120,6 +133,9 @@ class CallPickler:
                 for key, held in met.items()
                 if not _MACHINERY.fullmatch(key)
             }
+            versions |= pickler.cache_versions | dict.fromkeys(
+                [TOUCHES_PROCESS] * pickler.touches_process, 0
+            )
         imported = [
             held.name
             for held in pickler.imported.values()
@@ -143,8 +159,8 @@ class CallPickler:
                 pass
             self._small[key] = id(held.value)
 
-    def _work_around(self, inside: list[Held], error: Exception) -> bool:
-        """`inside` are the variables in which the pickling failed, the outermost first."""
+    def _work_around(self, pickler: ScriptPickler, error: Exception) -> bool:
+        inside = pickler.inside  # the variables in which the pickling failed, the outermost first
         for held in reversed(inside):
             if held.is_optional or self._is_initializers(held):
                 is_new = not self.leaves_out(held)
@@ -158,7 +174,10 @@ class CallPickler:
         if advice and named and named.name and not self.imports(named):
             if named.name.partition(".")[0] in source.bound_in_guard():
                 advice += ", or outside the main guard"
+            elif not self.needs_script and (line := source.destructive_line()):
+                advice += f"; workers could import the script for it, but would run line {line}"
             elif rebuild.has_imported_script() or source.is_inside_guard():
+                _warn_if_changed(named, pickler.met)
                 self._imported[named.key] = id(named.value)
                 self.needs_script = True
                 return True

@@ -12,7 +12,7 @@ from typing import Literal
 
 from sexton.script.reducers import digest_or_id
 
-Kind = Literal["drew", "wrote", "imported"]
+Kind = Literal["drew", "wrote", "imported", "set up", "configured"]
 _MAX_REMEMBERED = 100_000
 _WARNINGS = {
     "drew": (
@@ -27,6 +27,14 @@ _WARNINGS = {
         "{} was edited while the pool ran, and its workers have imported different versions of "
         "it; pool.restart_workers() gives them all the new one"
     ),
+    "set up": (
+        "a call changed {} as it set a flag or filled a cache; its worker keeps those, but undoes "
+        "that change, so later calls lacked it; do such set-up in the pool's initializer"
+    ),
+    "configured": (
+        "the script calls {}, but its workers do not, and they use that library; call it in the "
+        "pool's initializer, or use import_main=True"
+    ),
 }
 
 
@@ -34,7 +42,7 @@ class _Watch:
     """In a worker: the objects whose first change is to be noted."""
 
     def __init__(self) -> None:
-        self._for_call: list[Callable[[], bool]] = []
+        self._for_call: list[Callable[[], object]] = []
         self._for_good: list[Callable[[], bool]] = []
         self._notes: list[tuple[Kind, str, str, str]] = []
         self.is_active = False
@@ -47,11 +55,18 @@ class _Watch:
                 self.note(kind, label, f"{token}/{before}", os.urandom(8).hex())
             return changed
 
-        (self._for_good if lasts else self._for_call).append(has_changed)
+        if lasts:
+            self._for_good.append(has_changed)
+        else:
+            self._for_call.append(has_changed)
+        self.is_active = True
+
+    def after_call(self, check: Callable[[], object]) -> None:
+        self._for_call.append(check)
         self.is_active = True
 
     def note(self, kind: Kind, label: str, key: str, version: str) -> None:
-        """Two notes with one key and different versions are a conflict."""
+        """Two notes with one key and different versions are a conflict. With no key, one is."""
         self._notes.append((kind, label, key, version))
         self.is_active = True
 
@@ -75,5 +90,5 @@ def warn_of(notes: bytes) -> None:
             if len(_versions) >= _MAX_REMEMBERED:
                 del _versions[next(iter(_versions))]
             conflicts = _versions.setdefault((kind, key), version) != version
-        if conflicts or kind == "wrote":
+        if conflicts or not key.partition("/")[0]:
             warnings.warn(_WARNINGS[kind].format(label), RuntimeWarning, stacklevel=1)

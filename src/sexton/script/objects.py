@@ -75,7 +75,9 @@ class Objects:
         if found := self.of_module(obj, home, pickler):
             return found
         if reducers.is_array(cls):
-            return _mapped_array(obj) or _shared_array(pickler, obj, label)
+            return _mapped_array(obj) or _shared_array(pickler, obj, label) or _view(obj)
+        if _is_named_object(obj):
+            return rebuild.named_object, (self._kept.of(obj), pickler.copy_of(obj))
         is_random = reducers.is_random(cls)
         if not (is_random or cls is object or hasattr(cls, "__next__")) or _is_stream(obj):
             return None
@@ -124,6 +126,35 @@ def is_memoizer(obj: object) -> bool:
     held = list(getattr(obj, "__dict__", {}).values()) if callable(obj) else []
     has_parts = FunctionType in map(type, held) and any(map(is_empty_container, held))
     return has_parts and type(obj).__reduce__ is object.__reduce__ and not owners.find(obj)
+
+
+def _is_named_object(obj: Any) -> bool:
+    """A global such as `FOX = Species("fox")`, which other data may use as a key."""
+    cls: Any = type(obj)
+    return (
+        cls.__module__ in modules.SCRIPT_NAMES
+        and cls.__eq__ is object.__eq__
+        and cls.__reduce__ is object.__reduce__
+        and not hasattr(cls, "__next__")
+        and not hasattr(cls, "__slots__")
+        and values.ATOMS.issuperset(map(type, getattr(obj, "__dict__", {0: obj}).values()))
+        and id(obj) in map(id, list(modules.script_globals().values()))
+    )
+
+
+def _view(array: Any) -> Reduction | None:
+    """Globals that share their memory here share it there, unless that costs far more to send."""
+    base = _first_array(array)
+    is_plain = type(array) is type(base) and type(base).__name__ == "ndarray" and base.flags.forc
+    if base is array or not (is_plain and array.size and array.flags.writeable):
+        return None
+    if array.dtype.hasobject or base.nbytes > max(8 * array.nbytes, values.INLINE_BYTES):
+        return None
+    held = (each for each in list(modules.script_globals().values()) if type(each) is type(base))
+    if not any(each is not array and _first_array(each) is base for each in held):
+        return None
+    layout = array.shape, array.dtype, array.strides
+    return rebuild.array_view, (base, array.ctypes.data - base.ctypes.data, layout)
 
 
 def _is_stream(obj: object) -> bool:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
 
-from sexton.script import classes, modules, rebuild
+from sexton.script import caches, classes, modules, rebuild
 from sexton.script.bytecode import names_of
 from sexton.script.objects import Objects, is_memoizer
 from sexton.script.reducers import BasePickler, CachedFunction, Reduced, travels_by_name
@@ -71,7 +71,8 @@ class ScriptPickler(BasePickler):
         self._entered: dict[int, object] = {}
         self._classes: list[type] = []
         self._lists_subclasses = self._has_owners = self._assigns_any = self._has_cache = False
-        self._reseeds = False
+        self._reseeds = self.touches_process = False
+        self.cache_versions: dict[str, int] = {}
         self._simple_names: set[str] = set()
         self.assigned: set[str] = set()  # by the code that was met
         self.inside: list[Held] = []
@@ -179,13 +180,11 @@ class ScriptPickler(BasePickler):
             return rebuild.script_global, (name,)
         if type(function) is CachedFunction:
             self._has_cache = True
-            what: tuple[Any, ...] = (
-                self._token(function),
-                name,
-                function.__wrapped__,
-                function.cache_parameters(),
-            )
-            attributes = {k: v for k, v in vars(function).items() if k != "cache_parameters"}
+            cache = self._token(function)
+            self.cache_versions[cache], result = caches.state_of(function)
+            what: tuple[Any, ...] = (cache, name, function.__wrapped__, function.cache_parameters())
+            own_attributes = {k: v for k, v in vars(function).items() if k not in caches.OWN_NAMES}
+            attributes: Any = own_attributes, result
             return (
                 rebuild.cached_function,
                 what,
@@ -236,6 +235,7 @@ class ScriptPickler(BasePickler):
         self._assigns_any |= names.assigns_any
         self._lists_subclasses |= names.lists_subclasses
         self._reseeds |= names.reseeds
+        self.touches_process |= names.touches_process
         if found is not self._script:
             home = str(found.get("__name__") or "?")
             return self._items(

@@ -15,24 +15,33 @@ class Key(NamedTuple):
     key: object
 
 
+class Result(NamedTuple):
+    """A step from a cached getter to what it returns."""
+
+
 class Place(NamedTuple):
     module: str
-    steps: tuple[str | Key, ...] = ()
+    steps: tuple[str | Key | Result, ...] = ()
 
     def __str__(self) -> str:
-        steps = (f"[{each.key!r}]" if isinstance(each, Key) else f".{each}" for each in self.steps)
+        steps = (
+            f"[{each.key!r}]" if isinstance(each, Key) else f".{each}" if each else "()"
+            for each in self.steps
+        )
         return self.module + "".join(steps)
 
     @property
     def parent(self) -> "Place":
         return Place(self.module, self.steps[:-1])
 
-    def value(self) -> Any:
+    def value(self, *, may_compute: bool = False) -> Any:
         found: Any = sys.modules.get(self.module, ABSENT)
         with suppress(Exception):
             for step in self.steps:
                 if isinstance(step, Key):
                     found = found.get(step.key, ABSENT)
+                elif isinstance(step, Result):
+                    found = found() if may_compute or found.cache_info().currsize else ABSENT
                 elif isinstance(found, type) and step in vars(found):
                     found = vars(found)[step]  # a classmethod, say, as it is
                 else:
@@ -40,7 +49,7 @@ class Place(NamedTuple):
             return found
         return ABSENT
 
-    def then(self, step: str | Key) -> "Place":
+    def then(self, step: str | Key | Result) -> "Place":
         """A module on the way begins a new place, whatever name it was reached by."""
         place = Place(self.module, (*self.steps, step))
         held = {} if self.steps else modules.globals_of(sys.modules.get(self.module))
@@ -63,7 +72,7 @@ def is_container(value: object) -> bool:
 
 def put(change: Change, value: Any) -> None:
     """In a worker. A container keeps its identity, as other modules may have imported it."""
-    own, step = change.place.value(), change.place.steps[-1]
+    own, step = change.place.value(may_compute=True), change.place.steps[-1]
     if change.in_place and type(own) is type(value):
         if isinstance(own, dict):
             for key in own.keys() - value.keys():
@@ -78,5 +87,5 @@ def put(change: Change, value: Any) -> None:
             own[...] = value
     elif isinstance(step, Key):
         change.place.parent.value()[step.key] = value
-    else:
+    elif isinstance(step, str):
         setattr(change.place.parent.value(), step, value)

@@ -12,13 +12,12 @@ import pickle
 import sys
 import weakref
 from collections.abc import Iterator
-from functools import lru_cache
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from cloudpickle import cloudpickle
 
-from sexton.script import classes, modules
+from sexton.script import caches, classes, modules
 from sexton.script import variables as v
 from sexton.script.copies import watch
 from sexton.script.reducers import digest
@@ -32,6 +31,7 @@ MAX_KEPT = 100_000
 # cloudpickle's table of the classes that travel by value serves for functions too.
 _by_token = cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID
 _known_names = weakref.WeakKeyDictionary[Any, set[str]]()
+_sent_names = weakref.WeakKeyDictionary[Any, set[str]]()
 _kept: dict[str, tuple[int, Any]] = {}
 _accepted: dict[tuple[str, str], int] = {}
 received = weakref.WeakSet[Any]()  # the functions and classes that came from a client
@@ -64,7 +64,12 @@ def _publish(name: str | None, definition: object) -> None:
 
 def _receive_attributes(token: str, owner: object, items: Items) -> None:
     known = _known_names.setdefault(owner, set(vars(owner)))
-    for name, value in _pairs(items):
+    brought = dict(_pairs(items))
+    for name in _sent_names.get(owner, set()) - brought.keys():  # the client has deleted it
+        if name in vars(owner) and not name.startswith("__"):
+            delattr(owner, name)
+    _sent_names[owner] = set(brought)
+    for name, value in brought.items():
         known.add(name)
         variables.receive(v.attribute(f"{token}.{name}", owner, name), value)
     variables.receive_owner(token, owner, known)
@@ -131,14 +136,16 @@ def set_globals(namespace: dict[str, Any], items: Items) -> None:
 
 
 def cached_function(token: str, name: str | None, wrapped: Any, settings: dict[str, Any]) -> Any:
-    made = _by_token.get(token) or _track(token, lru_cache(**settings)(wrapped))
-    variables.receive_cache(token, made.cache_clear)
+    made = _by_token.get(token) or _track(token, caches.make(wrapped, settings))
+    variables.receive_cached_function(token, made)
     _publish(name, made)
     return made
 
 
-def set_cached_function(made: Any, attributes: dict[str, Any]) -> None:
+def set_cached_function(made: Any, state: tuple[dict[str, Any], tuple[object, ...]]) -> None:
+    attributes, result = state
     vars(made).update(attributes)
+    vars(made).get("cache_result", [])[:] = result
 
 
 def a_class(token: str, name: str | None, shell: classes.Shell) -> type:
@@ -204,6 +211,19 @@ def kept(token: str, version: int, generator_label: str | None, copy: Any) -> An
     if generator_label:
         watch.add("drew", copy, generator_label, token, lasts=True)
     return copy
+
+
+def named_object(token: str, copy: Any) -> Any:
+    """It compares by identity, and a cache may hold it. So an equal copy is the same object."""
+    earlier = kept(token, 0, None, copy)
+    if vars(earlier) != vars(copy):
+        _kept[token] = 0, copy
+    return _kept[token][1]
+
+
+def array_view(base: Any, offset: int, layout: tuple[Any, ...]) -> Any:
+    shape, dtype, strides = layout
+    return type(base)(shape, dtype, base, offset, strides)
 
 
 def kept_memoizer(token: str, version: int, copy: Any) -> Any:

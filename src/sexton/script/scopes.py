@@ -5,7 +5,8 @@ import sys
 from types import ModuleType
 
 from sexton.script import modules
-from sexton.script.places import Key, Place
+from sexton.script.caches import is_getter
+from sexton.script.places import Key, Place, Result
 from sexton.script.variables import ABSENT
 
 
@@ -39,6 +40,8 @@ class Scope:
         if isinstance(node, ast.Attribute):
             owner = self.place(node.value)
             return owner and owner.then(node.attr)
+        if isinstance(node, ast.Call) and (getter := self.place(node.func)):
+            return getter.then(Result()) if is_getter(getter.value()) else None
         if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
             owner = self.place(node.value)
             return (

@@ -2,16 +2,18 @@
 
 import ast
 import linecache
+import re
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import lru_cache
 
 from sexton.script.modules import script_globals
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
+_DESTRUCTIVE = r"(^|\.)(rmtree|unlink|rmdir|truncate|drop_all|write_text|write_bytes)$|^os\.remove$"
 
 
 @lru_cache(maxsize=4096)
@@ -85,3 +87,44 @@ def _bound(node: ast.AST) -> Iterator[str]:
 def bound_in_guard() -> frozenset[str]:
     """The globals that an import of the script would not make as the client has them."""
     return frozenset(name for guard in _guards() for each in guard.body for name in _bound(each))
+
+
+def _outside_functions(node: ast.AST) -> Iterator[ast.AST]:
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            yield child
+            yield from _outside_functions(child)
+
+
+def top_level_statements() -> Iterator[ast.AST]:
+    """Of the script or of every cell, with all that is inside them but for functions."""
+    for each in (text(), *cells()):
+        yield from _outside_functions(parse(each))
+
+
+def destructive_line() -> int:
+    """The first that an import of the script would run, and that removes or overwrites files."""
+    guarded = {each for guard in _guards() for each in ast.walk(guard)}
+    for node in top_level_statements():
+        if isinstance(node, ast.Call) and node not in guarded:
+            called = ast.unparse(node.func)
+            modes = [getattr(each, "value", "") for each in node.args[1:2] if called == "open"]
+            if re.search(_DESTRUCTIVE, called) or modes in (["w"], ["wb"]):
+                return node.lineno
+    return 0
+
+
+def use_under_guard(name: str, in_workers: Container[str]) -> int:
+    """The first line on which the guard, or a function that only it calls, may change a global."""
+    functions = {
+        each.name: each
+        for each in parse(text()).body
+        if isinstance(each, ast.FunctionDef) and each.name not in in_workers
+    }
+    found: list[ast.AST] = list(_guards())
+    for node in (each for top in found for each in ast.walk(top)):
+        if isinstance(node, ast.Name) and node.id in functions:
+            found.append(functions.pop(node.id))
+        elif isinstance(node, ast.Attribute | ast.Subscript) and ast.unparse(node.value) == name:
+            return node.lineno
+    return 0

@@ -43,7 +43,7 @@ def _behaviour(code: CodeType) -> tuple[Any, ...]:
     constants = [
         _behaviour(each) if isinstance(each, CodeType) else each for each in code.co_consts
     ]
-    return code.co_qualname, code.co_code, code.co_names, constants
+    return code.co_name, code.co_code, code.co_names, constants
 
 
 def _defines(read: Source, functions: list[CodeType]) -> bool:

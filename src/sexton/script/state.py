@@ -18,13 +18,15 @@ from typing import Any, NamedTuple
 
 from sexton.script import modules, source
 from sexton.script.assignments import find_changes
-from sexton.script.places import Change, Place
+from sexton.script.configuring import configuring_calls
+from sexton.script.places import Change, Place, Result
 from sexton.script.settings import SETTINGS
 from sexton.script.sources import Sources
 from sexton.script.variables import ABSENT, simple
 from sexton.wire.values import ATOMS
 
 # For each module, and for each setting or place in it: a Change or None, and the pickled value.
+# One with no value is a call that configures the module, which workers do not repeat.
 Settings = dict[str, dict[str, tuple[Change | None, bytes]]]
 
 _MAX_COMPARED = 1000
@@ -88,6 +90,7 @@ class ClientState:
         self._imports: object = None
         self._cells = 0
         self._changes: list[Change] = []
+        self._configuring: dict[str, str] = {}
         self._readings: dict[str, _Reading] = {}
         self._probes: list[Callable[[], object]] = []
         self._seen: list[object] = []
@@ -123,6 +126,7 @@ class ClientState:
                 self.sources = self._pack_sources()
             own = {name: each.text for name, each in self._sources.of.items()}
             self._changes = find_changes(own, list(_running()))
+            self._configuring = configuring_calls()
         earlier = self._readings if generation == self.generation else {}
         readings: dict[str, _Reading] = {}
         for label, module, change, probe, read in self._readers():
@@ -134,10 +138,12 @@ class ClientState:
                 readings[label] = reading
         settings: Settings = {}
         self.assigned.clear()
+        for library, text in self._configuring.items():
+            settings[library] = {text: (None, b"")}
         for label, each in readings.items():
             if each.dumped:
                 settings.setdefault(each.module, {})[label] = each.change, each.dumped.pickled
-            if each.dumped and each.change:
+            if each.dumped and each.change and Result() not in each.change.place.steps:
                 self.assigned.add(id(Place(each.module, each.change.place.steps[:1]).value()))
         self.settings, self._readings = pickle.dumps(settings), readings
         self._probes = [each.probe for each in readings.values()]

@@ -24,6 +24,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from sexton.script import modules
 from sexton.script.reducers import digest_or_id
+from sexton.script.setup_check import setup_check
 from sexton.wire.values import ATOMS
 
 _CONTAINERS = frozenset(
@@ -39,6 +40,9 @@ _CONTAINERS = frozenset(
         WeakValueDictionary,
     }
 )
+
+# Among a call's versions, it says that its code may change the environment or the directory.
+TOUCHES_PROCESS = "<process>"
 
 
 class Absent(Enum):
@@ -110,6 +114,11 @@ def _state(value: object) -> tuple[int, int]:
     return id(value), digest_or_id(value) if is_data else 0
 
 
+def _size_or_self(variable: Variable) -> object:
+    value = variable.get()
+    return (id(value), len(value)) if type(value) in _CONTAINERS else simple(value) or id(value)
+
+
 class Variables:
     def __init__(self) -> None:
         self._sent: dict[str, tuple[object, ...] | None] = {}
@@ -124,6 +133,8 @@ class Variables:
         self._owners: dict[str, object] = {}
         self._resets: dict[str, Callable[[], object]] = {}
         self._brought: dict[str, int] = {}
+        self._caches: list[Callable[[], object]] = []  # each gives the size of one
+        self._last_kept: list[Callable[[], object]] = []  # resets, for the call that was loaded
         self.is_loading = False
 
     def set_by_initializer(self) -> set[str]:
@@ -163,6 +174,10 @@ class Variables:
     def receive_cache(self, key: str, reset: Callable[[], object]) -> None:
         self._resets[key], self.is_loading = reset, True
 
+    def receive_cached_function(self, token: str, function: Any) -> None:
+        self._caches.append(lambda: function.cache_info().misses)
+        self.receive_cache(token, function.cache_clear)
+
     def receive_versions(self, versions: dict[str, int]) -> None:
         self._brought |= versions
         self.is_loading = True
@@ -175,6 +190,7 @@ class Variables:
             outdated = {keys for keys in self._together if not changed.isdisjoint(keys)}
             self._together -= outdated
             self._stale.update(*outdated)
+            setup_check.forget()
         if brought:
             self._versions |= brought
             self._together.add(frozenset(brought))
@@ -186,8 +202,29 @@ class Variables:
             elif key in self._stale and key not in self._initialized:
                 reset()
         self._stale.difference_update(self._received, self._resets)
+        own = (self._received.keys() & self._resets) - self._initialized - self._used.keys()
+        self._last_kept = [self._resets[key] for key in own]
+        if brought and not setup_check.is_over:
+            self._check_setup()
+        elif brought:
+            setup_check.forget()
         self._received, self._owners, self._resets, self._brought = {}, {}, {}, {}
-        self.is_loading = False
+        self._caches, self.is_loading = [], False
+
+    def _check_setup(self) -> None:
+        kept, copies = self._caches, {}
+        for key, variable in self._received.items():
+            if self._sent[key] is not None:
+                kept.append(partial(_size_or_self, variable))
+            elif key not in self._resets and key not in self._pinned and "." not in key:
+                copies[key] = variable.get()
+        setup_check.before_call(kept, copies, TOUCHES_PROCESS in self._brought)
+
+    def take_clients_values(self) -> None:
+        """For a call that must see nothing of earlier ones. What the initializer set stays."""
+        while self._last_kept:
+            self._last_kept.pop()()
+        setup_check.forget()
 
     def initialize(self, initializer: Callable[[], object]) -> None:
         """Runs the initializer, which has just been loaded, and notes what it sets and uses."""
@@ -203,6 +240,7 @@ class Variables:
         values = {key: each.get() for key, each in received.items()}
         states, before = {key: _state(value) for key, value in values.items()}, others()
         initializer()
+        setup_check.forget()
         self._pinned = {key for key, now in others().items() if before.get(key, ABSENT) is not now}
         for key, variable in received.items():
             was_simple = self._sent[key] is not None and values[key] is not ABSENT

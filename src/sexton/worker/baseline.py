@@ -16,6 +16,8 @@ from functools import partial
 from operator import call
 from typing import Any
 
+from sexton.script.setup_check import setup_check
+
 _SIGNALS = [number for number in range(1, 32) if number not in (_signal.SIGKILL, _signal.SIGSTOP)]
 _LIMITS = ("AS", "CPU", "DATA", "FSIZE", "NOFILE", "NPROC", "STACK")
 _TIMERS = (_signal.ITIMER_REAL, _signal.ITIMER_VIRTUAL, _signal.ITIMER_PROF)
@@ -148,6 +150,7 @@ class Baseline:
             os.dup2(stderr, 2)
             os.umask(self._umask)
             if _environ != self._env:
+                setup_check.on_undone("the environment")
                 self._restore_environment()
             return not (sys.stdin.closed or sys.stdout.closed or sys.stderr.closed)
         except Exception:

@@ -56,7 +56,7 @@ class Namespace:
         shares_memory = setup.private and not setup.is_remote
         self.child = Child(setup.number, setup.authkey, relay if shares_memory else lambda *_: None)
         self._sources = imports.Sources(prefers_files=external or setup.is_retry)
-        self._settings = Settings(load)
+        self._settings = Settings(load, setup.imports_script or setup.initializer is not None)
         self._records = ToClient(relay, self.child.name, setup.private)
         self._imported: list[str] = []
         imports.observe(self._after_import, self._around_import)

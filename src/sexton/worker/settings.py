@@ -9,13 +9,16 @@ from typing import Any
 
 from sexton.contain.startup import say
 from sexton.script import places
+from sexton.script.copies import watch
 from sexton.script.places import Change
 from sexton.script.settings import SETTINGS
 
 
 class Settings:
-    def __init__(self, load: Callable[[bytes], Any]) -> None:
+    def __init__(self, load: Callable[[bytes], Any], runs_own_setup: bool) -> None:
+        """`runs_own_setup`: an initializer or an import of the script may configure libraries."""
         self._load = load
+        self._runs_own_setup = runs_own_setup
         self._wanted: dict[str, dict[str, tuple[Change | None, bytes]]] = {}
         self._applied: dict[str, bytes] = {}
         self._values: dict[str, Any] = {}  # of the rows of SETTINGS that have been applied
@@ -35,6 +38,10 @@ class Settings:
             if self._applied.get(label) == pickled:
                 continue
             self._applied[label] = pickled
+            if not pickled:
+                if not self._runs_own_setup:
+                    watch.note("configured", label, "", "")
+                continue
             if change is None:
                 with self._reporting(label):
                     self._values[label] = self._load(pickled)[1]
