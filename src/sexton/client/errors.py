@@ -6,7 +6,7 @@ from typing import Any
 
 
 class JobError(Exception):
-    """A job failed, and its function raised nothing that could be raised here."""
+    """A job failed for some other reason than an exception of its own function."""
 
     __module__ = "sexton"
 
@@ -24,7 +24,7 @@ class JobCrashed(JobError):
 
 
 class JobLost(JobError):
-    """One of sexton's own processes died under the job, which was swept."""
+    """The job's keeper, agent or node died while it ran."""
 
     __module__ = "sexton"
 

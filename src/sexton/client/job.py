@@ -42,6 +42,8 @@ class _OnLoop:
 
 
 class Job(Future[T]):
+    """A submitted call or command. It is a `Future` that can be awaited, and stopped as it runs."""
+
     __module__ = "sexton"
 
     _done_callbacks: list[Callable[[Self], object]]
@@ -82,7 +84,7 @@ class Job(Future[T]):
 
     @property
     def id(self) -> int:
-        """The controller gives it, so right after `submit` this waits for a moment."""
+        """The job's number. Right after `submit`, reading it waits until the job is accepted."""
         with self._condition:
             self._condition.wait_for(lambda: self._id is not None or self._state in _OVER)
             if self._id is None:
@@ -91,6 +93,7 @@ class Job(Future[T]):
 
     @property
     def state(self) -> State:
+        """`waiting`, `queued`, `running`, `stopping`, `stuck`, `done`, `failed` or `cancelled`."""
         return self._job_state
 
     @property
@@ -124,14 +127,14 @@ class Job(Future[T]):
         return asyncio.wrap_future(self).__await__()
 
     def cancel(self) -> bool:
-        """SIGTERM to all of the job's processes, then SIGKILL after its grace period.
+        """Sends SIGTERM to all of the job's processes, then SIGKILL after its grace period.
 
-        Never blocks. Returns False if the job had already ended.
+        It never blocks, and returns False if the job had already ended.
         """
         return self._stop("cancel")
 
     def kill(self) -> bool:
-        """SIGKILL to all of the job's processes at once, also in the middle of a cancel."""
+        """Does the same as `cancel`, but sends SIGKILL at once, even during a cancel."""
         return self._stop("kill")
 
     def signal(self, signum: int | str) -> bool:
@@ -170,7 +173,7 @@ class Job(Future[T]):
             return True
 
     def wait(self, timeout: float | None = None) -> State:
-        """Returns the final state, once every process of the job is gone."""
+        """Returns the final state once all the job's processes are gone, or raises TimeoutError."""
         link = self._link
         if not (link.wait(self._wait, timeout) if link else self._wait(timeout)):
             why = link.why_queued(self, timeout) if link else ""
@@ -185,6 +188,7 @@ class Job(Future[T]):
         return self._state in _OVER
 
     def result(self, timeout: float | None = None) -> T:
+        """Waits as `wait` does, and then returns the job's result or raises its error."""
         try:
             error = self.exception(timeout)
             if error is not None:
@@ -212,7 +216,7 @@ class Job(Future[T]):
         super().add_done_callback(fn)  # type: ignore[arg-type]
 
     def remove_done_callback(self, fn: Callable[[Self], object]) -> int:
-        """`asyncio.wait` needs it, as for its own futures. Returns how many it removed."""
+        """Removes a callback, and returns how many it removed. `asyncio.wait` needs this."""
         with self._condition:
             before = self._done_callbacks
             self._done_callbacks = [

@@ -182,7 +182,7 @@ class _NestedPool(Pool):
 
 
 def current_pool() -> Pool:
-    """Inside a job's function, the pool that runs it. Its jobs are cancelled when this one ends."""
+    """Returns the pool that runs the calling job. That job's children are cancelled as it ends."""
     running = current.get()
     if running is None:
         raise RuntimeError("current_pool() works only inside a job's function")

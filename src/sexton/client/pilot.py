@@ -35,28 +35,30 @@ class Pilot:
 
     @property
     def id(self) -> int:
+        """The pilot's number, as `sexton pilot list` shows it."""
         return self._id
 
     @property
     def state(self) -> PilotState:
+        """`pending`, `running`, `stopping`, `done`, `killed` or `failed`."""
         state: PilotState = self._view["state"]
         return state
 
     @property
     def reason(self) -> str | None:
-        """Why it waits, is stopping or has ended, often in the engine's words."""
+        """Why the pilot waits, is stopping or has ended, often in the engine's words."""
         reason: str | None = self._view["reason"]
         return reason
 
     def cancel(self, *, drain: bool = False) -> bool:
         """Asks its agents to cancel their jobs, or with `drain` to let them finish, and to leave.
 
-        Never blocks, and never turns into a kill. Returns False if the pilot had already ended.
+        It never blocks or turns into a kill, and returns False if the pilot had already ended.
         """
         return self._stop("drain" if drain else "cancel")
 
     def kill(self) -> bool:
-        """Ends it by force, also in the middle of a cancel."""
+        """Ends the pilot and its jobs by force, even during a cancel. It never blocks."""
         return self._stop("kill")
 
     def _stop(self, verb: PilotVerb) -> bool:

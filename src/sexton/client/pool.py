@@ -48,17 +48,16 @@ def _name_of(function: object) -> str:
 class Pool(Executor):
     """Runs functions and commands in processes of its own, and leaves none of them behind.
 
-    It takes the arguments of `ProcessPoolExecutor`. `max_workers` is the number of CPUs to offer,
-    by default those that affinity and cgroup allow; with 0, jobs run on pilots only.
-    `mp_context` is accepted and unused.
+    It takes the arguments of `ProcessPoolExecutor`, and ignores `mp_context`. `max_workers` is the
+    number of CPUs to offer, by default all that are allowed. With 0, jobs run on pilots only.
 
-    finalizer: runs in each worker as it ends, unless it is killed.
+    finalizer: a function that runs in each worker as it ends, unless it is killed.
     preload: modules to import once, before workers are forked.
     import_main: workers import the script, as `spawn` does, and its functions travel by name.
     state: a directory for a journal, with which jobs that have a `key` are not run twice.
     memory, gpus, resources: what to offer, in place of what is detected.
     prolog, housekeeping: commands to run before and after each attempt, within `hook_timeout`.
-    inline: calls run in this process, for a debugger. By default, if SEXTON_INLINE is 1.
+    inline: calls run in this process, for a debugger. `SEXTON_INLINE=1` makes it the default.
     """
 
     __module__ = "sexton"
@@ -142,24 +141,24 @@ class Pool(Executor):
         return notebook.of_pool(self._link)
 
     def options(self, **given: Unpack[Given]) -> Self:
-        """A view of the pool whose jobs get these options. Shutting it down shuts down the pool.
+        """Returns a view of the same pool, whose jobs get these options. Views can be chained.
 
-        name: shown in messages.
+        name: what to call the job in messages.
         cpus: how many of the pool's CPUs each job holds; 1 by default.
         timeout: a job that runs longer is stopped as by `cancel`, and raises `JobTimeout`.
         grace: the time from SIGTERM to SIGKILL; 5 s by default.
-        retries: how often a job that failed runs again.
+        retries: how many times a job may run again after it fails.
         env: variables to add to the client's.
         cwd: the directory to run in.
         reentrant: a job that is lost with its node or its keeper may run again, up to 5 times.
         key: a job with this key that is live or done is returned, and not run again.
-        memory, gpus, resources: what else each job holds. One that passes `memory` is killed.
-        priority: higher ones start first; 0 by default.
+        memory, gpus, resources: what else each job holds. A job over its `memory` is killed.
+        priority: jobs with a higher number start first; 0 by default.
         after: jobs that must be done first.
         node: the one node to run on.
-        nodes: on how many nodes to start it, all at once.
-        files: paths to copy into its scratch directory, in which it then runs.
-        fetch: patterns of files to bring back from there.
+        nodes: the number of nodes on which the job starts at once.
+        files: paths to copy into a scratch directory, in which the job then runs.
+        fetch: patterns of files to bring back from that directory.
         """
         view = copy.copy(self)
         backend = self._link.backend
@@ -188,6 +187,7 @@ class Pool(Executor):
             self._possible.add(needs)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Job[T]:
+        """Queues the call `fn(*args, **kwargs)` and returns its `Job`. It is pickled at once."""
         if is_dask_batch(fn):
             given = without_key(self._options, "Dask")
             return self._dask.watch(self._call("dask", self._function(fn), args, kwargs, given))
@@ -234,7 +234,7 @@ class Pool(Executor):
         chunksize: int = 1,
         buffersize: int | None = None,
     ) -> Iterator[T]:
-        """As in the standard library. With `buffersize`, only so many jobs are submitted ahead."""
+        """Yields each item's result, in order. At most `buffersize` jobs are submitted ahead."""
         mapping.check(chunksize, buffersize)
         self._link.check()
         items: Iterator[tuple[Any, ...]] = zip(*iterables, strict=False)
@@ -253,10 +253,10 @@ class Pool(Executor):
     def command(
         self, argv_or_text: Sequence[Word] | Word, *, input: bytes | str | None = None
     ) -> Job[subprocess.CompletedProcess[bytes]]:
-        """Runs a list as a program and its arguments, or text through /bin/sh.
+        """Queues a command. A list is a program and its arguments, and text runs in `/bin/sh`.
 
-        `input` is its stdin, which is otherwise /dev/null. A status other than 0 raises
-        `CommandFailed`.
+        `input` is its stdin. The job's result is a `subprocess.CompletedProcess` whose output is
+        bytes. If the exit status is not 0, `result()` raises `CommandFailed`.
         """
         self._link.check()
         argv = options.argv_of("the command", argv_or_text)
@@ -272,7 +272,7 @@ class Pool(Executor):
         return self._submit(task, self._options, name, reader, parcel)
 
     def share(self, value: T) -> T:
-        """A stand-in for a large argument. Jobs get the value, which is sent once to each node."""
+        """Returns a stand-in to pass to jobs. They get `value`, sent once to each node."""
         self._link.check()
         return self._packer.share(value)  # type: ignore[return-value]
 
@@ -291,23 +291,23 @@ class Pool(Executor):
         self._link.send(r.RestartWorkers())
 
     def workers(self) -> list[dict[str, Any]]:
-        """As `sexton workers --json` prints them."""
+        """Returns the workers of every node, as `sexton workers --json` prints them."""
         return list(self._link.ask(r.ListWorkers()))
 
     def events(self) -> Iterator[dict[str, Any]]:
-        """All that happens from now until the pool ends, as `sexton events --json` prints it."""
+        """Yields each event from now until the pool ends, as `sexton events --json` prints it."""
         return self._link.events()
 
     def job(self, id: int) -> Job[Any]:
-        """The job with this id, also one of an earlier client. Raises KeyError if there is none."""
+        """Returns the job with this id, which may be another client's, or raises `KeyError`."""
         return lookups.one(self._link, self._packer, units.count("the job's id", id, most=2**53))
 
     def jobs(self) -> list[Job[Any]]:
-        """All that the state directory holds, by id. Without one, those that have not ended."""
+        """Returns every job in the state directory, by id. Without one, returns the live jobs."""
         return lookups.every(self._link, self._packer)
 
     def nodes(self) -> list[dict[str, Any]]:
-        """As `sexton nodes --json` prints them."""
+        """Returns the nodes, as `sexton nodes --json` prints them."""
         return list(self._link.ask(r.ListNodes()))
 
     def drain(self, node: str, reason: str = "drained by its user") -> None:
@@ -315,22 +315,23 @@ class Pool(Executor):
         self._link.ask(r.Drain(units.label("node", node), options.short_name(str(reason))))
 
     def undrain(self, node: str) -> None:
+        """Lets a drained node take jobs again."""
         self._link.ask(r.Drain(units.label("node", node), None))
 
     def audit(self, fix: bool = False) -> list[dict[str, Any]]:
-        """Compares journal, ledger and nodes. Returns what it found, so nothing if all is well."""
+        """Returns the findings of `sexton audit`. The list is empty if all is well."""
         return list(self._link.ask(r.Audit(bool(fix))))
 
     def add_pilot(self, engine: str, **given: Unpack[pilot_options.Given]) -> Pilot:
-        """Requests machines from "slurm", "ray", "ssh" or "local", and returns at once.
+        """Requests machines from "slurm", "ray", "ssh" or "local". Returns a `Pilot` at once.
 
-        nodes, time: how many, and for how long.
-        cpus, memory, gpus, resources: of each node.
-        hosts: for ssh, one for each node. address: for ray.
-        args: for sbatch or ssh. setup: shell lines to run first, such as "module load x".
-        python: the nodes' interpreter, if it is not where this one is.
-        prolog, housekeeping, hook_timeout: as for a pool.
-        auto: request such pilots while jobs wait, up to `max`, and give them back after `idle`.
+        nodes, time: how many nodes to ask for, and for how long.
+        cpus, memory, gpus, resources: what each node offers.
+        hosts, address: the machines for SSH or Slurm, and the address of a Ray cluster.
+        args, setup: arguments for `sbatch` or `ssh`, and shell lines to run before each agent.
+        python: the nodes' interpreter, if its path differs from this one's.
+        prolog, housekeeping, hook_timeout: as for `Pool`.
+        auto: request up to `max` such pilots while jobs wait, and end each after an `idle` time.
         """
         self._link.check()
         request = pilot_options.request(engine, given)
@@ -343,13 +344,13 @@ class Pool(Executor):
         return Pilot(self._link, number)
 
     def pilots(self) -> list[Pilot]:
-        """By id, also those of other clients and those that automatic requests made."""
+        """Returns all pilots by id, including automatic ones and those of other clients."""
         with suppress(RuntimeError):  # the pool has ended, and the last word stands
             self._link.ask(r.Status())
         return [Pilot(self._link, number) for number in sorted(self._link.roster.views)]
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """As in the standard library. `cancel_futures` touches only jobs that have not begun."""
+        """Refuses new jobs and lets the rest finish. `cancel_futures` cancels those that wait."""
         self._link.shutdown()
         if cancel_futures:
             self._link.stop("withdraw", None)
@@ -357,14 +358,14 @@ class Pool(Executor):
             self._link.join()
 
     def terminate_workers(self) -> None:
-        """As in Python 3.14: shuts the pool down, sends SIGTERM to what runs, and does not wait.
+        """Shuts the pool down, cancels this client's jobs and returns at once, as in Python 3.14.
 
         Jobs that had begun raise `BrokenProcessPool`, and the others are cancelled.
         """
         self._link.end_workers(force=False)
 
     def kill_workers(self) -> None:
-        """As `terminate_workers`, with SIGKILL."""
+        """Does the same as `terminate_workers`, but kills the jobs with SIGKILL."""
         self._link.end_workers(force=True)
 
     def close(self, timeout: float | str | None = None) -> None:
@@ -406,10 +407,10 @@ def connect(
     import_main: bool = False,
     inline: bool | None = None,
 ) -> Pool:
-    """A pool on the service that `sexton up` started. Its jobs outlive this process.
+    """Returns a `Pool` on the service that `sexton up` started. Its jobs outlive this process.
 
-    `state` is by default SEXTON_STATE, or else the user's default directory. Raises ConnectionError
-    if no service runs there.
+    `state` is the service's directory: by default `SEXTON_STATE`, or else the user's own. Raises
+    `ConnectionError` if no service runs there. The other arguments are as for `Pool`.
     """
     from sexton.client.kept import Service
     from sexton.wire.directory import NoService, StateDirectory

@@ -2,9 +2,9 @@
 
 
 class Cancelled(BaseException):
-    """Raised in a job's function by SIGTERM: on a cancel or a timeout, before the grace period.
+    """Raised inside a job's function when it is cancelled or times out, so that it can clean up.
 
-    It is no `Exception`, so `except Exception` lets it pass, while `finally` and `with` run.
+    It is not an `Exception`, so `except Exception` lets it pass, while `finally` and `with` run.
     """
 
     __module__ = "sexton"
