@@ -14,7 +14,7 @@ from sexton.model.messages import Verb
 
 _MOST_LINES = 10
 
-timeout_flag = click.option("--timeout", metavar="TIME", help="Give up then, with status 124.")
+timeout_flag = click.option("--timeout", metavar="TIME", help="Exit with 124 after TIME.")
 
 
 def _on_jobs(name: str) -> Callable[[Callable[..., Any]], click.Command]:
@@ -107,7 +107,7 @@ def kill_command(timeout: str | None, **flags: Any) -> int:
 
 
 @_on_jobs("signal")
-@click.option("-s", "--signal", "name", metavar="SIG", required=True, help="Such as USR1 or 10.")
+@click.option("-s", "--signal", "name", metavar="SIG", required=True, help="A name or number.")
 def signal_command(name: str, **flags: Any) -> int:
     """Send a signal to the main process of each running job.
 

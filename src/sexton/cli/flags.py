@@ -15,13 +15,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _INPUTS = [
     click.option("--shell", is_flag=True, help="Run the command through /bin/sh."),
-    click.option("--bash", is_flag=True, help="Run it, or the lines of --file, through bash."),
-    click.option("--literal", is_flag=True, help="The command has no placeholders."),
+    click.option("--bash", is_flag=True, help="Run the command or --file through bash."),
+    click.option("--literal", is_flag=True, help="Leave all braces in the command alone."),
     click.option("--dry-run", is_flag=True, help="Print each command, and run none."),
     click.option("--table", metavar="FILE", help="One job for each row; {column} is its cell."),
-    click.option("--comment", metavar="TEXT", help="Skip the table's rows that begin with it."),
+    click.option("--comment", metavar="TEXT", help="Skip table rows that begin with TEXT."),
     click.option("--range", "span", metavar="A-B", help="One job for each number from A to B."),
-    click.option("--file", metavar="FILE", help="One shell command a line."),
+    click.option("--file", metavar="FILE", help="Run each line of FILE as a shell command."),
     click.option("-0", "--null", is_flag=True, help="Values end in NUL, on stdin or in files."),
     click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND [::: VALUE...]"),
 ]
@@ -29,9 +29,9 @@ _OPTIONS = [
     click.option("--name", metavar="TEXT", help="What to call the jobs in messages."),
     click.option("--cpus", metavar="N", help="CPUs that each job holds.  [default: 1]"),
     click.option("--timeout", metavar="TIME", help="Stop a job after 90, 90s, 2h or 1:30:00."),
-    click.option("--grace", metavar="TIME", help="From SIGTERM to SIGKILL.  [default: 5s]"),
+    click.option("--grace", metavar="TIME", help="Time from SIGTERM to SIGKILL.  [default: 5s]"),
     click.option("--retries", metavar="N", help="Run a job that failed again, up to N times."),
-    click.option("--env", metavar="NAME=VALUE", multiple=True, help="Add a variable."),
+    click.option("--env", metavar="NAME=VALUE", multiple=True, help="Set a variable for jobs."),
     click.option("--cwd", metavar="DIR", help="The directory to run in."),
     click.option("--reentrant", is_flag=True, help="A job that is lost may run again."),
     click.option("--key", metavar="TEXT", help="Skip a job that is live or done under this key."),
@@ -42,13 +42,13 @@ _OPTIONS = [
     click.option("--after", metavar="IDS", multiple=True, help="Jobs that must be done first."),
     click.option("--node", metavar="NAME", help="The one node to run on."),
     click.option("--nodes", metavar="N", help="Start each job on N nodes at once."),
-    click.option("--send", metavar="PATH", multiple=True, help="Copy it to a scratch directory."),
-    click.option("--fetch", metavar="PATTERN", multiple=True, help="Bring it back from there."),
+    click.option("--send", metavar="PATH", multiple=True, help="Copy PATH to each job's node."),
+    click.option("--fetch", metavar="PATTERN", multiple=True, help="Bring these files back."),
 ]
 _HOOKS = [
     click.option("--prolog", metavar="CMD", help="A shell command to run before each attempt."),
-    click.option("--housekeeping", metavar="CMD", help="And one to run after it."),
-    click.option("--hook-timeout", metavar="TIME", help="For each of those.  [default: 10m]"),
+    click.option("--housekeeping", metavar="CMD", help="A shell command to run after each one."),
+    click.option("--hook-timeout", metavar="TIME", help="Time limit of a hook.  [default: 10m]"),
 ]
 _NODE = [
     click.option("-j", "--jobs", metavar="N", help="CPUs to offer.  [default: all allowed]"),

@@ -148,7 +148,7 @@ _TIMES = ("submitted", "started", "ended")
 @common.state_flag
 @common.json_flag
 def logs_command(job: str, wait: bool, state: str | None, as_json: bool) -> None:
-    """Print a job's stdout and stderr, byte for byte, to their namesakes.
+    """Print a job's stdout and stderr, byte for byte.
 
     \b
     Example:
@@ -177,7 +177,7 @@ def logs_command(job: str, wait: bool, state: str | None, as_json: bool) -> None
 @common.state_flag
 @common.json_flag
 def events_command(job: str | None, wait: bool, state: str | None, as_json: bool) -> None:
-    """Tell the story of one job, or of the whole service.
+    """List the events of one job, or of the whole service.
 
     \b
     Example:

@@ -66,7 +66,7 @@ def _drain(node: str, reason: str | None, state: str | None, as_json: bool) -> N
 
 @click.command("drain")
 @click.argument("node")
-@click.option("--reason", metavar="TEXT", default="", help="Shown by `nodes`.")
+@click.option("--reason", metavar="TEXT", default="", help="The reason, which `nodes` shows.")
 @common.state_flag
 @common.json_flag
 def drain_command(node: str, reason: str, state: str | None, as_json: bool) -> None:
@@ -122,9 +122,9 @@ def _list_housekeeping(state: str | None, as_json: bool) -> None:
 
 @housekeeping_command.command("kill")
 @click.argument("target", metavar="[ID|NODE]", required=False)
-@click.option("--job", metavar="ID", help="That of this job.")
-@click.option("--node", metavar="NODE", help="That on this node.")
-@click.option("--all", "every", is_flag=True, help="All of it.")
+@click.option("--job", metavar="ID", help="Kill the housekeeping of this job.")
+@click.option("--node", metavar="NODE", help="Kill the housekeeping on this node.")
+@click.option("--all", "every", is_flag=True, help="Kill all housekeeping.")
 @common.state_flag
 @common.json_flag
 def _kill_housekeeping(

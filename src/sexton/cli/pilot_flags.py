@@ -8,9 +8,9 @@ import click
 from sexton.cli.flags import F, pairs
 
 _FLAGS = {
-    "nodes": ("N", "Its nodes.  [default: 1]"),
+    "nodes": ("N", "The number of nodes.  [default: 1]"),
     "cpus": ("N", "CPUs on each node."),
-    "time": ("TIME", "Its time limit."),
+    "time": ("TIME", "The pilot's time limit."),
     "memory": ("SIZE", "Memory on each node."),
     "gpus": ("N", "GPUs on each node."),
     "resource": ("NAME=N", "A named resource that each node offers."),
@@ -20,8 +20,8 @@ _FLAGS = {
     "python": ("PATH", "The nodes' Python, if it is not where this one is."),
     "arg": ("ARG", "An argument for sbatch or ssh."),
     "auto": (None, "Request such pilots while jobs wait, and give them back when idle."),
-    "max": ("N", "With auto: how many at a time.  [default: 1]"),
-    "idle": ("TIME", "With auto: how long one may be idle.  [default: 60s]"),
+    "max": ("N", "The most automatic pilots at a time.  [default: 1]"),
+    "idle": ("TIME", "How long an automatic pilot may be idle.  [default: 60s]"),
 }
 _REPEATED = ("resource", "host", "setup", "arg")
 

@@ -112,7 +112,7 @@ def _stop(
 
 def _stop_flags(function: flags.F) -> flags.F:
     function = common.state_flag(common.json_flag(function))
-    function = click.option("--timeout", metavar="TIME", help="Give up then, with 124.")(function)
+    function = click.option("--timeout", metavar="TIME", help="Exit with 124 after TIME.")(function)
     function = click.option("--all", "every", is_flag=True, help="Every live pilot.")(function)
     return click.argument("ids", nargs=-1, metavar="ID...")(function)
 

@@ -48,8 +48,8 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 @click.option("--tag", is_flag=True, help="Begin each line of output with its job's values.")
 @click.option("--max-fails", metavar="N", help="Cancel the rest once N jobs have failed.")
 @click.option("--state", metavar="DIR", help="Keep a journal, and run only what is not done.")
-@click.option("--offer", metavar="NAME=N", multiple=True, help="The pool's memory, gpus or other.")
-@click.option("--pilot", metavar="ENGINE", help="Run on slurm, ray or ssh; and here only with -j.")
+@click.option("--offer", metavar="NAME=N", multiple=True, help="Offer memory, gpus or a resource.")
+@click.option("--pilot", metavar="ENGINE", help="Run on slurm, ray or ssh, and with -j here too.")
 @pilot_flags.pilot_flags("pilot-")
 @flags.hook_flags
 @flags.job_flags

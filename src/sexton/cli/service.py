@@ -111,7 +111,7 @@ def up_command(
 
 @click.command("down")
 @common.state_flag
-@click.option("--timeout", metavar="TIME", default="30s", help="Then kill.  [default: 30s]")
+@click.option("--timeout", metavar="TIME", default="30s", help="Kill after TIME.  [default: 30s]")
 @common.json_flag
 def down_command(state: str | None, timeout: str, as_json: bool) -> int:
     """Cancel what runs, and end the service. Queued jobs stay for the next `up`.

@@ -31,7 +31,7 @@ def workers_command(state: str | None, as_json: bool) -> None:
 
 @click.command("worker")
 @common.state_flag
-@click.option("--spool", metavar="DIR", help="Of the `sexton agent` to serve, in place of --state.")
+@click.option("--spool", metavar="DIR", help="Serve the `sexton agent` that has this spool.")
 def worker_command(state: str | None, spool: str | None) -> None:
     """Offer one worker, with this Python and its packages, to the agent on this machine.
 
