@@ -4,7 +4,7 @@ import re
 
 from sexton.wire.frames import BadFrame
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 # Rises with any change to the messages. Both sides must have the same.
 PROTOCOL = 2
 IN_DOUBT = "the controller died before it answered, so this may or may not have been done"
