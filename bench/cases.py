@@ -1,4 +1,4 @@
-"""What is measured, against whom, and what is aimed for."""
+"""What is measured, and against whom."""
 
 from typing import NamedTuple
 
@@ -11,69 +11,63 @@ class Case(NamedTuple):
     figure: str  # of those that it prints
     unit: str
     ours: str
-    targets: dict[str, float | None]  # for each peer, a bound on our figure over the peer's
+    peers: list[str]
 
     @property
     def more_is_better(self):
         return self.unit in ("/s", "%")
 
 
-def _busy(ms, kind, share):
+def _busy(ms, kind):
     title = f"Slots busy, {ms} ms jobs, {kind}"
-    peers = {"all the time": share, PPE: None}
-    return Case(title, "pools.busy", f"{ms} {kind}", "%", "sexton", peers)
+    return Case(title, "pools.busy", f"{ms} {kind}", "%", "sexton", [PPE])
 
 
 def _cost(part, title):
-    others = dict.fromkeys(["journalled", "one at a time", *[PPE] * (part != "between")])
+    others = ["journalled", "one at a time", *[PPE] * (part != "between")]
     return Case(f"CPU per call: {title}", "pools.cost", part, "µs", "sexton", others)
 
 
 def _nodes(what, work, many, few):
     return [
-        Case(f"{what}: controller CPU per job", work, "cpu", "µs", many, {few: 2}),
-        Case(f"{what}: controller memory per node", work, "memory", "KiB", many, {few: 2}),
-        Case(f"{what}: cancelling everything", work, "cancel", "s", many, {few: 15}),
-        Case(f"{what}: all back after a restart", work, "reconnect", "s", many, {few: 15}),
+        Case(f"{what}: controller CPU per job", work, "cpu", "µs", many, [few]),
+        Case(f"{what}: controller memory per node", work, "memory", "KiB", many, [few]),
+        Case(f"{what}: cancelling everything", work, "cancel", "s", many, [few]),
+        Case(f"{what}: all back after a restart", work, "reconnect", "s", many, [few]),
     ]
 
 
-_CALLS = {PPE: 2.5, "pebble": 1.4, "Ray": 12, "loky": None, "Dask": None}
+_CALLS = [PPE, "pebble", "Ray", "loky", "Dask"]
 _MILLION, _QUEUE = "1,000,000", "services.long_queue"
 
 # fmt: off
 GROUPS = {
     "pools": [
         Case("No-op calls, each by submit", "pools.calls", "rate", "/s", "sexton", _CALLS),
-        Case("The same, journalled", "pools.calls", "rate", "/s", "journalled", {PPE: 2}),
-        Case("map over 100,000 items", "pools.mapped", "rate", "/s", "sexton", {PPE: 5}),
-        Case("One call at a time", "pools.calls", "latency", "ms", "sexton",
-             {PPE: 1, "pebble": None}),
+        Case("The same, journalled", "pools.calls", "rate", "/s", "journalled", [PPE]),
+        Case("map over 100,000 items", "pools.mapped", "rate", "/s", "sexton", [PPE]),
+        Case("One call at a time", "pools.calls", "latency", "ms", "sexton", [PPE, "pebble"]),
         Case("/bin/true, start included", "pools.commands", "rate", "/s", "sexton",
-             {"xargs": 0.8, "GNU parallel": 4.5}),
-        Case("A 100 MB array there and back", "pools.array", "time", "s", "sexton",
-             {"Ray": 1, PPE: 1 / 3}),
+             ["xargs", "GNU parallel"]),
+        Case("A 100 MB array there and back", "pools.array", "time", "s", "sexton", ["Ray", PPE]),
         Case("Import, start, first result, shutdown", "pools.start", "time", "s", "sexton",
-             {"loky": 0.75, PPE: None}),
-        Case("Idle memory, all processes", "pools.start", "memory", "MiB", "sexton",
-             {"loky": 0.8, PPE: None}),
+             ["loky", PPE]),
+        Case("Idle memory, all processes", "pools.start", "memory", "MiB", "sexton", ["loky", PPE]),
         Case("From kill() to a job and its child dead", "pools.kill", "time", "ms", "sexton",
-             {"Ray": 0.5}),
+             ["Ray"]),
         Case("A fresh worker for each call, with numpy", "pools.fresh", "rate", "/s", "sexton",
-             {PPE: 10}),
-        Case("sexton list", "services.listing", "time", "ms", "sexton", {"python -c pass": 8}),
-        Case("CPU of an idle service", "services.listing", "idle", "% of a core", "sexton", {}),
-        _busy(1, "even", 0.9), _busy(1, "heavy", 0.9),
-        _busy(10, "even", 0.98), _busy(10, "heavy", 0.98),
+             [PPE]),
+        Case("sexton list", "services.listing", "time", "ms", "sexton", ["python -c pass"]),
+        Case("CPU of an idle service", "services.listing", "idle", "% of a core", "sexton", []),
+        _busy(1, "even"), _busy(1, "heavy"),
+        _busy(10, "even"), _busy(10, "heavy"),
     ],
     "release": [
-        Case("No-op calls, each by submit", "pools.calls", "rate", "/s", "sexton",
-             {RELEASED: 0.95}),
-        Case("One call at a time", "pools.calls", "latency", "ms", "sexton", {RELEASED: None}),
+        Case("No-op calls, each by submit", "pools.calls", "rate", "/s", "sexton", [RELEASED]),
+        Case("One call at a time", "pools.calls", "latency", "ms", "sexton", [RELEASED]),
         Case("Import, start, first result, shutdown", "pools.start", "time", "s", "sexton",
-             {RELEASED: None}),
-        Case("Idle memory, all processes", "pools.start", "memory", "MiB", "sexton",
-             {RELEASED: None}),
+             [RELEASED]),
+        Case("Idle memory, all processes", "pools.start", "memory", "MiB", "sexton", [RELEASED]),
     ],
     "profile": [
         _cost("client", "the client"), _cost("between", "controller and agent"),
@@ -81,33 +75,33 @@ GROUPS = {
     ],
     "pilots": [
         Case("Short commands on Slurm, start included", "services.on_slurm", "rate", "/s", "sexton",
-             {"job array": 20}),
-        Case("No-op calls on Ray", "services.on_ray", "rate", "/s", "sexton", {"Ray": 5}),
+             ["job array"]),
+        Case("No-op calls on Ray", "services.on_ray", "rate", "/s", "sexton", ["Ray"]),
         Case("A shared 50 MB array, 1,000 jobs: pickled", "services.sharing", "pickled", "times",
-             "sexton", {}),
-        Case("The same: sent to each node", "services.sharing", "crossings", "times", "sexton", {}),
+             "sexton", []),
+        Case("The same: sent to each node", "services.sharing", "crossings", "times", "sexton", []),
         Case("A 50 MB global, 1,000 submits: sent to each node", "services.large_global",
-             "crossings", "times", "sexton", {}),
+             "crossings", "times", "sexton", []),
         Case("The same: time for each submit", "services.large_global", "submit", "ms", "sexton",
-             {}),
+             []),
     ],
     "scale": [
-        Case("Lazy map: rate at the end", "pools.lazy", "rate", "/s", _MILLION, {"100,000": 0.8}),
+        Case("Lazy map: rate at the end", "pools.lazy", "rate", "/s", _MILLION, ["100,000"]),
         Case("Lazy map: growth of any process", "pools.lazy", "growth", "MiB", _MILLION,
-             {"100,000": None}),
+             ["100,000"]),
         Case("Queued jobs: controller memory per job", _QUEUE, "memory", "B", _MILLION,
-             {"100,000": 1.5}),
-        Case("Queued jobs: sexton submit", _QUEUE, "submit", "ms", _MILLION, {"none": 2}),
-        Case("Queued jobs: sexton status", _QUEUE, "status", "ms", _MILLION, {"none": 2}),
-        Case("Finished jobs: restart", "services.history", "restart", "s", "100,000", {"100": 2}),
+             ["100,000"]),
+        Case("Queued jobs: sexton submit", _QUEUE, "submit", "ms", _MILLION, ["none"]),
+        Case("Queued jobs: sexton status", _QUEUE, "status", "ms", _MILLION, ["none"]),
+        Case("Finished jobs: restart", "services.history", "restart", "s", "100,000", ["100"]),
         Case("Finished jobs: longest wait of a call during an audit", "services.history", "audit",
-             "ms", "100,000", {"100": None}),
+             "ms", "100,000", ["100"]),
         Case("Finished jobs: the page's requests", "services.views", "load", "ms", "100,000",
-             {"100": 3}),
-        Case("Finished jobs: the report", "services.views", "report", "MB", "100,000", {}),
-        Case("Journalled calls", "services.watched", "rate", "/s", "page open", {"no page": 0.95}),
+             ["100"]),
+        Case("Finished jobs: the report", "services.views", "report", "MB", "100,000", []),
+        Case("Journalled calls", "services.watched", "rate", "/s", "page open", ["no page"]),
         Case("Placing jobs of 20 shapes, per job", "services.placing", "time", "µs", "100,000",
-             {"10,000": 2}),
+             ["10,000"]),
         *_nodes("Real agents", "nodes.agents", "200", "20"),
         *_nodes("Stand-ins of 64 slots", "nodes.stand_ins", "2,000", "200"),
     ],

@@ -168,8 +168,6 @@ def busy(runner):
     """The share of the slots' time inside the function, from the first submit to the last start."""
     import random
 
-    if runner == "all the time":
-        return dict.fromkeys(["1 even", "1 heavy", "10 even", "10 heavy"], 100)
     figures, chance = {}, random.Random(1)
     with open_pool(runner) as pool:
         warm(pool)

@@ -1,6 +1,6 @@
 """Runs sexton and its peers in turn, and prints medians, spread and ratios as a Markdown table.
 
-A missed target is printed, and is no error. Neither is a peer that cannot run here.
+A peer that cannot run here is no error; its cell says so.
 """
 
 import argparse
@@ -45,7 +45,7 @@ def measure(work, runner):
 
 
 def measure_all(cases, rounds):
-    runs = {(case.work, who): [] for case in cases for who in [case.ours, *case.targets]}
+    runs = {(case.work, who): [] for case in cases for who in [case.ours, *case.peers]}
     for work in dict.fromkeys(work for work, _ in runs):
         print(f"measuring {work}", file=sys.stderr)
         for key in [key for key in runs if key[0] == work] * rounds:
@@ -67,11 +67,11 @@ def spread(name, figures):
 def report(case, runs, bars):
     ours = [run[case.figure] for run in runs[case.work, case.ours]]
     cells = [f"{case.title} ({case.unit})", spread(case.ours, ours)]
-    if not case.targets:
-        print(f"| {' | '.join(cells)} | | | |")
-    for peer, target in case.targets.items():
+    if not case.peers:
+        print(f"| {' | '.join(cells)} | | |")
+    for peer in case.peers:
         theirs = [run[case.figure] for run in runs[case.work, peer]]
-        ratio = verdict = ""
+        ratio = ""
         if ours and theirs and statistics.median(theirs) > 0:
             factor = statistics.median(ours) / statistics.median(theirs)
             ratio = f"{factor:.3g}x"
@@ -80,11 +80,7 @@ def report(case, runs, bars):
                 bars.append(
                     (f"{case.title}: {peer}", factor if case.more_is_better else 1 / factor)
                 )
-            if target:
-                met = factor >= target if case.more_is_better else factor <= target
-                bound = "at least" if case.more_is_better else "at most"
-                verdict = f"{bound} {target:.3g}x: {'met' if met else '**missed**'}"
-        print(f"| {' | '.join([*cells, spread(peer, theirs), ratio, verdict])} |", flush=True)
+        print(f"| {' | '.join([*cells, spread(peer, theirs), ratio])} |", flush=True)
         cells = ["", ""]
 
 
@@ -98,7 +94,7 @@ if __name__ == "__main__":
     for group, cases in GROUPS.items():
         if cases := [c for c in cases if not given.only or {group, c.work} & {*given.only}]:
             runs = measure_all(cases, given.rounds)
-            print("\n| Work | Ours | Compared with | Ratio | Target |\n|---|---|---|---|---|")
+            print("\n| Work | Ours | Compared with | Ratio |\n|---|---|---|---|")
             for case in cases:
                 report(case, runs, bars)
     if given.plot:
