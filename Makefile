@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 ISOLATE := $(shell tests/bin/offline true 2>/dev/null && echo tests/bin/offline)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-here test-pilots test-newest simulate lint bench
+.PHONY: demo test test-here test-pilots test-newest simulate lint docs bench
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/base
@@ -42,6 +42,11 @@ lint: $(VENV)/with-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Makes the reference anew from docstrings and --help, and builds the manual into site/.
+docs: $(VENV)/with-docs
+	$(BIN)/python scripts/make_reference.py
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/with-bench
 	command -v parallel >/dev/null || apt-get install -y -qq parallel || true

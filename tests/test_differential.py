@@ -3,7 +3,7 @@
 A program is `programs/SUBJECT/NAME.py`, or a folder `programs/SUBJECT/NAME/` with a `main.py`. If
 the folder has a file `arguments`, Python is started with those instead, such as `-m pkg.mod`.
 A program gets its pool by `from executor import Pool`, prints the same in every run, and relies on
-none of the differences that docs/scripts.md lists. The peer forks, unless given an `mp_context`.
+none of the differences that the manual lists. The peer forks, unless given an `mp_context`.
 
 Only the subject `scientific` needs more than the standard library: `-k "not scientific"` omits it.
 To run a program by hand: `EXECUTOR=sexton PYTHONPATH=tests/programs python PROGRAM`, or `=peer`.

@@ -17,7 +17,7 @@ import pytest
 
 HERE = Path(__file__).parent
 THEIRS = Path(importlib.util.find_spec("joblib").origin).parent / "test"
-LISTED = re.findall(r"`(test_[^`]+)`", (HERE.parent / "docs/joblib.md").read_text())
+LISTED = re.findall(r"`(test_[^`]+)`", (HERE.parent / "docs/reference/joblib.md").read_text())
 
 
 def adapted(text):
