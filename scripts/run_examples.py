@@ -33,9 +33,9 @@ PARTS = re.compile(
 COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
 VARYING = {
     r"(\d{4}-\d\d-\d\d )?\b\d+:\d\d(:\d\d)?(\.\d+)?\b": "<time>",
-    r"\b[\d.]+ ?(m?s|[KMG](iB)?)\b": "<measurement>",
+    r"\b[\d.]+ ?(m?s|[KMGT]iB)\b": "<measurement>",
     r"\b(pids?[ =]+)\d+": r"\1<pid>",
-    r"(?<=127\.0\.0\.1:)\d+": "<port>",
+    r"(?m)^sexton  \S+": "sexton  <directory>",  # `top` shortens a long one
     r"\bnode\d\b": "<node>",
     r" +": " ",
 }
