@@ -66,7 +66,9 @@ def describe(name, thing, heading="##"):
         bases = " and ".join(f"`{base.__name__}`" for base in thing.__bases__)
         yield f"It derives from {bases}."
         return
-    for member, value in vars(thing).items():
+    ours = [base for base in reversed(thing.__mro__) if base.__module__.startswith("sexton")]
+    members = {member: value for base in ours for member, value in vars(base).items()}
+    for member, value in members.items():
         if not member.startswith("_") and member not in AS_IN_FUTURE:
             yield from describe(f"{name}.{member}", value, "###")
 
