@@ -17,7 +17,7 @@ from support import procs
 
 HERE = Path(__file__).parent
 THEIRS = Path(importlib.util.find_spec("joblib").origin).parent / "test"
-LISTED = re.findall(r"`(test_[^`]+)`", (HERE.parents[1] / "docs/joblib.md").read_text())
+LISTED = re.findall(r"`(test_[^`]+)`", (HERE.parents[1] / "docs/reference/joblib.md").read_text())
 
 
 def adapted(text):
