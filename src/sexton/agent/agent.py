@@ -5,8 +5,9 @@ import signal
 import sys
 from functools import partial
 
-from sexton.agent import diagnostics, interruptions, members
+from sexton.agent import diagnostics, interruptions
 from sexton.agent.attempts import AttemptRunner
+from sexton.agent.diagnostics import look
 from sexton.agent.forkservers import ForkServers
 from sexton.agent.keeper_handle import NodeConfig
 from sexton.agent.scratch import Scratches
@@ -149,7 +150,7 @@ class NodeAgent:
         elif isinstance(message, ap.QueryProcesses):
             assign = self._stages.running(message.attempt)
             keeper = self._slots.keeper_of(assign) if assign else None
-            self._loop.in_thread(partial(members.look, message.query_id, keeper), self.session.say)
+            self._loop.in_thread(partial(look, message.query_id, keeper), self.session.say)
         elif isinstance(message, ap.ScanProcesses):
             scan = partial(diagnostics.scan, self._site.instance)
             self._loop.in_thread(scan, partial(self._count, message.query_id))

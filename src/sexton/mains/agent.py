@@ -10,14 +10,22 @@ from typing import NoReturn
 
 import msgspec
 
-from sexton.agent import allocation, lifetime, recovery
+from sexton.agent import recovery
 from sexton.agent.agent import NodeAgent
-from sexton.agent.reconnect import GiveUp, Opener, Reconnector
+from sexton.agent.reconnect import (
+    ControllerWatchdog,
+    GiveUp,
+    Opener,
+    Reconnector,
+)
+from sexton.agent.session import Session
 from sexton.agent.spool import Spool, SpoolError
 from sexton.contain import rundir
 from sexton.contain.process import Process, identify
 from sexton.contain.startup import say, start_clean
+from sexton.engines import slurm_node
 from sexton.model.nodes import NodeSetup
+from sexton.model.pilots import margin_s
 from sexton.store.state_dir import NoService, StateDirectory, StateError, default_home
 from sexton.wire.loop import Loop, Timer
 from sexton.wire.process_watch import watch
@@ -80,7 +88,7 @@ class _Agent:
     def mind_allocation(self, left_s: float | None, kill_wait_s: float | None) -> None:
         self._kill_wait_s = kill_wait_s
         if left_s is not None:
-            lifetime.end_in_time(self.loop, self.session, max(left_s, 0))
+            end_in_time(self.loop, self.session, max(left_s, 0))
 
     def force(self) -> None:
         self.session.leave("kill", "its pilot was killed")
@@ -141,8 +149,8 @@ def remote(access_path: str, setup: NodeSetup, spool_path: str | None) -> NoRetu
     """Raises ValueError."""
     from sexton.wire import tls
 
-    allocation.complete(setup)
-    left_s = allocation.left_s()
+    slurm_node.complete(setup)
+    left_s = slurm_node.left_s()
     access_path = os.path.abspath(access_path)
     access = tls.read_access(access_path)
     setup.name = setup.name or rundir.node_name()
@@ -168,7 +176,7 @@ def remote(access_path: str, setup: NodeSetup, spool_path: str | None) -> NoRetu
         agent.loop.on_signal(signal.SIGHUP, lambda: None)
     else:
         agent.leave_on(signal.SIGHUP)
-    agent.mind_allocation(left_s, allocation.kill_wait_s())
+    agent.mind_allocation(left_s, slurm_node.kill_wait_s())
     hosts = access.hosts
 
     def reach() -> Opener:
@@ -213,13 +221,13 @@ def pilot(home: str, rank: int, salvaging: bool, guard: int) -> NoReturn:
         ticket = msgspec.json.decode(file.read(), type=PilotConfig)
     setup, access = ticket.setup, ticket.access
     setup.name = f"{rundir.node_name()[:80]}.p{ticket.pilot}" + (f".{rank}" if rank else "")
-    allocation.complete(setup)
-    limits = [each for each in (allocation.left_s(), ticket.time_s) if each is not None]
+    slurm_node.complete(setup)
+    limits = [each for each in (slurm_node.left_s(), ticket.time_s) if each is not None]
     agent = _Agent(Spool(f"{home}/spool", 1), access.service, setup, None, True, ticket.pilot)
     loop, session = agent.loop, agent.session
     agent.mind_allocation(min(limits, default=None), None)
     agent.leave_on(signal.SIGHUP, signal.SIGUSR2)
-    if allocation.warns_with(signal.SIGUSR1):  # it leaves on any other that it withstands
+    if slurm_node.warns_with(signal.SIGUSR1):  # it leaves on any other that it withstands
         loop.on_signal(signal.SIGUSR1, agent.node.interruptions.mark_running)
     else:
         loop.on_signal(signal.SIGUSR1, lambda: None)
@@ -240,5 +248,14 @@ def pilot(home: str, rank: int, salvaging: bool, guard: int) -> NoReturn:
             raise
         return partial(tls.TlsStream, loop, sock, context)
 
-    lifetime.ControllerWatchdog(loop, session, ticket.lease_s, ticket.closed_s, lambda: closed)
+    ControllerWatchdog(loop, session, ticket.lease_s, ticket.closed_s, lambda: closed)
     agent.run(reach, 5.0)
+
+
+def end_in_time(loop: Loop, session: Session, left_s: float) -> None:
+    """Jobs get the first part of the margin as their grace, and their reports the rest."""
+    margin = margin_s(left_s)
+    session.ends_at = loop.time() + left_s - margin
+    leave = partial(session.leave, why="its time limit is near", is_time_up=True)
+    Timer(loop).set(left_s - margin, partial(leave, "cancel"))
+    Timer(loop).set(left_s - margin / 3, partial(leave, "kill"))

@@ -16,9 +16,10 @@ from contextlib import suppress
 
 import msgspec
 
-from sexton.agent import allocation, spool
+from sexton.agent import spool
 from sexton.contain import rundir, spawn
 from sexton.contain.startup import say, start_clean
+from sexton.engines import slurm_node
 from sexton.model.jobs import UNIT
 from sexton.store.state_dir import write_private
 from sexton.wire.loop import Loop, Timer
@@ -65,7 +66,7 @@ class _Guard:
 
     def _on_term(self) -> None:
         self._signal(signal.SIGTERM, signal.SIGCONT)
-        if not self._timer.is_set and (wait_s := allocation.kill_wait_s()) is not None:
+        if not self._timer.is_set and (wait_s := slurm_node.kill_wait_s()) is not None:
             self._timer.set(max(wait_s / 2, wait_s - 3 * _FORCE_S), self._force)
 
     def _force(self) -> None:

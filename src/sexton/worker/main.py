@@ -31,10 +31,10 @@ from sexton.script.variables import variables
 from sexton.wire import values
 from sexton.worker import current, namespace, output, shared, shutdown
 from sexton.worker.cancelled import Cancelled
-from sexton.worker.captured import Logs
 from sexton.worker.channel import SharedChannel
 from sexton.worker.leftovers import ByMark, BySubreaper
 from sexton.worker.outcomes import Failure, Outcomes, describe, refuse_breakpoint
+from sexton.worker.output import Logs
 from sexton.worker.reset import Baseline
 from sexton.worker.usage import UsageMeter
 
