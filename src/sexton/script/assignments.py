@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from sexton.script import source
-from sexton.script.places import Change, Place, is_container
+from sexton.script.places import AttrPath, Change, is_container
 from sexton.script.scopes import Scope, data_names, imports_in
 from sexton.script.variables import ABSENT
 
@@ -58,12 +58,12 @@ def _lazy_names(function: ast.AST, declared: set[str]) -> set[str]:
 class _Scan:
     def __init__(self, sources: dict[str, bytes]) -> None:
         self._sources = sources
-        self._imports: dict[str, dict[str, Place]] = {}
+        self._imports: dict[str, dict[str, AttrPath]] = {}
         self._seen: set[object] = set()
         self._waiting: list[tuple[ast.AST, Scope]] = []
         self._imported_at: dict[str, tuple[int, int]] = {}
-        self._changed_at: dict[Place, tuple[int, int]] = {}
-        self.changes: dict[Place, Change] = {}
+        self._changed_at: dict[AttrPath, tuple[int, int]] = {}
+        self.changes: dict[AttrPath, Change] = {}
 
     def run(self, running: list[tuple[str, str]]) -> list[Change]:
         """`running` names the functions of own modules that have led to this submit."""
@@ -90,7 +90,7 @@ class _Scan:
             self._visit(*self._waiting.pop())
         return list(self.changes.values())
 
-    def _importers(self, place: Place) -> tuple[str, ...] | None:
+    def _importers(self, place: AttrPath) -> tuple[str, ...] | None:
         """A module may have copied or used the value as it was imported, so the order matters."""
         word = place.module.rpartition(".")[2].encode()
         found = [
@@ -106,13 +106,13 @@ class _Scan:
     def _imported_by(self, module: str) -> set[str]:
         return {each.module for each in self._imports_of(module).values()}
 
-    def _imports_of(self, module: str) -> dict[str, Place]:
+    def _imports_of(self, module: str) -> dict[str, AttrPath]:
         if module not in self._imports:
             self._imports[module] = imports_in(module, source.parse(self._sources[module]))
         return self._imports[module]
 
     def _follow(
-        self, module: str, qualified_name: str, instance: Place | None, position: tuple[int, int]
+        self, module: str, qualified_name: str, instance: AttrPath | None, position: tuple[int, int]
     ) -> None:
         """Queues an own function, or each method of an own class."""
         key = module, qualified_name, instance
@@ -129,12 +129,12 @@ class _Scan:
                     each.args.args if each is not node and isinstance(each, _FUNCTIONS) else []
                 )
                 if parameters and parameters[0].arg in ("cls", "mcs", "mcls"):
-                    scope.names[parameters[0].arg] = Place(module, (name,))
+                    scope.names[parameters[0].arg] = AttrPath(module, (name,))
                 elif parameters and instance:
                     scope.names[parameters[0].arg] = instance
                 self._waiting.append((each, scope))
 
-    def _refer(self, place: Place, position: tuple[int, int]) -> None:
+    def _refer(self, place: AttrPath, position: tuple[int, int]) -> None:
         value = place.value()
         function = getattr(value, "__func__", value)
         module = getattr(function, "__module__", None)
@@ -159,7 +159,7 @@ class _Scan:
                     self._imported_at.setdefault(each.module, scope.position)
             elif isinstance(node, ast.Name) and is_store:
                 if not scope.is_script and node.id in scope.declared - lazy:
-                    self._add(Place(scope.module, (node.id,)), False, scope)
+                    self._add(AttrPath(scope.module, (node.id,)), False, scope)
             elif isinstance(node, ast.Attribute | ast.Subscript) and is_store:
                 if owner := scope.namespace(node.value):
                     self._add_all(owner, scope)
@@ -183,13 +183,13 @@ class _Scan:
                 self._add_all(scope.namespace(owner), scope)
                 self._add(scope.container(owner), True, scope)
 
-    def _add_all(self, owner: Place | None, scope: Scope) -> None:
+    def _add_all(self, owner: AttrPath | None, scope: Scope) -> None:
         if owner and owner.module in self._sources:
             for name in data_names(owner.value()):
                 self._add(owner.then(name), False, scope, is_certain=False)
 
     def _add(
-        self, place: Place | None, in_place: bool, scope: Scope, is_certain: bool = True
+        self, place: AttrPath | None, in_place: bool, scope: Scope, is_certain: bool = True
     ) -> None:
         if not place or not place.steps or place.module.partition(".")[0] in _NOT_CARRIED:
             return
@@ -228,7 +228,7 @@ def find_changes(sources: dict[str, bytes], running: list[tuple[str, str]]) -> l
         for changed in scan.changed_by_import(module) & sources.keys():
             importers.setdefault(changed, []).insert(0, module)
     return changes + [
-        Change(Place(name), False, False, tuple(by)) for name, by in importers.items()
+        Change(AttrPath(name), False, False, tuple(by)) for name, by in importers.items()
     ]
 
 

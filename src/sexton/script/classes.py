@@ -14,14 +14,14 @@ from sexton.script import modules
 from sexton.wire.values import ATOMS
 
 
-class Shell(NamedTuple):
+class ClassShell(NamedTuple):
     metaclass: type
     name: str
     bases: tuple[Any, ...]
     body: dict[str, Any]
 
 
-def shell_of(cls: type) -> Shell:
+def shell_of(cls: type) -> ClassShell:
     held = vars(cls)
     if issubclass(cls, Enum):
         body = {name: each._value_ for name, each in cls.__members__.items()}
@@ -33,7 +33,7 @@ def shell_of(cls: type) -> Shell:
     body["__qualname__"] = cls.__qualname__
     is_tuple = issubclass(cls, tuple)  # whose `__orig_bases__` may be the function NamedTuple
     bases = cls.__bases__ if is_tuple else held.get("__orig_bases__", cls.__bases__)
-    return Shell(type(cls), cls.__name__, bases, body)
+    return ClassShell(type(cls), cls.__name__, bases, body)
 
 
 def members_of(cls: type) -> dict[str, dict[str, Any]]:
@@ -59,7 +59,7 @@ def _without_hooks(classes: list[type]) -> Iterator[None]:
             type.__setattr__(cls, "__init_subclass__", hook)
 
 
-def _make(shell: Shell, is_passed_over: Callable[[type], bool]) -> type:
+def _make(shell: ClassShell, is_passed_over: Callable[[type], bool]) -> type:
     bases = types.resolve_bases(shell.bases)
     maker: Any = next(each for each in shell.metaclass.__mro__ if not is_passed_over(each))
     body = maker.__prepare__(shell.name, bases)
@@ -74,7 +74,7 @@ def _make(shell: Shell, is_passed_over: Callable[[type], bool]) -> type:
     return made
 
 
-def make(shell: Shell, has_travelled: Callable[[type], bool]) -> type:
+def make(shell: ClassShell, has_travelled: Callable[[type], bool]) -> type:
     with suppress(Exception):
         return _make(shell, has_travelled)
     # A hook in one of the user's modules may need the body of the class, or its keywords.

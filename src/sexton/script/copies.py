@@ -30,7 +30,7 @@ _WARNINGS = {
 }
 
 
-class _Watch:
+class _CopyWatcher:
     """In a worker: the objects whose first change is to be noted."""
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ class _Watch:
         return marshal.dumps(notes[:1000], 4) if notes else b""
 
 
-watch = _Watch()
+watch = _CopyWatcher()
 _versions: dict[tuple[str, str], str] = {}
 _lock = threading.Lock()
 

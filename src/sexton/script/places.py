@@ -15,7 +15,7 @@ class Key(NamedTuple):
     key: object
 
 
-class Place(NamedTuple):
+class AttrPath(NamedTuple):
     module: str
     steps: tuple[str | Key, ...] = ()
 
@@ -24,8 +24,8 @@ class Place(NamedTuple):
         return self.module + "".join(steps)
 
     @property
-    def parent(self) -> "Place":
-        return Place(self.module, self.steps[:-1])
+    def parent(self) -> "AttrPath":
+        return AttrPath(self.module, self.steps[:-1])
 
     def value(self) -> Any:
         found: Any = sys.modules.get(self.module, ABSENT)
@@ -40,17 +40,17 @@ class Place(NamedTuple):
             return found
         return ABSENT
 
-    def then(self, step: str | Key) -> "Place":
+    def then(self, step: str | Key) -> "AttrPath":
         """A module on the way begins a new place, whatever name it was reached by."""
-        place = Place(self.module, (*self.steps, step))
+        place = AttrPath(self.module, (*self.steps, step))
         held = {} if self.steps else modules.globals_of(sys.modules.get(self.module))
         found = held.get(step) if isinstance(step, str) else None
         is_module = isinstance(found, ModuleType) and sys.modules.get(found.__name__) is found
-        return Place(found.__name__) if found and is_module else place
+        return AttrPath(found.__name__) if found and is_module else place
 
 
 class Change(NamedTuple):
-    place: Place
+    place: AttrPath
     in_place: bool  # the container there is changed, and not replaced
     by_script: bool
     # The own modules that imported it before the change. None if one did so afterwards.

@@ -141,7 +141,7 @@ def set_cached_function(made: Any, attributes: dict[str, Any]) -> None:
     vars(made).update(attributes)
 
 
-def a_class(token: str, name: str | None, shell: classes.Shell) -> type:
+def a_class(token: str, name: str | None, shell: classes.ClassShell) -> type:
     found = _by_token.get(token)
     if found is None and name and has_imported_script():
         imported = modules.in_script(name)

@@ -18,14 +18,14 @@ MAX_BYTES = 16 << 20
 _IMPORTED_AT = time.time() - time.process_time() - 1
 
 
-class Source(NamedTuple):
+class ModuleSource(NamedTuple):
     path: str
     text: bytes
 
 
-def _read(path: str) -> Source | None:
+def _read(path: str) -> ModuleSource | None:
     with suppress(OSError), open(path, "rb") as file:
-        return Source(os.path.abspath(path), file.read(MAX_BYTES + 1))
+        return ModuleSource(os.path.abspath(path), file.read(MAX_BYTES + 1))
     return None
 
 
@@ -46,7 +46,7 @@ def _behaviour(code: CodeType) -> tuple[Any, ...]:
     return code.co_qualname, code.co_code, code.co_names, constants
 
 
-def _defines(read: Source, functions: list[CodeType]) -> bool:
+def _defines(read: ModuleSource, functions: list[CodeType]) -> bool:
     try:
         with warnings.catch_warnings(action="ignore"):
             codes = [compile(read.text, read.path, "exec", dont_inherit=True)]
@@ -67,7 +67,7 @@ def _was_edited_since(path: object, when: float) -> bool:
 
 class Sources:
     def __init__(self) -> None:
-        self.of: dict[str, Source] = {}
+        self.of: dict[str, ModuleSource] = {}
         self.generation = 0  # rises when the client's code changes
         self._began = time.time()
         self._specs: dict[str, object] = {}
@@ -103,7 +103,7 @@ class Sources:
         return _read(self.of[name].path) != self.of[name]
 
     def _take(self, name: str, path: str) -> None:
-        self._size -= len(self.of.pop(name, Source("", b"")).text)
+        self._size -= len(self.of.pop(name, ModuleSource("", b"")).text)
         read = _read(path)
         if read is None or self._size + len(read.text) > MAX_BYTES:
             return

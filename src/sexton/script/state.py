@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from sexton.script import modules, source
 from sexton.script.assignments import find_changes
-from sexton.script.places import Change, Place
+from sexton.script.places import AttrPath, Change
 from sexton.script.settings import SETTINGS
 from sexton.script.sources import Sources
 from sexton.script.variables import ABSENT, simple
@@ -40,7 +40,7 @@ def _snapshot(value: Any, depth: int = 4) -> Any:
     return set(value) if cls is set else value
 
 
-def _probe(place: Place) -> object:
+def _probe(place: AttrPath) -> object:
     value = place.value()
     if type(value) in ATOMS:
         return type(value), value
@@ -138,7 +138,7 @@ class ClientState:
             if each.dumped:
                 settings.setdefault(each.module, {})[label] = each.change, each.dumped.pickled
             if each.dumped and each.change:
-                self.assigned.add(id(Place(each.module, each.change.place.steps[:1]).value()))
+                self.assigned.add(id(AttrPath(each.module, each.change.place.steps[:1]).value()))
         self.settings, self._readings = pickle.dumps(settings), readings
         self._probes = [each.probe for each in readings.values()]
         self._seen = [each.seen for each in readings.values()]
