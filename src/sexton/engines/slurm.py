@@ -1,14 +1,13 @@
-"""Pilots as Slurm batch jobs, found by their names. Nodes read the ticket from its file."""
+"""Pilots as Slurm batch jobs. `slurm_node.py` has what their agents learn on the nodes."""
 
 import math
 import os
 import re
-import shlex
-import subprocess
+from collections.abc import Iterator
 from contextlib import suppress
 
 from sexton.engines import Allocation, AllocationStatus, EngineError
-from sexton.engines.scripts import set_up
+from sexton.engines.batch import BatchEngine
 from sexton.model.jobs import UNIT
 from sexton.model.pilots import PilotSpec
 
@@ -30,7 +29,6 @@ _MISLEADING = (
 )  # fmt: skip
 _KEPT = (b"SLURM_CONF", b"SLURM_JWT")
 _TASK_FAILED = re.compile(rb"^srun: error: .*: tasks? [-,0-9]+: Exited", re.MULTILINE)
-_TIMEOUT_S = 120
 _SIGNAL_TIMEOUT_S = 10
 
 _SCRIPT = """#!/bin/bash
@@ -49,31 +47,6 @@ until wait $!; do status=$?; kill -0 $! 2>/dev/null || exit $status; done
 """
 
 
-def _run(allocation: Allocation, *argv: str, stdin: str = "", timeout_s: int = _TIMEOUT_S) -> str:
-    request = allocation.request
-    env = {
-        name: value
-        for name, value in request.env.items()
-        if name.startswith(_KEPT) or not name.startswith(_MISLEADING)
-    }
-    try:
-        done = subprocess.run(
-            argv,
-            input=os.fsencode(stdin),
-            capture_output=True,
-            env=env,
-            cwd=request.cwd if os.path.isdir(request.cwd) else "/",
-            timeout=timeout_s,
-        )
-    except FileNotFoundError:
-        raise EngineError(f"{argv[0]} is not on PATH; is this a Slurm login node?") from None
-    except subprocess.TimeoutExpired:
-        raise EngineError(f"{argv[0]} did not answer in {timeout_s} s") from None
-    if done.returncode:
-        raise EngineError(" ".join(os.fsdecode(done.stderr).split()) or f"{argv[0]} failed")
-    return os.fsdecode(done.stdout)
-
-
 def _warning_signal(request: PilotSpec) -> str:
     """Of `--signal=[R:]SIGNAL[@TIME]`. With `B:`, only the batch script gets it."""
     given = [b"--signal", request.env.get(b"SBATCH_SIGNAL", b""), *request.arguments]
@@ -82,19 +55,23 @@ def _warning_signal(request: PilotSpec) -> str:
     return found[1] if found else ""
 
 
-def _count_ends(log: str | None) -> int:
+def _count_ends(log: str) -> int:
     """Only srun knows of a task that failed while the others run on."""
-    if log:
-        with suppress(OSError), open(log, "rb") as file:
-            return len(_TASK_FAILED.findall(file.read(1 << 16)))
+    with suppress(OSError), open(log, "rb") as file:
+        return len(_TASK_FAILED.findall(file.read(1 << 16)))
     return 0
 
 
-class Slurm:
-    fastest_s = 0.5
-    slowest_s = 30.0
+class Slurm(BatchEngine):
+    scheduler = "Slurm"
 
-    def submit(self, allocation: Allocation) -> str:
+    def passes_on(self, variable: bytes) -> bool:
+        return variable.startswith(_KEPT) or not variable.startswith(_MISLEADING)
+
+    def script(self, request: PilotSpec, set_up_lines: str, command: str) -> str:
+        return _SCRIPT.format(setup=set_up_lines, warning=_warning_signal(request), command=command)
+
+    def submit_script(self, allocation: Allocation, script: str) -> str:
         request, agent = allocation.request, allocation.request.agent
         extra = list(map(os.fsdecode, request.arguments))
         for argument in filter(_UNSUPPORTED.fullmatch, extra):
@@ -110,53 +87,37 @@ class Slurm:
         log = log.replace("\\", "\\\\") if "\\" in log else log.replace("%", "%%")
         ours = [f"--job-name={allocation.name}", f"--output={log}", f"--error={log}"]
         ours += ["--open-mode=append", "--no-requeue", "--parsable"]
-        command = [*map(os.fsdecode, request.command), "0", f"{allocation.directory}/ticket"]
-        script = _SCRIPT.format(
-            setup=set_up(request), warning=_warning_signal(request), command=shlex.join(command)
-        )
-        printed = _run(allocation, "sbatch", *flags, *extra, *ours, stdin=script)
+        printed = self.run(request, "sbatch", *flags, *extra, *ours, stdin=script)
         if not (ids := re.findall(r"^(\d+)(?:;.*)?$", printed, re.MULTILINE)):
             raise EngineError(f"sbatch printed no job id: {printed.strip()}")
         return str(ids[-1])
 
-    def poll(self, prefix: str, allocations: list[Allocation]) -> dict[str, AllocationStatus]:
-        query = [
-            "--noheader",
-            "--all",
-            "--states=all",
-            f"--user={os.getuid()}",
-            "-o",
-            "%A|%T|%j|%r",
-        ]
+    def jobs(self, allocations: list[Allocation]) -> Iterator[tuple[str, AllocationStatus]]:
+        query = ["--noheader", "--all", "--states=all", f"--user={os.getuid()}"]
+        printed = self.run(allocations[0].request, "squeue", *query, "-o", "%A|%T|%j|%r")
         names = {each.engine_id: each.name for each in allocations}
-        logs = {
-            each.name: f"{each.directory}/log" for each in allocations if each.request.nodes > 1
-        }
-        found = {}
-        for line in _run(allocations[0], "squeue", *query).splitlines():
+        logs = {each.name: each.directory for each in allocations if each.request.nodes > 1}
+        for line in printed.splitlines():
             job, state, name, reason = [*line.strip().split("|", 3), "", "", ""][:4]
             name = names.get(job, name)  # a user may have renamed it
-            if not name.startswith(prefix):
-                continue
-            words = f"Slurm says {state}" + ("" if reason in ("", "None") else f" ({reason})")
+            text = f"Slurm says {state}" + ("" if reason in ("", "None") else f" ({reason})")
             if state in _GONE:
-                found[name] = AllocationStatus(job, "gone", words, certain=state != "NODE_FAIL")
+                yield name, AllocationStatus(job, "gone", text, certain=state != "NODE_FAIL")
             elif state == "PENDING":
-                kind = "hopeless" if _HOPELESS.search(reason) else "pending"
-                found[name] = AllocationStatus(job, kind, words)  # type: ignore[arg-type]
+                is_hopeless = _HOPELESS.search(reason)
+                yield name, AllocationStatus(job, "hopeless" if is_hopeless else "pending", text)
             else:
-                found[name] = AllocationStatus(
-                    job, "running", words, ended=_count_ends(logs.get(name))
-                )
-        return found
+                ended = _count_ends(f"{logs[name]}/log") if name in logs else 0
+                yield name, AllocationStatus(job, "running", text, ended=ended)
 
     def cancel(self, allocations: list[Allocation]) -> None:
-        _run(allocations[0], "scancel", "--quiet", *(each.engine_id or "" for each in allocations))
+        ids = [each.engine_id or "" for each in allocations]
+        self.run(allocations[0].request, "scancel", "--quiet", *ids)
 
     def kill(self, allocations: list[Allocation]) -> None:
         """Even `scancel --signal=KILL` waits out KillWait, and a pending job blocks any signal."""
         if running := [each.engine_id or "" for each in allocations if each.running]:
             with suppress(EngineError):
                 argv = ["scancel", "--quiet", "--signal=USR2", *running]
-                _run(allocations[0], *argv, timeout_s=_SIGNAL_TIMEOUT_S)
+                self.run(allocations[0].request, *argv, timeout_s=_SIGNAL_TIMEOUT_S)
         self.cancel(allocations)
