@@ -4,12 +4,12 @@ import sqlite3
 
 import msgspec
 
-from sexton.agent.spool import Record
+from sexton.agent.spool import SpoolRecord
 from sexton.core import records
 from sexton.journal import schema
 from sexton.journal.writer import Journal
 
-_RECORDS = msgspec.msgpack.Decoder(list[Record])
+_RECORDS = msgspec.msgpack.Decoder(list[SpoolRecord])
 
 
 class Database:
@@ -91,7 +91,7 @@ class Transfers:
 
     get = fetch
 
-    def let_go(self, files):
+    def release(self, files):
         pass
 
     def cut_short(self, outcome):

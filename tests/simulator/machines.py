@@ -1,8 +1,10 @@
 """A machine, and the agents that run on it one after another.
 
-Session and stages are real. This file does for them what `mains.agent`, `agent.recovery` and
-`agent.dialer` do.
+Session, AttemptRunner and Interruptions are real. This file does for them what `mains.agent`,
+`agent.agent`, `agent.recovery` and `agent.reconnect` do.
 """
+
+from functools import partial
 
 from sexton.agent import interruptions
 from sexton.agent.attempts import AttemptRunner
@@ -66,7 +68,7 @@ class Running:
     def __init__(self, machine):
         self.machine, self.world = machine, (world := machine.world)
         self.party = party = Party(world, machine.name, self._on_death)
-        self.runner = Runner(machine, party)
+        self.runner = Runner(machine, party, lambda report: self._on_report(report))
         prolog, housekeeping = machine.hooks
         setup = NodeSetup(
             prolog=(b"prolog",) * prolog,
@@ -74,7 +76,7 @@ class Running:
             hook_timeout_s=6,
         )
         files = Transfers(party, may_fail=True) if machine.remote else None
-        self.runner.stages = stages = AttemptRunner(self.runner, files, setup, CONTEXT)
+        make_attempts = partial(AttemptRunner, self.runner, files, setup, CONTEXT)
         place = machine.host, str(machine.boot), ""
         me = AgentId(machine.spool.name, next(world.numbers), 1, place)
         cpus = UNIT if world.mishap(0.1) else machine.cpus
@@ -82,16 +84,18 @@ class Running:
         offer = NodeInfo(machine.name, me, cpus, machine.gpus, machine.counts)
         offer.hooks = prolog or housekeeping
         machine.spool.party = party
-        self.session = session = Session(party, offer, machine.spool, stages, machine.spool.read())
-        self.runner.session = session
+        replaces, machine.replaces = machine.replaces, None
+        self.session = session = Session(
+            party, offer, machine.spool, machine.spool.read(), replaces, make_attempts, self
+        )
+        attempts = session.attempts
+        self.runner.session, self.runner.stages = session, attempts  # for the checkers
+        self._on_report = attempts.on_report
         if world.delays_reports:
             shares = interruptions.REMOTE if machine.remote else interruptions.LOCAL
-            self.runner.report = interruptions.Interruptions(
-                party, stages.running, self.runner.report, session.say, shares
+            self._on_report = interruptions.Interruptions(
+                party, attempts.running, attempts.on_report, session.send, shares
             ).report
-        session.replaces, machine.replaces = machine.replaces, None
-        session.on_silence, session.on_other = self._lose, self._on_other
-        session.on_left = lambda clean: party.kill()
         self.end = None
         self._timer = Timer(party)
         self._survivors = machine.trees[:] if session.held else []
@@ -116,7 +120,7 @@ class Running:
         self.end = self.world.service.admit_agent(self.party, self.machine)
         if self.end:
             self.end.receive, self.end.ended = self._receive, self._lose
-            self.session.connect(self.end)
+            self.session.connect(self.end, self._lose)
         else:
             self._lose()
 
@@ -137,14 +141,20 @@ class Running:
             self.machine.assigned |= {a.attempt: a for a in messages if type(a) is ap.Assign}
             self.session.receive(messages)
 
-    def _on_other(self, message):
+    def on_request(self, message):
         def count(_):
-            self.session.say(ap.ScanResult(message.query, list(self.session.held), []))
+            self.session.send(ap.ScanResult(message.query_id, list(self.session.held), []))
 
         if isinstance(message, ap.ScanProcesses):
             self.party.in_thread(list, count)
 
+    def on_fetched(self, outcome):
+        pass
+
+    def on_left(self, clean):
+        self.party.kill()
+
     def repeat_reports(self):
         for held in self.session.held.values():
             for report in held.reports:
-                self.session.say(report)
+                self.session.send(report)

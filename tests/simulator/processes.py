@@ -7,7 +7,7 @@ import math
 from collections import deque
 
 from sexton.agent.attempts import FIRST_HOOK
-from sexton.agent.slots.base import PATIENCE_S
+from sexton.agent.slots.base import MAX_WAIT_S
 from sexton.model.jobs import Outcome
 from sexton.protocol import agent as ap
 
@@ -53,7 +53,7 @@ class Tree:
         if self.alive and self.returncode is None:
             self.returncode = returncode
             if leaves_others:
-                self.keeper.tell(ap.Stopping(self.own.attempt, None))
+                self.keeper.send(ap.Stopping(self.own.attempt, None))
                 self.stop(self.own.options.grace_s)
             else:
                 self.vanish()
@@ -75,11 +75,11 @@ class Tree:
 
     def _signal(self, signum):
         self.signalled = True
-        self.keeper.tell(ap.Signalled(self.own.attempt, signum, (self.pid,)))
+        self.keeper.send(ap.Signalled(self.own.attempt, signum, (self.pid,)))
 
     def _stick(self):
         if self.alive:
-            self.keeper.tell(ap.Stuck(self.own.attempt, (self.pid,)))
+            self.keeper.send(ap.Stuck(self.own.attempt, (self.pid,)))
 
     def vanish(self, returncode=-9):
         if self.alive:
@@ -102,24 +102,24 @@ class Keeper:
         self.announced = 0
         self.deadline = math.inf
         self.dead = False
-        self._told = deque()
+        self._sent = deque()
 
-    def tell(self, report):
-        self._told.append(report)
-        self.runner.party.later(0.0001, lambda: self.runner.hear(self, self._told.popleft()))
+    def send(self, report):
+        self._sent.append(report)
+        self.runner.party.later(0.0001, lambda: self.runner.receive(self, self._sent.popleft()))
 
     def fence(self, deadline):
         if self.fenced:
             self.deadline = deadline
-            self.world.clock.at(deadline, self._mind_the_fence)
+            self.world.clock.at(deadline, self._check_fence)
 
-    def _mind_the_fence(self):
+    def _check_fence(self):
         if self.world.clock.now >= self.deadline and not self.dead and self.attempts:
             self.world.note("fenced", self.tree)
             self.orphan()
 
     def claim(self):
-        self._mind_the_fence()
+        self._check_fence()
         if self.tickets and not (self.tree or self.dead):
             self.tree = Tree(self, *self.tickets.popleft())
 
@@ -129,7 +129,7 @@ class Keeper:
             if self.tree:
                 self.tree.stop(0)
             else:
-                self.tell(None)
+                self.send(None)
 
     def kill(self):
         if self.tree and not self.dead:
@@ -140,7 +140,7 @@ class Keeper:
     def on_empty(self, tree):
         self.tree = None
         if self.dead:
-            self.tell(None)
+            self.send(None)
             return
         attempt, code = tree.own.attempt, tree.returncode
         reason = None if not code else "exit" if code > 0 else "signal"
@@ -148,16 +148,17 @@ class Keeper:
         outcome.returncode = code
         if self.world.chance(0.15):
             outcome.stdout = (f"{attempt}.stdout", 1 << 20)
-        self.tell(ap.Finished(attempt, outcome))
+        self.send(ap.Finished(attempt, outcome))
         self.claim()
 
 
 class Runner:
-    """Stands in for `agent.slots.Slots`."""
+    """Stands in for `agent.slots.pool.SlotPool`."""
 
-    def __init__(self, machine, party):
+    def __init__(self, machine, party, report):
         self.machine, self.party, self.world = machine, party, machine.world
-        self.report = self.stages = self.session = None
+        self.report = report
+        self.stages = self.session = None
         self.keepers = {}
         self._deadline = None
 
@@ -181,7 +182,7 @@ class Runner:
         self.party.step("after a start")
         self.party.later(0.0002, self._announce, keeper)
         if len(keeper.attempts) > 1:
-            self.party.later(PATIENCE_S, self._lose_patience, keeper, assign)
+            self.party.later(MAX_WAIT_S, self._on_waited_long, keeper, assign)
 
     def _announce(self, keeper):
         if keeper.attempts and (head := keeper.attempts[0]).attempt > keeper.announced:
@@ -190,7 +191,7 @@ class Runner:
             if head.options.timeout_s is not None:
                 self.party.later(head.options.timeout_s, self._time_out, keeper, head)
 
-    def _lose_patience(self, keeper, assign):
+    def _on_waited_long(self, keeper, assign):
         if assign in list(keeper.attempts)[1:]:
             self._hand_back(keeper)
 
@@ -229,9 +230,9 @@ class Runner:
         keeper = self.keepers.get(assign.lane)
         if keeper and keeper.tree and keeper.tree.own is assign:
             self.world.check("signalled", keeper.tree)
-            keeper.tell(ap.Signalled(assign.attempt, signum, (keeper.tree.pid,)))
+            keeper.send(ap.Signalled(assign.attempt, signum, (keeper.tree.pid,)))
 
-    def hear(self, keeper, report):
+    def receive(self, keeper, report):
         """None means that the keeper is dead, and its tree empty."""
         if not keeper.attempts:
             return
@@ -256,17 +257,17 @@ class Runner:
         passed = self._deadline is not None and self.party.time() >= self._deadline
         return passed and assign.options.may_rerun
 
-    def remains(self, attempt, outcome):
+    def partial_output(self, attempt, outcome):
         return outcome
 
-    def last_words(self, outcome):
+    def log_tail(self, outcome):
         return "oops"
 
     def close(self, force, then):
-        def wind_up():
+        def check():
             if all(keeper.tree and keeper.tree.is_stuck for keeper in self.keepers.values()):
                 then(not self.keepers)
             else:
-                self.party.later(0.5, wind_up)
+                self.party.later(0.5, check)
 
-        self.party.later(0.001, wind_up)
+        self.party.later(0.001, check)

@@ -74,7 +74,7 @@ def start_before_the_spool_has_it(patch):
         original(self, assign)
         if taken := self._unrecorded.pop(assign.attempt, None):
             self._records.append(SpoolAdd([(assign.attempt, assign.job)]))
-            self._stages.start(*taken)
+            self.attempts.start(*taken)
 
     wrap(patch, Session, "_on_assign", on_assign)
     return [faults.kill_agent, faults.fill_spool_disk]
@@ -100,7 +100,7 @@ def any_lost_job_runs_again(patch):
 def stuck_passes_for_dead(patch):
     def report(original, self, report):
         if type(report) is ap.Stuck and not self.held[report.attempt].finished:
-            self.say(ap.Finished(report.attempt, Outcome(reason="lost"), housekeeping=True))
+            self.send(ap.Finished(report.attempt, Outcome(reason="lost"), housekeeping=True))
         original(self, report)
 
     wrap(patch, Session, "report", report)

@@ -19,16 +19,18 @@ from sexton.wire.loop import Callback
 
 # Prologs and housekeeping are run as attempts with ids from here on, which no controller reaches.
 FIRST_HOOK = 1 << 62
-# Housekeeping whose keeper is killed runs anew, but the script itself may be the killer.
+# Housekeeping whose keeper is killed runs again, but the script itself may be the killer.
 _MAX_REPEATS = 2
 
-Report = ap.Report | ap.Returned
+AttemptReport = ap.Report | ap.Returned
+
+
+def attempt_of(report: AttemptReport) -> int:
+    return report.attempts[0] if isinstance(report, ap.Returned) else report.attempt
 
 
 class Runner(Protocol):
-    """The node's processes."""
-
-    report: Callable[[Report], None]
+    """Runs processes, and reports on them to `AttemptRunner.on_report`."""
 
     def start(self, assign: ap.Assign, context: Context) -> None: ...
 
@@ -41,24 +43,24 @@ class Runner(Protocol):
     def is_past_fence(self, assign: ap.Assign) -> bool:
         """No keeper would start it."""
 
-    def remains(self, attempt: int, outcome: Outcome) -> Outcome:
+    def partial_output(self, attempt: int, outcome: Outcome) -> Outcome:
         """Adds the output that a lost attempt left."""
 
-    def last_words(self, outcome: Outcome) -> str:
-        """Also discards the output."""
+    def log_tail(self, outcome: Outcome) -> str:
+        """The last lines of its output, which is then discarded."""
 
     def close(self, force: bool, then: Callable[[bool], None]) -> None: ...
 
 
-class Files(Protocol):
-    """Brings a job's files from the controller, and keeps them until they are let go."""
+class FileCache(Protocol):
+    """Brings a job's files from the controller, and keeps them until they are released."""
 
     def get(self, files: list[File], then: Callable[[str], None]) -> None: ...
 
-    def let_go(self, files: list[File]) -> None: ...
+    def release(self, files: list[File]) -> None: ...
 
 
-class _Work(Struct, gc=False):
+class _AttemptState(Struct, gc=False):
     job: int
     stage: Literal["fetch", "prolog", "job", "housekeeping"]
     assign: ap.Assign | None = None
@@ -67,30 +69,36 @@ class _Work(Struct, gc=False):
     fetched: bool = False
     stopped: Reason | None = None
     stuck: bool = False
-    late: bool = False  # the hook passed its timeout
+    timed_out: bool = False  # the hook passed its timeout
     repeats: int = 0  # of its housekeeping
 
     def may_repeat(self) -> bool:
-        troubled = self.stopped or self.stuck or self.late
-        return self.stage == "housekeeping" and not troubled and self.repeats < _MAX_REPEATS
+        was_cut_short = self.stopped or self.stuck or self.timed_out
+        return self.stage == "housekeeping" and not was_cut_short and self.repeats < _MAX_REPEATS
 
 
 class AttemptRunner:
     def __init__(
-        self, runner: Runner, files: Files | None, setup: NodeSetup, hook_context: Context
+        self,
+        runner: Runner,
+        files: FileCache | None,
+        setup: NodeSetup,
+        hook_context: Context,
+        report: Callable[[AttemptReport], None],
+        on_drop: Callback,
     ) -> None:
+        """`on_drop` is called whenever an attempt needs nothing more."""
         self._runner = runner
-        runner.report = self._on_report
         self._files = files
         self.is_remote = files is not None
         self._setup = setup
         self._hook_context = hook_context
-        self.report: Callable[[Report], None] = lambda report: None
-        self.on_change: Callback = lambda: None
+        self._report = report
+        self._on_drop = on_drop
         self.fence, self.close = runner.fence, runner.close
-        self._work: dict[int, _Work] = {}
+        self._work: dict[int, _AttemptState] = {}
         self._fetching: dict[int, deque[int]] = {}  # by lane, as its attempts start in order
-        self._hooks: dict[int, int] = {}
+        self._hooks: dict[int, int] = {}  # the attempt that each running hook serves
         self._last_hook = FIRST_HOOK
         self._killing = False
 
@@ -98,11 +106,11 @@ class AttemptRunner:
         work = self._work.get(attempt)
         return work.assign if work and work.stage == "job" else None
 
-    def is_quiet(self) -> bool:
+    def has_only_stuck(self) -> bool:
         return all(work.stuck for work in self._work.values())
 
     def start(self, assign: ap.Assign, context: Context) -> None:
-        work = self._work[assign.attempt] = _Work(assign.job, "fetch", assign, context)
+        work = self._work[assign.attempt] = _AttemptState(assign.job, "fetch", assign, context)
         if self._files is None:
             self._begin(assign.attempt, work)
         else:
@@ -112,12 +120,12 @@ class AttemptRunner:
                 partial(self._on_fetched, assign, work),
             )
 
-    def _on_fetched(self, assign: ap.Assign, work: _Work, error: str) -> None:
+    def _on_fetched(self, assign: ap.Assign, work: _AttemptState, error: str) -> None:
         work.fetched = True
         if error and assign.attempt in self._work:
             self._drop(assign.attempt)
             lost = Outcome(reason="lost", error=f"its input did not reach the node: {error}")
-            self.report(ap.Finished(assign.attempt, lost))
+            self._report(ap.Finished(assign.attempt, lost))
         self._advance(assign.lane)
 
     def _advance(self, lane: int) -> None:
@@ -129,15 +137,15 @@ class AttemptRunner:
         if not waiting:
             self._fetching.pop(lane, None)
 
-    def _begin(self, attempt: int, work: _Work) -> None:
+    def _begin(self, attempt: int, work: _AttemptState) -> None:
         if self._setup.prolog:
             work.stage = "prolog"
-            self.report(ap.Started(attempt))
+            self._report(ap.Started(attempt))
             self._run_hook(attempt, work)
         else:
             self._run(work)
 
-    def _run(self, work: _Work) -> None:
+    def _run(self, work: _AttemptState) -> None:
         assert work.assign and work.context
         work.stage = "job"
         # After a prolog it cannot be handed back, and would be offered to keeper after keeper.
@@ -147,22 +155,22 @@ class AttemptRunner:
         else:
             self._runner.start(work.assign, work.context)
 
-    def _run_hook(self, attempt: int, work: _Work) -> None:
+    def _run_hook(self, attempt: int, work: _AttemptState) -> None:
         argv = self._setup.prolog if work.stage == "prolog" else self._setup.housekeeping
         hook = self._last_hook = self._last_hook + 1
         options = Options(timeout_s=self._setup.hook_timeout_s)
         work.hook = ap.Assign(hook, hook, work.job, 1, 0, Command(list(argv)), options)
-        work.stopped, work.stuck, work.late = None, False, False
+        work.stopped, work.stuck, work.timed_out = None, False, False
         self._hooks[hook] = attempt
         self._runner.start(work.hook, self._hook_context)
 
     def recover(self, attempt: int, job: int, *, finished: bool) -> None:
-        work = self._work[attempt] = _Work(job, "job")
+        work = self._work[attempt] = _AttemptState(job, "job")
         if finished:
-            self._keep_house(attempt, work)
+            self._start_housekeeping(attempt, work)
         else:
             lost = Outcome(reason="lost", error="its agent was killed")
-            self._finish(attempt, work, self._runner.remains(attempt, lost))
+            self._finish(attempt, work, self._runner.partial_output(attempt, lost))
 
     def stop(self, attempt: int, stop_mode: ap.StopMode) -> None:
         work = self._work.get(attempt)
@@ -170,7 +178,7 @@ class AttemptRunner:
             return
         if work.stage == "fetch":
             self._drop(attempt)
-            self.report(ap.Returned([attempt]))
+            self._report(ap.Returned([attempt]))
             self._advance(work.assign.lane)
         elif stop_mode != "withdraw" or not self._setup.prolog:
             if stop_mode != "withdraw":
@@ -195,7 +203,7 @@ class AttemptRunner:
         if assign := self.running(attempt):
             self._runner.signal(assign, signum)
 
-    def _on_report(self, report: Report) -> None:
+    def on_report(self, report: AttemptReport) -> None:
         if isinstance(report, ap.Returned):
             self._on_returned(report.attempts)
         elif report.attempt in self._hooks:
@@ -204,7 +212,7 @@ class AttemptRunner:
             self._finish(report.attempt, self._work[report.attempt], report.outcome, report)
         else:
             self._work[report.attempt].stuck |= type(report) is ap.Stuck
-            self.report(report)
+            self._report(report)
 
     def _on_returned(self, attempts: list[int]) -> None:
         returned = []
@@ -224,40 +232,40 @@ class AttemptRunner:
             else:
                 self._run(work)
         if returned:
-            self.report(ap.Returned(returned))
+            self._report(ap.Returned(returned))
 
     def _on_hook_report(self, attempt: int, report: ap.Report) -> None:
         work = self._work[attempt]
         if isinstance(report, ap.Stuck):
             work.stuck = True
-            self.report(ap.Stuck(attempt, report.pids))
+            self._report(ap.Stuck(attempt, report.pids))
         elif isinstance(report, ap.Signalled) and work.stage == "prolog":
-            self.report(ap.Signalled(attempt, report.signal, report.pids))
+            self._report(ap.Signalled(attempt, report.signal, report.pids))
         elif isinstance(report, ap.Stopping) and report.cause == "timeout":
-            work.late = True
+            work.timed_out = True
         elif isinstance(report, ap.Finished):
             del self._hooks[report.attempt]
             outcome, problem = report.outcome, ""
-            words = self._runner.last_words(outcome)
+            tail = self._runner.log_tail(outcome)
             if outcome.reason == "lost" and work.may_repeat():
                 work.repeats += 1
                 self._run_hook(attempt, work)
                 return
-            if work.late:
+            if work.timed_out:
                 problem = f"timed out after {self._setup.hook_timeout_s:g} s"
             elif outcome.reason:
                 problem = f"failed: {outcome.error or show_returncode(outcome.returncode or 0)}"
             elif work.stuck and work.stage == "prolog":  # a stuck job cannot go back to running
                 problem = "left processes that SIGKILL did not end in time"
-            said = f": {words}" if words else ""
-            self._on_hook_end(attempt, work, problem and f"the {work.stage} {problem}{said}")
+            tail = tail and f": {tail}"
+            self._on_hook_end(attempt, work, problem and f"the {work.stage} {problem}{tail}")
 
-    def _on_hook_end(self, attempt: int, work: _Work, error: str) -> None:
+    def _on_hook_end(self, attempt: int, work: _AttemptState, error: str) -> None:
         work.hook = None
         if work.stage == "housekeeping":
             self._drop(attempt)
             if not (work.stopped and self._killing):
-                self.report(ap.Cleaned(attempt, "" if work.stopped else error))
+                self._report(ap.Cleaned(attempt, "" if work.stopped else error))
         elif work.stopped or error:
             cause = "" if work.stopped else error
             self._finish(attempt, work, Outcome(reason=work.stopped or "prolog", error=cause))
@@ -265,16 +273,16 @@ class AttemptRunner:
             self._run(work)
 
     def _finish(
-        self, attempt: int, work: _Work, outcome: Outcome, report: ap.Finished | None = None
+        self, attempt: int, work: _AttemptState, outcome: Outcome, report: ap.Finished | None = None
     ) -> None:
         if self._setup.housekeeping:
-            self.report(ap.Finished(attempt, outcome, housekeeping=True))
-            self._keep_house(attempt, work)
+            self._report(ap.Finished(attempt, outcome, housekeeping=True))
+            self._start_housekeeping(attempt, work)
         else:
             self._drop(attempt)
-            self.report(report or ap.Finished(attempt, outcome))
+            self._report(report or ap.Finished(attempt, outcome))
 
-    def _keep_house(self, attempt: int, work: _Work) -> None:
+    def _start_housekeeping(self, attempt: int, work: _AttemptState) -> None:
         work.stage = "housekeeping"
         if self._setup.housekeeping and not self._killing:
             self._run_hook(attempt, work)
@@ -285,5 +293,5 @@ class AttemptRunner:
     def _drop(self, attempt: int) -> None:
         work = self._work.pop(attempt)
         if self._files and work.assign and work.context:
-            self._files.let_go(inputs(work.assign.task, work.context, work.assign.options))
-        self.on_change()
+            self._files.release(inputs(work.assign.task, work.context, work.assign.options))
+        self._on_drop()

@@ -1,4 +1,4 @@
-"""What the audit asks of a node: the processes that carry its mark and belong to nothing."""
+"""Lists processes for people and for the audit. That reads the process table, so use a thread."""
 
 import os
 from collections.abc import Collection
@@ -9,73 +9,55 @@ from sexton.contain import rundir
 from sexton.contain.containment import containment
 from sexton.contain.process import Process, is_alive, table
 from sexton.model.units import printable
-from sexton.protocol.agent import ProcessInfo, ProcessList, Stray
+from sexton.protocol import agent as ap
 
-# With the job that it names, and the mark of the slot that it may be in.
-Marked = tuple[Process, str | None, int | None]
+_MAX_LISTED = 200
+_MAX_COMMAND = 300
 
-
-def _is_outside(pid: int) -> bool:
-    """It is provably no descendant. A parent that dies during the walk proves nothing."""
-    while pid > 1 and pid != os.getpid():
-        if (entry := table.read(pid)) is None:
-            return False
-        pid = entry.parent
-    return pid != os.getpid()
+# With the mark of the slot that it may be in, and the job that its environment names.
+MarkedProcess = tuple[Process, str | None, int]
 
 
-def scan(directory: str) -> list[Marked]:
-    """It reads the whole process table, so it is for a thread."""
-    prefix = f"{rundir.mark_name(directory)}=".encode()
-    found: list[Marked] = []
-    subreaper = containment() == "subreaper"
+def list_processes(query_id: int, keeper: KeeperHandle | None) -> ap.ProcessList:
+    import psutil
+
+    entries, listed = [], []
+    with suppress(OSError):
+        entries = keeper.members() if keeper else []
+    for entry in entries[:_MAX_LISTED]:
+        with suppress(psutil.Error, OSError):
+            found = psutil.Process(entry.process.pid)
+            command = printable((" ".join(found.cmdline()) or found.name())[:_MAX_COMMAND])
+            usage = sum(found.cpu_times()[:2]), found.memory_info().rss
+            listed.append(ap.ProcessInfo(found.pid, entry.parent, found.status(), *usage, command))
+    return ap.ProcessList(query_id, listed, len(entries))
+
+
+def scan(run_dir: str) -> list[MarkedProcess]:
+    """The processes that carry this agent's mark, and name a job."""
+    prefix = f"{rundir.mark_name(run_dir)}=".encode()
+    found: list[MarkedProcess] = []
     for entry in table.everyone():
-        variables = table.environment(entry.process.pid) or []
+        pid = entry.process.pid
+        variables = table.environment(pid) or []
         marks = [text.removeprefix(prefix) for text in variables if text.startswith(prefix)]
-        jobs = [text[11:] for text in variables if text.startswith(b"SEXTON_JOB=")]
-        if marks and not entry.dead and entry.process.pid != os.getpid():
-            job = int(jobs[0]) if jobs and jobs[0].isdigit() and len(jobs[0]) < 19 else None
-            # A slot serves many jobs under one mark, which so must not vouch for an outsider.
-            outside = subreaper and _is_outside(entry.process.pid)
-            found.append((entry.process, None if outside else marks[0].decode("latin-1"), job))
+        job = next((text[11:] for text in variables if text.startswith(b"SEXTON_JOB=")), b"")
+        if marks and job.isdigit() and len(job) < 19 and not entry.dead and pid != os.getpid():
+            # A slot serves many jobs under one mark, so that must not excuse one outside its tree.
+            mark = None if containment().is_outside(pid) else marks[0].decode("latin-1")
+            found.append((entry.process, mark, int(job)))
     return found
 
 
 def strays(
-    found: list[Marked], busy: Collection[str], own: Collection[int], jobs: Collection[int]
-) -> list[Stray]:
-    """Judged after the scan: a job that is no longer held had no process left by then.
+    found: list[MarkedProcess], busy: Collection[str], own: Collection[int], jobs: Collection[int]
+) -> list[ap.Stray]:
+    """Judged on the loop, after the scan: a job that is no longer held had no process by then.
 
-    `busy` are the marks of slots in which something may run, and `own` the agent's own helpers.
+    `busy` are the marks of slots in which something may run, and `own` the agent's own children.
     """
     return [
-        Stray(process.pid, process.start, job)
+        ap.Stray(process.pid, process.start, job)
         for process, mark, job in found
-        if job is not None
-        and job not in jobs
-        and mark not in busy
-        and process.pid not in own
-        and is_alive(process)
+        if job not in jobs and mark not in busy and process.pid not in own and is_alive(process)
     ]
-
-
-_MAX_MEMBERS = 200
-_MAX_COMMAND = 300
-
-
-def look(question: int, keeper: KeeperHandle | None) -> ProcessList:
-    """It reads the process table, so it is for a thread."""
-    import psutil
-
-    entries, members = [], []
-    with suppress(OSError):
-        entries = keeper.members() if keeper else []
-    for entry in entries[:_MAX_MEMBERS]:
-        with suppress(psutil.Error, OSError):
-            found = psutil.Process(entry.process.pid)
-            command = printable((" ".join(found.cmdline()) or found.name())[:_MAX_COMMAND])
-            cpu_s, size = sum(found.cpu_times()[:2]), found.memory_info().rss
-            members.append(
-                ProcessInfo(found.pid, entry.parent, found.status(), cpu_s, size, command)
-            )
-    return ProcessList(question, members, len(entries))

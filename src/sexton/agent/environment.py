@@ -10,14 +10,13 @@ from msgspec import structs
 from sexton.contain.startup import say
 from sexton.model import units
 from sexton.model.jobs import UNIT, Context, Options
-from sexton.model.units import show_amount
 from sexton.protocol.agent import Assign
 
 _OPENMP = b"OMP_NUM_THREADS"
 # These fall back on OpenMP's, so they are left unset when the user has chosen that.
-_FOLLOWERS = (b"OPENBLAS_NUM_THREADS", b"MKL_NUM_THREADS", b"BLIS_NUM_THREADS")
+_LIKE_OPENMP = (b"OPENBLAS_NUM_THREADS", b"MKL_NUM_THREADS", b"BLIS_NUM_THREADS")
 # Arrow and PyTorch read OpenMP's.
-_OTHERS = (
+_THREAD_VARIABLES = (
     b"NUMEXPR_NUM_THREADS",
     b"NUMBA_NUM_THREADS",
     b"VECLIB_MAXIMUM_THREADS",
@@ -32,15 +31,15 @@ _OTHERS = (
 # Names the thread variables that are our choice, which a job's own pool may choose anew.
 _CHOSEN = b"SEXTON_THREAD_VARIABLES"
 _DEVICES = b"CUDA_VISIBLE_DEVICES"
-_OF_A_GRANT = [b"SEXTON_RANK", b"SEXTON_HOSTS", b"SEXTON_SCRATCH"]
-# These describe a machine or an allocation, so on another machine the agent's own hold.
-_OF_A_NODE = (b"SLURM_", b"SLURMD_", b"HOSTNAME", b"TMPDIR", b"XDG_RUNTIME_DIR", b"SSH_")
+_GRANT_VARIABLES = [b"SEXTON_RANK", b"SEXTON_HOSTS", b"SEXTON_SCRATCH"]
+# These describe a machine or an allocation, so a remote node uses its own.
+_NODE_PREFIXES = (b"SLURM_", b"SLURMD_", b"HOSTNAME", b"TMPDIR", b"XDG_RUNTIME_DIR", b"SSH_")
 # Names the variables that a pilot's set-up lines changed.
 _SET_UP = b"SEXTON_SET_UP"
 
 
 def seconds(name: str, default: float) -> float:
-    """A setting of the agent's own. One that is no time is passed over, with a word."""
+    """A setting of the agent's own. One that is not a time is ignored, with a warning."""
     try:
         return units.seconds(name, os.environ.get(name) or default)
     except ValueError as error:
@@ -50,21 +49,20 @@ def seconds(name: str, default: float) -> float:
 
 def for_jobs(context: Context, options: Options, node: str, remote: bool) -> dict[bytes, bytes]:
     """All but the variables that name the attempt."""
-    ours = context.env.get(_CHOSEN, b"").split() + _OF_A_GRANT
+    ours = context.env.get(_CHOSEN, b"").split() + _GRANT_VARIABLES
     env = {name: value for name, value in context.env.items() if name not in ours}
     if remote:
-        env = {name: value for name, value in env.items() if not name.startswith(_OF_A_NODE)}
-        env |= {name: value for name, value in os.environb.items() if name.startswith(_OF_A_NODE)}
+        env = {name: value for name, value in env.items() if not name.startswith(_NODE_PREFIXES)}
         set_up = os.environb.get(_SET_UP, b"").split()
-        env |= {name: os.environb[name] for name in set_up if name in os.environb}
+        env |= {k: v for k, v in os.environb.items() if k.startswith(_NODE_PREFIXES) or k in set_up}
     env[_DEVICES] = b""
     env.update(options.env)
-    names = _OTHERS if _OPENMP in env else (_OPENMP, *_FOLLOWERS, *_OTHERS)
+    names = _THREAD_VARIABLES if _OPENMP in env else (_OPENMP, *_LIKE_OPENMP, *_THREAD_VARIABLES)
     chosen = [name for name in names if name not in env]
     env |= dict.fromkeys(chosen, b"%d" % math.ceil(options.cpus / UNIT))
     env[_CHOSEN] = b" ".join(chosen)
     env[b"SEXTON_NODE"] = os.fsencode(node)
-    env[b"SEXTON_CPUS"] = show_amount(options.cpus).encode()
+    env[b"SEXTON_CPUS"] = units.show_amount(options.cpus).encode()
     return env
 
 

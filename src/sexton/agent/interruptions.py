@@ -16,13 +16,13 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from sexton.agent.attempts import Report
+from sexton.agent.attempts import AttemptReport, attempt_of
 from sexton.model.tasks import Call
 from sexton.protocol import agent as ap
 from sexton.wire.loop import Loop, Timer
 
 MAX_DELAY_S = 0.2
-_SHORTEST_DELAY_S = 0.001  # one below this is left out
+_MIN_DELAY_S = 0.001  # one below this is left out
 # How long after a warning the agent's own signal may come.
 WARNING_S = 2.0
 _SIGNALLED_STATUSES = frozenset(
@@ -34,7 +34,7 @@ _SIGNALLED_STATUSES = frozenset(
 _OWN_REASONS = (None, "exit", "signal", "exception")
 
 
-class Shares(NamedTuple):
+class DelayShares(NamedTuple):
     """The delay as a part of the run time."""
 
     command: float
@@ -42,12 +42,12 @@ class Shares(NamedTuple):
     alone: float  # of a job that no other may follow in its lane, so that its slot does wait
 
 
-LOCAL = Shares(0.2, 0.05, 0.05)
-REMOTE = Shares(0.5, 0.5, 0.1)
+LOCAL = DelayShares(0.2, 0.05, 0.05)
+REMOTE = DelayShares(0.5, 0.5, 0.1)
 
 
-class _Delayed(Struct):
-    report: Report
+class _DelayedReport(Struct):
+    report: AttemptReport
     due: float
     is_own_end: bool = False
     is_suspect: bool = False  # a signal to the agent alone is enough to call it interrupted
@@ -58,22 +58,22 @@ class Interruptions:
         self,
         loop: Loop,
         running: Callable[[int], ap.Assign | None],
-        deliver: Callable[[Report], None],
-        say: Callable[[ap.Exited], None],
-        shares: Shares,
+        deliver: Callable[[AttemptReport], None],
+        send: Callable[[ap.Exited], None],
+        shares: DelayShares,
     ) -> None:
         self._loop = loop
-        self._say = say
+        self._send = send
         self._running = running
         self._deliver = deliver
         self._shares = shares
         self._ending: set[int] = set()
         self._in_allocation = False
         self._warned_until = 0.0
-        self._lanes: dict[int, deque[_Delayed]] = {}
+        self._lanes: dict[int, deque[_DelayedReport]] = {}
         self._began: dict[int, float] = {}
         self._stopping: set[int] = set()  # their first cause is known
-        self._marked: set[int] = set()
+        self._interrupted: set[int] = set()
         self._timer = Timer(loop)
         self._due = 0.0
 
@@ -91,34 +91,34 @@ class Interruptions:
         self._warned_until = self._loop.time() + WARNING_S
 
     def mark_running(self) -> None:
-        """The jobs that run were signalled that time is short. They go on, but cannot be done."""
-        self._marked.update(self._began)
+        """The jobs that run were signalled that time is short. They go on, but end cancelled."""
+        self._interrupted.update(self._began)
         for waiting in self._lanes.values():
             for each in waiting:
                 if each.is_own_end:
                     self._cancel(each.report)
 
-    def report(self, report: Report) -> None:
+    def report(self, report: AttemptReport) -> None:
         delay_s = self._delay_s(report)
-        if self._marked and delay_s is not None and _attempt(report) in self._marked:
+        if self._interrupted and delay_s is not None and attempt_of(report) in self._interrupted:
             self._cancel(report)
         if not (delay_s or self._lanes):
             self._deliver(report)
             return
-        attempt = _attempt(report)
+        attempt = attempt_of(report)
         assign = self._running(attempt)
         if assign is None or not (delay_s or assign.lane in self._lanes):  # None is a hook
             self._deliver(report)
             return
-        delayed = _Delayed(report, self._loop.time() + (delay_s or 0), delay_s is not None)
-        delayed.is_suspect = self._in_allocation or self._is_signalled() or _looks_hit(report)
+        delayed = _DelayedReport(report, self._loop.time() + (delay_s or 0), delay_s is not None)
+        delayed.is_suspect = self._in_allocation or self._is_signalled() or _looks_signalled(report)
         self._lanes.setdefault(assign.lane, deque()).append(delayed)
         if type(report) is ap.Finished:
-            self._say(ap.Exited(attempt))
-        self._review_at(delayed.due)
+            self._send(ap.Exited(attempt))
+        self._deliver_at(delayed.due)
 
-    def _delay_s(self, report: Report) -> float | None:
-        """None unless it is the first news of an end that the job seems to have come to itself."""
+    def _delay_s(self, report: AttemptReport) -> float | None:
+        """None unless it first reports an end that the job seems to have reached by itself."""
         if type(report) is ap.Finished:
             self._began.pop(report.attempt, None)
             if report.attempt in self._stopping:
@@ -139,15 +139,15 @@ class Interruptions:
         return None
 
     def _delay_after(self, report: ap.Finished | ap.Stopping, run_s: float) -> float:
-        if _looks_hit(report) or self._is_warned() or self._is_signalled():
+        if _looks_signalled(report) or self._is_warned() or self._is_signalled():
             return MAX_DELAY_S
-        if run_s < _SHORTEST_DELAY_S or not (assign := self._running(report.attempt)):
+        if run_s < _MIN_DELAY_S or not (assign := self._running(report.attempt)):
             return 0
         shares, options = self._shares, assign.options
         share = shares.call if type(assign.task) is Call else shares.command
         if assign.devices or assign.hosts or options.files or options.fetch:
             share = shares.alone
-        return min(share * run_s, MAX_DELAY_S) if share * run_s >= _SHORTEST_DELAY_S else 0
+        return min(share * run_s, MAX_DELAY_S) if share * run_s >= _MIN_DELAY_S else 0
 
     def _is_signalled(self) -> bool:
         return not self._ending.isdisjoint(self._loop.caught)
@@ -158,12 +158,12 @@ class Interruptions:
             self.warn()
         return bool(self._warned_until) and self._loop.time() < self._warned_until
 
-    def _review_at(self, due: float) -> None:
+    def _deliver_at(self, due: float) -> None:
         if not self._timer.is_set or due < self._due:
             self._due = due
-            self._timer.set(due - self._loop.time(), self._review)
+            self._timer.set(due - self._loop.time(), self._deliver_due)
 
-    def _review(self) -> None:
+    def _deliver_due(self) -> None:
         now, is_warned, is_signalled = self._loop.time(), self._is_warned(), self._is_signalled()
         for lane, waiting in list(self._lanes.items()):
             while waiting:
@@ -172,22 +172,18 @@ class Interruptions:
                     if is_signalled and (is_warned or first.is_suspect):
                         self._cancel(first.report)
                     elif is_warned or now < first.due:
-                        self._review_at(first.due if now < first.due else now + MAX_DELAY_S)
+                        self._deliver_at(first.due if now < first.due else now + MAX_DELAY_S)
                         break
                 self._deliver(waiting.popleft().report)
             else:
                 del self._lanes[lane]
 
-    def _cancel(self, report: Report) -> None:
+    def _cancel(self, report: AttemptReport) -> None:
         if type(report) is ap.Stopping:
             report.cause = "cancel"
         elif type(report) is ap.Finished:
             report.outcome.reason = "cancel"
 
 
-def _attempt(report: Report) -> int:
-    return report.attempts[0] if isinstance(report, ap.Returned) else report.attempt
-
-
-def _looks_hit(report: Report) -> bool:
+def _looks_signalled(report: AttemptReport) -> bool:
     return type(report) is ap.Finished and report.outcome.returncode in _SIGNALLED_STATUSES

@@ -1,70 +1,57 @@
-"""The agent's end of one keeper. Whatever happens to the keeper, its tree is accounted for."""
+"""The agent's end of one keeper. If the keeper dies or hangs, the agent sweeps its tree for it."""
 
 import os
 import signal
 import socket
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Protocol
 
 from sexton.agent.forkservers import ForkServers
-from sexton.contain import channel, rundir, scratch
-from sexton.contain.containment import Marked, descendants
-from sexton.contain.keeper import Ended, KeeperConfig
-from sexton.contain.process import Process, ProcessEntry, is_alive, send, table
-from sexton.contain.sweep import STUCK_AFTER_S, Sent, Sweep
-from sexton.wire.loop import Callback, Loop, Timer
+from sexton.contain import channel, messages, rundir, scratch
+from sexton.contain.containment import Containment
+from sexton.contain.keeper import KeeperConfig
+from sexton.contain.process import Process, ProcessEntry, is_alive, send
+from sexton.contain.sweep import STUCK_AFTER_S, Sweep
+from sexton.wire.loop import Loop, Timer
 from sexton.wire.stream import ByteStream
 
-# A keeper that says nothing this long after SIGKILL was due is frozen or wedged.
-_SILENT_S = STUCK_AFTER_S + 3
+# A keeper that says nothing this long after SIGKILL was due is frozen or hung.
+_STOP_TIMEOUT_S = STUCK_AFTER_S + 3
 
 
 class NodeConfig(NamedTuple):
-    """Where keepers are started."""
+    """What all the slots of a node share."""
 
     loop: Loop
-    family: ForkServers
-    node: str
-    instance: str
+    servers: ForkServers
+    name: str
+    run_dir: str
     blobs: str
-    subreaper: bool
     devices: tuple[str, ...]
     remote: bool  # the client's files may not be here
     live: bool  # somebody may ask for the output of a running command
     logs: str | None  # where workers keep what they print, unless it is passed through
 
 
-class Listener(Protocol):
+class KeeperListener(Protocol):
     mark: str
 
-    def on_hello(self) -> None: ...
+    def on_keeper_message(self, message: object) -> None:
+        """One of `messages.FROM_KEEPER`."""
 
-    def on_sweeping(self) -> None: ...
+    def on_keeper_failed(self) -> None:
+        """The keeper is dead or given up. `on_keeper_gone` follows."""
 
-    def on_stuck(self, pids: list[int]) -> None: ...
-
-    def on_sent(self, signum: int, pids: list[int]) -> None: ...
-
-    def on_caught(self, stops: bool) -> None:
-        """The keeper got a signal from outside. An external worker's keeper `stops` its worker."""
-
-    def on_measured(self, attempt: int, size: int) -> None: ...
-
-    def on_ended(self, ended: Ended) -> None: ...
-
-    def on_dying(self) -> None:
-        """The keeper is dead or given up. `on_lost` follows."""
-
-    def on_lost(self) -> None:
-        """The keeper and its whole tree are gone."""
+    def on_keeper_gone(self) -> None:
+        """The keeper and its whole tree are dead."""
 
 
-class Source(Protocol):
-    """Where a keeper comes from."""
+class KeeperSource(Protocol):
+    """A fork server, or an external worker."""
 
+    containment: type[Containment]  # by which the agent can find the keeper's tree
     keepers: int
     process: Process | None  # the keeper, if it is a process that offered itself
 
@@ -74,178 +61,122 @@ class Source(Protocol):
 class KeeperHandle:
     def __init__(
         self,
-        site: NodeConfig,
-        listener: Listener,
-        server: Source,
+        node: NodeConfig,
+        listener: KeeperListener,
+        source: KeeperSource,
         grace_s: float,
         fds: list[int],
-        external: bool = False,
     ) -> None:
         """The keeper gets copies of the descriptors."""
-        self._site = site
+        self._node = node
         self._listener = listener
-        self._server = server
-        mark = listener.mark
-        self._post = KeeperConfig(site.instance, site.blobs, mark, site.subreaper and not external)
-        self._process: Process | None = None
-        self._backstop = Timer(site.loop)
-        self._given_up = False
-        self.stuck = False
+        self._source = source
+        self._config = KeeperConfig(node.run_dir, node.blobs, listener.mark, source.containment)
+        self.process: Process | None = None  # known once it has said hello
+        self._timeout = Timer(node.loop)
+        self._given_up = self.stuck = False
         ours, theirs = socket.socketpair()
         with theirs:
-            server.fork(mark, grace_s, [theirs.fileno(), *fds])
-        server.keepers += 1
-        self.stream = ByteStream(site.loop, ours, self._on_frames, self.give_up)
+            source.fork(listener.mark, grace_s, [theirs.fileno(), *fds])
+        source.keepers += 1
+        self.stream = ByteStream(node.loop, ours, self._on_frames, self.give_up)
 
-    def stop(self, ticket: int, grace_s: float) -> None:
+    def send(self, message: NamedTuple) -> None:
+        if not self._given_up:
+            self.stream.write(channel.pack(messages.encode(message)))
+
+    def stop(self, attempt: int, grace_s: float) -> None:
         if self._given_up:
             return
-        self.stream.write(channel.pack(("stop", ticket, grace_s)))
-        self._thaw()
-        if not self.stuck and (grace_s == 0 or not self._backstop.is_set):
-            self._backstop.set(grace_s + _SILENT_S, self.give_up)
-
-    @property
-    def has_started(self) -> bool:
-        return self._process is not None
+        self.send(messages.StopTree(attempt, grace_s))
+        self._wake()
+        if not self.stuck and (grace_s == 0 or not self._timeout.is_set):
+            self._timeout.set(grace_s + _STOP_TIMEOUT_S, self.give_up)
 
     def members(self) -> list[ProcessEntry]:
-        """Its tree as seen from outside, to be shown. It may read the whole process table."""
-        if self._process is None or not is_alive(self._process):
+        """To be shown. It may read the whole process table."""
+        if self.process is None or not is_alive(self.process):
             return []
-        if self._post.subreaper:
-            return list(descendants(self._process.pid))
-        marked = Marked(self._post.marking, [self._process.pid], self._process.start)
-        marked.known = {entry.process for entry in descendants(self._process.pid)}
-        return marked()
+        return self._config.tree_of(self.process).snapshot()
 
-    def tell(self, *frame: object) -> None:
-        if not self._given_up:
-            self.stream.write(channel.pack(frame))
-
-    def _thaw(self) -> None:
-        if self._process:
-            send(self._process, signal.SIGCONT)  # its own job may have stopped it
+    def _wake(self) -> None:
+        if self.process:
+            send(self.process, signal.SIGCONT)  # its own job may have stopped it
 
     def _on_frames(self, buffer: bytearray) -> None:
-        for kind, *fields in channel.unpack(buffer):
-            if self.stream.closed:
-                return
-            if kind == "hello":
-                self._process = self._server.process or Process(*fields)
-                self._site.family.keeper_pids.add(self._process.pid)
-                self._listener.on_hello()
-            elif kind == "sweeping":
-                self._listener.on_sweeping()
-            elif kind == "sent":
-                self._listener.on_sent(*fields[1:])
-            elif kind == "caught":
-                self._listener.on_caught(*fields)
-            elif kind == "measured":
-                self._listener.on_measured(*fields)
-            elif kind == "stuck":
-                self._on_stuck(fields[1])
-            else:
-                self.stuck = False
-                self._backstop.clear()
-                self._listener.on_ended(Ended(*fields))
+        for frame in channel.unpack(buffer):
+            if not self.stream.closed:
+                self._on_message(messages.decode(frame, messages.FROM_KEEPER))
 
-    def _on_stuck(self, pids: list[int]) -> None:
-        self.stuck = True
-        self._backstop.clear()
-        self._listener.on_stuck(pids)
+    def _on_message(self, message: object) -> None:
+        match message:
+            case messages.KeeperHello(pid, start):
+                self.process = self._source.process or Process(pid, start)
+                self._node.servers.keeper_pids.add(self.process.pid)
+            case messages.TreeEnded() | messages.TreeStuck():
+                self.stuck = type(message) is messages.TreeStuck
+                self._timeout.clear()
+        self._listener.on_keeper_message(message)
 
     def give_up(self) -> None:
         """Kills the keeper, if it still lives, and sweeps its tree in its place."""
         if self._given_up:
             return
         self._given_up = True
-        self._listener.on_dying()
+        self._listener.on_keeper_failed()
         self.stream.close()
-        self._backstop.clear()
-        if self._process is None:
-            self._listener.on_lost()
-            return
-        site = self._site
-        site.family.keeper_pids.discard(self._process.pid)
-        reports = self._listener.on_sent, self._on_stuck, self._on_swept
-        OrphanSweep(site.loop, site.family, self._post, self._process, *reports)
+        self._timeout.clear()
+        if self.process:
+            self._sweep_orphans(self.process)
+        else:
+            self._listener.on_keeper_gone()
 
-    def _on_swept(self) -> None:
-        self.stuck = False
-        self._site.loop.in_thread(partial(scratch.remove, self._post.scratch), lambda _: None)
-        self._listener.on_lost()
+    def _sweep_orphans(self, keeper: Process) -> None:
+        loop, servers, config = self._node.loop, self._node.servers, self._config
+        servers.keeper_pids.discard(keeper.pid)
+        tree, recorded = config.tree_of(keeper), rundir.read_record(config.record)
+        timer = Timer(loop)
+        # Slots know which attempt is running, so these messages need not name it.
+        sweep = Sweep(
+            lambda: tree.orphans(recorded, servers.spared()),
+            0,
+            lambda signum, pids: self._on_message(messages.SignalSent(0, signum, pids)),
+        )
+
+        def is_empty() -> bool:
+            # A keeper's channel closes before its children have passed to us; it dies after.
+            if is_alive(keeper):
+                return False
+            servers.reap()
+            return not tree.has_orphans(recorded, servers.spared())
+
+        def step() -> None:
+            if is_empty():
+                timer.clear()
+                del servers.on_sigchld[step]
+                self.stuck = False
+                loop.in_thread(partial(scratch.remove, config.scratch), lambda _: None)
+                self._listener.on_keeper_gone()
+                return
+            is_newly_stuck = sweep.step()
+            timer.set(sweep.due - time.monotonic(), step)
+            if is_newly_stuck:
+                with suppress(OSError), open(config.record, "wb") as record:
+                    rundir.write_record(record.fileno(), [keeper, *sweep.stuck])
+                self._on_message(messages.TreeStuck(0, [pid for pid, _ in sweep.stuck]))
+
+        timer.set(0, step)
+        servers.on_sigchld[step] = None
 
     def close(self) -> None:
-        """Lets the keeper go. The record of a stuck tree stays, for the next start."""
+        """Lets the keeper exit. The record of a stuck tree stays, for the next start."""
         self._given_up = True
-        self._server.keepers -= 1
-        self._backstop.clear()
+        self._source.keepers -= 1
+        self._timeout.clear()
         self.stream.close()
-        self._thaw()
-        if self._process:
-            self._site.family.keeper_pids.discard(self._process.pid)
+        self._wake()
+        if self.process:
+            self._node.servers.keeper_pids.discard(self.process.pid)
         if not self.stuck:
             with suppress(FileNotFoundError):
-                os.unlink(rundir.record_path(self._post.instance, self._post.mark))
-
-
-class OrphanSweep:
-    def __init__(
-        self,
-        loop: Loop,
-        family: ForkServers,
-        post: KeeperConfig,
-        keeper: Process,
-        sent: Sent,
-        stuck: Callable[[list[int]], None],
-        empty: Callback,
-    ) -> None:
-        self._family = family
-        self._keeper = keeper
-        self._record = rundir.record_path(post.instance, post.mark)
-        self._marked = None
-        if not post.subreaper:
-            self._marked = Marked(post.marking, since=keeper.start)
-            self._marked.known = {keeper, *rundir.read_record(self._record)}
-        self._on_stuck = stuck
-        self._on_empty = empty
-        self._stuck: list[Process] = []
-        self._sweep = Sweep(self._members, 0, time.monotonic(), sent)
-        self._timer = Timer(loop)
-        self._timer.set(0, self._step)
-        family.on_death[self._step] = None
-
-    def _members(self) -> list[ProcessEntry]:
-        if self._marked:
-            return self._marked()
-        # Orphans do not say whose they were. If two keepers die, each waits for the trees of both.
-        members = list(descendants(os.getpid(), self._family.spared()))
-        keeper = table.read(self._keeper.pid)
-        if keeper and keeper.process == self._keeper and not keeper.dead:
-            members += [keeper, *descendants(self._keeper.pid)]
-        return members
-
-    def _is_empty(self) -> bool:
-        # A keeper's channel closes before its children have passed to us; its death comes after.
-        if is_alive(self._keeper):
-            return False
-        self._family.reap()
-        if self._marked:
-            return not self._marked()
-        # Only we reap our children, so for once this list is exact.
-        return self._family.spared().issuperset(table.children(os.getpid()))
-
-    def _step(self) -> None:
-        if self._is_empty():
-            self._timer.clear()
-            del self._family.on_death[self._step]
-            self._on_empty()
-            return
-        self._sweep.step(time.monotonic())
-        self._timer.set(self._sweep.due - time.monotonic(), self._step)
-        if self._sweep.stuck and self._sweep.stuck != self._stuck:
-            self._stuck = self._sweep.stuck
-            with suppress(OSError), open(self._record, "wb") as record:
-                rundir.write_record(record.fileno(), [self._keeper, *self._stuck])
-            self._on_stuck([process.pid for process in self._stuck])
+                os.unlink(self._config.record)

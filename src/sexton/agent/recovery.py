@@ -1,4 +1,4 @@
-"""What an agent does about the one that had its spool before it."""
+"""Takes over a spool from the last agent, and ends the processes that that agent left."""
 
 import os
 import shutil
@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 
 from sexton.agent.agent import this_agent
-from sexton.agent.spool import FORMAT, PRINTED, Header, Record, Spool
+from sexton.agent.spool import FORMAT, WORKER_LOG, Header, Spool, SpoolRecord
 from sexton.contain import rundir
 from sexton.contain.process import Process, is_alive
 from sexton.model.nodes import AgentId, NodeSetup
@@ -27,25 +27,23 @@ def may_predate_boot(agent: AgentId) -> bool:
 
 
 class SpoolRecovery:
-    def __init__(self, spool: Spool, service: str, directory: str, setup: NodeSetup) -> None:
+    def __init__(self, spool: Spool, service: str, run_dir: str, setup: NodeSetup) -> None:
         earlier = spool.earlier
         if earlier and earlier.service != service:
             spool.clear()
-        self.records: list[Record] = spool.read()
+        self.records: list[SpoolRecord] = spool.read()
         same_machine = earlier is not None and list(earlier.agent.machine) == rundir.machine()
-        self._instances = earlier.instances if earlier and same_machine else []
+        self._run_dirs = earlier.instances if earlier and same_machine else []
         self.survivors = self._sweep()
         # Holding its lock proves the earlier agent dead.
         self.replaces = earlier.agent.spool if earlier else None
         unbroken = earlier and same_machine and spool.whole and earlier.service == service
-        self.agent = this_agent(
-            self.replaces if unbroken and self.replaces else os.urandom(8).hex()
-        )
-        spool.claim(Header(FORMAT, service, self.agent, [*self._instances, directory], setup))
+        self.agent = this_agent((unbroken and self.replaces) or os.urandom(8).hex())
+        spool.claim(Header(FORMAT, service, self.agent, [*self._run_dirs, run_dir], setup))
 
     def _sweep(self) -> tuple[int, ...]:
-        left = {path: rundir.clear_own(path) for path in self._instances}
-        self._instances = [path for path, pids in left.items() if pids]
+        left = {path: rundir.clear_own(path) for path in self._run_dirs}
+        self._run_dirs = [path for path, pids in left.items() if pids]
         return tuple(pid for pids in left.values() for pid in pids)
 
     def wait_for_survivors(self) -> tuple[int, ...]:
@@ -55,11 +53,11 @@ class SpoolRecovery:
         return ()
 
 
-def tidy(spool: str, held: set[int]) -> None:
+def remove_unowned(spool: str, held: set[int]) -> None:
     """Removes the files that no held attempt owns."""
     with suppress(FileNotFoundError):
         for name in os.listdir(spool):
-            if PRINTED.fullmatch(name):
+            if WORKER_LOG.fullmatch(name):
                 os.unlink(f"{spool}/{name}")
         for name in os.listdir(f"{spool}/blobs"):
             stem = name.partition(".")[0]

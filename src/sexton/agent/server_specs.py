@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 from sexton.contain import rundir, spawn
 from sexton.contain.containment import MARK_WIDTH, containment, marks
-from sexton.contain.forkserver import SOCKET_FD
 
 # Read only while an interpreter starts, so a worker needs a fork server that started with them.
 _AT_STARTUP = (b"PYTHON", b"LD_", b"DYLD_", b"LC_", b"LANG", b"MALLOC_", b"GLIBC_", b"HOME")
 
 
 class ServerSpec(NamedTuple):
-    key: Hashable  # servers with the same one are as good as each other
+    key: Hashable  # servers with the same one are interchangeable
     argv: list[str]
     env: dict[bytes, bytes]
 
@@ -27,11 +26,11 @@ class StartedServer(NamedTuple):
 
 
 class ServerSpecs:
-    def __init__(self, directory: str, blobs: str) -> None:
+    def __init__(self, run_dir: str, blobs: str) -> None:
         """Make it before the limit on open files is raised: jobs get the old one."""
         open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._settings = directory, blobs, containment() == "subreaper", open_files
-        self._marks = marks() | {rundir.mark_name(directory).encode(): b"0" * MARK_WIDTH}
+        self._settings = run_dir, blobs, containment().name, open_files
+        self._marks = marks() | {rundir.mark_name(run_dir).encode(): b"0" * MARK_WIDTH}
 
     def for_commands(self) -> ServerSpec:
         argv = spawn.argv(spawn.COMMAND_FORK_SERVER, *self._settings)
@@ -46,18 +45,18 @@ class ServerSpecs:
         preload: tuple[object, ...] | None = None,
     ) -> ServerSpec:
         # What is preloaded may read any variable, such as the number of its threads.
-        read = frozenset(item for item in env.items() if preload or item[0].startswith(_AT_STARTUP))
+        used = frozenset(item for item in env.items() if preload or item[0].startswith(_AT_STARTUP))
         process = spawn.WORKER_FORK_SERVER, self._settings, preload
         argv = spawn.argv(*process, python=python, flags=flags, first_on_path=path)
-        return ServerSpec((python, tuple(flags), read, ascii(preload)), argv, env)
+        return ServerSpec((python, tuple(flags), used, ascii(preload)), argv, env)
 
-    def start(self, recipe: ServerSpec) -> StartedServer:
+    def start(self, spec: ServerSpec) -> StartedServer:
         # Our client may itself be a job, and an audit must not take our keepers for its leftovers.
-        env = {name: value for name, value in recipe.env.items() if name != b"SEXTON_JOB"}
+        env = {name: value for name, value in spec.env.items() if name != b"SEXTON_JOB"}
+        env |= self._marks
         ours, theirs = socket.socketpair()
         with theirs:
-            assert theirs.fileno() != SOCKET_FD
-            handed = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), SOCKET_FD)]
-            argv = recipe.argv
-            pid = os.posix_spawn(argv[0], argv, env | self._marks, file_actions=handed, setpgroup=0)
-        return StartedServer(recipe.key, pid, ours)
+            assert theirs.fileno() != spawn.FORK_SERVER_FD
+            handed = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), spawn.FORK_SERVER_FD)]
+            pid = os.posix_spawn(spec.argv[0], spec.argv, env, file_actions=handed, setpgroup=0)
+        return StartedServer(spec.key, pid, ours)

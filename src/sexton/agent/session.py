@@ -1,7 +1,7 @@
-"""An agent's side of its dealings with the controller. It keeps these true:
+"""The agent's side of its protocol with the controller. It keeps these true:
 
 - An attempt is in the spool before it starts, and stays there until its end is acknowledged.
-- All that is held is said again on every connection.
+- All that is held is sent again on every connection.
 - A job that may be rerun elsewhere is fenced: its keeper ends it before the controller's count of
   the lease can have run out. The agent's count starts when it sent what was last answered.
 
@@ -13,29 +13,35 @@ from typing import Literal, Protocol
 
 from msgspec import Struct, structs
 
-from sexton.agent.attempts import AttemptRunner
-from sexton.agent.spool import Record, SpoolAdd, SpoolRemove
+from sexton.agent.attempts import AttemptReport, AttemptRunner
+from sexton.agent.spool import Spool, SpoolAdd, SpoolRecord, SpoolRemove
 from sexton.model.jobs import Context, Outcome
 from sexton.model.nodes import NodeInfo
 from sexton.protocol import agent as ap
 from sexton.wire.connection import Peer
 from sexton.wire.loop import Callback, Loop, Timer
 
-# As parts of the lease.
+# As fractions of the lease.
 _PING = 0.1
 _REDIAL = 0.4
 _FENCE = 0.8
 _MAX_PING_S = 15.0
-_WELCOME_S = 30.0  # for the first answer, before which it knows no lease
+_WELCOME_TIMEOUT_S = 30.0  # for the first answer, before which it knows no lease
 _RETRY_S = 0.5
 # How long an agent that is leaving waits for a sign that its last reports are being taken.
-_PATIENCE_S = 10.0
-_LOCAL_PATIENCE_S = 0.3  # with no controller; the spool is at hand for the next one
+_LEAVE_TIMEOUT_S = 10.0
+_LOCAL_LEAVE_TIMEOUT_S = 0.3  # with no controller; the spool is at hand for the next one
 
 
-class Spool(Protocol):
-    def append(self, records: list[Record], everything: Callable[[], list[Record]]) -> None:
-        """Raises OSError, having kept none of them."""
+class SessionListener(Protocol):
+    def on_request(self, message: ap.ToAgent) -> None:
+        """A message that is about neither attempts nor the lease."""
+
+    def on_fetched(self, outcome: Outcome) -> None:
+        """The controller has its own copy of this outcome's files."""
+
+    def on_left(self, clean: bool) -> None:
+        """The agent has sent its last message. It is `clean` unless a process is stuck."""
 
 
 class SpooledAttempt(Struct, gc=False):
@@ -44,7 +50,7 @@ class SpooledAttempt(Struct, gc=False):
     signals: int = 0
 
     def add(self, report: ap.Report) -> None:
-        """Pids that are no longer stuck must not be said again."""
+        """Pids that are no longer stuck must not be sent again."""
         if type(report) is ap.Signalled:
             self.signals += 1
         elif self.reports and type(report) in (ap.Stuck, ap.Finished):
@@ -67,41 +73,40 @@ class Session:
         loop: Loop,
         info: NodeInfo,
         spool: Spool | None,
-        stages: AttemptRunner,
-        earlier: list[Record],
+        earlier: list[SpoolRecord],
+        replaces: str | None,
+        make_attempts: Callable[[Callable[[AttemptReport], None], Callback], AttemptRunner],
+        listener: SessionListener,
     ) -> None:
+        """`earlier` are the records that the last agent left, and `replaces` its spool's name."""
         self._loop = loop
-        self._offer = info
+        self._info = info
         self._spool = spool
-        self._stages = stages
-        stages.report, stages.on_change = self.report, self._review
+        self._listener = listener
+        self.attempts = make_attempts(self.report, self._check_leaving)
         self.held: dict[int, SpooledAttempt] = {}
         self.peer: Peer | None = None
-        self.replaces: str | None = None
+        self.replaces = replaces
         self.ends_at: float | None = None
         self.lease_s: float | None = None
         self.leaving: ap.Leaving | None = None
         self.has_joined = False
-        self.after_joining: Callback = lambda: None
-        self.on_other: Callable[[ap.ToAgent], None] = lambda message: None
-        self.on_forget: Callable[[Outcome], None] = lambda outcome: None
-        self.on_silence: Callback = lambda: None
-        self.on_left: Callable[[bool], None] = lambda clean: None
+        self._on_silence: Callback | None = None
         self._contexts: dict[int, Context] = {}
         self._unrecorded: dict[int, tuple[ap.Assign, Context]] = {}
-        self._records: list[Record] = []
+        self._records: list[SpoolRecord] = []
         self._outbox: list[ap.FromAgent] = []
         self._joined_at = self._renewed_at = 0.0
         self._force = False
         self._orderly = True
         self._clean: bool | None = None  # set once the slots are closed
         self._closing = False
-        self._pinger, self._retry, self._patience = Timer(loop), Timer(loop), Timer(loop)
+        self._pinger, self._retry, self._leave_timer = Timer(loop), Timer(loop), Timer(loop)
         for record in earlier:
             self._replay(record)
-        self._orphans = [attempt for attempt, held in self.held.items() if not held.is_over]
+        self._unrecovered = [attempt for attempt, held in self.held.items() if not held.is_over]
 
-    def _replay(self, record: Record) -> None:
+    def _replay(self, record: SpoolRecord) -> None:
         if isinstance(record, SpoolAdd):
             self.held |= {attempt: SpooledAttempt(job, []) for attempt, job in record.attempts}
         elif isinstance(record, SpoolRemove):
@@ -110,43 +115,44 @@ class Session:
         elif held := self.held.get(record.attempt):
             held.add(record)
 
-    def _everything(self) -> list[Record]:
-        took = SpoolAdd([(attempt, held.job) for attempt, held in self.held.items()])
-        return [took, *(report for held in self.held.values() for report in held.reports)]
+    def _all_records(self) -> list[SpoolRecord]:
+        added = SpoolAdd([(attempt, held.job) for attempt, held in self.held.items()])
+        return [added, *(report for held in self.held.values() for report in held.reports)]
 
     def recover(self, survivors: tuple[int, ...]) -> None:
         """Takes up what the last agent left, once no process of it is left but the survivors."""
-        for attempt in self._orphans:
+        for attempt in self._unrecovered:
             held = self.held[attempt]
             if survivors:
                 self.report(ap.Stuck(attempt, survivors))
             else:
-                self._stages.recover(attempt, held.job, finished=bool(held.finished))
+                self.attempts.recover(attempt, held.job, finished=bool(held.finished))
         if not survivors:
-            self._orphans = []
+            self._unrecovered = []
 
-    def connect(self, peer: Peer) -> None:
-        self.peer = peer
+    def connect(self, peer: Peer, on_silence: Callback | None) -> None:
+        """`on_silence` is to drop the connection. Only a remote agent needs one."""
+        self.peer, self._on_silence = peer, on_silence
         self._outbox.clear()
         self._joined_at = now = self._loop.time()
         left_s = None if self.ends_at is None else self.ends_at - now
         join = ap.Join(
-            structs.replace(self._offer), list(self.held), bool(self.leaving), self.replaces, left_s
+            structs.replace(self._info), list(self.held), bool(self.leaving), self.replaces, left_s
         )
         reports = [report for held in self.held.values() for report in held.reports]
         peer.send([join, *([self.leaving] if self.leaving else []), *reports])
         self._plan_ping()
 
     def disconnect(self) -> None:
-        if self.peer:  # a dial that failed is no reason to wait anew
-            self._patience.clear()
+        if self.peer:  # a failed attempt to connect is no reason to wait again
+            self._leave_timer.clear()
         self.peer = None
         self._pinger.clear()
-        self._review()
+        self._check_leaving()
 
     def receive(self, messages: list[ap.ToAgent]) -> None:
         if self._is_silent():  # it was frozen, and these may be from before it was written off
-            self.on_silence()
+            self._drop_connection()
             return
         for message in messages:
             if type(message) is ap.Assign:
@@ -160,51 +166,54 @@ class Session:
             elif isinstance(message, ap.StopAttempt):
                 self._stop(message.attempt, message.stop_mode)
             elif isinstance(message, ap.SignalAttempt):
-                self._stages.signal(message.attempt, message.signal)
+                self.attempts.signal(message.attempt, message.signal)
             elif isinstance(message, ap.StopHousekeeping):
-                self._stages.stop_housekeeping(message.attempt)
+                self.attempts.stop_housekeeping(message.attempt)
             elif isinstance(message, ap.Welcome):
                 self.lease_s = message.lease_s
                 self._renew(self._joined_at)
                 self.has_joined = True
                 self._plan_ping()
-                self.after_joining()
             elif isinstance(message, ap.Ping):
                 self._renew(message.sent_at)
             elif isinstance(message, ap.Leave):
                 self.leave(message.stop_mode, "it was told to")
             else:
-                self._patience.clear()
-                self._review()
-                self.on_other(message)
+                self._leave_timer.clear()
+                self._check_leaving()
+                self._listener.on_request(message)
 
     def _renew(self, sent_at: float) -> None:
         if self.lease_s and sent_at >= self._renewed_at:
             self._renewed_at = sent_at
-            self._stages.fence(sent_at + _FENCE * self.lease_s)
+            self.attempts.fence(sent_at + _FENCE * self.lease_s)
 
     def _is_silent(self) -> bool:
         since = max(self._renewed_at, self._joined_at)
         return self.lease_s is not None and self._loop.time() > since + _REDIAL * self.lease_s
 
+    def _drop_connection(self) -> None:
+        assert self._on_silence
+        self._on_silence()
+
     def _plan_ping(self) -> None:
         if self.lease_s:
             self._pinger.set(min(_PING * self.lease_s, _MAX_PING_S), self._ping)
-        elif self._stages.is_remote and not self.has_joined:
-            self._pinger.set(_WELCOME_S, self.on_silence)
+        elif self.attempts.is_remote and not self.has_joined:
+            self._pinger.set(_WELCOME_TIMEOUT_S, self._drop_connection)
         else:
             self._pinger.clear()
 
     def _ping(self) -> None:
         if self._is_silent():
-            self.on_silence()
+            self._drop_connection()
         elif self.peer:
             self.peer.send([ap.Ping(self._loop.time())])
             self._plan_ping()
 
     def _on_assign(self, assign: ap.Assign) -> None:
         if self.leaving:
-            self.say(ap.Returned([assign.attempt]))
+            self.send(ap.Returned([assign.attempt]))
         elif assign.attempt not in self.held:
             self.held[assign.attempt] = SpooledAttempt(assign.job, [])
             self._unrecorded[assign.attempt] = assign, self._contexts[assign.context]
@@ -214,19 +223,19 @@ class Session:
         for attempt in attempts:
             held = self.held.pop(attempt, None)
             if self.lease_s and held and held.finished:
-                self.on_forget(held.finished.outcome)
+                self._listener.on_fetched(held.finished.outcome)
         if self._spool:
             self._records.append(SpoolRemove(attempts))  # it can wait for the next write
-        self._patience.clear()
-        self._review()
+        self._leave_timer.clear()
+        self._check_leaving()
 
     def _stop(self, attempt: int, stop_mode: ap.StopMode) -> None:
         if self._unrecorded.pop(attempt, None):
             self.report(ap.Returned([attempt]))
         else:
-            self._stages.stop(attempt, stop_mode)
+            self.attempts.stop(attempt, stop_mode)
 
-    def report(self, report: ap.Report | ap.Returned) -> None:
+    def report(self, report: AttemptReport) -> None:
         if isinstance(report, ap.Returned):
             for attempt in report.attempts:
                 del self.held[attempt]
@@ -237,9 +246,9 @@ class Session:
                 report.index = held.signals
             held.add(report)
             self._records.append(report)
-        self.say(report)
+        self.send(report)
 
-    def say(self, message: ap.FromAgent) -> None:
+    def send(self, message: ap.FromAgent) -> None:
         """It goes after all that was reported before it."""
         self._outbox.append(message)
         self._loop.soon(self._flush)
@@ -248,8 +257,8 @@ class Session:
         starting = self._unrecorded
         try:
             if self._spool:
-                took = [SpoolAdd([(each.attempt, each.job) for each, _ in starting.values()])]
-                self._spool.append(took * bool(starting) + self._records, self._everything)
+                added = [SpoolAdd([(each.attempt, each.job) for each, _ in starting.values()])]
+                self._spool.append(added * bool(starting) + self._records, self._all_records)
             self._records, self._unrecorded = [], {}
         except OSError:
             # Nothing starts. Reports go all the same: at worst, a crash makes their jobs lost.
@@ -259,8 +268,8 @@ class Session:
         if outbox and self.peer:
             self.peer.send(outbox)
         for assign, context in starting.values():
-            self._stages.start(assign, context)
-        self._review()
+            self.attempts.start(assign, context)
+        self._check_leaving()
 
     def leave(
         self,
@@ -269,42 +278,42 @@ class Session:
         orderly: bool = True,
         is_time_up: bool = False,
     ) -> None:
-        """A later call may be harsher. `orderly` is False if it only clears up after a death."""
+        """A later call may be harsher. It is not `orderly` if it only cleans up after a death."""
         if not self.leaving:
             self.leaving, self._orderly = ap.Leaving(why, is_time_up), orderly
-            self.say(self.leaving)
+            self.send(self.leaving)
         for attempt in list(self._unrecorded):
             self._stop(attempt, "withdraw")
         if stop_mode == "kill" and not self._force:
             self._force = True
             if self._closing and self._clean is None:
-                self._stages.close(True, self._on_closed)
-        self._stages.stop_all("withdraw" if stop_mode == "drain" else stop_mode)
-        self._review()
+                self.attempts.close(True, self._on_closed)
+        self.attempts.stop_all("withdraw" if stop_mode == "drain" else stop_mode)
+        self._check_leaving()
 
-    def _review(self) -> None:
+    def _check_leaving(self) -> None:
         if self.leaving:
-            self._loop.soon(self._wind_up)
+            self._loop.soon(self._continue_leaving)
 
-    def _wind_up(self) -> None:
-        if not self._closing and self._stages.is_quiet():
+    def _continue_leaving(self) -> None:
+        if not self._closing and self.attempts.has_only_stuck():
             self._closing = True
-            self._stages.close(self._force, self._on_closed)
+            self.attempts.close(self._force, self._on_closed)
         elif self._clean is None or self._outbox:
             return
         elif not any(held.finished and held.is_over for held in self.held.values()):
-            self._go()
-        elif not self._patience.is_set:
-            hopeless = not self.peer and not self.lease_s
-            self._patience.set(_LOCAL_PATIENCE_S if hopeless else _PATIENCE_S, self._go)
+            self._finish_leaving()
+        elif not self._leave_timer.is_set:
+            timeout_s = _LEAVE_TIMEOUT_S if self.peer or self.lease_s else _LOCAL_LEAVE_TIMEOUT_S
+            self._leave_timer.set(timeout_s, self._finish_leaving)
 
     def _on_closed(self, clean: bool) -> None:
-        self._clean = clean and not self._orphans
-        self._review()
+        self._clean = clean and not self._unrecovered
+        self._check_leaving()
 
-    def _go(self) -> None:
+    def _finish_leaving(self) -> None:
         clean, self._clean = self._clean, None
         if clean is not None:
-            self.say(ap.Left(self._orderly or not clean))
+            self.send(ap.Left(self._orderly or not clean))
             self._flush()
-            self.on_left(clean)
+            self._listener.on_left(clean)

@@ -23,7 +23,7 @@ FORMAT = 1
 _COMPACT_BYTES = 1 << 20
 _HEAD_BYTES = 16
 # What a worker prints gathers in such a file.
-PRINTED = re.compile(r"[0-9a-f]+\.std(out|err)")
+WORKER_LOG = re.compile(r"[0-9a-f]+\.std(out|err)")
 _OWN_NAMES = {"lock", "agent", "log", "new", "blobs"}
 
 
@@ -35,7 +35,7 @@ class SpoolRemove(ArrayRecord, tag=2):
     attempts: list[int]
 
 
-Record = SpoolAdd | SpoolRemove | Report
+SpoolRecord = SpoolAdd | SpoolRemove | Report
 
 
 class Header(msgspec.Struct):
@@ -44,7 +44,7 @@ class Header(msgspec.Struct):
     format: int
     service: str
     agent: AgentId
-    instances: list[str]  # its own, and those of earlier agents that it could not yet sweep
+    instances: list[str]  # its run directory, and earlier ones that it could not yet sweep
     setup: NodeSetup
 
 
@@ -72,7 +72,7 @@ def _checked(data: bytes) -> bytes:
     return data + crc32(data).to_bytes(4)
 
 
-def _frame(records: list[Record]) -> bytes:
+def _frame(records: list[SpoolRecord]) -> bytes:
     """The length has a checksum too, or damage to it would pass for a write that was cut short."""
     body = msgspec.msgpack.encode(records)
     return _checked(len(body).to_bytes(8) + crc32(body).to_bytes(4)) + body
@@ -85,7 +85,7 @@ def _prepare(directory: str) -> None:
     if found.st_uid != os.geteuid():
         raise SpoolError(f"the spool {directory} belongs to another user")
     names = set(os.listdir(directory)) - {"lost+found"}
-    others = [name for name in names - _OWN_NAMES if not PRINTED.fullmatch(name)]
+    others = [name for name in names - _OWN_NAMES if not WORKER_LOG.fullmatch(name)]
     if names and (others or "lock" not in names) and not read_header(directory):
         raise SpoolError(f"{directory} holds other files; give --spool a new or empty directory")
     if found.st_mode & 0o077:
@@ -129,24 +129,24 @@ class Spool:
         os.close(self._lock)
         return False
 
-    def read(self) -> list[Record]:
+    def read(self) -> list[SpoolRecord]:
         """A last frame that is cut short was being written by an agent that was killed."""
         try:
             with open(f"{self.directory}/log", "rb") as file:
                 data = file.read()
         except FileNotFoundError:
             data, self.whole = b"", False
-        records: list[Record] = []
+        records: list[SpoolRecord] = []
         while (start := self._size + _HEAD_BYTES) <= len(data):
             head = data[self._size : start]
             end = start + int.from_bytes(head[:8])
-            sound = head == _checked(head[:12])
-            if sound and end > len(data):
+            is_intact = head == _checked(head[:12])
+            if is_intact and end > len(data):
                 break
-            if not sound or crc32(data[start:end]).to_bytes(4) != head[8:12]:
+            if not is_intact or crc32(data[start:end]).to_bytes(4) != head[8:12]:
                 self.whole = False
                 break
-            records += msgspec.msgpack.decode(data[start:end], type=list[Record])
+            records += msgspec.msgpack.decode(data[start:end], type=list[SpoolRecord])
             self._size = end
         for record in records:
             if type(record) is Finished:
@@ -179,12 +179,15 @@ class Spool:
             raise
         return fd
 
-    def append(self, records: list[Record], everything: Callable[[], list[Record]]) -> None:
+    def append(
+        self, records: list[SpoolRecord], all_records: Callable[[], list[SpoolRecord]]
+    ) -> None:
+        """Raises OSError, having kept none of them."""
         if not records:
             return
         if self._size > self._limit:
             with suppress(OSError):
-                self.compact(everything())
+                self.compact(all_records())
                 return
         frame = _frame(records)
         try:
@@ -195,7 +198,7 @@ class Spool:
             raise
         self._size += len(frame)
 
-    def compact(self, records: list[Record]) -> None:
+    def compact(self, records: list[SpoolRecord]) -> None:
         frame = _frame(records)
         fresh = self._replace("log", frame)
         os.close(self._log)

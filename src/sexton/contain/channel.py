@@ -1,16 +1,18 @@
-"""How an agent talks to its keepers and workers: frames of marshalled tuples, and tickets.
+"""How an agent talks to its keepers and workers: frames of marshalled tuples, and a claim pipe.
 
-Jobs are sent ahead of need, so the receiver must claim each before it begins. The agent puts a
-ticket for every job into a pipe. The receiver claims a job by reading its ticket, and the agent
-takes back whatever has not begun by emptying the pipe. The kernel gives each ticket to exactly one
-of them, and neither ever waits for the other.
+Attempts are sent ahead of need, so the receiver must claim each before it begins. The agent writes
+the id of every attempt to a pipe. The receiver claims one by reading its id, and the agent takes
+back whatever has not begun by emptying the pipe. The kernel gives each id to exactly one of them,
+and neither ever waits for the other.
 """
 
 import marshal
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 Frame = tuple[Any, ...]
+# The bytes themselves, or the name and size of a file in the directory of large values.
+Stored = bytes | tuple[str, int]
 
 CLAIM_BYTES = 8
 _MARSHAL_VERSION = 4
@@ -49,7 +51,7 @@ class Channel:
         self.fd = fd
         self._buffer = bytearray()
 
-    def send(self, *frame: object) -> None:
+    def send(self, frame: Frame) -> None:
         try:
             write_all(self.fd, pack(frame))
         except ConnectionError:
@@ -66,48 +68,17 @@ class Channel:
 
 
 class ClaimPipe:
-    """The claiming end of a ticket pipe. Tickets rise, and each is written before its job is."""
+    """The claiming end. Ids rise, and each is written before its attempt is sent."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        self._held = 0
+        self._last_read = 0
 
-    def claim(self, ticket: int) -> bool:
-        if self._held < ticket:
+    def claim(self, attempt: int) -> bool:
+        if self._last_read < attempt:
             try:
-                self._held = int.from_bytes(os.read(self.fd, CLAIM_BYTES))
+                self._last_read = int.from_bytes(os.read(self.fd, CLAIM_BYTES))
             except BlockingIOError:
                 return False
-        # A later ticket means that this job was taken back. It is kept for its own job.
-        return self._held == ticket
-
-
-class WorkerSetup(NamedTuple):
-    """The first frame that a worker gets."""
-
-    env: dict[bytes, bytes]
-    cwd: bytes
-    path: list[bytes]
-    argv: list[bytes]
-    initializer: bytes | tuple[str, int] | None
-    preload: tuple[str, ...]
-    authkey: bytes
-    max_tasks: int | None
-    memory: int
-    logs: tuple[str, str] | None
-    # An agent that was started before an upgrade sends none of the rest.
-    number: int = 0  # of the worker on its node
-    remains: str | None = None  # the file for what the worker cannot send once it has crashed
-    settings: bytes | tuple[str, int] | None = None
-    sources: bytes | tuple[str, int] | None = None
-    imports_script: bool = False
-    private: bool = False
-    durable: bool = True
-    is_retry: bool = False
-    is_remote: bool = False
-    workers: int = 0
-
-
-# A worker's `remains` begin with the unfinished line of its stdout, behind two bytes of length.
-# A stack may follow from this offset on, after a crash or a SIGURG.
-STACK_OFFSET = 4096
+        # A later id means that this attempt was taken back. It is kept for its own attempt.
+        return self._last_read == attempt

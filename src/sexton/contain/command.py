@@ -4,32 +4,21 @@ import errno
 import os
 import signal
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
-from sexton.contain.channel import write_all
+from sexton.contain.channel import Stored, write_all
+
+if TYPE_CHECKING:  # clients come here too, and start sooner without the messages
+    from sexton.contain.messages import RunCommand
 
 # More output than this goes to a file.
-_INLINE_BYTES = 16 << 10
+INLINE_BYTES = 16 << 10
 _READ_BYTES = 1 << 16
 # Python ignores these, and a program would inherit that.
 _IGNORED = (signal.SIGPIPE, signal.SIGXFSZ)
 
-# The bytes themselves, or the name and size of a file in the directory of large values.
-Stored = bytes | tuple[str, int]
 
-
-class Launch(NamedTuple):
-    ticket: int
-    argv: list[bytes]
-    input: Stored | None
-    cwd: bytes
-    env: dict[bytes, bytes]  # added to the keeper's current base
-    grace_s: float
-    capture: bool
-    live: bool  # its output is in files from the first byte, for others to read
-
-
-class Output:
+class CommandOutput:
     """One stream of a command. It is a pipe, as a file would be emptied by `> /dev/stdout`."""
 
     def __init__(self, directory: str, name: str, live: bool) -> None:
@@ -39,7 +28,7 @@ class Output:
         self._name = name
         self._held = b""
         self._file: int | None = None
-        # The write end stays open here too: the end of the stream is no news, so it wakes nobody.
+        # The write end stays open here too: a command that closes its stream then wakes nobody.
         self.fd, self.write_end = os.pipe()
         os.set_blocking(self.fd, False)
         self.error: OSError | None = None
@@ -51,7 +40,7 @@ class Output:
         except BlockingIOError:
             return False
         self._size += len(data)
-        small = self._size <= _INLINE_BYTES
+        small = self._size <= INLINE_BYTES
         try:
             if (self._live or not small) and self.error is None:
                 self._spill(data)
@@ -77,7 +66,7 @@ class Output:
                 os.unlink(self._path)
 
     def finish(self, *, keep: bool = False) -> Stored:
-        """Called once the tree is empty. A stranger that was handed the pipe is not waited for.
+        """Called once the tree is empty. It waits for no outside process that has the pipe.
 
         `keep` leaves even a small file, for an agent that will get no report.
         """
@@ -86,7 +75,7 @@ class Output:
                 break
         os.close(self.fd)
         os.close(self.write_end)
-        self._close_file(remove=self._size <= _INLINE_BYTES and not keep)
+        self._close_file(remove=self._size <= INLINE_BYTES and not keep)
         if self._file is None:
             return self._held
         size = os.fstat(self._file).st_size
@@ -94,14 +83,16 @@ class Output:
         return self._name, size
 
 
-def spawn(launch: Launch, env: dict[bytes, bytes], outputs: list[Output], directory: str) -> int:
+def start_command(
+    command: "RunCommand", env: dict[bytes, bytes], outputs: list[CommandOutput], directory: str
+) -> int:
     """Raises OSError, naming the program or the directory, if the command cannot start."""
     ends = {number: output.write_end for number, output in enumerate(outputs, 1)}
     try:
-        if launch.input is not None:
-            ends[0] = _open_input(launch.input, directory)
+        if command.input is not None:
+            ends[0] = _open_input(command.input, directory)
         # posix_spawn takes neither of these as an argument.
-        os.chdir(launch.cwd)
+        os.chdir(command.cwd)
         os.putenv(b"PATH", env.get(b"PATH", os.defpath))
         actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in ends.items()]
 
@@ -111,16 +102,16 @@ def spawn(launch: Launch, env: dict[bytes, bytes], outputs: list[Output], direct
             )
 
         try:
-            return start(launch.argv)
+            return start(command.argv)
         except OSError as error:
             if error.errno == errno.ENOENT:
                 path = env.get(b"PATH", os.defpath.encode())
-                program = find_program(launch.argv[0], path, launch.cwd)
+                program = find_program(command.argv[0], path, command.cwd)
                 error.strerror = (program and missing_interpreter(program)) or error.strerror
             if error.errno != errno.ENOEXEC:
                 raise
         # A script with no #! line, which shells and xargs run too.
-        return start([b"/bin/sh", b"-c", b'exec "$@"', b"sh", *launch.argv])
+        return start([b"/bin/sh", b"-c", b'exec "$@"', b"sh", *command.argv])
     finally:
         if 0 in ends:
             os.close(ends[0])

@@ -1,45 +1,223 @@
-"""Which processes are a job's: the two containments.
-
-Under `subreaper`, orphans become their keeper's children, so nothing can leave the tree. Under
-`group`, a process is known by its group, its parent or a mark in its environment, and one that
-sheds all three escapes.
-"""
+"""Which processes are a job's. Each way to tell is one subclass of `Containment`, in `KINDS`."""
 
 import math
 import os
 import sys
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 
 from sexton.contain.process import Process, ProcessEntry, find, table
-
-# Lists the live members of a tree, parents before their children.
-Tree = Callable[[], Iterable[ProcessEntry]]
 
 MARK_PREFIX = "SEXTON_MARK_"
 MARK_WIDTH = 12
 _PR_SET_CHILD_SUBREAPER = 36
-# A stranger may hang in its exit, or strangers may never stop coming and going.
-_PATIENCE_S = 1.0
+_WALL = 0x40000000  # Linux: wait also for children that were cloned with another exit signal
+# Unrelated processes may hang in their exit, or never stop coming and going.
+_SCAN_TIMEOUT_S = 1.0
 _PAUSE_S = 0.0005
 
 
-def containment() -> str:
-    """The containment that this process's environment asks for."""
-    offered = ["subreaper", "group"] if sys.platform == "linux" else ["group"]
-    chosen = os.environ.get("SEXTON_CONTAINMENT") or offered[0]
-    if chosen not in offered:
-        raise ValueError(f"SEXTON_CONTAINMENT is {chosen!r}, but must be {' or '.join(offered)}")
-    return chosen
+class Containment(ABC):
+    """The tree of one keeper. The keeper, its worker and its agent each make their own object.
+
+    Lists of members hold only live processes, parents before their children.
+    """
+
+    name: str
+
+    def __init__(self, keeper: Process, mark: str) -> None:
+        """`mark` is the NAME=value that the members inherit in their environment."""
+        self._keeper = keeper
+
+    @staticmethod
+    @abstractmethod
+    def set_up_process() -> None:
+        """Every agent, keeper and worker calls this before it starts another process."""
+
+    @abstractmethod
+    def add_main(self, process: Process) -> None:
+        """The keeper has started this command or worker, in a process group of its own."""
+
+    @abstractmethod
+    def members(self) -> Iterable[ProcessEntry]:
+        """For the keeper."""
+
+    @abstractmethod
+    def is_empty(self) -> bool:
+        """For the keeper, once it has reaped all its children. True is the proof of death."""
+
+    @abstractmethod
+    def spare_members(self) -> None:
+        """For the worker, after its initializer: what runs now is no leftover of any call."""
+
+    @abstractmethod
+    def count_leftovers(self) -> int:
+        """For the worker, after each call."""
+
+    @abstractmethod
+    def snapshot(self) -> list[ProcessEntry]:
+        """For the agent, while the keeper lives: the members, to be shown."""
+
+    @abstractmethod
+    def orphans(self, recorded: list[Process], spared: set[int]) -> list[ProcessEntry]:
+        """For the agent, in place of a keeper that failed: the members, and the keeper if it lives.
+
+        `recorded` is from the keeper's record. `spared` are the agent's other children.
+        """
+
+    @abstractmethod
+    def has_orphans(self, recorded: list[Process], spared: set[int]) -> bool:
+        """For the agent, once the keeper is dead and reaped. False is the proof of death."""
+
+    @staticmethod
+    @abstractmethod
+    def is_outside(pid: int) -> bool:
+        """For the agent: whether the process is provably in none of its trees, mark or no mark."""
 
 
-def become_subreaper() -> None:
-    """Orphans among this process's descendants become its children. A fork does not inherit it."""
-    import ctypes
+class Subreaper(Containment):
+    """Orphans become the children of the nearest of our processes, so none can leave the tree."""
 
-    arguments = map(ctypes.c_ulong, (1, 0, 0, 0))
-    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, *arguments):
-        raise OSError(ctypes.get_errno(), "cannot become a subreaper; set SEXTON_CONTAINMENT=group")
+    name = "subreaper"
+    _spared: Collection[int] = ()
+
+    @staticmethod
+    def set_up_process() -> None:
+        import ctypes
+
+        arguments = map(ctypes.c_ulong, (1, 0, 0, 0))
+        if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, *arguments):
+            hint = "cannot become a subreaper; set SEXTON_CONTAINMENT=group"
+            raise OSError(ctypes.get_errno(), hint)
+
+    def add_main(self, process: Process) -> None:
+        pass
+
+    def members(self) -> Iterable[ProcessEntry]:
+        return descendants(self._keeper.pid)
+
+    def is_empty(self) -> bool:
+        """A subreaper that has no child has no descendant."""
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT | _WALL)
+        except ChildProcessError:
+            return True
+        return False
+
+    def spare_members(self) -> None:
+        self._spared = table.children(os.getpid())
+
+    def count_leftovers(self) -> int:
+        if self.is_empty():
+            return 0
+        # A child that is already dead is no leftover, but may have passed children on to us.
+        for _ in range(100):
+            children = set(table.children(os.getpid()))
+            self._spared = spared = children.intersection(self._spared)
+            if children == spared:
+                return 0
+            if alive := len(list(descendants(os.getpid(), spared))):
+                return alive
+            for pid in children - spared:
+                with suppress(ChildProcessError):
+                    os.waitpid(pid, os.WNOHANG | _WALL)
+        return 1  # one that keeps forking and exiting
+
+    def snapshot(self) -> list[ProcessEntry]:
+        return list(self.members())
+
+    def orphans(self, recorded: list[Process], spared: set[int]) -> list[ProcessEntry]:
+        # Orphans do not say whose they were. If two keepers die, each waits for the trees of both.
+        found = list(descendants(os.getpid(), spared))
+        if (keeper := find(self._keeper)) and not keeper.dead:
+            found += [keeper, *self.members()]
+        return found
+
+    def has_orphans(self, recorded: list[Process], spared: set[int]) -> bool:
+        # Only we reap our children, so for once this list is exact.
+        return not spared.issuperset(table.children(os.getpid()))
+
+    @staticmethod
+    def is_outside(pid: int) -> bool:
+        while pid > 1 and pid != os.getpid():
+            if (entry := table.read(pid)) is None:
+                return False  # a parent that dies during the walk proves nothing
+            pid = entry.parent
+        return pid != os.getpid()
+
+
+class ProcessGroup(Containment):
+    """A process is known by its group, its parent or its mark. One that sheds all three escapes.
+
+    Each question reads the whole process table, which takes milliseconds.
+    """
+
+    name = "group"
+
+    def __init__(self, keeper: Process, mark: str) -> None:
+        super().__init__(keeper, mark)
+        self._members = Marked(mark, [keeper.pid], keeper.start)
+        self._orphans = Marked(mark, since=keeper.start)
+        self._spared: set[Process] = set()
+
+    @staticmethod
+    def set_up_process() -> None:
+        pass
+
+    def add_main(self, process: Process) -> None:
+        self._members.group, self._members.known = process.pid, {process}
+
+    def members(self) -> list[ProcessEntry]:
+        return self._members()
+
+    def is_empty(self) -> bool:
+        return not self._members()
+
+    def spare_members(self) -> None:
+        self._spared = {entry.process for entry in self._members(enough=lambda _: False)}
+
+    def count_leftovers(self) -> int:
+        return self._count_unspared(self._members(enough=self._count_unspared))
+
+    def _count_unspared(self, members: list[ProcessEntry]) -> int:
+        others = [entry for entry in members if entry.process.pid != os.getpid()]
+        spared: set[int] = set()
+        for entry in others:
+            if entry.process in self._spared or entry.parent in spared:
+                spared.add(entry.process.pid)
+        return len(others) - len(spared)
+
+    def snapshot(self) -> list[ProcessEntry]:
+        self._members.known = {entry.process for entry in descendants(self._keeper.pid)}
+        return self._members()
+
+    def orphans(self, recorded: list[Process], spared: set[int]) -> list[ProcessEntry]:
+        self._orphans.known |= {self._keeper, *recorded}
+        return self._orphans()
+
+    def has_orphans(self, recorded: list[Process], spared: set[int]) -> bool:
+        return bool(self.orphans(recorded, spared))
+
+    @staticmethod
+    def is_outside(pid: int) -> bool:
+        return False
+
+
+# By name. The first is the default.
+KINDS: dict[str, type[Containment]] = {
+    kind.name: kind
+    for kind in ((Subreaper, ProcessGroup) if sys.platform == "linux" else (ProcessGroup,))
+}
+
+
+def containment() -> type[Containment]:
+    """The kind that this process's environment asks for."""
+    name = os.environ.get("SEXTON_CONTAINMENT") or next(iter(KINDS))
+    if name not in KINDS:
+        raise ValueError(f"SEXTON_CONTAINMENT is {name!r}, but must be {' or '.join(KINDS)}")
+    return KINDS[name]
 
 
 def marks() -> dict[bytes, bytes]:
@@ -103,14 +281,14 @@ class Marked:
             members = self._members(entries.values())
             if enough(members) or not (any_died or unread):
                 break
-            deadline = min(deadline, time.monotonic() + _PATIENCE_S)
+            deadline = min(deadline, time.monotonic() + _SCAN_TIMEOUT_S)
             if time.monotonic() >= deadline:
                 self._given_up.update(unread)
                 break
             if unread:
                 time.sleep(_PAUSE_S)
         if all(entry.group != self.group for entry in entries.values()):
-            self.group = None  # its number is free for a stranger from now on
+            self.group = None  # its number is free for any other process from now on
         return members
 
     def _read_new(

@@ -1,4 +1,4 @@
-"""What is known of a process, on any platform."""
+"""What is known about a process, on any platform."""
 
 from typing import NamedTuple
 

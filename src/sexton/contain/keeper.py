@@ -1,21 +1,7 @@
 """The keeper: parent of one worker, or of one command after another, and of all that they start.
 
-It reports `ended` only when the whole tree is dead. As a subreaper it has proof of that: `wait`
-fails with ECHILD. When the agent's end of its channel closes, it kills the tree and exits.
-
-From the agent                          To the agent
-  run BASE *Launch                        hello PID START
-  stop TICKET GRACE                       sweeping TICKET     the main process left others behind
-  signal TICKET SIGNAL                    sent TICKET SIGNAL PIDS
-  hint TICKET SIGNAL                                          a signal that is no event
-  measure ATTEMPT LIMIT                   measured ATTEMPT BYTES
-  fence DEADLINE                          stuck TICKET PIDS
-                                          caught STOPS        it was signalled from outside
-                                          ended *Ended
-
-At the deadline it acts as if the agent had died, which holds even if the agent is frozen.
-
-BASE, unless None, is the environment of this and later commands. A worker's ticket is 0.
+It sends `TreeEnded` only when its containment has proven the whole tree dead. When the agent's end
+of its channel closes, it kills the tree and exits.
 """
 
 import math
@@ -29,104 +15,92 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from sexton.contain import rundir, scratch
-from sexton.contain.channel import Channel, ClaimPipe, Frame
-from sexton.contain.command import Launch, Output, Stored, spawn
-from sexton.contain.containment import Marked, Tree, become_subreaper, descendants, marks, set_mark
+from sexton.contain import messages, rundir, scratch
+from sexton.contain.channel import Channel, ClaimPipe
+from sexton.contain.command import CommandOutput, start_command
+from sexton.contain.containment import Containment, marks, set_mark
 from sexton.contain.process import Process, identify, send, table
+from sexton.contain.startup import signal_pipe
 from sexton.contain.sweep import Sweep
 
-WORKER = 0
 MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
 # Stopping a job is the agent's decision. Engines send these to every process that they can find.
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_WITHSTOOD = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
+_HANDLED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD)
 
 
 class KeeperConfig(NamedTuple):
-    """Where a keeper is, and how it contains."""
-
-    instance: str
+    run_dir: str
     blobs: str
     mark: str
-    subreaper: bool
+    containment: type[Containment]
 
     @property
     def scratch(self) -> str:
-        return f"{self.instance}/scratch-{self.mark}"
+        return f"{self.run_dir}/scratch-{self.mark}"
 
     @property
-    def marking(self) -> str:
-        return f"{rundir.mark_name(self.instance)}={self.mark}"
+    def record(self) -> str:
+        return rundir.record_path(self.run_dir, self.mark)
+
+    def tree_of(self, keeper: Process) -> Containment:
+        return self.containment(keeper, f"{rundir.mark_name(self.run_dir)}={self.mark}")
 
 
-class Ended(NamedTuple):
-    ticket: int
-    returncode: int  # as in subprocess
-    leftovers: int
-    wall_s: float
-    error: str  # what the keeper could not do for the job
-    stdout: Stored = b""
-    stderr: Stored = b""
-    cpu_s: float = 0.0
-    peak_bytes: int = 0  # of the largest process
+# Takes the keeper's config, the claim pipe and the worker's channel. It does not return.
+WorkerMain = Callable[[KeeperConfig, int, int], None]
 
 
 class _MainProcess:
-    """The main process, from its start until its tree is empty."""
+    """A command or a worker, from its start until its tree is empty."""
 
     def __init__(
-        self, ticket: int, process: Process, grace_s: float, outputs: list[Output]
+        self, attempt: int, process: Process, grace_s: float, outputs: list[CommandOutput]
     ) -> None:
-        self.ticket = ticket
+        self.attempt = attempt
         self.process = process
         self.grace_s = grace_s
         self.outputs = outputs
         self.began = time.monotonic()
         self.returncode: int | None = None
         self.sweep: Sweep | None = None
-        self.left_others = False
+        self.left_others = self.is_stuck = False
         self.cpu_s = 0.0
         self.peak_bytes = 0
-        self.stuck: list[Process] = []
 
 
 class Keeper:
-    def __init__(
-        self, post: KeeperConfig, control: int, tickets: int, *, foreground: bool = False
-    ) -> None:
-        """In the `foreground` it is the user's own process, which a signal may stop."""
-        self._foreground = foreground
-        self.interrupted = False
+    def __init__(self, config: KeeperConfig, fds: list[int], *, foreground: bool = False) -> None:
+        """`fds` are its channel, the claim pipe and, if it is to have one, its worker's channel.
+
+        In the `foreground` it is the user's own process, which a signal may stop.
+        """
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for fd in fds:
+            os.set_inheritable(fd, False)
         if not foreground:
             os.setsid()
-        set_mark(rundir.mark_name(post.instance), post.mark)
-        self._post = post
+        set_mark(rundir.mark_name(config.run_dir), config.mark)
+        config.containment.set_up_process()
+        self._config = config
+        self._foreground = foreground
+        self.interrupted = False
         self._process = identify(os.getpid())
-        self._marked: Marked | None = None
-        self._tree: Tree
-        if post.subreaper:
-            become_subreaper()
-            self._tree = lambda: descendants(self._process.pid)
-        else:
-            self._marked = Marked(post.marking, [self._process.pid], self._process.start)
-            self._tree = self._marked
-        path = rundir.record_path(post.instance, post.mark)
-        self._record = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
-        self._note()
-        scratch.renew(post.scratch)
-        self._channel = Channel(control)
-        self._tickets = ClaimPipe(tickets)
+        self._tree = config.tree_of(self._process)
+        self._record = os.open(config.record, os.O_WRONLY | os.O_CREAT, 0o600)
+        self._write_record()
+        scratch.renew(config.scratch)
+        self._channel, self._claims, self._worker_fds = Channel(fds[0]), ClaimPipe(fds[1]), fds[2:]
         self._poll = select.poll()
-        self._pending: deque[Frame] = deque()
-        self._base: dict[bytes, bytes] = {}
-        self._tenant: _MainProcess | None = None
+        self._pending: deque[messages.RunCommand] = deque()
+        self._base_env: dict[bytes, bytes] = {}
+        self._main: _MainProcess | None = None
         self._orphaned = False
-        self._deadline = math.inf
-        self._channel.send("hello", *self._process)
+        self._fence = math.inf
+        self._send(messages.KeeperHello(*self._process))
 
-    def fork_worker(self, work: Callable[[], None], grace_s: float) -> None:
-        """`work` runs in the child, and must not return."""
+    def fork_worker(self, work: WorkerMain, grace_s: float) -> None:
+        (worker_channel,) = self._worker_fds
         pid = os.fork()
         if pid == 0:
             os.close(self._channel.fd)
@@ -135,31 +109,29 @@ class Keeper:
                 os.setsid()
             else:
                 os.setpgid(0, 0)
-            work()
+            work(self._config, self._claims.fd, worker_channel)
         with suppress(OSError):  # on both sides, so that it holds whichever runs first
             if not self._foreground:
                 os.setpgid(pid, pid)
-        self._admit(_MainProcess(WORKER, identify(pid), grace_s, []))
+        self._set_main(_MainProcess(messages.WORKER, identify(pid), grace_s, []))
+        os.close(worker_channel)
 
     def serve(self) -> None:
-        wakeup, wakeup_end = self._wakeup = os.pipe()
-        os.set_blocking(wakeup_end, False)
-        signal.set_wakeup_fd(wakeup_end, warn_on_full_buffer=False)
-        # Handlers, not SIG_IGN, which commands would inherit.
-        for signum in (signal.SIGCHLD, *_WITHSTOOD):
-            signal.signal(signum, lambda *_: None)
+        wakeup, _ = self._wakeup = signal_pipe()
+        for signum in _HANDLED:
+            signal.signal(signum, lambda *_: None)  # not SIG_IGN, which commands would inherit
         self._poll.register(wakeup, select.POLLIN)
         self._poll.register(self._channel.fd, select.POLLIN)
         child_died = True  # a worker may have, before the handler was set
         while True:
-            if self._deadline != math.inf and time.monotonic() >= self._deadline:
-                self._orphan()
-            if self._tenant:
-                self._watch(self._tenant, child_died)
-            while self._pending and not self._tenant and not self._orphaned:
-                self._begin(self._pending.popleft())
-            if self._orphaned and (not self._tenant or self._tenant.stuck):
-                scratch.remove(self._post.scratch)
+            if self._fence != math.inf and time.monotonic() >= self._fence:
+                self._on_agent_gone()
+            if self._main:
+                self._check(self._main, child_died)
+            while self._pending and not self._main and not self._orphaned:
+                self._start(self._pending.popleft())
+            if self._orphaned and (not self._main or self._main.is_stuck):
+                scratch.remove(self._config.scratch)
                 return  # what is stuck is in the record, for the next start
             child_died = False
             for fd, _ in self._poll.poll(self._timeout_ms()):
@@ -169,60 +141,62 @@ class Keeper:
                     if not signals.isdisjoint(_ENDING):
                         self._on_signal(is_ctrl_c=signal.SIGINT in signals)
                 elif fd == self._channel.fd:
-                    self._listen()
-                elif self._tenant:
-                    self._pump(self._tenant, fd)
-
-    def _on_signal(self, is_ctrl_c: bool) -> None:
-        self._channel.send("caught", self._foreground)
-        if self._foreground and self._tenant:
-            self._stop(0 if is_ctrl_c and self.interrupted else self._tenant.grace_s)
-            self.interrupted = True
+                    self._receive()
+                elif self._main:
+                    self._pump(self._main, fd)
 
     def close(self) -> None:
         signal.set_wakeup_fd(-1)
-        for signum in (signal.SIGCHLD, *_WITHSTOOD):
+        for signum in _HANDLED:
             signal.signal(signum, signal.SIG_DFL)
-        for fd in (*self._wakeup, self._record, self._channel.fd, self._tickets.fd):
+        for fd in (*self._wakeup, self._record, self._channel.fd, self._claims.fd):
             os.close(fd)
 
+    def _send(self, message: NamedTuple) -> None:
+        self._channel.send(messages.encode(message))
+
     def _timeout_ms(self) -> float | None:
-        sweep = self._tenant and self._tenant.sweep
-        due = min(sweep.due, self._deadline) if sweep else self._deadline
+        sweep = self._main and self._main.sweep
+        due = min(sweep.due, self._fence) if sweep else self._fence
         return None if due == math.inf else min(max(0, due - time.monotonic()), 86400) * 1000
 
-    def _orphan(self) -> None:
-        self._deadline = math.inf
+    def _on_signal(self, is_ctrl_c: bool) -> None:
+        self._send(messages.SignalCaught(stops_worker=self._foreground))
+        if self._foreground and self._main:
+            self._stop(0 if is_ctrl_c and self.interrupted else self._main.grace_s)
+            self.interrupted = True
+
+    def _on_agent_gone(self) -> None:
+        self._fence = math.inf
         if not self._orphaned:
             self._orphaned = True
             self._poll.unregister(self._channel.fd)
             self._stop(0)
 
-    def _listen(self) -> None:
-        frames = self._channel.receive()
+    def _receive(self) -> None:
+        frames, main = self._channel.receive(), self._main
         if frames is None:
-            self._orphan()
+            self._on_agent_gone()
         for frame in frames or ():
-            kind, tenant = frame[0], self._tenant
-            if kind == "run":
-                self._pending.append(frame)
-            elif kind == "fence":
-                self._deadline = frame[1]
-            elif kind == "measure":
-                self._channel.send("measured", frame[1], self._measure(frame[2]))
-            elif tenant is None or tenant.ticket != frame[1]:
-                continue
-            elif kind == "stop":
-                self._stop(frame[2])
-            elif tenant.returncode is None:
-                send(tenant.process, frame[2])
-                if kind == "signal":
-                    self._sent(frame[2], [tenant.process.pid])
+            match message := messages.decode(frame, messages.TO_KEEPER):
+                case messages.RunCommand():
+                    self._pending.append(message)
+                case messages.SetFence(deadline):
+                    self._fence = deadline
+                case messages.MeasureMemory(attempt, limit):
+                    self._send(messages.MemoryMeasured(attempt, self._measure(limit)))
+                case messages.StopTree(attempt, grace_s) if main and main.attempt == attempt:
+                    self._stop(grace_s)
+                case messages.SignalMain(attempt, signum) if main and main.attempt == attempt:
+                    if main.returncode is None:
+                        send(main.process, signum)
+                        if not isinstance(message, messages.SignalMainUnreported):
+                            self._on_sent(signum, [main.process.pid])
 
     def _measure(self, limit: int) -> int:
-        """Pages that processes share are sorted out only if that may save the job."""
+        """Shared pages are slow to apportion, so that is done only if it may save the job."""
         sizes = {}
-        for entry in self._tree():
+        for entry in self._tree.members():
             size = table.resident_bytes(entry.process.pid)
             # Between `vfork` and `exec`, a child shows all of its parent's memory as its own.
             if entry.parent not in sizes or size != table.resident_bytes(entry.parent):
@@ -233,80 +207,72 @@ class Keeper:
                 total = sum(map(table.own_bytes, sizes))
         return total
 
-    def _sent(self, signum: int, pids: list[int]) -> None:
-        if self._tenant:
-            self._channel.send("sent", self._tenant.ticket, signum, pids)
+    def _on_sent(self, signum: int, pids: list[int]) -> None:
+        if self._main:
+            self._send(messages.SignalSent(self._main.attempt, signum, pids))
 
-    def _begin(self, frame: Frame) -> None:
-        if frame[1] is not None:
-            self._base = frame[1] | marks()
-        launch = Launch(*frame[2:])
-        if not self._tickets.claim(launch.ticket):
+    def _start(self, command: messages.RunCommand) -> None:
+        attempt, blobs = command.attempt, self._config.blobs
+        if command.base_env is not None:
+            self._base_env = command.base_env | marks()
+        if not self._claims.claim(attempt):
             return
-        streams = ("stdout", "stderr") if launch.capture else ()
-        outputs = [
-            Output(self._post.blobs, f"{launch.ticket}.{stream}", launch.live) for stream in streams
-        ]
+        streams = ("stdout", "stderr") if command.capture else ()
+        outputs = [CommandOutput(blobs, f"{attempt}.{stream}", command.live) for stream in streams]
         before = table.clock()
         try:
-            pid = spawn(launch, self._base | launch.env, outputs, self._post.blobs)
+            pid = start_command(command, self._base_env | command.env, outputs, blobs)
         except OSError as error:
             for output in outputs:
                 output.finish()
-            stop_mode = "enter the directory" if error.filename == launch.cwd else "run"
-            name = os.fsdecode(error.filename or launch.argv[0])
+            action = "enter the directory" if error.filename == command.cwd else "run"
+            name = os.fsdecode(error.filename or command.argv[0])
             returncode = 127 if isinstance(error, FileNotFoundError) else 126
-            cause = f"cannot {stop_mode} {name!r}: {error.strerror}"
-            self._channel.send("ended", *Ended(launch.ticket, returncode, 0, 0, cause))
+            cause = f"cannot {action} {name!r}: {error.strerror}"
+            self._send(messages.TreeEnded(attempt, returncode, 0, 0, cause))
             return
         for output in outputs:
             self._poll.register(output.fd, select.POLLIN)
-        self._admit(_MainProcess(launch.ticket, identify(pid, before), launch.grace_s, outputs))
+        self._set_main(_MainProcess(attempt, identify(pid, before), command.grace_s, outputs))
 
-    def _admit(self, tenant: _MainProcess) -> None:
-        self._tenant = tenant
-        if self._marked:
-            self._marked.group = tenant.process.pid
-            self._marked.known = {tenant.process}
-        self._note(tenant.process)
+    def _set_main(self, main: _MainProcess) -> None:
+        self._main = main
+        self._tree.add_main(main.process)
+        self._write_record(main.process)
 
-    def _note(self, *processes: Process) -> None:
+    def _write_record(self, *processes: Process) -> None:
         with suppress(OSError):  # a full disk must not cost a running job its keeper
             rundir.write_record(self._record, [self._process, *processes])
 
-    def _pump(self, tenant: _MainProcess, fd: int) -> None:
-        for output in tenant.outputs:
+    def _pump(self, main: _MainProcess, fd: int) -> None:
+        for output in main.outputs:
             if output.fd == fd:
                 output.pump()
-                if output.error and not tenant.sweep:
-                    self._stop(tenant.grace_s)
+                if output.error and not main.sweep:
+                    self._stop(main.grace_s)
 
     def _stop(self, grace_s: float) -> None:
-        if self._tenant and self._tenant.sweep:
-            self._tenant.sweep.hurry(grace_s, time.monotonic())
-        elif self._tenant:
-            self._tenant.sweep = Sweep(self._tree, grace_s, time.monotonic(), self._sent)
+        if self._main and self._main.sweep:
+            self._main.sweep.shorten_grace(grace_s)
+        elif self._main:
+            self._main.sweep = Sweep(self._tree.members, grace_s, self._on_sent)
 
-    def _watch(self, tenant: _MainProcess, child_died: bool) -> None:
-        now = time.monotonic()
-        if not child_died and not (tenant.sweep and tenant.sweep.due <= now):
+    def _check(self, main: _MainProcess, child_died: bool) -> None:
+        if not child_died and not (main.sweep and main.sweep.due <= time.monotonic()):
             return
-        childless = self._reap(tenant)
-        if childless and not (self._marked and self._marked()):
-            self._finish(tenant)
+        if self._reap(main) and self._tree.is_empty():
+            self._finish(main)
             return
-        if tenant.returncode is not None and not tenant.sweep:
-            tenant.left_others = True
-            self._channel.send("sweeping", tenant.ticket)
-            tenant.sweep = Sweep(self._tree, tenant.grace_s, now, self._sent)
-        if tenant.sweep:
-            tenant.sweep.step(now)
-            if tenant.sweep.stuck and tenant.sweep.stuck != tenant.stuck:
-                tenant.stuck = tenant.sweep.stuck
-                self._note(*tenant.stuck)
-                self._channel.send("stuck", tenant.ticket, [pid for pid, _ in tenant.stuck])
+        if main.returncode is not None and not main.sweep:
+            main.left_others = True
+            self._send(messages.SweepingLeftovers(main.attempt))
+            self._stop(main.grace_s)
+        if main.sweep and main.sweep.step():
+            main.is_stuck, stuck = True, main.sweep.stuck
+            self._write_record(*stuck)
+            self._send(messages.TreeStuck(main.attempt, [pid for pid, _ in stuck]))
 
-    def _reap(self, tenant: _MainProcess) -> bool:
+    def _reap(self, main: _MainProcess) -> bool:
         """Returns True if no child is left."""
         while True:
             try:
@@ -315,24 +281,22 @@ class Keeper:
                 return True
             if pid == 0:
                 return False
-            tenant.cpu_s += usage.ru_utime + usage.ru_stime
-            tenant.peak_bytes = max(tenant.peak_bytes, usage.ru_maxrss * MAXRSS_BYTES)
-            if pid == tenant.process.pid and tenant.returncode is None:
-                tenant.returncode = os.waitstatus_to_exitcode(status)
+            main.cpu_s += usage.ru_utime + usage.ru_stime
+            main.peak_bytes = max(main.peak_bytes, usage.ru_maxrss * MAXRSS_BYTES)
+            if pid == main.process.pid and main.returncode is None:
+                main.returncode = os.waitstatus_to_exitcode(status)
 
-    def _finish(self, tenant: _MainProcess) -> None:
-        assert tenant.returncode is not None
-        self._tenant = None
-        for output in tenant.outputs:
+    def _finish(self, main: _MainProcess) -> None:
+        assert main.returncode is not None
+        self._main = None
+        for output in main.outputs:
             self._poll.unregister(output.fd)
-        streams = [output.finish(keep=self._orphaned) for output in tenant.outputs]
-        errors = [output.error for output in tenant.outputs if output.error]
-        cause = f"cannot keep its output in {self._post.blobs}: {errors[0]}" if errors else ""
-        (scratch.remove if tenant.ticket == WORKER else scratch.renew)(self._post.scratch)
-        leftovers = len(tenant.sweep.met) if tenant.sweep and tenant.left_others else 0
-        wall_s = time.monotonic() - tenant.began
-        stdout, stderr = streams or (b"", b"")
-        usage = (tenant.cpu_s, tenant.peak_bytes)
+        stdout, stderr = [each.finish(keep=self._orphaned) for each in main.outputs] or (b"", b"")
+        errors = [output.error for output in main.outputs if output.error]
+        cause = f"cannot keep its output in {self._config.blobs}: {errors[0]}" if errors else ""
+        (scratch.remove if main.attempt == messages.WORKER else scratch.renew)(self._config.scratch)
+        leftovers = len(main.sweep.signalled) if main.sweep and main.left_others else 0
+        status = main.attempt, main.returncode, leftovers, time.monotonic() - main.began, cause
+        ended = messages.TreeEnded(*status, stdout, stderr, main.cpu_s, main.peak_bytes)
         if not self._orphaned:  # or an agent that wakes would take the kill for the job's own end
-            ended = (tenant.ticket, tenant.returncode, leftovers, wall_s, cause, stdout, stderr)
-            self._channel.send("ended", *ended, *usage)
+            self._send(ended)

@@ -18,7 +18,7 @@ def read(pid: int) -> ProcessEntry | None:
 
 
 def clock() -> int | None:
-    """Start times here are too fine to be told from the clock."""
+    """Start times here are too precise to be derived from the clock."""
     return None
 
 

@@ -1,4 +1,4 @@
-"""The identity of a process, and the one door to the platform's process table.
+"""The identity of a process, and the only access to the platform's process table.
 
 A pid alone names nobody, since pids are reused. Every signal to a process that is not the caller's
 own child goes through `send`, which checks the start time first.

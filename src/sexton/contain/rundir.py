@@ -1,8 +1,8 @@
-"""The private directory of a running sexton, and the sweep of those whose owners all died.
+"""The run directory, which is private to a running sexton, and the sweep after all its owners died.
 
 The directory holds a lock, one record for each keeper, and large values in transit. Its owners hold
 the lock, so the kernel says when they are gone and nobody has a stale file to remove. Its random
-name is also the mark in the environment of everything that the instance starts.
+name is also the mark in the environment of every process that they start.
 """
 
 import fcntl
@@ -20,7 +20,8 @@ from sexton.contain.process import Process, is_alive, send, table
 from sexton.contain.sweep import STUCK_AFTER_S, Sweep
 
 _RECORD = "keeper-"
-_SHORT = 60  # leaves room in the path of a socket
+AGENT_SOCKET = "door"
+_MAX_SHORT_ROOT = 60  # leaves room in the path of a socket
 # The exit status of an agent that gave up on a stuck process, and left its records.
 STUCK_STATUS = 3
 
@@ -45,7 +46,7 @@ def node_name() -> str:
 
 def create(*, short: bool = False) -> tuple[str, int]:
     """Makes a directory. It counts as in use while any copy of the returned descriptor is open."""
-    roots = [root for root in _roots() if not short or len(os.fsencode(root)) <= _SHORT]
+    roots = [root for root in _roots() if not short or len(os.fsencode(root)) <= _MAX_SHORT_ROOT]
     path = os.path.join(roots[0], _prefix() + os.urandom(8).hex())
     os.mkdir(path, 0o700)
     # Locked before it gets its name, so that no sweep can find it unlocked.
@@ -85,7 +86,7 @@ def records(path: str) -> list[str]:
 
 
 def clear(path: str) -> list[int]:
-    """Ends what is left of an instance that has no agent, and removes its directory.
+    """Ends the processes of a run directory that has no agent, and removes it.
 
     Returns the pids that outlived SIGKILL. The directory then stays, for the next start.
     """
@@ -99,26 +100,25 @@ def clear(path: str) -> list[int]:
 
     tree = Marked(mark_name(path) + "=")
     tree.known = {process for record in records(path) for process in read_record(record)}
-    sweep = Sweep(tree, 0, time.monotonic())
+    sweep = Sweep(tree, 0)
     while tree():
         time.sleep(max(0, sweep.due - time.monotonic()))
-        sweep.step(time.monotonic())
-        if sweep.stuck:
+        if sweep.step():
             return [process.pid for process in sweep.stuck]
     shutil.rmtree(path, ignore_errors=True)
     return []
 
 
 def clear_own(path: str) -> list[int]:
-    """As `clear`, for an instance whose agent is known to be dead, wherever it lies."""
+    """As `clear`, for a directory whose agent is known to be dead, wherever it lies."""
     try:
         return clear(path) if _is_private(path) else []
     except FileNotFoundError:
-        return clear(path)  # its mark still tells
+        return clear(path)  # its processes still have its mark
 
 
 def remove(path: str) -> None:
-    """For an instance that started no process, and whose owner is known to be dead."""
+    """For a directory whose owner started no process, and is known to be dead."""
     with suppress(OSError):
         if os.path.basename(path).startswith(_prefix()) and _is_private(path):
             shutil.rmtree(path)
@@ -133,11 +133,11 @@ def _is_private(path: str) -> bool:
 
 
 def clear_abandoned() -> None:
-    """Sweeps after every instance of this user, on this machine, whose owners are all dead."""
+    """Clears every run directory of this user, on this machine, whose owners are all dead."""
     for root in dict.fromkeys(_roots()):
         with suppress(OSError):
             for name in os.listdir(root):
-                # A job that outlived its instance may itself be our client.
+                # A job that outlived its agent may itself be our client.
                 if name.startswith(_prefix()) and mark_name(name) not in os.environ:
                     with suppress(OSError):  # in use, or just removed
                         _clear_if_abandoned(f"{root}/{name}")
@@ -152,4 +152,4 @@ def _clear_if_abandoned(path: str) -> None:
         if theirs == ours:
             clear(path)
         elif theirs[:1] == ours[:1] and theirs[1:2] != ours[1:2]:
-            shutil.rmtree(path)  # from before a reboot: its pids are strangers' now
+            shutil.rmtree(path)  # from before a reboot: its pids name other processes now

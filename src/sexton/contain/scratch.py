@@ -4,7 +4,7 @@ import os
 import time
 from contextlib import suppress
 
-# Any change to a directory moves its time. This one is recent, lest a cleaner of /tmp take it.
+# Any change to a directory moves its time. This one is recent, so that cleaners of /tmp spare it.
 _UNTOUCHED = int(time.time()) - 2
 
 

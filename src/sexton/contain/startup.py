@@ -1,4 +1,4 @@
-"""Sheds what a process inherits from whoever started it, so that none of it reaches a job."""
+"""Resets what a process inherits from whoever started it, so that none of it reaches a job."""
 
 import gc
 import os
@@ -25,7 +25,15 @@ def start_clean(private_fds: Iterable[int]) -> None:
     gc.set_threshold(50_000)
 
 
+def signal_pipe() -> tuple[int, int]:
+    """A pipe that gets the number of each signal that has a handler."""
+    read_end, write_end = os.pipe()
+    os.set_blocking(write_end, False)
+    signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+    return read_end, write_end
+
+
 def say(text: str) -> None:
-    """Nobody may be left to read it."""
+    """Writes a line to stderr, which may be closed."""
     with suppress(OSError):
         os.write(2, f"sexton: {text}\n".encode(errors="backslashreplace"))

@@ -5,10 +5,10 @@ and stops once it has its own proof that the tree is empty.
 """
 
 import signal
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 
-from sexton.contain.containment import Tree
-from sexton.contain.process import Process, send
+from sexton.contain.process import Process, ProcessEntry, send
 
 STUCK_AFTER_S = 2.0
 _FIRST_GAP_S = 0.001
@@ -16,68 +16,68 @@ _MAX_GAP_S = 0.05
 _MAX_STUCK_GAP_S = 5.0
 
 
-Sent = Callable[[int, list[int]], None]
-
-
 class Sweep:
-    def __init__(self, tree: Tree, grace_s: float, now: float, sent: Sent | None = None) -> None:
-        """`sent` learns of each signal that a process gets for the first time."""
-        self._sent = sent
+    def __init__(
+        self,
+        members: Callable[[], Iterable[ProcessEntry]],
+        grace_s: float,
+        on_sent: Callable[[int, list[int]], None] | None = None,
+    ) -> None:
+        """`on_sent` learns of each signal that a process gets for the first time."""
+        self._members = members
+        self._on_sent = on_sent
         self._killed: set[Process] = set()
-        self._tree = tree
-        self._kill_at = now + grace_s
         self._gap_s = _FIRST_GAP_S
-        self.due = now
-        self.met: set[Process] = set()  # all that were signalled
+        self.due = time.monotonic()
+        self._kill_at = self.due + grace_s
+        self.signalled: set[Process] = set()
         self.stuck: list[Process] = []  # those that outlived SIGKILL
 
-    def hurry(self, grace_s: float, now: float) -> None:
-        """Shortens the grace period. It is never made longer."""
-        if now + grace_s < self._kill_at:
-            self._kill_at = now + grace_s
-            self._gap_s = _FIRST_GAP_S
-            self.due = now
+    def shorten_grace(self, grace_s: float) -> None:
+        if (now := time.monotonic()) + grace_s < self._kill_at:
+            self._kill_at, self._gap_s, self.due = now + grace_s, _FIRST_GAP_S, now
 
-    def step(self, now: float) -> None:
+    def step(self) -> bool:
+        """Returns True if processes are stuck, and not the same ones as before."""
+        now, was_stuck = time.monotonic(), self.stuck
         if now < self._kill_at:
-            self._ask()
+            self._terminate()
             self.due = min(now + self._gap_s, self._kill_at)
         else:
-            self._force(now)
+            self._kill(now)
             self.due = now + self._gap_s
         self._gap_s = min(self._gap_s * 2, _MAX_STUCK_GAP_S if self.stuck else _MAX_GAP_S)
+        return bool(self.stuck) and self.stuck != was_stuck
 
-    def _ask(self) -> None:
-        """Asks each process once. What a process starts in order to clean up is left to work."""
-        members = list(self._tree())
-        cleaning = {entry.process.pid for entry in members if entry.process in self.met}
-        asked = []
+    def _terminate(self) -> None:
+        """Signals each process once. What a process starts in order to clean up is left to work."""
+        members = list(self._members())
+        cleaning = {entry.process.pid for entry in members if entry.process in self.signalled}
+        pids = []
         for entry in members:
-            if entry.process in self.met:
-                continue
             if entry.parent in cleaning:
                 cleaning.add(entry.process.pid)
-            else:
-                self.met.add(entry.process)
+            elif entry.process not in self.signalled:
+                self.signalled.add(entry.process)
                 send(entry.process, signal.SIGTERM, signal.SIGCONT)
-                asked.append(entry.process.pid)
-        self._tell(asked, signal.SIGTERM, signal.SIGCONT)
+                pids.append(entry.process.pid)
+        self._report(signal.SIGTERM, pids)
+        self._report(signal.SIGCONT, pids)
 
-    def _tell(self, pids: list[int], *signals: int) -> None:
-        for signum in signals if self._sent and pids else ():
-            assert self._sent
-            self._sent(int(signum), pids)
-
-    def _force(self, now: float) -> None:
-        survivors, killed = [], []
-        for entry in self._tree():
+    def _kill(self, now: float) -> None:
+        survivors, pids = [], []
+        for entry in self._members():
             send(entry.process, signal.SIGKILL)
-            if entry.process in self.met:
+            if entry.process in self.signalled:
                 survivors.append(entry.process)
             if entry.process not in self._killed:
-                killed.append(entry.process.pid)
-            self.met.add(entry.process)
+                pids.append(entry.process.pid)
+            self.signalled.add(entry.process)
             self._killed.add(entry.process)
-        self._tell(killed, signal.SIGKILL)
+        self._report(signal.SIGKILL, pids)
         if now >= self._kill_at + STUCK_AFTER_S:
             self.stuck = survivors
+
+    def _report(self, signum: int, pids: list[int]) -> None:
+        if self._on_sent and pids:
+            self._on_sent(int(signum), pids)

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from importlib.util import find_spec
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any
 
 from sexton.contain import spawn
@@ -21,7 +21,7 @@ from sexton.engines.scripts import with_ticket_on_stdin
 from sexton.engines.tended import ProcessEngine, note_ends
 from sexton.model.jobs import UNIT
 
-_CONNECT_S = 20
+_CONNECT_TIMEOUT_S = 20
 _LOST = 255
 
 
@@ -35,27 +35,17 @@ class Ray(ProcessEngine):
         bundle = {"CPU": (agent.cpus or UNIT) // UNIT, "GPU": agent.gpus, "memory": agent.memory}
         bundle = {name: amount for name, amount in bundle.items() if amount}
         if request.own_python:  # that of Ray's workers, which may lie elsewhere than ours
-            request.command = [
-                b"/bin/sh",
-                b"-c",
-                b'exec "$SEXTON_PYTHON" -Pm sexton.mains.pilot "$@"',
-                b"sh",
-            ]
+            script = b'exec "$SEXTON_PYTHON" -Pm sexton.mains.pilot "$@"'
+            request.command = [b"/bin/sh", b"-c", script, b"sh"]
         scripts = [with_ticket_on_stdin(request, rank) for rank in range(request.nodes)]
-        arguments = (
-            request.address or "auto",
-            allocation.name,
-            allocation.directory,
-            bundle,
-            scripts,
-        )
-        return [spawn.argv(spawn.RAY_DRIVER, *arguments)]
+        where = request.address or "auto", allocation.name, allocation.directory
+        return [spawn.argv(spawn.RAY_DRIVER, *where, bundle, scripts)]
 
 
 def _actor_class() -> type:
     """Made here so that it travels by value: a node that lacks sexton must be able to say so."""
 
-    class Node:
+    class PilotActor:
         def start(self, text: str, env: dict[str, str], ticket: bytes) -> None:
             import os
             import subprocess
@@ -78,15 +68,15 @@ def _actor_class() -> type:
             )
             os.close(status_end)
             self.shell.wait()
-            self.tell(ticket)
+            self.write(ticket)
 
-        def tell(self, data: bytes) -> None:
+        def write(self, data: bytes) -> None:
             from contextlib import suppress
 
             with suppress(OSError):
                 self.shell.stdin.write(data)  # type: ignore[union-attr]
 
-        def listen(self) -> bytes | int:
+        def read(self) -> bytes | int:
             """More of its output, or in the end its status."""
             import os
             import select
@@ -98,28 +88,28 @@ def _actor_class() -> type:
                 return data
             status = int(os.read(self.status, 16) or 255)
             # After set-up lines a `cat` passes our words on. The next one ends it, by SIGPIPE.
-            self.tell(b"\n")
+            self.write(b"\n")
             unread = select.poll()
             unread.register(self.shell.stdin, 0)  # type: ignore[arg-type]
             unread.poll(2000)
             return status
 
-    return Node
+    return PilotActor
 
 
-def _leave(status: int, text: str = "") -> None:
+def _exit(status: int, text: str = "") -> None:
     if text:
         print(text, flush=True)
     os._exit(status)
 
 
-def _knock(address: str) -> None:
+def _check_port(address: str) -> None:
     if found := re.fullmatch(r"([\w.-]+):([0-9]{1,5})", address):
         try:
             socket.create_connection((found[1], int(found[2]))).close()
         except (OSError, OverflowError, UnicodeError) as error:
             cause = getattr(error, "strerror", None) or error
-            _leave(1, f"no Ray cluster answered at {address}: {cause}")
+            _exit(1, f"no Ray cluster answered at {address}: {cause}")
 
 
 def drive(
@@ -129,27 +119,27 @@ def drive(
     words: SimpleQueue[bytes] = SimpleQueue()
     placed = threading.Event()
 
-    def hear() -> None:
+    def read_stdin() -> None:
         for word in sys.stdin.buffer:
             if not placed.is_set():
-                _leave(0)  # Ray takes back what a dead driver asked for
+                _exit(0)  # Ray takes back what a dead driver asked for
             words.put(word)
-        _leave(_LOST)
+        _exit(_LOST)
 
-    threading.Thread(target=hear, daemon=True).start()
+    threading.Thread(target=read_stdin, daemon=True).start()
     # Ray itself tries for many minutes.
-    complaint = f"no Ray cluster answered at {address} in {_CONNECT_S} s"
-    watchdog = threading.Timer(_CONNECT_S, _leave, (1, complaint))
+    complaint = f"no Ray cluster answered at {address} in {_CONNECT_TIMEOUT_S} s"
+    watchdog = threading.Timer(_CONNECT_TIMEOUT_S, _exit, (1, complaint))
     watchdog.start()
-    _knock(address)
+    _check_port(address)
     ray: Any = __import__("ray")
     try:
         ray.init(address=address, log_to_driver=False, logging_level="ERROR")
         watchdog.cancel()
         status = _run(ray, name, directory, bundle, scripts, ticket, words, placed)
     except Exception as error:
-        _leave(_LOST if placed.is_set() else 1, f"Ray says: {' '.join(str(error).split())}")
-    _leave(status)
+        _exit(_LOST if placed.is_set() else 1, f"Ray says: {' '.join(str(error).split())}")
+    _exit(status)
 
 
 def _run(
@@ -181,29 +171,27 @@ def _run(
         env["CUDA_VISIBLE_DEVICES"] = ""
     placed.set()
     ray.get([a.start.remote(s, env, ticket) for a, s in zip(actors, scripts, strict=True)])
-    listening = {actor.listen.remote(): actor for actor in actors}
+    reading = {actor.read.remote(): actor for actor in actors}
     statuses = [0]
-    while listening:
-        try:
-            word = words.get_nowait()
-            for actor in listening.values():
-                actor.tell.remote(word)
-        except Empty:
-            pass
-        for done in ray.wait(list(listening), timeout=0.1)[0]:
-            actor = listening.pop(done)
+    while reading:
+        if not words.empty():
+            word = words.get()
+            for actor in reading.values():
+                actor.write.remote(word)
+        for done in ray.wait(list(reading), timeout=0.1)[0]:
+            actor = reading.pop(done)
             try:
-                heard = ray.get(done)
+                got = ray.get(done)
             except ray.exceptions.RayError as error:
                 print(f"Ray says: {' '.join(str(error).split())}", flush=True)
-                heard = _LOST
-            if isinstance(heard, bytes):
-                os.write(1, heard)
-                listening[actor.listen.remote()] = actor
+                got = _LOST
+            if isinstance(got, bytes):
+                os.write(1, got)
+                reading[actor.read.remote()] = actor
             else:
-                statuses.append(heard)
-                if listening:
-                    note_ends(directory, len(actors) - len(listening))
+                statuses.append(got)
+                if reading:
+                    note_ends(directory, len(actors) - len(reading))
     ray.util.remove_placement_group(group)
     while ray.util.placement_group_table(group)["state"] != "REMOVED":
         time.sleep(0.02)

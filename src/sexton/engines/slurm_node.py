@@ -17,7 +17,7 @@ def _number(name: str) -> int | None:
     return int(text) if re.fullmatch("[0-9]+", text) else None
 
 
-def _ask(*argv: str) -> str:
+def _run(*argv: str) -> str:
     env = os.environ | {"SLURM_TIME_FORMAT": "%s"}
     try:
         return subprocess.run(argv, capture_output=True, text=True, env=env, timeout=20).stdout
@@ -31,7 +31,7 @@ def _memory(cpus: int) -> int:
         return megabytes << 20
     # salloc sets neither variable when the cluster's default applies.
     job = os.environ.get("SLURM_JOB_ID")
-    shown = _ask("scontrol", "show", "job", job) if job else ""
+    shown = _run("scontrol", "show", "job", job) if job else ""
     if not (found := re.search(r"\bMinMemory(CPU|Node)=(\d+(?:\.\d+)?)([KMGT])", shown)):
         return 0
     size = float(found[2]) * (1 << 10 * (1 + "KMGT".index(found[3])))
@@ -50,7 +50,7 @@ def complete(setup: NodeSetup) -> None:
 def left_s() -> float | None:
     if not (job := os.environ.get("SLURM_JOB_ID")):
         return None
-    end = os.environ.get("SLURM_JOB_END_TIME") or _ask("squeue", "-h", "-j", job, "-o", "%e")
+    end = os.environ.get("SLURM_JOB_END_TIME") or _run("squeue", "-h", "-j", job, "-o", "%e")
     return int(end) - time.time() if re.fullmatch(r"[0-9]+\s*", end) else None
 
 
@@ -66,5 +66,5 @@ def kill_wait_s() -> float | None:
         return None
     if (known := _number("SEXTON_KILL_WAIT")) is not None:
         return known
-    found = re.search(r"^KillWait\s*=\s*(\d+)", _ask("scontrol", "show", "config"), re.MULTILINE)
+    found = re.search(r"^KillWait\s*=\s*(\d+)", _run("scontrol", "show", "config"), re.MULTILINE)
     return int(found[1]) if found else _DEFAULT_KILL_WAIT_S

@@ -1,6 +1,6 @@
 """The base of engines whose allocation is a few processes on this machine, such as `ssh`.
 
-A tender starts them and holds their stdin, on which it passes the ticket, and then `cancel` or
+A launcher starts them and holds their stdin, on which it passes the ticket, and then `cancel` or
 `kill`. It is detached, so it outlives a controller, and holds a lock that tells the next one so.
 """
 
@@ -16,12 +16,13 @@ from contextlib import suppress
 import msgspec
 
 from sexton.contain import spawn
+from sexton.contain.startup import signal_pipe
 from sexton.engines import Allocation, AllocationStatus
 from sexton.model.units import show_returncode
 
 # After `kill`, a process that has not ended in this time is out of touch with its node.
-_KILL_S = 6.0
-_LOOK_S = 0.02
+_KILL_TIMEOUT_S = 6.0
+_POLL_S = 0.02
 _OUT_OF_TOUCH = 255  # ssh's status, and that of the others when they lose a node
 
 
@@ -42,7 +43,7 @@ class ProcessEngine(ABC):
             open(f"{directory}/log", "ab") as log,
         ):
             fcntl.flock(lock, fcntl.LOCK_EX)
-            tender = subprocess.Popen(
+            launcher = subprocess.Popen(
                 spawn.argv(spawn.PILOT_LAUNCHER, directory, commands),
                 stdin=control,
                 stdout=log,
@@ -52,8 +53,8 @@ class ProcessEngine(ABC):
                 cwd=request.cwd if os.path.isdir(request.cwd) else "/",
                 start_new_session=True,
             )
-            lock.write(b"%d" % tender.pid)
-        return str(tender.pid)  # subprocess reaps it, on some later call
+            lock.write(b"%d" % launcher.pid)
+        return str(launcher.pid)  # subprocess reaps it, on some later call
 
     def poll(self, prefix: str, allocations: list[Allocation]) -> dict[str, AllocationStatus]:
         subprocess._cleanup()  # type: ignore[attr-defined]
@@ -71,11 +72,11 @@ class ProcessEngine(ABC):
 
     def cancel(self, allocations: list[Allocation]) -> None:
         """One that never had an agent may be held up where nothing listens, as in connecting."""
-        _tell([each for each in allocations if each.joined], b"cancel\n")
+        _send([each for each in allocations if each.joined], b"cancel\n")
         self.kill([each for each in allocations if not each.joined])
 
     def kill(self, allocations: list[Allocation]) -> None:
-        _tell(allocations, b"kill\n")
+        _send(allocations, b"kill\n")
 
 
 Tended = ProcessEngine  # its name in 0.1.0
@@ -99,13 +100,13 @@ def _end_of(allocation: Allocation, pid: str) -> AllocationStatus:
         with open(f"{allocation.directory}/statuses", "rb") as file:
             statuses = msgspec.json.decode(file.read(), type=list[int])
     except (FileNotFoundError, msgspec.DecodeError):
-        return AllocationStatus(pid, "gone", "its tender was killed", certain=False)
+        return AllocationStatus(pid, "gone", "its launcher was killed", certain=False)
     worst = max(statuses, key=abs)
-    words = f"{allocation.request.engine} ended with {show_returncode(worst)}"
-    return AllocationStatus(pid, "gone", words, all(0 <= each < _OUT_OF_TOUCH for each in statuses))
+    text = f"{allocation.request.engine} ended with {show_returncode(worst)}"
+    return AllocationStatus(pid, "gone", text, all(0 <= each < _OUT_OF_TOUCH for each in statuses))
 
 
-def _tell(allocations: list[Allocation], word: bytes) -> None:
+def _send(allocations: list[Allocation], word: bytes) -> None:
     for each in allocations:
         with suppress(OSError):  # nobody reads it any more
             fd = os.open(f"{each.directory}/control", os.O_WRONLY | os.O_NONBLOCK)
@@ -116,9 +117,8 @@ def _tell(allocations: list[Allocation], word: bytes) -> None:
 
 
 def tend(directory: str, commands: list[list[str]]) -> None:
-    wakeup, wakeup_end = os.pipe()
-    os.set_blocking(wakeup_end, False)
-    signal.set_wakeup_fd(wakeup_end)
+    """The launcher's main function."""
+    wakeup, _ = signal_pipe()
     signal.signal(signal.SIGCHLD, lambda *_: None)
     children: list[subprocess.Popen[bytes]] = []
     statuses = []
@@ -148,12 +148,12 @@ def tend(directory: str, commands: list[list[str]]) -> None:
                 if child.returncode is None:  # not reaped, so the group is still its own
                     with suppress(OSError):
                         os.killpg(child.pid, signal.SIGKILL)
-        for fd in select.select([0, wakeup], [], [], deadline and _LOOK_S)[0]:
+        for fd in select.select([0, wakeup], [], [], deadline and _POLL_S)[0]:
             data = os.read(fd, 4096)
             if fd == 0:
                 pass_on(data)
             if fd == 0 and b"kill" in data and not deadline:
-                deadline = time.monotonic() + _KILL_S
+                deadline = time.monotonic() + _KILL_TIMEOUT_S
                 for child in children:
                     child.send_signal(signal.SIGCONT)
     with open(f"{directory}/statuses", "wb") as file:

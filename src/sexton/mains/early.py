@@ -12,12 +12,12 @@ def private(
 ) -> None:
     """What is `likely` to be run: "commands", or functions of a client with these flags."""
     start_clean([connection, lock])
-    recipes, server = ServerSpecs(directory, directory), None
+    specs, server = ServerSpecs(directory, directory), None
     if isinstance(likely, list):
         env = {b"PYTHON_CPU_COUNT": b"1", **os.environb}  # as a job with one CPU will have it
-        server = recipes.start(recipes.for_workers(sys.executable, likely, [], env))
+        server = specs.start(specs.for_workers(sys.executable, likely, [], env))
     elif likely:
-        server = recipes.start(recipes.for_commands())
+        server = specs.start(specs.for_commands())
 
     from sexton.mains.private import main
 

@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+from contextlib import suppress
 from functools import cache
 
 from sexton import engines
@@ -13,7 +14,7 @@ from sexton.wire import frames
 _load = cache(engines.load)
 
 
-def _carry_out(call: EngineCall) -> EngineReply:
+def _run(call: EngineCall) -> EngineReply:
     reply = EngineReply(call.id)
     try:
         engine = _load(call.allocations[0].request.engine)
@@ -37,12 +38,9 @@ def main(fd: int) -> None:
     decoder, buffer, lock = frames.Decoder[EngineCall](EngineCall), bytearray(), threading.Lock()
 
     def serve(call: EngineCall) -> None:
-        frame = frames.encode([_carry_out(call)])
-        with lock:
-            try:
-                sock.sendall(frame)
-            except OSError:
-                return
+        frame = frames.encode([_run(call)])
+        with lock, suppress(OSError):
+            sock.sendall(frame)
 
     try:
         while data := sock.recv(1 << 16):

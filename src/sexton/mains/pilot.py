@@ -26,40 +26,42 @@ from sexton.wire.loop import Loop, Timer
 from sexton.wire.pilot_config import PilotConfig
 
 # An agent that is forced has this long to report, before it is killed itself.
-_FORCE_S = 1.0
+_FORCE_TIMEOUT_S = 1.0
 
 
-class _Guard:
-    def __init__(self, ticket: PilotConfig, rank: int, tie: int | None) -> None:
+class _PilotGuard:
+    def __init__(self, config: PilotConfig, rank: int, stdin: int | None) -> None:
         self.loop = loop = Loop()
         self.status = 1
-        self._home, _ = rundir.create()
-        write_private(f"{self._home}/ticket", msgspec.json.encode(ticket))
+        self._run_dir, _ = rundir.create()
+        write_private(f"{self._run_dir}/ticket", msgspec.json.encode(config))
         self._rank = rank
-        self._forced = self._salvaging = False
+        self._forced = self._cleaning_up = False
         self._timer = Timer(loop)
         for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             loop.on_signal(signum, self._on_term)
         loop.on_signal(signal.SIGUSR2, self._force)
         loop.on_signal(signal.SIGUSR1, lambda: None)
         loop.on_signal(signal.SIGCHLD, self._reap)
-        if tie is not None:
-            loop.watch(tie, lambda: self._on_word(tie))
+        if stdin is not None:
+            loop.watch(stdin, lambda: self._on_input(stdin))
         self._start()
 
     def _start(self) -> None:
-        argv = spawn.argv(spawn.PILOT_AGENT, self._home, self._rank, self._salvaging, os.getpid())
+        argv = spawn.argv(
+            spawn.PILOT_AGENT, self._run_dir, self._rank, self._cleaning_up, os.getpid()
+        )
         self._pid = os.posix_spawn(argv[0], argv, os.environ)
 
     def _signal(self, *signals: int) -> None:
         for signum in signals:
             os.kill(self._pid, signum)  # our child, and not yet reaped
 
-    def _on_word(self, tie: int) -> None:
-        word = os.read(tie, 4096)
-        if not word:
-            self.loop.watch(tie, None)
-        if not word or b"kill" in word:
+    def _on_input(self, stdin: int) -> None:
+        data = os.read(stdin, 4096)
+        if not data:
+            self.loop.watch(stdin, None)
+        if not data or b"kill" in data:
             self._force()
         else:
             self._signal(signal.SIGTERM)
@@ -67,36 +69,36 @@ class _Guard:
     def _on_term(self) -> None:
         self._signal(signal.SIGTERM, signal.SIGCONT)
         if not self._timer.is_set and (wait_s := slurm_node.kill_wait_s()) is not None:
-            self._timer.set(max(wait_s / 2, wait_s - 3 * _FORCE_S), self._force)
+            self._timer.set(max(wait_s / 2, wait_s - 3 * _FORCE_TIMEOUT_S), self._force)
 
     def _force(self) -> None:
         if not self._forced:
             self._forced = True
             self._signal(signal.SIGUSR2, signal.SIGCONT)
-            self._timer.set(_FORCE_S, lambda: self._signal(signal.SIGKILL))
+            self._timer.set(_FORCE_TIMEOUT_S, lambda: self._signal(signal.SIGKILL))
 
     def _reap(self) -> None:
         pid, status = os.waitpid(self._pid, os.WNOHANG) if self._pid else (0, 0)
         if not pid:
             return
         returncode = os.waitstatus_to_exitcode(status)
-        if not self._salvaging:
+        if not self._cleaning_up:
             self.status = returncode if returncode >= 0 else 128 - returncode
-        header = spool.read_header(f"{self._home}/spool")
-        if returncode < 0 and header and not (self._forced or self._salvaging):
+        header = spool.read_header(f"{self._run_dir}/spool")
+        if returncode < 0 and header and not (self._forced or self._cleaning_up):
             say(f"the agent was killed by signal {-returncode}")
-            self._salvaging = True
+            self._cleaning_up = True
             self._start()
             return
         for path in header.instances if header else ():
             if pids := rundir.clear_own(path):
                 say(f"pid {', '.join(map(str, pids))} outlived SIGKILL")
-        shutil.rmtree(self._home, ignore_errors=True)
+        shutil.rmtree(self._run_dir, ignore_errors=True)
         os._exit(self.status)
 
 
 def _read_line(fd: int) -> bytes:
-    """Not a byte more, as orders follow it."""
+    """Not a byte more, as `cancel` or `kill` may follow it."""
     line = bytearray()
     while not line.endswith(b"\n") and (byte := os.read(fd, 1)):
         line += byte
@@ -105,10 +107,10 @@ def _read_line(fd: int) -> bytes:
 
 def main() -> None:
     rank, path = int(sys.argv[-2]), sys.argv[-1]
-    tie = os.dup(0) if path == "-" else None
+    stdin = os.dup(0) if path == "-" else None
     try:
-        with open(tie or path, "rb", closefd=not tie) as file:
-            ticket = msgspec.json.decode(_read_line(file.fileno()), type=PilotConfig)
+        with open(stdin or path, "rb", closefd=not stdin) as file:
+            config = msgspec.json.decode(_read_line(file.fileno()), type=PilotConfig)
     except OSError as error:
         say(f"cannot read {path}: {error.strerror}; the nodes must share that directory")
         sys.exit(2)
@@ -116,14 +118,14 @@ def main() -> None:
         say(f"the ticket is not for this version of sexton: {error}")
         sys.exit(2)
     version = "{}.{}".format(*sys.version_info)
-    if version != ticket.python:
+    if version != config.python:
         where = f"{sys.executable} on {os.uname().nodename}"
-        say(f"{where} is Python {version}, but the pilot was added with Python {ticket.python}")
+        say(f"{where} is Python {version}, but the pilot was added with Python {config.python}")
         sys.exit(2)
     start_clean([])
     with suppress(KeyError):
-        ticket.setup.cpus = ticket.setup.cpus or int(os.environ["SEXTON_PILOT_CPUS"]) * UNIT
-    _Guard(ticket, rank, tie).loop.run()
+        config.setup.cpus = config.setup.cpus or int(os.environ["SEXTON_PILOT_CPUS"]) * UNIT
+    _PilotGuard(config, rank, stdin).loop.run()
 
 
 if __name__ == "__main__":

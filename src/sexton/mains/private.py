@@ -55,15 +55,15 @@ class _Stack:
         server = Server(controller, settings.lease_s)
         controller.make_fleet = partial(fleets.make, controller, server, settings, None, directory)
         if settings.setup:
-            node = NodeAgent(loop, settings.setup, this_agent("private"), directory, directory)
+            agent = this_agent("private")
+            node = NodeAgent(
+                loop, settings.setup, agent, directory, directory, on_left=self._on_left
+            )
             node.interruptions.end_on(*_SIGNALS)
             if fork_server:
                 node.adopt(fork_server)
-            up, down = Direct(loop.soon), Direct(loop.soon)
-            up.deliver = AgentHandler(controller, down, None).receive
-            down.deliver = node.session.receive
-            node.session.on_left = self._on_left
-            node.connect(up)
+            down = Direct(loop.soon, node.session.receive)
+            node.connect(Direct(loop.soon, AgentHandler(controller, down, None).receive))
             loop.run_soon()  # so that the node has joined before the client is heard
             controller.make_fleet = partial(controller.make_fleet, on_child=node.spare)
 

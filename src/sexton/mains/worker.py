@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import sys
+from functools import partial
 from typing import NoReturn
 
 from sexton.contain import rundir
@@ -15,12 +16,12 @@ from sexton.contain.containment import MARK_WIDTH, containment
 from sexton.contain.keeper import Keeper, KeeperConfig
 from sexton.wire import greetings
 from sexton.wire.stream import peer_is_us, short_path
-from sexton.worker.main import Worker
+from sexton.worker.main import WorkerProcess
 
 
-def _offer(door: str) -> tuple[socket.socket, bytes, list[int]]:
+def _offer(agent_socket: str) -> tuple[socket.socket, bytes, list[int]]:
     sock = socket.socket(socket.AF_UNIX)
-    with short_path(door) as path:
+    with short_path(agent_socket) as path:
         sock.connect(path)
     if not peer_is_us(sock):
         raise ConnectionRefusedError("its socket belongs to another user")
@@ -31,38 +32,31 @@ def _offer(door: str) -> tuple[socket.socket, bytes, list[int]]:
     return sock, data, fds
 
 
-def main(door: str) -> NoReturn:
+def _run_worker(sock: socket.socket, config: KeeperConfig, claims: int, channel: int) -> None:
+    sock.close()
+    with open(os.devnull) as null:
+        os.dup2(null.fileno(), 0)
+    WorkerProcess(config, claims, channel, external=True).run()
+
+
+def main(agent_socket: str) -> NoReturn:
     """Raises OSError if the agent does not take it."""
-    subreaper = containment() == "subreaper"
+    kind = containment()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    sock, data, fds = _offer(door)
+    sock, data, fds = _offer(agent_socket)
     while True:
-        directory, blobs, mark, grace_s = marshal.loads(data)
-        post = KeeperConfig(directory, blobs, mark, subreaper)
-        os.environ[rundir.mark_name(directory)] = "0" * MARK_WIDTH
-        for fd in fds:
-            os.set_inheritable(fd, False)
-
-        def work(
-            post: KeeperConfig = post, fds: list[int] = fds, sock: socket.socket = sock
-        ) -> None:
-            sock.close()
-            with open(os.devnull) as null:
-                os.dup2(null.fileno(), 0)
-            Worker(post, fds[2], fds[1], external=True).run()
-
+        run_dir, blobs, mark, grace_s = marshal.loads(data)
+        os.environ[rundir.mark_name(run_dir)] = "0" * MARK_WIDTH
         sys.stdout.flush()
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        keeper = Keeper(post, fds[0], fds[1], foreground=True)
-        keeper.fork_worker(work, grace_s)
-        os.close(fds[2])
+        keeper = Keeper(KeeperConfig(run_dir, blobs, mark, kind), fds, foreground=True)
+        keeper.fork_worker(partial(_run_worker, sock), grace_s)
         keeper.serve()
         keeper.close()
         try:
             if keeper.interrupted or sock.recv(1) != b"+":
                 break
             sock.close()
-            sock, data, fds = _offer(door)
+            sock, data, fds = _offer(agent_socket)
         except OSError:
             break
     os._exit(0)  # so that the worker's profile is the one that stays

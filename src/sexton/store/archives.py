@@ -37,7 +37,7 @@ def _matches(directory: str, pattern: str) -> Iterator[str]:
 
 
 def pack(directory: str, patterns: list[str], path: str) -> list[str]:
-    """Returns the patterns that matched nothing. Raises BundleError or OSError."""
+    """Returns the patterns that matched nothing. Raises ArchiveError or OSError."""
     names: dict[str, None] = {}
     unmatched, size = [], 0
     for pattern in patterns:
@@ -59,7 +59,7 @@ def pack(directory: str, patterns: list[str], path: str) -> list[str]:
 
 
 def unpack(path: str, directory: str) -> None:
-    """Each file appears whole, in place of one of its name. Raises BundleError or OSError."""
+    """Each file appears whole, in place of one of its name. Raises ArchiveError or OSError."""
     try:
         with tarfile.open(path, "r:") as archive:
             for member in archive:

@@ -8,8 +8,8 @@ from contextlib import suppress
 from sexton.model.jobs import File
 from sexton.store.transfer import Fetcher
 
-SPARE_BYTES = 1 << 30
-_MAX_SPARE = 64
+_MAX_UNUSED_BYTES = 1 << 30
+_MAX_UNUSED = 64
 
 
 class NodeCache:
@@ -17,27 +17,27 @@ class NodeCache:
         self._fetcher = fetcher
         self._directory = directory
         self._users: Counter[str] = Counter()
-        self._spare: dict[str, int] = {}  # the longest unused first
+        self._unused: dict[str, int] = {}  # the longest unused first
 
     def get(self, files: list[File], then: Callable[[str], None]) -> None:
         for name, _ in files:
             self._users[name] += 1
-            self._spare.pop(name, None)
+            self._unused.pop(name, None)
         self._fetcher.fetch(files, then)
 
-    def let_go(self, files: list[File]) -> None:
+    def release(self, files: list[File]) -> None:
         for name, size in files:
             self._users[name] -= 1
             if not self._users[name]:
                 del self._users[name]
                 self._fetcher.abandon(name)
-                self._spare[name] = size
+                self._unused[name] = size
         # The newest stays whatever its size: the next job is likely to want it.
-        while len(self._spare) > 1 and (
-            len(self._spare) > _MAX_SPARE or sum(self._spare.values()) > SPARE_BYTES
+        while len(self._unused) > 1 and (
+            len(self._unused) > _MAX_UNUSED or sum(self._unused.values()) > _MAX_UNUSED_BYTES
         ):
-            name = next(iter(self._spare))
-            del self._spare[name]
+            name = next(iter(self._unused))
+            del self._unused[name]
             for suffix in ("", ".part"):
                 with suppress(FileNotFoundError):
                     os.unlink(f"{self._directory}/{name}{suffix}")

@@ -1,5 +1,8 @@
-"""Moves files over a connection. The receiver asks for each piece, and only a few are ever under
-way, so a kill or a heartbeat never waits behind more than those."""
+"""Moves files over a connection.
+
+The receiver asks for each piece, and only a few are ever under way, so a kill or a heartbeat never
+waits behind more than those.
+"""
 
 import os
 from collections import deque
@@ -18,9 +21,9 @@ _WINDOW = 4
 _RETRY_S = 1.0
 
 
-def _read(path: str, offset: int, most: int = PIECE_BYTES) -> bytes:
+def _read(path: str, offset: int, size: int = PIECE_BYTES) -> bytes:
     with open(path, "rb", buffering=0) as file:
-        return os.pread(file.fileno(), most, offset)
+        return os.pread(file.fileno(), size, offset)
 
 
 def read_piece(directory: str, read: ReadFile) -> FileChunk:

@@ -26,6 +26,8 @@ class Peer(Protocol):
 
 # What a connection's messages may be, who takes them, and who learns of its end.
 Handlers = tuple[Any, Callable[[list[Any]], None], Callback]
+# Makes a ByteStream, given its `received` and `ended`.
+StreamOpener = Callable[[Callable[[bytearray], None], Callback], ByteStream]
 
 
 class MessageStream:
@@ -33,7 +35,7 @@ class MessageStream:
 
     def __init__(
         self,
-        open_stream: Callable[[Callable[[bytearray], None], Callback], ByteStream],
+        open_stream: StreamOpener,
         role: str,
         greeted: Callable[["MessageStream", str], Handlers],
         failed: Callable[[Exception | None], None],
@@ -41,13 +43,18 @@ class MessageStream:
         self._greeted = greeted
         self._failed = failed
         self._decoder: frames.Decoder[Any] | None = None
-        self._ended: Callback = lambda: failed(self.stream.error)
-        self.stream = open_stream(self._received, lambda: self._ended())
+        self.stream = open_stream(self._received, self._on_end)
         self.stream.write(greetings.line(role))
 
     @property
     def backlog(self) -> int:
         return self.stream.backlog
+
+    def _on_end(self) -> None:
+        if self._decoder:
+            self._ended()
+        else:
+            self._failed(self.stream.error)
 
     def _received(self, buffer: bytearray) -> None:
         try:
@@ -83,18 +90,20 @@ class Direct:
 
     backlog = 0
 
-    def __init__(self, soon: Callable[[Callback], None]) -> None:
+    def __init__(
+        self, soon: Callable[[Callback], None], deliver: Callable[[list[Any]], None]
+    ) -> None:
         self._soon = soon
         self._queue: list[Any] = []
-        self.deliver: Callable[[list[Any]], None] = lambda messages: None
+        self._deliver = deliver
 
     def send(self, messages: Sequence[ArrayRecord]) -> None:
         self._queue += messages
-        self._soon(self._deliver)
+        self._soon(self._flush)
 
-    def _deliver(self) -> None:
+    def _flush(self) -> None:
         messages, self._queue = self._queue, []
-        self.deliver(messages)
+        self._deliver(messages)
 
     def close(self) -> None:
         pass

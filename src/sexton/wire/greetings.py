@@ -8,17 +8,17 @@ VERSION = "0.1.0"
 # Rises with any change to the messages. Both sides must have the same.
 PROTOCOL = 2
 IN_DOUBT = "the controller died before it answered, so this may or may not have been done"
-_LONGEST = 100
+_MAX_BYTES = 100
 
 
 class Mismatch(BadFrame):
     """Its text is for the user."""
 
     def __init__(self, protocol: int, version: str, role: str) -> None:
-        way = "; `sexton down` stops a service of any version" * (role == "controller")
+        hint = "; `sexton down` stops a service of any version" * (role == "controller")
         super().__init__(
             f"the {role} is sexton {version} (protocol {protocol}), but this is sexton {VERSION} "
-            f"(protocol {PROTOCOL}); run the same version on both sides{way}"
+            f"(protocol {PROTOCOL}); run the same version on both sides{hint}"
         )
         self.protocol = protocol
 
@@ -29,8 +29,8 @@ def line(role: str) -> bytes:
 
 def take(buffer: bytearray) -> str | None:
     """Returns the other side's role, or None if its line is not yet whole."""
-    end = buffer.find(b"\n", 0, _LONGEST)
-    if end < 0 and len(buffer) < _LONGEST:
+    end = buffer.find(b"\n", 0, _MAX_BYTES)
+    if end < 0 and len(buffer) < _MAX_BYTES:
         return None
     found = re.fullmatch(rb"sexton (\d+) ([!-~]+) ([a-z]+)", bytes(buffer[: max(end, 0)]))
     if not found:

@@ -16,6 +16,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from sexton.contain.startup import signal_pipe
+
 T = TypeVar("T")
 Callback = Callable[[], None]
 _MAX_SLEEP_S = 86400.0  # the system calls take no more than a few weeks
@@ -33,7 +35,7 @@ class Loop:
         self.caught: set[int] = set()  # signals so far, also those whose callbacks are yet to run
         self._running = True
         self._from_threads: deque[Callback] = deque()
-        self._doorbell: int | None = None
+        self._thread_pipe: int | None = None
         self._woke_at = self._shortest_turn_s = 0.0
 
     def watch(self, fd: int, readable: Callback | None, writable: Callback | None = None) -> None:
@@ -62,25 +64,23 @@ class Loop:
         """For what may block. `work` must not raise. `then` runs on the loop."""
         import threading
 
-        if self._doorbell is None:
-            door, self._doorbell = os.pipe()
-            self.watch(door, lambda: self._answer_door(door))
+        if self._thread_pipe is None:
+            read_end, self._thread_pipe = os.pipe()
+            self.watch(read_end, lambda: self._on_threads_done(os.read(read_end, 4096)))
 
-        def run(doorbell: int) -> None:
+        def run(write_end: int) -> None:
             self._from_threads.append(partial(then, work()))
-            os.write(doorbell, b".")
+            os.write(write_end, b".")
 
-        threading.Thread(target=run, args=[self._doorbell], daemon=True).start()
+        threading.Thread(target=run, args=[self._thread_pipe], daemon=True).start()
 
-    def _answer_door(self, door: int) -> None:
-        for _ in os.read(door, 4096):
+    def _on_threads_done(self, one_byte_each: bytes) -> None:
+        for _ in one_byte_each:
             self._from_threads.popleft()()
 
     def on_signal(self, signum: int, callback: Callback) -> None:
         if not self._on_signal:
-            wakeup, wakeup_end = os.pipe()
-            os.set_blocking(wakeup_end, False)
-            signal.set_wakeup_fd(wakeup_end, warn_on_full_buffer=False)
+            wakeup, _ = signal_pipe()
             self.watch(wakeup, lambda: self._signalled(os.read(wakeup, 4096)))
         self._on_signal[signum] = callback
         signal.signal(signum, lambda *_: self.caught.add(signum))

@@ -1,4 +1,4 @@
-"""A ticket: all that the agents of one pilot need to know. It holds their key, so it is secret."""
+"""A pilot's `ticket` file: all that the agents of one pilot need to know. Their key is in it."""
 
 import msgspec
 

@@ -5,7 +5,7 @@ import os
 from sexton.contain.process import Process, is_alive, open_handle
 from sexton.wire.loop import Callback, Loop, Timer
 
-_LOOK_S = 0.25
+_POLL_S = 0.25
 
 
 def watch(loop: Loop, process: Process, died: Callback) -> None:
@@ -14,9 +14,9 @@ def watch(loop: Loop, process: Process, died: Callback) -> None:
         os.close(handle)
         died()
 
-    def look() -> None:
+    def poll() -> None:
         if is_alive(process):
-            Timer(loop).set(_LOOK_S, look)
+            Timer(loop).set(_POLL_S, poll)
         else:
             died()
 
@@ -25,6 +25,6 @@ def watch(loop: Loop, process: Process, died: Callback) -> None:
     except ProcessLookupError:
         handle = None
     if handle is None:
-        loop.soon(look)
+        loop.soon(poll)
     else:
         loop.watch(handle, lambda: on_handle(handle))

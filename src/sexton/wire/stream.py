@@ -10,7 +10,11 @@ from contextlib import contextmanager, suppress
 
 from sexton.wire.loop import Callback, Loop, Timer
 
-_scratch = memoryview(bytearray(1 << 18))
+_read_buffer = memoryview(bytearray(1 << 18))
+
+
+class TlsRejected(OSError):
+    """TLS failed, and not merely as the peer hung up. Its text is the reason."""
 
 
 def _credentials(sock: socket.socket) -> tuple[int, int] | None:
@@ -95,7 +99,7 @@ class ByteStream:
         except BlockingIOError:
             pass
         except OSError:
-            self._outgoing.clear()  # the reading side reports the end, after the peer's last words
+            self._outgoing.clear()  # the reading side reports the end, after the peer's last bytes
         if self._waits_to_write != bool(self._outgoing):
             self._waits_to_write = not self._waits_to_write
             writable = self.flush if self._waits_to_write else None
@@ -119,13 +123,13 @@ class ByteStream:
         if self.closed:
             return False
         try:
-            size = self._socket.recv_into(_scratch)
+            size = self._socket.recv_into(_read_buffer)
         except BlockingIOError:
             return False
         except OSError as error:
             self.error, size = error, 0
         if size:
-            self._incoming += _scratch[:size]
+            self._incoming += _read_buffer[:size]
             self._received(self._incoming)
         else:
             self.close()

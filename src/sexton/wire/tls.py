@@ -14,17 +14,17 @@ from typing import Annotated
 import msgspec
 
 from sexton.wire.loop import Callback, Loop
-from sexton.wire.stream import ByteStream
+from sexton.wire.stream import ByteStream, TlsRejected
 
 
-class Identity(msgspec.Struct):
+class TlsIdentity(msgspec.Struct):
     certificate: str
     key: str
 
 
 class Keys(msgspec.Struct):
-    controller: Identity
-    agent: Identity
+    controller: TlsIdentity
+    agent: TlsIdentity
 
 
 class Access(msgspec.Struct):
@@ -34,10 +34,10 @@ class Access(msgspec.Struct):
     hosts: Annotated[list[str], msgspec.Meta(min_length=1)]
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
     controller_certificate: str
-    agent: Identity
+    agent: TlsIdentity
 
 
-def _new_identity(name: str) -> Identity:
+def _new_identity(name: str) -> TlsIdentity:
     from datetime import datetime
 
     from cryptography import x509
@@ -56,14 +56,16 @@ def _new_identity(name: str) -> Identity:
     )
     pem, pkcs8 = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
     secret = key.private_bytes(pem, pkcs8, serialization.NoEncryption())
-    return Identity(certificate.public_bytes(pem).decode(), secret.decode())
+    return TlsIdentity(certificate.public_bytes(pem).decode(), secret.decode())
 
 
 def new_keys() -> Keys:
     return Keys(_new_identity("sexton controller"), _new_identity("sexton agent"))
 
 
-def context(own: Identity, trusted: str, *, server: bool, private_directory: str) -> ssl.SSLContext:
+def context(
+    own: TlsIdentity, trusted: str, *, server: bool, private_directory: str
+) -> ssl.SSLContext:
     made = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
     made.check_hostname = False
     made.verify_mode = ssl.CERT_REQUIRED
@@ -130,8 +132,10 @@ class TlsStream(ByteStream):
                 self._plain += data
         except ssl.SSLWantReadError:
             pass
-        except ssl.SSLError as error:
+        except (ssl.SSLEOFError, ssl.SSLZeroReturnError) as error:
             self.error = error
+        except ssl.SSLError as error:
+            self.error = TlsRejected(getattr(error, "reason", error))
         if self._out.pending:
             super().write(self._out.read())
         if self.error:

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-Stored = bytes | tuple[str, int]
+from sexton.contain.channel import Stored as Stored
 
 INLINE_BYTES = 32 << 10
 # Pickled alike by pickle and cloudpickle, and never changed in place.
@@ -40,7 +40,7 @@ reducers: ContextVar[Mapping[type, Callable[[Any], Any]]] = ContextVar(
 Setter = Callable[[Callable[[Any, Any], Any], Any, Any], Any]
 
 
-class Hook(NamedTuple):
+class StateHook(NamedTuple):
     """Steps in where cloudpickle gives a function or a class its state."""
 
     name: bytes
@@ -140,7 +140,7 @@ def remove(directory: str, name: str) -> None:
         os.unlink(f"{directory}/{name}")
 
 
-def load(stored: Stored, directory: str, hook: Hook, *, copy: bool = False) -> Any:
+def load(stored: Stored, directory: str, hook: StateHook, *, copy: bool = False) -> Any:
     """Buffers come out writable, and writing to them changes no file."""
     if isinstance(stored, bytes):
         if hook.name in stored:
@@ -150,7 +150,7 @@ def load(stored: Stored, directory: str, hook: Hook, *, copy: bool = False) -> A
     return _Unpickler(file, hook, buffers).load()
 
 
-class _Reader:
+class _ChainedFiles:
     """One file after another."""
 
     file: Any
@@ -165,7 +165,7 @@ class _Reader:
 def load_together(parts: Sequence[Stored], directory: str) -> list[Any]:
     """What one pickler dumped in turn, so that later parts may refer to objects of earlier ones."""
     opened = [_open(stored, directory) for stored in parts]
-    reader, loaded = _Reader(), []
+    reader, loaded = _ChainedFiles(), []
     unpickler = pickle.Unpickler(reader, buffers=chain(*(buffers for _, buffers in opened)))
     for reader.file, _ in opened:
         loaded.append(unpickler.load())
@@ -197,7 +197,7 @@ def _open(stored: Stored, directory: str, *, copy: bool = False) -> tuple[Any, l
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: Any, hook: Hook, buffers: list[memoryview] | None = None) -> None:
+    def __init__(self, file: Any, hook: StateHook, buffers: list[memoryview] | None = None) -> None:
         super().__init__(file, buffers=buffers)
         self._hook = hook
         self._wrap = hook.wrapper()
@@ -214,4 +214,4 @@ def _keep_own_classes() -> Setter:
 
 
 # cloudpickle would overwrite the methods of the client's classes with the worker's copies.
-KEEP_OWN_CLASSES = Hook(b"_class_setstate", _keep_own_classes)
+KEEP_OWN_CLASSES = StateHook(b"_class_setstate", _keep_own_classes)

@@ -2,11 +2,15 @@
 
 import os
 import threading
+from collections.abc import Callable
 
-from sexton.contain.channel import Channel, pack, write_all
+from sexton.contain.channel import Channel, Frame, pack, write_all
+from sexton.contain.messages import RelayKind, RelayToClient, encode
 
 # Linux writes this much to a socket in one piece, whoever else is writing.
 _MAX_FROM_FORKS = 32 << 10
+
+RelayFunction = Callable[[RelayKind, bytes], None]
 
 
 class SharedChannel(Channel):
@@ -21,7 +25,7 @@ class SharedChannel(Channel):
     def _after_fork(self) -> None:
         self._lock, self._sender, self._deferred = threading.RLock(), None, None
 
-    def send(self, *frame: object) -> None:
+    def send(self, frame: Frame) -> None:
         with self._lock:
             self._sender = threading.get_ident()
             try:
@@ -33,11 +37,10 @@ class SharedChannel(Channel):
         if deferred:
             raise deferred
 
-    def relay(self, kind: str, data: bytes) -> None:
-        """To the pool's client."""
+    def relay(self, kind: RelayKind, data: bytes) -> None:
         if os.getpid() != self._pid and len(data) > _MAX_FROM_FORKS:
             raise ValueError(f"a forked process may log {_MAX_FROM_FORKS:,} bytes at once")
-        self.send("relay", kind, data)
+        self.send(encode(RelayToClient(kind, data)))
 
     def raise_between_frames(self, error: type[BaseException]) -> None:
         """For a signal handler, which must not cut a frame in two."""

@@ -6,13 +6,13 @@ Each part is put in place when its module is imported, so a worker that uses non
 import io
 import os
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
 from sexton.script import modules, rebuild
 from sexton.script.reducers import BasePickler, Reduced
+from sexton.worker.channel import RelayFunction
 
 # Runs in a spawned child, before multiprocessing has given it its import path.
 _LOAD_SCRIPT = """
@@ -24,7 +24,7 @@ load_script(pickled, package)
 
 
 class Child:
-    def __init__(self, number: int, authkey: bytes, relay: Callable[[str, bytes], None]) -> None:
+    def __init__(self, number: int, authkey: bytes, relay: RelayFunction) -> None:
         """`relay` gets the names of shared memory that the client is to look after."""
         self.name = f"SextonWorker-{number}"
         self.has_own_session = False
@@ -46,7 +46,7 @@ class Child:
             self._parts[name](sys.modules[name])
 
     def setsid(self) -> None:
-        """The leader of a process group may not start a session, so the worker first leaves its."""
+        """The leader of a process group may not start a session, so the worker leaves it first."""
         if os.getpid() == self._pid and os.getsid(0) != self._pid:
             os.setpgid(0, os.getpgid(os.getppid()))
             self.has_own_session = True
@@ -62,12 +62,9 @@ class Child:
 
     def _share_tracker(self, shared_memory: Any) -> None:
         """A tracker of the worker's own would remove each block as soon as the worker ends."""
-
-        def tell(stop_mode: str) -> Callable[[str, str], None]:
-            return lambda name, _: self._relay(stop_mode, os.fsencode(name))
-
         shared_memory.resource_tracker = SimpleNamespace(
-            register=tell("register"), unregister=tell("unregister")
+            register=lambda name, _: self._relay("register", os.fsencode(name)),
+            unregister=lambda name, _: self._relay("unregister", os.fsencode(name)),
         )
 
     @staticmethod

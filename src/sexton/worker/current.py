@@ -13,9 +13,11 @@ REPORT_EVERY_S = 0.1
 class Running:
     """A report goes at once if the last one is old enough. Otherwise the newest goes when it is."""
 
-    def __init__(self, send: Callable[..., None], door: str, directory: str) -> None:
+    def __init__(
+        self, send: Callable[[int, bytes], None], agent_socket: str, directory: str
+    ) -> None:
         self.pid = os.getpid()
-        self.door = door
+        self.door = agent_socket
         self.directory = directory
         self.attempt = 0  # between calls
         self.pool: Any = None
@@ -46,7 +48,7 @@ class Running:
             pending, self._pending, self._timer = self._pending, None, None
             if pending is not None and self.attempt:
                 self._sent_at = time.monotonic()
-                self._send("report", self.attempt, pending)
+                self._send(self.attempt, pending)
 
     def _last_report(self) -> None:
         with self.lock:
@@ -74,7 +76,7 @@ def report(value: object) -> None:
 
     Call it as often as you like: ten values a second are passed on, and always the last.
     """
-    if now := get():
+    if job := get():
         import cloudpickle
 
         pickled = cloudpickle.dumps(value)
@@ -83,4 +85,4 @@ def report(value: object) -> None:
                 f"the report takes {len(pickled):,} bytes on node {os.environ.get('SEXTON_NODE')}, "
                 f"but the limit is {MAX_REPORT:,}"
             )
-        now.report(pickled)
+        job.report(pickled)

@@ -38,7 +38,7 @@ class _ClientsLoader(SourceFileLoader):
         return compile(self._text, self.path, "exec", dont_inherit=True)
 
 
-class Sources:
+class SourceFinder:
     """A finder on `sys.meta_path`."""
 
     def __init__(self, prefers_files: bool) -> None:

@@ -3,18 +3,19 @@
 import logging
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from logging import Handler, LogRecord
 from typing import Any
 
 from sexton.script.settings import applied_logging, destination, handlers_of
+from sexton.worker.channel import RelayFunction
 
 MAX_CHARACTERS = 1 << 18
 _plain = logging.Formatter()
 
 
-def _portable(value: object) -> bytes:
+def _dump_extra(value: object) -> bytes:
     try:
         pickled = pickle.dumps(value)
         return pickled if len(pickled) <= 2 * MAX_CHARACTERS else pickle.dumps("(too large to log)")
@@ -22,10 +23,10 @@ def _portable(value: object) -> bytes:
         return pickle.dumps(str(value)[:MAX_CHARACTERS])
 
 
-class ToClient(Handler):
-    """It stands on the root logger for as long as the client has handlers."""
+class RelayHandler(Handler):
+    """It stays on the root logger for as long as the client has handlers."""
 
-    def __init__(self, relay: Callable[[str, bytes], None], name: str, is_private: bool) -> None:
+    def __init__(self, relay: RelayFunction, name: str, is_private: bool) -> None:
         super().__init__()
         self._relay = relay
         self._process_name = name
@@ -39,7 +40,7 @@ class ToClient(Handler):
             (logging.root.addHandler if self._is_wanted else logging.root.removeHandler)(self)
 
     @contextmanager
-    def standing_in(self) -> Iterator[None]:
+    def installed(self) -> Iterator[None]:
         logging.root.addHandler(self)
         try:
             yield
@@ -47,7 +48,7 @@ class ToClient(Handler):
             logging.root.removeHandler(self)
 
     @contextmanager
-    def giving_way(self) -> Iterator[None]:
+    def replaceable(self) -> Iterator[None]:
         """An initializer may set up logging of its own, or send records to the client itself."""
         configure = logging.basicConfig
 
@@ -76,7 +77,7 @@ class ToClient(Handler):
                 fields["exc_text"] = _plain.formatException(record.exc_info)[-MAX_CHARACTERS:]
             if record.processName == "MainProcess":  # multiprocessing has not been imported
                 fields["processName"] = self._process_name
-            extras = {name: _portable(fields.pop(name)) for name in fields.keys() - _FIELDS}
+            extras = {name: _dump_extra(fields.pop(name)) for name in fields.keys() - _FIELDS}
             self._relay("record", pickle.dumps((fields, extras, served, bool(own))))
         except Exception:
             self.handleError(record)

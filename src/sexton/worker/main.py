@@ -1,13 +1,6 @@
-"""A worker: claims calls one by one, and reports on each.
+"""A worker: claims calls one by one, and reports on each. `contain/messages.py` has its messages.
 
-From the agent                                  To the agent
-  *Setup, once                                    hello PID; then ready, or broken TRACEBACK
-  TICKET JOB NUMBER FUNCTION ARGUMENTS            report TICKET VALUE
-    REUSABLE CWD IN_SCRATCH [SETTINGS, SOURCES]   relay KIND DATA
-                                                  result TICKET USAGE OK VALUE ERROR LEFTOVERS LAST
-                                                    PRINTED [NOTES UNPICKLABLE]
-
-After a result marked LAST it claims nothing more, and waits to be ended with its tree.
+After a result that is marked as its last, it claims nothing more and waits to be ended.
 """
 
 import gc
@@ -18,31 +11,31 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from sexton.contain import forkserver, scratch
-from sexton.contain.channel import ClaimPipe, Frame, WorkerSetup
+from sexton.contain import forkserver, messages, rundir, scratch
+from sexton.contain.channel import ClaimPipe, Frame, Stored
 from sexton.contain.containment import marks
 from sexton.contain.keeper import KeeperConfig
+from sexton.contain.messages import RESULT, WorkerSetup
+from sexton.contain.process import identify
 from sexton.contain.startup import say
 from sexton.script import rebuild
 from sexton.script.copies import watch
 from sexton.script.variables import variables
-from sexton.wire import values
 from sexton.worker import current, namespace, output, shared, shutdown
 from sexton.worker.cancelled import Cancelled
 from sexton.worker.channel import SharedChannel
-from sexton.worker.leftovers import ByMark, BySubreaper
 from sexton.worker.outcomes import Failure, Outcomes, describe, refuse_breakpoint
-from sexton.worker.output import Logs
 from sexton.worker.reset import Baseline
 from sexton.worker.usage import UsageMeter
 
-_TERM_S = 1.0
+_SIGTERM_WAIT_S = 1.0
 
 
 def serve_forks(
-    settings: tuple[str, str, bool, int], preload: tuple[list[str], bytes, list[bytes], int] | None
+    settings: tuple[str, str, str | bool, int],
+    preload: tuple[list[str], bytes, list[bytes], int] | None,
 ) -> None:
     if preload:
         names, cwd, path, _ = preload
@@ -53,25 +46,28 @@ def serve_forks(
                 __import__(name)
         output.flush()
     gc.freeze()  # or each worker's first collection would copy every page
-    forkserver.serve(*settings, lambda *handed: Worker(*handed).run())
+    forkserver.serve(*settings, lambda *arguments: WorkerProcess(*arguments).run())
 
 
-class Worker:
+class WorkerProcess:
     def __init__(
-        self, post: KeeperConfig, channel: int, tickets: int, external: bool = False
+        self, config: KeeperConfig, claims: int, channel: int, external: bool = False
     ) -> None:
         self._pid = os.getpid()
         self._external = external
-        self._scratch = post.scratch
+        self._scratch = config.scratch
         self._finalizer: Callable[[], object] | None = None
-        self._blobs = post.blobs
+        self._blobs = config.blobs
         self._channel = SharedChannel(channel)
-        self._tickets = ClaimPipe(tickets)
-        self._leftovers = BySubreaper() if post.subreaper else ByMark(post)
-        rebuild.directory, shared.loader = post.blobs, namespace.load
-        self._running = current.Running(self._channel.send, f"{post.instance}/door", post.scratch)
-        current.running = self._running
-        self._cached: tuple[values.Stored, Callable[..., object]] | None = None
+        self._claims = ClaimPipe(claims)
+        config.containment.set_up_process()
+        self._tree = config.tree_of(identify(os.getppid()))
+        self._tree.add_main(identify(self._pid))
+        rebuild.directory, shared.loader = config.blobs, namespace.load
+        agent_socket = f"{config.run_dir}/{rundir.AGENT_SOCKET}"
+        running = current.Running(self._send_progress, agent_socket, config.scratch)
+        self._running = current.running = running
+        self._cached: tuple[Stored, Callable[..., object]] | None = None
         self._in_user_code = False
         self._terminated = self._has_served = False
         self._calls_left: int | None = None
@@ -81,43 +77,50 @@ class Worker:
         signal.signal(signal.SIGTERM, self._handler)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         os.register_at_fork(after_in_child=self._after_fork)
-        self._channel.send("hello", self._pid)
+        self._send(messages.WorkerHello(self._pid))
         with suppress(KeyboardInterrupt):
             frames = self._frames()
             setup = next(frames, None)
             more = setup is not None and self._set_up(WorkerSetup(*setup))
             for frame in frames:
-                if more and self._tickets.claim(frame[0]):
+                if more and self._claims.claim(frame[0]):
                     more = self._serve(*frame)
-            is_heard = self._finalizer or signal.getsignal(signal.SIGTERM) is self._handler
-            if is_heard and not self._terminated:
-                time.sleep(_TERM_S)  # for the SIGTERM that follows, lest it hit what that starts
-        self._close_up()
+            # A SIGTERM follows the channel's end. It must not hit what the clean-up starts.
+            waits = self._finalizer or signal.getsignal(signal.SIGTERM) is self._handler
+            if waits and not self._terminated:
+                time.sleep(_SIGTERM_WAIT_S)
+        self._clean_up()
         os._exit(0)
 
-    def _close_up(self) -> None:
+    def _clean_up(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: None)
         was_stopped, self._terminated = self._terminated, False
         finalizer, self._finalizer = self._finalizer, None
         if finalizer:
             with suppress(OSError):
                 self._baseline.enter_directory()
-            ok, error = self._guard(finalizer)
+            ok, error = self._run_user_code(finalizer)
             if not ok:
                 say(f"a worker's finalizer failed:\n{describe(error)}")
         output.flush()
-        # To whatever it runs under. One that ran no call would only spoil the last one's profile.
+        # Return to the profiler, if there is one. With no call, it would replace a useful profile.
         if self._external and self._has_served:
             raise SystemExit
         if not self._external:
             # The threads of a call that was stopped are not to finish its work.
-            self._guard(partial(shutdown.end, join_threads=not was_stopped))
+            self._run_user_code(partial(shutdown.end, join_threads=not was_stopped))
             output.flush()
             output.flush_native()
 
     def _frames(self) -> Iterator[Frame]:
         while (frames := self._channel.receive()) is not None:
             yield from frames
+
+    def _send(self, message: NamedTuple) -> None:
+        self._channel.send(messages.encode(message))
+
+    def _send_progress(self, attempt: int, value: bytes) -> None:
+        self._send(messages.CallProgress(attempt, value))
 
     def _on_sigterm(self, *_: object) -> None:
         if not self._in_user_code:
@@ -127,7 +130,7 @@ class Worker:
             self._channel.raise_between_frames(Cancelled)
 
     def _die(self) -> NoReturn:
-        self._close_up()
+        self._clean_up()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         signal.raise_signal(signal.SIGTERM)
@@ -137,8 +140,8 @@ class Worker:
         if signal.getsignal(signal.SIGTERM) is self._handler:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
-    def _guard(self, function: Callable[..., object], *arguments: Any) -> tuple[bool, Any]:
-        """Runs users' code. Returns whether it succeeded, and its result or its exception."""
+    def _run_user_code(self, function: Callable[..., object], *arguments: Any) -> tuple[bool, Any]:
+        """Returns whether it succeeded, and its result or its exception."""
         try:
             try:
                 self._in_user_code = True
@@ -161,21 +164,21 @@ class Worker:
 
     def _set_up(self, setup: WorkerSetup) -> bool:
         self._calls_left, memory = setup.max_tasks, setup.memory
-        self._logs = Logs(setup.logs, self._blobs) if setup.logs else None
+        self._logs = output.Logs(setup.logs, self._blobs) if setup.logs else None
         self._outcomes = Outcomes(self._blobs, has_other_readers=setup.durable)
-        self._has_notes = bool(setup.number)
+        self._has_notes = bool(setup.number)  # an agent of version 0.1.0 takes none
         if not self._external:
             shutdown.forget_inherited()
-        output.keep_through_crashes(setup.remains, is_captured=bool(setup.logs))
-        ok, error = self._guard(self._initialize, setup)
+        output.keep_through_crashes(setup.crash_file, is_captured=bool(setup.logs))
+        ok, error = self._run_user_code(self._initialize, setup)
         output.flush()
         if self._terminated:
             self._die()
         if ok:
             self._meter = UsageMeter(memory)
-            self._channel.send("ready")
+            self._send(messages.WorkerReady())
         else:
-            self._channel.send("broken", describe(error))
+            self._send(messages.InitializerFailed(describe(error)))
         return ok
 
     def _initialize(self, setup: WorkerSetup) -> None:
@@ -197,48 +200,48 @@ class Worker:
         self._namespace = namespace.Namespace(setup, self._baseline, relay, self._external)
         self._finalizer = self._namespace.initialize()
         if setup.initializer is not None or setup.preload or setup.imports_script:
-            self._leftovers.adopt()
+            self._tree.spare_members()
         self._namespace.child.has_own_session = False  # if the initializer made it, it is to stay
         self._baseline.take()
 
-    def _serve(self, ticket: int, job: int, number: int, *call: Any) -> bool:
-        """Returns False if this was the worker's last call."""
+    def _serve(self, attempt: int, job: int, number: int, *call: Any) -> bool:
+        """Takes the fields of a call's frame. Returns False if it was the worker's last."""
         began, self._has_served = time.monotonic(), True
         self._baseline.name_job(job, number)
         running = self._running
-        running.attempt = ticket
-        ok, value = self._guard(self._call, *call)
+        running.attempt = attempt
+        ok, value = self._run_user_code(self._call, *call)
         if running.at_end:
             running.end()
         running.attempt = 0
         output.flush()
         restored = self._baseline.restore()
-        ok, stored, error = self._outcomes.store(ticket, ok, value)
+        ok, stored, error = self._outcomes.store(attempt, ok, value)
         is_unpicklable = stored is None and not isinstance(value, Failure)
         del value  # a destructor may end a process
-        leftovers = self._leftovers.count()
+        leftovers = self._tree.count_leftovers()
         if not leftovers:
             scratch.renew(self._scratch)
         if self._calls_left is not None:
             self._calls_left -= 1
         last = bool(leftovers) or self._calls_left == 0 or self._terminated or not restored
-        printed = self._logs.take(ticket) if self._logs else None
+        printed = self._logs.take(attempt) if self._logs else None
         usage = self._meter.read(time.monotonic() - began)
         last = last or self._meter.is_bloated() or self._namespace.child.has_own_session
-        result = ("result", ticket, usage, ok, stored, error, leftovers, last, printed)
+        result = (RESULT, attempt, usage, ok, stored, error, leftovers, last, printed)
         if (watch.is_active or is_unpicklable) and self._has_notes:
             result += (watch.take_notes(), is_unpicklable)  # type: ignore[assignment]
-        self._channel.send(*result)
+        self._channel.send(result)
         return not last
 
     def _call(
         self,
-        code: values.Stored,
-        arguments: values.Stored,
+        code: Stored,
+        arguments: Stored,
         reusable: bool,
         cwd: bytes | None,
         in_scratch: bool,
-        update: tuple[values.Stored | None, values.Stored | None] | None = None,
+        update: tuple[Stored | None, Stored | None] | None = None,
     ) -> object:
         self._baseline.enter_directory()
         if update:
@@ -270,7 +273,7 @@ class Worker:
                 os.environb[b"SEXTON_SCRATCH"] = cwd
         return function(*args, **kwargs)
 
-    def _load(self, stored: values.Stored, what: str) -> Any:
+    def _load(self, stored: Stored, what: str) -> Any:
         try:
             return namespace.load(stored)
         except Exception as error:

@@ -6,23 +6,25 @@ It also holds what else the worker has from its client: settings, sources and lo
 import os
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
-from sexton.contain.channel import WorkerSetup
+from sexton.contain.channel import Stored
+from sexton.contain.messages import WorkerSetup
 from sexton.script import modules, rebuild
 from sexton.script.copies import watch
 from sexton.script.reducers import is_random
 from sexton.script.variables import variables
 from sexton.wire import values
 from sexton.worker import current, imports
+from sexton.worker.channel import RelayFunction
 from sexton.worker.child import Child
-from sexton.worker.log_records import ToClient
+from sexton.worker.log_records import RelayHandler
 from sexton.worker.reset import Baseline
-from sexton.worker.settings import Settings
+from sexton.worker.settings import SettingsApplier
 
 
 def _set_function(set_state: Any, function: FunctionType, state: Any) -> Any:
@@ -32,14 +34,14 @@ def _set_function(set_state: Any, function: FunctionType, state: Any) -> Any:
     return set_state(function, state)
 
 
-_HOOK = values.Hook(b"_function_setstate", lambda: _set_function)
+_HOOK = values.StateHook(b"_function_setstate", lambda: _set_function)
 
 
-def load(stored: values.Stored) -> Any:
+def load(stored: Stored) -> Any:
     return values.load(stored, rebuild.directory, _HOOK)
 
 
-def _read(stored: values.Stored) -> bytes:
+def _read(stored: Stored) -> bytes:
     if isinstance(stored, bytes):
         return stored
     with open(f"{rebuild.directory}/{stored[0]}", "rb") as file:
@@ -48,20 +50,16 @@ def _read(stored: values.Stored) -> bytes:
 
 class Namespace:
     def __init__(
-        self,
-        setup: WorkerSetup,
-        baseline: Baseline,
-        relay: Callable[[str, bytes], None],
-        external: bool,
+        self, setup: WorkerSetup, baseline: Baseline, relay: RelayFunction, external: bool
     ) -> None:
         sys.modules["__main__"] = ModuleType("__main__")
         self._setup = setup
         self._baseline = baseline
         shares_memory = setup.private and not setup.is_remote
         self.child = Child(setup.number, setup.authkey, relay if shares_memory else lambda *_: None)
-        self._sources = imports.Sources(prefers_files=external or setup.is_retry)
-        self._settings = Settings(load)
-        self._records = ToClient(relay, self.child.name, setup.private)
+        self._sources = imports.SourceFinder(prefers_files=external or setup.is_retry)
+        self._settings = SettingsApplier(load)
+        self._records = RelayHandler(relay, self.child.name, setup.private)
         self._imported: list[str] = []
         imports.observe(self._after_import, self._around_import)
 
@@ -83,7 +81,7 @@ class Namespace:
                 self._watch_module(name, path)
 
     def _watch_module(self, name: str, path: str) -> None:
-        """Each worker has its own copy of the module, which the client may not have vouched for."""
+        """Each worker has its own copy of the module, which may differ from the client's."""
         self._watch_generators(name)
         if name not in self._sources:
             with suppress(OSError), open(path, "rb") as file:
@@ -100,7 +98,7 @@ class Namespace:
         texts = self._sources.text_of(module), self._sources.text_of("__main__")
         return any(f"{name}.seed(".encode() in text for text in texts)
 
-    def update(self, settings: values.Stored | None, sources: values.Stored | None) -> None:
+    def update(self, settings: Stored | None, sources: Stored | None) -> None:
         if sources:
             self._sources.update(_read(sources))
         if settings:
@@ -121,7 +119,7 @@ class Namespace:
             return None
         variables.end_loading()
         function, arguments, finalizer = load(setup.initializer)
-        with self._records.giving_way():
+        with self._records.replaceable():
             variables.initialize(partial(function or tuple, *arguments if function else ()))
         return finalizer
 
@@ -129,7 +127,7 @@ class Namespace:
         """Its own `basicConfig` must find handlers, or it might empty the client's log."""
         current.is_importing_script = True
         try:
-            with self._records.standing_in():
+            with self._records.installed():
                 self._sources.import_script()
         finally:
             current.is_importing_script = False

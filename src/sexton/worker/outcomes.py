@@ -6,6 +6,7 @@ import sys
 import traceback
 from typing import Any
 
+from sexton.contain.channel import Stored
 from sexton.script.results import ResultPickler
 from sexton.wire import values
 
@@ -15,7 +16,7 @@ _NO_TERMINAL = "a worker has no terminal for a debugger; debug with sexton.Pool(
 
 
 class Failure(Exception):
-    """The call failed in our hands, not in the function's. The cause is chained."""
+    """The call failed in sexton's code, not in the function. The cause is chained."""
 
 
 def describe(error: BaseException) -> str:
@@ -45,7 +46,7 @@ class Outcomes:
         self._blobs = blobs
         self._has_other_readers = has_other_readers
 
-    def store(self, ticket: int, ok: bool, value: Any) -> tuple[bool, values.Stored | None, str]:
+    def store(self, attempt: int, ok: bool, value: Any) -> tuple[bool, Stored | None, str]:
         """A failure comes with its traceback. One of ours has no value, and a sentence first."""
         if ok and value is None:
             return True, _NONE, ""
@@ -62,7 +63,7 @@ class Outcomes:
             writer = values.Writer()
             pickler = ResultPickler(writer, self._has_other_readers)
             pickler.dump(value)
-            return ok, values.store(writer.take(), self._blobs, lambda: f"{ticket}.result"), trace
+            return ok, values.store(writer.take(), self._blobs, lambda: f"{attempt}.result"), trace
         except BaseException as error:
             what = "its result" if ok else f"its exception, a {type(value).__name__},"
             text = _explain(f"{what} could not be pickled", error) + trace

@@ -1,6 +1,6 @@
-"""Keeps what a call prints, and where it was, through a crash of its worker.
+"""Captures what a call prints, and keeps that and its stack through a crash of its worker.
 
-The agent reads the worker's **remains** once it is dead; `contain/channel.py` has their layout.
+The agent reads the worker's crash file once it is dead. `WorkerSetup` has that file's layout.
 """
 
 import ctypes
@@ -15,15 +15,16 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from sexton.contain.channel import STACK_OFFSET, write_all
-from sexton.contain.command import Stored
+from sexton.contain.channel import Stored, write_all
+from sexton.contain.command import INLINE_BYTES
+from sexton.contain.messages import STACK_OFFSET
 
 _LINE_BUFFERED = 1  # _IOLBF
 _libc = ctypes.CDLL(None)
 
 
 class _WholeLines(io.FileIO):
-    """Writes whole lines, as workers share their stdout. The rest waits in the remains."""
+    """Writes whole lines, as workers share their stdout. The rest waits in the crash file."""
 
     def __init__(self, memory: mmap.mmap) -> None:
         super().__init__(1, "w", closefd=False)
@@ -67,7 +68,7 @@ def _replace(name: str, file: io.FileIO) -> None:
     setattr(sys, f"__{name}__", new)
 
 
-def keep_through_crashes(remains: str | None, is_captured: bool) -> None:
+def keep_through_crashes(crash_file: str | None, is_captured: bool) -> None:
     """`is_captured`: stdout and stderr are files of this worker's own."""
     for name in ("stdout", "__stdoutp"):  # what native code prints; the second is of the BSDs
         with suppress(ValueError):
@@ -76,10 +77,10 @@ def keep_through_crashes(remains: str | None, is_captured: bool) -> None:
     if is_captured:
         _replace("stdout", io.FileIO(1, "w", closefd=False))
         _replace("stderr", io.FileIO(2, "w", closefd=False))
-    if remains is None:
+    if crash_file is None:
         return
     with suppress(OSError):  # a full disk
-        fd = os.open(remains, os.O_RDWR | os.O_CREAT, 0o600)
+        fd = os.open(crash_file, os.O_RDWR | os.O_CREAT, 0o600)
         write_all(fd, bytes(STACK_OFFSET))
         if not is_captured:
             _replace("stdout", _WholeLines(mmap.mmap(fd, STACK_OFFSET)))
@@ -101,10 +102,9 @@ def flush_native() -> None:
     _libc.fflush(None)
 
 
-_INLINE_BYTES = 16 << 10
-
-
 class Logs:
+    """Keeps what each call prints, for a client that does not share the worker's stdout."""
+
     def __init__(self, paths: tuple[str, str], blobs: str) -> None:
         self._paths = paths
         self._blobs = blobs
@@ -114,18 +114,18 @@ class Logs:
                 os.dup2(fd, number)
                 os.close(fd)
 
-    def take(self, ticket: int) -> tuple[Stored, Stored] | None:
-        stdout, stderr = self._take(1, ticket, "stdout"), self._take(2, ticket, "stderr")
+    def take(self, attempt: int) -> tuple[Stored, Stored] | None:
+        stdout, stderr = self._take(1, attempt, "stdout"), self._take(2, attempt, "stderr")
         return (stdout, stderr) if stdout or stderr else None
 
-    def _take(self, fd: int, ticket: int, stream: str) -> Stored:
+    def _take(self, fd: int, attempt: int, stream: str) -> Stored:
         try:
             size = os.lseek(fd, 0, os.SEEK_END)
             if not size:
                 return b""
-            path, name = self._paths[fd - 1], f"{ticket}.{stream}"
+            path, name = self._paths[fd - 1], f"{attempt}.{stream}"
             try:
-                if size <= _INLINE_BYTES:
+                if size <= INLINE_BYTES:
                     return os.pread(fd, size, 0)
                 return name, os.path.getsize(shutil.copyfile(path, f"{self._blobs}/{name}"))
             finally:

@@ -61,7 +61,7 @@ def _directory() -> bytes:
     return b"."
 
 
-class Variable:
+class _InPlaceVariable:
     """An environment variable that changes with every call. `setenv` never frees an old value."""
 
     def __init__(self, name: bytes) -> None:
@@ -79,8 +79,8 @@ class Variable:
 class Baseline:
     def __init__(self) -> None:
         self._settings = _settings()
-        self._job = Variable(b"SEXTON_JOB")
-        self._attempt = Variable(b"SEXTON_ATTEMPT")
+        self._job = _InPlaceVariable(b"SEXTON_JOB")
+        self._attempt = _InPlaceVariable(b"SEXTON_ATTEMPT")
         self._number = 0  # of the last attempt
         self._fds: list[int] = []
         self._env: dict[bytes, bytes] = {}

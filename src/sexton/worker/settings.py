@@ -13,7 +13,7 @@ from sexton.script.places import Change
 from sexton.script.settings import SETTINGS
 
 
-class Settings:
+class SettingsApplier:
     def __init__(self, load: Callable[[bytes], Any]) -> None:
         self._load = load
         self._wanted: dict[str, dict[str, tuple[Change | None, bytes]]] = {}

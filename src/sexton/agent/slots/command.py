@@ -1,16 +1,15 @@
 """A slot whose keeper runs one command after another."""
 
 import os
-from collections.abc import Hashable
 from itertools import count
 
 from msgspec import structs
 
 from sexton.agent import environment
 from sexton.agent.keeper_handle import KeeperHandle
-from sexton.agent.slots.base import Host, Slot, reason_for
+from sexton.agent.slots.base import Slot, reason_for
+from sexton.contain import messages
 from sexton.contain.channel import Frame
-from sexton.contain.keeper import Ended
 from sexton.model.jobs import Context, Outcome, OutputStream
 from sexton.model.tasks import SLOT_NUMBER, Command
 from sexton.model.units import printable
@@ -23,9 +22,8 @@ class SlotNumbers:
     def __init__(self) -> None:
         self._held: dict[Slot, int] = {}
 
-    def fill(self, assign: Assign, slot: Slot) -> Assign:
-        task = assign.task
-        if type(task) is not Command or SLOT_NUMBER not in b"".join(task.argv):
+    def fill(self, assign: Assign, task: Command, slot: Slot) -> Assign:
+        if SLOT_NUMBER not in b"".join(task.argv):
             return assign
         if slot not in self._held:
             taken = set(self._held.values())
@@ -38,73 +36,71 @@ class SlotNumbers:
 
 
 class CommandSlot(Slot):
-    def __init__(self, host: Host, key: Hashable, fenced: bool) -> None:
-        super().__init__(host, key, fenced)
-        self._based_on: object = None
+    _base_key: object = None  # what the environment that the keeper last got was made from
 
     def _open(self, assign: Assign, context: Context) -> KeeperHandle:
-        site = self._host.site
-        return KeeperHandle(site, self, site.family.for_commands(), 0, [self._line.open()])
+        server = self._node.servers.for_commands()
+        return KeeperHandle(self._node, self, server, 0, [self._queue.open()])
 
     def _frame(self, assign: Assign, context: Context) -> Frame:
-        task, options = assign.task, assign.options
+        task, options, node = assign.task, assign.options, self._node
         assert isinstance(task, Command)
-        # The keeper keeps the last environment that it was sent.
-        basis, base = (context.id, options.cpus, options.env), None
-        if basis != self._based_on:
-            self._based_on = basis
-            base = environment.for_jobs(
-                context, options, self._host.site.node, self._host.site.remote
-            )
+        base = None
+        if (key := (context.id, options.cpus, options.env)) != self._base_key:
+            self._base_key = key
+            base = environment.for_jobs(context, options, node.name, node.remote)
         env = {b"SEXTON_JOB": b"%d" % assign.job, b"SEXTON_ATTEMPT": b"%d" % assign.number}
         cwd = options.cwd or context.cwd
-        if self._host.site.remote and not options.cwd and not os.path.isdir(cwd):
-            cwd = environment.remote_context(context, self._host.site.instance).cwd
-        own = os.fsencode(f"{self._host.site.instance}/scratch-{self.mark}")
+        if node.remote and not options.cwd and not os.path.isdir(cwd):
+            cwd = environment.remote_context(context, node.run_dir).cwd
+        own = os.fsencode(f"{node.run_dir}/scratch-{self.mark}")
         env[b"SEXTON_SCRATCH"] = cwd if options.files or options.fetch else own
-        launch = (assign.attempt, task.argv, task.input, cwd, env, options.grace_s, task.capture)
-        return ("run", base, *launch, self._host.site.live)
+        what = base, assign.attempt, task.argv, task.input, cwd, env
+        return messages.encode(messages.RunCommand(*what, options.grace_s, task.capture, node.live))
 
-    def _hand_back(self, unbegun: list[Assign]) -> None:
-        if unbegun:
-            self._based_on = None  # the frame that carried it may never have been sent
-        super()._hand_back(unbegun)
+    def _return(self, unclaimed: list[Assign]) -> None:
+        if unclaimed:
+            self._base_key = None  # the frame that carried it may never have been sent
+        super()._return(unclaimed)
 
     def _interrupt(self, attempt: int, grace_s: float) -> None:
-        assert self._keeper
-        self._keeper.stop(attempt, grace_s)
+        assert self.keeper
+        self.keeper.stop(attempt, grace_s)
 
     def _signal(self, attempt: int, signum: int) -> None:
-        assert self._keeper
-        self._keeper.tell("signal", attempt, signum)
+        assert self.keeper
+        self.keeper.send(messages.SignalMain(attempt, signum))
 
     def output_path(self, stream: OutputStream) -> str | None:
-        return f"{self._host.site.blobs}/{self.attempts[0].attempt}.{stream}"
+        return f"{self._node.blobs}/{self.attempts[0].attempt}.{stream}"
 
-    def _catch_up(self) -> None:
-        if self._keeper:
-            self._keeper.stream.drain()
+    def _read_pending(self) -> None:
+        if self.keeper:
+            self.keeper.stream.drain()
 
     def retire(self, force: bool) -> None:
         if not self.retiring:
             self.close()
 
-    def on_hello(self) -> None:
-        assert self._keeper
-        self._become_ready(self._keeper.stream)
+    def on_keeper_message(self, message: object) -> None:
+        assert self.keeper
+        match message:
+            case messages.TreeEnded():
+                self._on_ended(message)
+            case messages.KeeperHello():
+                self._become_ready(self.keeper.stream)
+            case messages.SweepingLeftovers(attempt):
+                self._timeout.clear()
+                self._announced = attempt
+                self._listener.on_report(Stopping(attempt, None))
+            case _:
+                super().on_keeper_message(message)
 
-    def on_sweeping(self) -> None:
-        self._timeout.clear()
-        self._announced = self.attempts[0].attempt
-        self._host.report(Stopping(self._announced, None))
-
-    def on_ended(self, ended: Ended) -> None:
-        assert ended.ticket == self.attempts[0].attempt
-        outcome = Outcome(
-            ended.wall_s, None, ended.cpu_s, ended.peak_bytes, None, ended.returncode,
-            ended.stdout, ended.stderr, ended.leftovers,
-        )  # fmt: skip
+    def _on_ended(self, ended: messages.TreeEnded) -> None:
+        assert ended.attempt == self.attempts[0].attempt
+        outcome = Outcome(ended.wall_s, None, ended.cpu_s, ended.peak_bytes, None, ended.returncode)
+        outcome.stdout, outcome.stderr = ended.stdout, ended.stderr
+        outcome.leftovers = ended.leftovers
         if ended.returncode or ended.error:
-            outcome.reason = reason_for(ended.returncode)
-            outcome.error = printable(ended.error)
+            outcome.reason, outcome.error = reason_for(ended.returncode), printable(ended.error)
         self._finish(outcome)

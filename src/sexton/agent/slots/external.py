@@ -3,43 +3,65 @@
 It waits unbound until a call for its version of Python comes, and is then set up like any other.
 """
 
+import marshal
+import socket
 from collections.abc import Hashable
-from typing import Protocol
+from contextlib import suppress
 
-from sexton.agent.keeper_handle import Source
-from sexton.agent.slots.base import Host
+from sexton.agent.keeper_handle import NodeConfig
+from sexton.agent.slots.base import SlotHost
 from sexton.agent.slots.worker import WorkerSlot
+from sexton.contain.containment import Containment, ProcessGroup
+from sexton.contain.process import identify
 from sexton.model.jobs import DEFAULT_GRACE_S, Context
 from sexton.protocol.agent import Assign
+from sexton.wire.stream import ByteStream, peer_pid
 
 
-class Offer(Source, Protocol):
-    python: str
+class ExternalWorker:
+    """A `sexton worker`. To a slot it is a fork server that has one keeper to give: itself."""
 
-    def dismiss(self, again: bool) -> None: ...
+    containment: type[Containment] = ProcessGroup  # it is no descendant of the agent
+
+    def __init__(self, node: NodeConfig, stream: ByteStream, sock: socket.socket, python: str):
+        self._paths = node.run_dir, node.blobs
+        self._stream = stream
+        self._socket = sock
+        self.python = python
+        self.process = identify(pid) if (pid := peer_pid(sock)) else None
+        self.keepers = 0
+
+    def fork(self, mark: str, grace_s: float, fds: list[int]) -> None:
+        with suppress(OSError):  # the slot sees its keeper's channel close
+            socket.send_fds(self._socket, [marshal.dumps((*self._paths, mark, grace_s), 4)], fds)
+
+    def close(self, again: bool) -> None:
+        """With `again`, it is asked for a fresh worker."""
+        self._stream.write(b"+" if again else b"")
+        self._stream.flush()
+        self._stream.close()
 
 
 class ExternalSlot(WorkerSlot):
     external = True
 
-    def __init__(self, host: Host, offer: Offer) -> None:
+    def __init__(self, host: SlotHost, source: ExternalWorker) -> None:
         super().__init__(host, None, fenced=False)
-        self.python = offer.python
-        self._offer = offer
-        self._was_dismissed = False
-        self._keeper = self._fork(offer, DEFAULT_GRACE_S)
+        self._source, self.python = source, source.python
+        self._was_stopped = False
+        self.keeper = self._fork(source, DEFAULT_GRACE_S)
 
     def bind(self, key: Hashable, fenced: bool, assign: Assign, context: Context) -> None:
         self.key, self._fenced = key, fenced
         self.renew_fence()
-        self._set_up(assign, *self._surroundings(assign, context))
+        self._set_up(assign, *self._environment(assign, context))
 
-    def _dismiss(self, grace_s: float) -> None:
-        self._was_dismissed = True
-        super()._dismiss(grace_s)
+    def _stop_worker(self, grace_s: float) -> None:
+        self._was_stopped = True
+        super()._stop_worker(grace_s)
 
     def close(self) -> None:
         """One that we retired may offer a fresh worker. One that died is over."""
         if not self.closed:
-            self._offer.dismiss(again=self._was_dismissed and not self._host.is_closing)
+            self._source.close(again=self._was_stopped and not self._host.is_closing)
         super().close()

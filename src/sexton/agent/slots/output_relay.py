@@ -1,9 +1,9 @@
-"""Passes on what a worker's call prints as it comes, and finds what a crash left unsaid."""
+"""Passes on what a worker's call prints as it comes, and finds what a crash left unsent."""
 
 from collections.abc import Callable
 from contextlib import suppress
 
-from sexton.contain.channel import STACK_OFFSET
+from sexton.contain.messages import STACK_OFFSET
 from sexton.model.jobs import Outcome, OutputStream
 from sexton.protocol.agent import Assign, Relayed
 from sexton.store.transfer import read_values
@@ -11,10 +11,10 @@ from sexton.store.transfer import read_values
 FOLLOW_S = 0.1
 _PIECE_BYTES = 1 << 20
 _MAX_STACK_BYTES = 32 << 10
-_STREAMS: tuple[OutputStream, ...] = ("stdout", "stderr")
+STREAMS: tuple[OutputStream, ...] = ("stdout", "stderr")
 
 
-class Printed:
+class OutputRelay:
     def __init__(
         self, pool: int, path_of: Callable[[OutputStream], str], relay: Callable[[Relayed], None]
     ) -> None:
@@ -27,8 +27,8 @@ class Printed:
     def _streams(self, assign: Assign) -> tuple[OutputStream, ...]:
         """A nested job's output goes to its parent, and that of several ranks comes in order."""
         if assign.attempt != self._attempt:
-            self._attempt, self._offsets = assign.attempt, dict.fromkeys(_STREAMS, 0)
-        return () if assign.options.parent or assign.options.nodes > 1 else _STREAMS
+            self._attempt, self._offsets = assign.attempt, dict.fromkeys(STREAMS, 0)
+        return () if assign.options.parent or assign.options.nodes > 1 else STREAMS
 
     def _piece(self, assign: Assign, stream: OutputStream, data: bytes) -> Relayed:
         return Relayed(self._pool, stream, data, assign.job, assign.number, self._offsets[stream])
@@ -54,7 +54,7 @@ class Printed:
             self.relay([self._piece(assign, stream, data)])
 
 
-def read_remains(path: str) -> tuple[bytes, str]:
+def read_crash_file(path: str) -> tuple[bytes, str]:
     """The unfinished line of a dead worker's stdout, and its stack."""
     with suppress(OSError), open(path, "rb") as file:
         head, stack = file.read(STACK_OFFSET), file.read(_MAX_STACK_BYTES)

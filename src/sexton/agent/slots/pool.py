@@ -5,57 +5,54 @@ It never blocks on a child and runs no user code.
 
 import math
 import os
-import signal
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 
 from sexton.agent import environment
-from sexton.agent.attempts import FIRST_HOOK, Report
-from sexton.agent.keeper_handle import KeeperHandle, NodeConfig
-from sexton.agent.slots.base import Slot
+from sexton.agent.attempts import FIRST_HOOK
+from sexton.agent.keeper_handle import NodeConfig
+from sexton.agent.slots.base import Slot, SlotListener
 from sexton.agent.slots.command import CommandSlot, SlotNumbers
-from sexton.agent.slots.external import ExternalSlot, Offer
+from sexton.agent.slots.external import ExternalSlot, ExternalWorker
 from sexton.agent.slots.worker import WorkerSlot
-from sexton.contain.sweep import STUCK_AFTER_S
-from sexton.model.jobs import UNIT, Context, Options, Outcome, OutputStream
+from sexton.model.jobs import UNIT, Context, Options, Outcome
 from sexton.model.tasks import Call, Command
 from sexton.model.units import printable
-from sexton.protocol.agent import Assign, Progress, Relayed, StopMode
+from sexton.protocol.agent import Assign, StopMode
 from sexton.store.transfer import read_values
 from sexton.wire.loop import Timer
 
-_LAST_WORDS = 300
+_TAIL_BYTES = 300
 # So many workers are started ahead of need, and stay however long they are idle.
 RESERVE = 2
-IDLE_S = environment.seconds("SEXTON_IDLE_TIMEOUT", 10)
-_COSTLY = 30  # one that has run an initializer may be idle this many times as long
+_IDLE_TIMEOUT_S = environment.seconds("SEXTON_IDLE_TIMEOUT", 10)
+_INITIALIZER_FACTOR = 30  # a worker that ran an initializer may be idle this much longer
 
 
 class SlotPool:
-    def __init__(self, site: NodeConfig, cpus: int, relay: Callable[[Relayed], None]) -> None:
-        self.site = site
-        self.relay = relay
+    def __init__(self, node: NodeConfig, cpus: int, listener: SlotListener) -> None:
+        self.node = node
+        self.listener = listener
         self.failed_starts: dict[Hashable, int] = {}
-        self.report: Callable[[Report], None] = lambda report: None
         self.deadline: float | None = None
         self.all: set[Slot] = set()
-        self._most_workers = math.ceil(cpus / UNIT)
+        self._max_workers = math.ceil(cpus / UNIT)
         self._lanes: dict[int, Slot] = {}
         self._numbers = SlotNumbers()
         self._idle: dict[Slot, float] = {}  # and since when; the longest first
         self._externals: set[ExternalSlot] = set()
-        self._thinning = Timer(site.loop)
-        self.progress: Callable[[Progress], None] = lambda progress: None
-        self.warn: Callable[[], None] = lambda: None
+        self._idle_timer = Timer(node.loop)
         self.is_closing = False
-        self._closing: Callable[[bool], None] | None = None
+        self._on_closed: Callable[[bool], None] | None = None
         self._force = False
 
     def start(self, assign: Assign, context: Context) -> None:
         if assign.devices or assign.hosts:
-            assign = environment.with_grant(assign, self.site.devices)
+            assign = environment.with_grant(assign, self.node.devices)
         slot = self._lanes.get(assign.lane) or self._take_slot(assign, context)
-        slot.give(self._numbers.fill(assign, slot), context)
+        if type(assign.task) is Command:
+            assign = self._numbers.fill(assign, assign.task, slot)
+        slot.add(assign, context)
 
     def _slot_of(self, assign: Assign) -> Slot | None:
         slot = self._lanes.get(assign.lane)
@@ -75,36 +72,32 @@ class SlotPool:
             slot.renew_fence()
 
     def is_past_fence(self, assign: Assign) -> bool:
-        passed = self.deadline is not None and self.site.loop.time() >= self.deadline
+        passed = self.deadline is not None and self.node.loop.time() >= self.deadline
         return passed and assign.options.may_rerun
 
-    def output_path(self, assign: Assign, stream: OutputStream) -> str | None:
-        slot = self._slot_of(assign)
-        is_running = slot and slot.attempts[0].attempt == assign.attempt
-        return slot.output_path(stream) if slot and is_running else None
+    def running(self, assign: Assign | None) -> Slot | None:
+        """The slot that has this attempt first in its queue."""
+        slot = self._slot_of(assign) if assign else None
+        return slot if slot and assign and slot.attempts[0].attempt == assign.attempt else None
 
-    def keeper_of(self, assign: Assign) -> KeeperHandle | None:
-        slot = self._slot_of(assign)
-        return slot.keeper if slot and slot.attempts[0].attempt == assign.attempt else None
-
-    def remains(self, attempt: int, outcome: Outcome) -> Outcome:
+    def partial_output(self, attempt: int, outcome: Outcome) -> Outcome:
         for stream in ("stdout", "stderr"):
             with suppress(OSError):
                 name = f"{attempt}.{stream}"
-                setattr(outcome, stream, (name, os.path.getsize(f"{self.site.blobs}/{name}")))
+                setattr(outcome, stream, (name, os.path.getsize(f"{self.node.blobs}/{name}")))
         return outcome
 
-    def last_words(self, outcome: Outcome) -> str:
+    def log_tail(self, outcome: Outcome) -> str:
         value = outcome.stderr or outcome.stdout
         size = len(value) if isinstance(value, bytes) else value[1]
-        tail = read_values(self.site.blobs, [value], max(0, size - _LAST_WORDS))
+        tail = read_values(self.node.blobs, [value], max(0, size - _TAIL_BYTES))
         self.discard(outcome)
         return printable(" ".join(tail.decode(errors="replace").strip().splitlines()[-3:]))
 
     def discard(self, outcome: Outcome) -> None:
         for name, _ in outcome.files():
             with suppress(FileNotFoundError):
-                os.unlink(f"{self.site.blobs}/{name}")
+                os.unlink(f"{self.node.blobs}/{name}")
 
     def _key(self, assign: Assign, context: Context) -> tuple[Hashable, bool]:
         """What a slot must have been set up for, and whether it is fenced."""
@@ -119,7 +112,7 @@ class SlotPool:
         key, fenced = self._key(assign, context)
         is_command = isinstance(assign.task, Command)
         slot = None if is_command or not self._externals else self._take_external(assign, context)
-        # A slot's tickets must rise.
+        # A slot's attempts must come in rising order.
         usable = (s for s in reversed(self._idle) if s.key == key and s.newest < assign.attempt)
         if slot := slot or next(usable, None):
             del self._idle[slot]
@@ -147,25 +140,25 @@ class SlotPool:
             slot.retire(force=False)  # it comes back unbound
         return None
 
-    def admit(self, offer: Offer) -> None:
+    def add_external(self, worker: ExternalWorker) -> None:
         try:
-            slot = ExternalSlot(self, offer)
+            slot = ExternalSlot(self, worker)
         except OSError:
-            offer.dismiss(again=False)
+            worker.close(again=False)
             return
         self.all.add(slot)
         self._externals.add(slot)
-        self.review(slot)
+        self.on_slot_changed(slot)
 
     def warm(self, context: Context) -> None:
-        if context.initializer and self.site.devices:
+        if context.initializer and self.node.devices:
             return  # it may want a GPU, and only a job's grant brings one
         likely = Assign(0, 0, 0, 0, context.id, Call(b"", b""), Options())
-        for _ in range(min(RESERVE, self._most_workers) - len(self.workers())):
+        for _ in range(min(RESERVE, self._max_workers) - len(self.workers())):
             slot = WorkerSlot(self, *self._key(likely, context))
             self.all.add(slot)
             slot.open(likely, context)
-            self.review(slot)
+            self.on_slot_changed(slot)
 
     def workers(self) -> list[WorkerSlot]:
         return [slot for slot in self.all if isinstance(slot, WorkerSlot) and not slot.retiring]
@@ -176,31 +169,31 @@ class SlotPool:
                 slot.retire_after_call()
 
     def resize(self, cpus: int) -> None:
-        self._most_workers = math.ceil(cpus / UNIT)
+        self._max_workers = math.ceil(cpus / UNIT)
         self._make_room(wanted=0)
 
     def _make_room(self, wanted: int = 1) -> None:
-        """Idle workers of another environment give way, so that their number stays bounded."""
+        """Idle workers of another environment add way, so that their number stays bounded."""
         spare = [slot for slot in self._idle if type(slot) is WorkerSlot]
         busy = sum(type(slot) is WorkerSlot for slot in self._lanes.values())
-        for slot in spare[: max(0, len(spare) + busy + wanted - self._most_workers)]:
+        for slot in spare[: max(0, len(spare) + busy + wanted - self._max_workers)]:
             slot.retire(force=False)
 
-    def _thin(self) -> None:
+    def _retire_idle(self) -> None:
         """Retires what has been idle for long, but for a reserve of each kind."""
         self._make_room(wanted=0)
-        now, waits = self.site.loop.time(), []
+        now, waits = self.node.loop.time(), []
         for kind in (WorkerSlot, CommandSlot):
             for slot in [each for each in self._idle if type(each) is kind][:-RESERVE]:
-                is_costly = isinstance(slot, WorkerSlot) and slot.is_costly
-                waits.append(self._idle[slot] + IDLE_S * (_COSTLY if is_costly else 1) - now)
-                if waits[-1] <= 0:
-                    waits.pop()
+                factor = _INITIALIZER_FACTOR if slot.has_initializer else 1
+                if (wait_s := self._idle[slot] + _IDLE_TIMEOUT_S * factor - now) > 0:
+                    waits.append(wait_s)
+                else:
                     slot.retire(force=False)
         if waits:
-            self._thinning.set(min(waits), self._thin)
+            self._idle_timer.set(min(waits), self._retire_idle)
 
-    def review(self, slot: Slot) -> None:
+    def on_slot_changed(self, slot: Slot) -> None:
         if not slot.attempts and slot.lane is not None:
             del self._lanes[slot.lane]
             slot.lane = None
@@ -208,46 +201,31 @@ class SlotPool:
         if slot.retiring:
             self._idle.pop(slot, None)
         elif not slot.attempts:
-            self._idle[slot] = self.site.loop.time()
-            if len(self.all) > min(RESERVE, self._most_workers) and not self._thinning.is_set:
-                self._thinning.set(min(IDLE_S, 1.0), self._thin)
+            self._idle[slot] = self.node.loop.time()
+            if len(self.all) > min(RESERVE, self._max_workers) and not self._idle_timer.is_set:
+                self._idle_timer.set(min(_IDLE_TIMEOUT_S, 1.0), self._retire_idle)
         if slot.closed:
             self.all.discard(slot)
             self._externals.discard(slot)
-        if self._closing:
-            self.site.loop.soon(self._wind_up)
+        if self._on_closed:
+            self.node.loop.soon(self._continue_closing)
 
     def close(self, force: bool, then: Callable[[bool], None]) -> None:
         """Call it once no attempt is left but stuck ones. `then` learns whether all is gone."""
-        self._closing, self.is_closing = then, True
+        self._on_closed, self.is_closing = then, True
         self._force |= force
         for slot in list(self.all):
             if not slot.attempts and (force or not slot.retiring):
                 slot.retire(self._force)
-        self.site.loop.soon(self._wind_up)
+        self.node.loop.soon(self._continue_closing)
 
-    def _wind_up(self) -> None:
+    def _continue_closing(self) -> None:
         for slot in list(self._idle):
             slot.retire(self._force)
-        if not self._closing or not all(slot.stuck for slot in self.all):
+        if not self._on_closed or not all(slot.stuck for slot in self.all):
             return
-        then, self._closing = self._closing, None
+        then, self._on_closed = self._on_closed, None
         clean = not self.all
         for slot in list(self.all):
             slot.close()
-        family = self.site.family
-        family.dismiss()
-        patience = Timer(self.site.loop)
-
-        def check() -> None:
-            if not family.server_pids and patience.is_set:
-                patience.clear()
-                then(clean)
-
-        def give_up() -> None:
-            family.signal_servers(signal.SIGKILL)
-            then(False)
-
-        family.on_death[check] = None
-        patience.set(STUCK_AFTER_S, give_up)
-        check()
+        self.node.servers.close(lambda in_time: then(clean and in_time))

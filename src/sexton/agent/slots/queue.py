@@ -1,11 +1,10 @@
-"""The attempts that one slot has been given, in order, and the tickets by which it claims them."""
+"""The attempts that one slot has been given, in order, and the pipe from which it claims them."""
 
 import os
 from collections import deque
 from contextlib import suppress
 
-from sexton.contain import channel
-from sexton.contain.channel import CLAIM_BYTES, Frame
+from sexton.contain.channel import CLAIM_BYTES, Frame, pack
 from sexton.protocol.agent import Assign
 from sexton.wire.stream import ByteStream
 
@@ -17,20 +16,20 @@ class SlotQueue:
         self._fds: list[int] = []
 
     def open(self) -> int:
-        """Returns the end from which tickets are claimed."""
+        """Returns the end from which attempts are claimed."""
         self._fds += os.pipe()
         os.set_blocking(self._fds[0], False)
         return self._fds[0]
 
     def add(self, assign: Assign, frame: Frame) -> None:
         self.attempts.append(assign)
-        self._unsent.append((assign.attempt, channel.pack(frame)))
+        self._unsent.append((assign.attempt, pack(frame)))
 
     def send(self, stream: ByteStream) -> None:
         if self._unsent:
-            # A lane's tickets fit the smallest pipe, so this neither blocks nor splits.
-            tickets = [ticket.to_bytes(CLAIM_BYTES) for ticket, _ in self._unsent]
-            os.write(self._fds[1], b"".join(tickets))
+            # A lane's ids fit the smallest pipe, so this neither blocks nor splits.
+            ids = [attempt.to_bytes(CLAIM_BYTES) for attempt, _ in self._unsent]
+            os.write(self._fds[1], b"".join(ids))
             stream.write(b"".join([frame for _, frame in self._unsent]))
             self._unsent.clear()
 

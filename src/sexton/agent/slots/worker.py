@@ -9,79 +9,76 @@ from functools import partial
 from itertools import count
 
 from sexton.agent import environment
-from sexton.agent.keeper_handle import KeeperHandle, Source
-from sexton.agent.slots.base import Host, Slot, reason_for
-from sexton.agent.slots.output_relay import FOLLOW_S, Printed, read_remains
-from sexton.contain import channel
-from sexton.contain.channel import Frame, WorkerSetup
-from sexton.contain.keeper import WORKER, Ended
-from sexton.model.jobs import DEFAULT_GRACE_S, Context, Outcome, Reason, Value
-from sexton.model.jobs import OutputStream as Which
+from sexton.agent.keeper_handle import KeeperHandle, KeeperSource
+from sexton.agent.slots.base import Slot, SlotHost, reason_for
+from sexton.agent.slots.output_relay import FOLLOW_S, STREAMS, OutputRelay, read_crash_file
+from sexton.contain import channel, messages
+from sexton.contain.channel import Frame
+from sexton.contain.messages import RESULT, WORKER
+from sexton.model.jobs import DEFAULT_GRACE_S, Context, Outcome, OutputStream, Reason, Value
 from sexton.model.tasks import Call
 from sexton.model.units import show_returncode
 from sexton.protocol.agent import Assign, Progress, Relayed, Returned, StopMode, Stopping
 from sexton.wire.loop import Timer
 from sexton.wire.stream import ByteStream
 
-_STREAMS: tuple[Which, ...] = ("stdout", "stderr")
-# A worker that has not spoken in this time never will. Its initializer may take any time.
-START_S = environment.seconds("SEXTON_START_TIMEOUT", 120)
+# A worker that has not said hello in this time never will. Its initializer may take any time.
+_START_TIMEOUT_S = environment.seconds("SEXTON_START_TIMEOUT", 120)
 _numbers = count(1)
 
 
 class WorkerSlot(Slot):
     external = False
 
-    def __init__(self, host: Host, key: Hashable, fenced: bool) -> None:
+    def __init__(self, host: SlotHost, key: Hashable, fenced: bool) -> None:
         super().__init__(host, key, fenced)
         self.pool = 0
-        self.is_costly = False  # to replace
         self._number = next(_numbers)
-        self._pid: int | None = None
-        self._code = f"{host.site.blobs}/{self.mark}.zip"
-        self._registration = Timer(host.site.loop)
+        self.pid: int | None = None
+        self._code = f"{host.node.blobs}/{self.mark}.zip"
+        self._start_timer = Timer(host.node.loop)
         self._cpu_s = 0.0  # that its calls have accounted for
         self._worker: ByteStream | None = None
-        self._held: Outcome | None = None  # known, but not final until the tree is empty
-        self._remains = f"{host.site.instance}/remains-{self.mark}"
+        self._held_outcome: Outcome | None = None  # not final until the tree is empty
+        self._crash_file = f"{host.node.run_dir}/remains-{self.mark}"
         self._context: int | None = None  # whose settings the worker has, or has been sent
         self._began_at = 0.0
-        self._printed: Printed | None = None  # for a client that follows its jobs' output
-        self._follower = Timer(host.site.loop)
-        self._is_last_call = self._has_said_all = False
+        self._output_relay: OutputRelay | None = None  # for a client that follows its jobs' output
+        self._relay_timer = Timer(host.node.loop)
+        self._is_last_call = self._calls_closed = False
 
     def _open(self, assign: Assign, context: Context) -> KeeperHandle:
-        site = self._host.site
-        env, context = self._surroundings(assign, context)
-        server = site.family.for_workers(context, env)
+        env, context = self._environment(assign, context)
+        server = self._node.servers.for_workers(context, env)
         keeper = self._fork(server, assign.options.grace_s)
         self._set_up(assign, env, context)
         return keeper
 
-    def _surroundings(self, assign: Assign, context: Context) -> tuple[dict[bytes, bytes], Context]:
-        site = self._host.site
-        env = environment.for_jobs(context, assign.options, site.node, site.remote)
-        if site.remote or self.external:
-            context = environment.remote_context(context, site.instance, own_path=not self.external)
+    def _environment(self, assign: Assign, context: Context) -> tuple[dict[bytes, bytes], Context]:
+        node = self._node
+        env = environment.for_jobs(context, assign.options, node.name, node.remote)
+        if node.remote or self.external:
+            context = environment.remote_context(context, node.run_dir, own_path=not self.external)
         return env, context
 
-    def _fork(self, source: Source, grace_s: float) -> KeeperHandle:
+    def _fork(self, source: KeeperSource, grace_s: float) -> KeeperHandle:
         ours, theirs = socket.socketpair()
         with theirs:
-            self._worker = ByteStream(self._loop, ours, self._on_frames, self._on_hangup)
-            self._registration.set(START_S, partial(self._on_unregistered, source))
-            fds = [self._line.open(), theirs.fileno()]
-            return KeeperHandle(self._host.site, self, source, grace_s, fds, self.external)
+            # The end of this stream needs no handler: the keeper will say how the worker died.
+            self._worker = ByteStream(self._loop, ours, self._on_frames, lambda: None)
+            self._start_timer.set(_START_TIMEOUT_S, partial(self._on_start_timeout, source))
+            fds = [self._queue.open(), theirs.fileno()]
+            return KeeperHandle(self._node, self, source, grace_s, fds)
 
     def _set_up(self, assign: Assign, env: dict[bytes, bytes], context: Context) -> None:
         assert self._worker
-        site, path = self._host.site, context.path
-        self.pool, self.is_costly = context.pool, bool(context.initializer)
-        if site.remote and context.code:  # a name of its own, as the cache may drop the file
+        node, path = self._node, context.path
+        self.pool, self.has_initializer = context.pool, bool(context.initializer)
+        if node.remote and context.code:  # a name of its own, as the cache may drop the file
             with suppress(OSError):
-                os.link(f"{site.blobs}/{context.code[0]}", self._code)
+                os.link(f"{node.blobs}/{context.code[0]}", self._code)
                 path = [*path, os.fsencode(self._code)]
-        setup = WorkerSetup(
+        setup = messages.WorkerSetup(
             env,
             context.cwd,
             path,
@@ -91,89 +88,85 @@ class WorkerSlot(Slot):
             context.authkey,
             1 if assign.devices else context.max_tasks,  # only a process's end frees a device
             assign.options.memory,
-            (self._log_path("stdout"), self._log_path("stderr")) if site.logs else None,
+            (self._log_path("stdout"), self._log_path("stderr")) if node.logs else None,
             self._number,
-            self._remains,
+            self._crash_file,
             context.settings,
             context.sources,
             context.imports_script,
             context.private,
             context.durable,
             context.is_retry,
-            site.remote,
+            node.remote,
             context.workers,
         )
         self._context = context.id
-        if site.logs and context.private:
-            self._printed = Printed(self.pool, self._log_path, self._host.relay)
+        if node.logs and context.private:
+            self._output_relay = OutputRelay(self.pool, self._log_path, self._listener.on_relay)
         self._worker.write(channel.pack(tuple(setup)))
 
-    def _on_unregistered(self, source: Source) -> None:
+    def _on_start_timeout(self, source: KeeperSource) -> None:
         """It, its keeper or its fork server hangs. Its jobs go to the next one."""
-        assert self._keeper
-        if not self._keeper.has_started:
-            self._host.site.family.kill(source)
-        self._keeper.give_up()
+        assert self.keeper
+        if not self.keeper.process:
+            self._node.servers.kill(source)
+        self.keeper.give_up()
 
     def view(self) -> tuple[int, int | None, str, int | None, bool]:
-        busy = self._ready and self.attempts
-        state = "busy" if busy else "idle" if self._ready or self.is_unbound else "starting"
-        return self._number, self._pid, state, self.attempts[0].job if busy else None, self.external
-
-    @property
-    def is_unbound(self) -> bool:
-        """It has registered, and is not yet set up for anything."""
-        return self.key is None and self._pid is not None
+        busy, is_unbound = self._ready and self.attempts, self.key is None
+        state = "busy" if busy else "idle" if self._ready or is_unbound else "starting"
+        return self._number, self.pid, state, self.attempts[0].job if busy else None, self.external
 
     def _frame(self, assign: Assign, context: Context) -> Frame:
-        call = assign.task
+        """The arguments of `WorkerProcess._serve`."""
+        call, options = assign.task, assign.options
         assert isinstance(call, Call)
         named = (assign.attempt, assign.job, assign.number)
-        options = assign.options
         in_scratch = bool(options.files or options.fetch)
         frame = (*named, call.function, call.arguments, call.reusable, options.cwd, in_scratch)
-        if context.id == self._context or not self._keeper:
+        if context.id == self._context or not self.keeper:
             return frame
         self._context = context.id
         return (*frame, (context.settings, context.sources))
 
-    def give(self, assign: Assign, context: Context) -> None:
+    def add(self, assign: Assign, context: Context) -> None:
         if self._is_last_call:
-            self._host.report(Returned([assign.attempt]))
+            self._listener.on_report(Returned([assign.attempt]))
         else:
-            super().give(assign, context)
+            super().add(assign, context)
 
-    def _hand_back(self, unbegun: list[Assign]) -> None:
-        if unbegun:
+    def _return(self, unclaimed: list[Assign]) -> None:
+        if unclaimed:
             self._context = None  # the frame that carried it may never be claimed
-        super()._hand_back(unbegun)
+        super()._return(unclaimed)
 
     def _on_begun(self) -> None:
         super()._on_begun()
         self._began_at = self._loop.time()
-        if self._printed and not self._follower.is_set:
-            self._follower.set(FOLLOW_S, self._follow)
+        if self._output_relay and not self._relay_timer.is_set:
+            self._relay_timer.set(FOLLOW_S, self._relay_output)
 
-    def _follow(self) -> None:
-        assert self._printed
+    def _relay_output(self) -> None:
+        assert self._output_relay
         if self.attempts:
             head = self.attempts[0]
-            pieces = self._printed.read(head)
+            pieces = self._output_relay.read(head)
             # The worker empties its files after each call, and says so before it begins the next.
-            self._catch_up()
+            self._read_pending()
             if self.attempts and self.attempts[0] is head:
-                self._printed.relay(pieces)
+                self._output_relay.relay(pieces)
         if self.attempts:
-            self._follower.set(FOLLOW_S, self._follow)
+            self._relay_timer.set(FOLLOW_S, self._relay_output)
 
     def _finish(self, outcome: Outcome) -> None:
-        if self._printed and self.attempts[0].options.may_rerun:
-            self._printed.relay_rest(self.attempts[0], outcome, self._host.site.blobs)
+        if self._output_relay and self.attempts[0].options.may_rerun:
+            self._output_relay.relay_rest(self.attempts[0], outcome, self._node.blobs)
         super()._finish(outcome)
 
     def _on_timeout(self) -> None:
-        assert self._keeper
-        self._keeper.tell("hint", WORKER, int(signal.SIGURG))  # it writes down its stack
+        """SIGURG makes the worker write its stack to its crash file."""
+        assert self.keeper
+        self.keeper.send(messages.SignalMainUnreported(WORKER, int(signal.SIGURG)))
         super()._on_timeout()
 
     def stop(self, attempt: int, stop_mode: StopMode) -> None:
@@ -181,107 +174,117 @@ class WorkerSlot(Slot):
         if self.attempts[0].devices:
             if stop_mode == "withdraw":
                 return
-            if unbegun := self._line.take_back():
-                self.attempts.extend(unbegun)
-                self._held = self._held or Outcome(reason=stop_mode)
+            if unclaimed := self._queue.take_back():
+                self.attempts.extend(unclaimed)
+                self._held_outcome = self._held_outcome or Outcome(reason=stop_mode)
         super().stop(attempt, stop_mode)
 
     def _interrupt(self, attempt: int, grace_s: float) -> None:
-        self._dismiss(grace_s)
+        self._stop_worker(grace_s)
 
     def _signal(self, attempt: int, signum: int) -> None:
-        assert self._keeper
+        assert self.keeper
         self.retiring = True  # so that a signal that comes late hits no other job
-        self._keeper.tell("signal", WORKER, signum)
+        self.keeper.send(messages.SignalMain(WORKER, signum))
 
-    def _signalled(self) -> Assign:
+    def _signal_target(self) -> Assign:
         return self.attempts[-1]
 
     @property
     def may_have_processes(self) -> bool:
         return True
 
-    def output_path(self, stream: Which) -> str | None:
-        return self._host.site.logs and self._log_path(stream)
+    def output_path(self, stream: OutputStream) -> str | None:
+        return self._node.logs and self._log_path(stream)
 
-    def _log_path(self, stream: Which) -> str:
-        return f"{self._host.site.logs}/{self.mark}.{stream}"
+    def _log_path(self, stream: OutputStream) -> str:
+        return f"{self._node.logs}/{self.mark}.{stream}"
 
-    def _with_remains(self, attempt: int, outcome: Outcome) -> Outcome:
-        for stream in _STREAMS:
+    def _with_partial_output(self, attempt: int, outcome: Outcome) -> Outcome:
+        for stream in STREAMS:
             with suppress(OSError):
                 path = self.output_path(stream)
                 if path and not getattr(outcome, stream) and (size := os.path.getsize(path)):
-                    os.rename(path, f"{self._host.site.blobs}/{attempt}.{stream}")
+                    os.rename(path, f"{self._node.blobs}/{attempt}.{stream}")
                     setattr(outcome, stream, (f"{attempt}.{stream}", size))
-        line, outcome.stack = read_remains(self._remains)
+        line, outcome.stack = read_crash_file(self._crash_file)
         outcome.stdout = outcome.stdout or line
         return outcome
 
     def retire_after_call(self) -> None:
         self._is_last_call = True
-        self._hand_back(self._line.take_back())
+        self._take_back()
         if not self.attempts:
             self.retire(force=False)
 
     def retire(self, force: bool) -> None:
-        self._dismiss(0 if force else DEFAULT_GRACE_S)
+        self._stop_worker(0 if force else DEFAULT_GRACE_S)
 
-    def _dismiss(self, grace_s: float) -> None:
+    def _stop_worker(self, grace_s: float) -> None:
         """The one way to stop a worker, busy or idle."""
-        assert self._keeper and self._worker
+        assert self.keeper and self._worker
         self.retiring = True
         self._timeout.clear()
-        if self._held or not self.attempts:
-            self._say_no_more()  # its own handler may have swallowed the signal
-        self._keeper.stop(WORKER, grace_s)
-        self._host.review(self)
+        if self._held_outcome or not self.attempts:
+            self._close_calls()  # its own handler may have swallowed the signal
+        self.keeper.stop(WORKER, grace_s)
+        self._host.on_slot_changed(self)
 
-    def _say_no_more(self) -> None:
-        """The worker ends, and may log as it does."""
+    def _close_calls(self) -> None:
+        """The worker sees that no call will come, and ends. It may log as it does."""
         assert self._worker
-        self._has_said_all = True
+        self._calls_closed = True
         self._worker.stop_writing()
 
-    def _catch_up(self) -> None:
+    def _read_pending(self) -> None:
         if self._worker:
             self._worker.drain()
 
     def _on_frames(self, buffer: bytearray) -> None:
-        assert self._worker
         try:
             frames = channel.unpack(buffer)
         except (ValueError, EOFError, TypeError):
-            garbled = Outcome(reason="exception", error="it wrote into its worker's channel")
-            self._held = self._held or garbled
-            self._hand_back(self._line.take_back())
-            self._dismiss(0)
-            self._worker.close()
+            self._on_garbage()
             return
         for frame in frames:
-            if frame[0] == "relay":
-                self._host.relay(Relayed(self.pool, *frame[1:]))
-            elif self._has_said_all:
-                continue
-            elif frame[0] == "result":
-                self._on_result(*frame[2:])
-            elif frame[0] == "report":
-                self._host.progress(Progress(*frame[1:]))
-            elif frame[0] == "hello":
-                self._pid = frame[1]
-                self._registration.clear()
-            elif frame[0] == "ready":
-                self._become_ready(self._worker)
-            else:
-                error = f"the initializer failed\n{frame[1]}"
-                self._held = Outcome(reason="exception", error=error, broken=True)
-                self._dismiss(DEFAULT_GRACE_S)
+            if frame[0] != RESULT:
+                self._on_worker_message(messages.decode(frame, messages.FROM_WORKER))
+            elif not self._calls_closed:
+                self._on_result(*frame)
 
-    def _on_hangup(self) -> None:
-        """The keeper will say how the worker died."""
+    def _on_worker_message(self, message: object) -> None:
+        assert self._worker
+        match message:
+            case messages.RelayToClient(kind, data):
+                self._listener.on_relay(Relayed(self.pool, kind, data))
+            case _ if self._calls_closed:
+                pass
+            case messages.CallProgress(attempt, value):
+                self._listener.on_progress(Progress(attempt, value))
+            case messages.WorkerHello(pid):
+                self.pid = pid
+                self._start_timer.clear()
+            case messages.WorkerReady():
+                self._become_ready(self._worker)
+            case messages.InitializerFailed(traceback):
+                error = f"the initializer failed\n{traceback}"
+                self._held_outcome = Outcome(reason="exception", error=error, broken=True)
+                self._stop_worker(DEFAULT_GRACE_S)
+            case _:
+                self._on_garbage()
+
+    def _on_garbage(self) -> None:
+        assert self._worker
+        garbled = Outcome(reason="exception", error="it wrote into its worker's channel")
+        self._held_outcome = self._held_outcome or garbled
+        self._take_back()
+        self._stop_worker(0)
+        self._worker.close()
 
     def _on_result(
         self,
+        _kind: str,
+        _attempt: int,
         usage: tuple[float, float, int],
         ok: bool,
         value: bytes | None,
@@ -292,9 +295,9 @@ class WorkerSlot(Slot):
         notes: bytes = b"",
         is_unpicklable: bool = False,
     ) -> None:
-        assert self._worker
-        outcome = Outcome(usage[0], value, usage[1], usage[2])
-        self._cpu_s += usage[1]
+        wall_s, cpu_s, peak_bytes = usage
+        outcome = Outcome(wall_s, value, cpu_s, peak_bytes)
+        self._cpu_s += cpu_s
         last |= self._is_last_call
         if notes:
             outcome.notes = notes
@@ -307,30 +310,32 @@ class WorkerSlot(Slot):
         outcome.reason, outcome.leftovers, outcome.error = reason, leftovers, error
         outcome.is_unpicklable = is_unpicklable
         if last:
-            self._hand_back(self._line.take_back())
+            self._take_back()
         if not (last or self.retiring) or len(self.attempts) > 1:
             self._finish(outcome)
             return
-        self._held = outcome
+        self._held_outcome = outcome
         if self.retiring:
-            self._say_no_more()
+            self._close_calls()
         else:
-            self._host.report(Stopping(self.attempts[0].attempt, reason))
-            self._dismiss(self.attempts[0].options.grace_s)
+            self._listener.on_report(Stopping(self.attempts[0].attempt, reason))
+            self._stop_worker(self.attempts[0].options.grace_s)
 
-    def on_hello(self) -> None:
-        """The worker speaks for itself."""
+    def on_keeper_message(self, message: object) -> None:
+        match message:
+            case messages.TreeEnded():
+                self._on_ended(message)
+            case messages.SweepingLeftovers() if self._ready:
+                self._stop_claiming()
+                if self.attempts:
+                    self._listener.on_report(Stopping(self.attempts[0].attempt, None))
+            case _:
+                super().on_keeper_message(message)
 
-    def on_sweeping(self) -> None:
-        if self._ready:
-            self._stop_claiming()
-            if self.attempts:
-                self._host.report(Stopping(self.attempts[0].attempt, None))
-
-    def on_ended(self, ended: Ended) -> None:
-        self._catch_up()
-        if self._held and self._held.broken:
-            self._fail_start(self._held, for_good=True)
+    def _on_ended(self, ended: messages.TreeEnded) -> None:
+        self._read_pending()
+        if self._held_outcome and self._held_outcome.broken:
+            self._fail_start(self._held_outcome, for_good=True)
             return
         crash = Outcome(
             self._loop.time() - self._began_at if self._began_at else ended.wall_s,
@@ -341,26 +346,26 @@ class WorkerSlot(Slot):
             ended.returncode,
             leftovers=ended.leftovers,
         )
-        if self._ready or self._held:
-            self._end(self._held or crash)
+        if self._ready or self._held_outcome:
+            self._end(self._held_outcome or crash)
         else:
             crash.broken = True
             crash.error = f"workers die as they start, with {show_returncode(ended.returncode)}"
             self._fail_start(crash)
 
-    def on_lost(self) -> None:
-        self._catch_up()
-        if self._held and not self._held.broken:
-            self._end(self._held)
+    def on_keeper_gone(self) -> None:
+        self._read_pending()
+        if self._held_outcome and not self._held_outcome.broken:
+            self._end(self._held_outcome)
         else:
-            super().on_lost()
+            super().on_keeper_gone()
 
     def close(self) -> None:
         if self._worker:
             self._worker.close()
-        self._registration.clear()
-        self._follower.clear()
-        for path in filter(None, [self._code, self._remains, *map(self.output_path, _STREAMS)]):
+        self._start_timer.clear()
+        self._relay_timer.clear()
+        for path in filter(None, [self._code, self._crash_file, *map(self.output_path, STREAMS)]):
             with suppress(FileNotFoundError):
                 os.unlink(path)
         super().close()

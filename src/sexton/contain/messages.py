@@ -1,0 +1,192 @@
+"""What an agent says to its keepers and workers, and what they answer.
+
+A message travels as a plain tuple: its kind, then its fields. An agent that was started before an
+upgrade talks to keepers and workers from after it, so kinds and the order of fields never change.
+
+A keeper knows each command by its attempt, and its worker by `WORKER`.
+
+Two frames pass with every call, so no object is made for them. Their fields are the parameters of
+the function that takes each: `WorkerProcess._serve` for a call, and `WorkerSlot._on_result` for its
+result.
+"""
+
+from typing import Literal, NamedTuple
+
+from sexton.contain.channel import Frame, Stored
+
+WORKER = 0
+RESULT = "result"  # the kind of a call's result
+
+
+class RunCommand(NamedTuple):
+    base_env: dict[bytes, bytes] | None  # for this and later commands; None keeps the last one
+    attempt: int
+    argv: list[bytes]
+    input: Stored | None
+    cwd: bytes
+    env: dict[bytes, bytes]  # added to the base
+    grace_s: float
+    capture: bool
+    live: bool  # its output is in files from the first byte, for others to read
+
+
+class StopTree(NamedTuple):
+    attempt: int
+    grace_s: float
+
+
+class SignalMain(NamedTuple):
+    attempt: int
+    signum: int
+
+
+class SignalMainUnreported(SignalMain):
+    """No `SignalSent` follows, so it is no event in the job's history."""
+
+
+class MeasureMemory(NamedTuple):
+    attempt: int
+    limit: int
+
+
+class SetFence(NamedTuple):
+    """At the deadline the keeper acts as if its agent had died, even if that is only frozen."""
+
+    deadline: float
+
+
+class KeeperHello(NamedTuple):
+    pid: int
+    start: int
+
+
+class SweepingLeftovers(NamedTuple):
+    """The main process has ended, and left others behind."""
+
+    attempt: int
+
+
+class SignalSent(NamedTuple):
+    attempt: int
+    signum: int
+    pids: list[int]
+
+
+class SignalCaught(NamedTuple):
+    """The keeper was signalled from outside."""
+
+    stops_worker: bool  # as the keeper of an external worker does
+
+
+class MemoryMeasured(NamedTuple):
+    attempt: int
+    size: int
+
+
+class TreeStuck(NamedTuple):
+    attempt: int
+    pids: list[int]  # they outlived SIGKILL
+
+
+class TreeEnded(NamedTuple):
+    attempt: int
+    returncode: int  # as in subprocess
+    leftovers: int
+    wall_s: float
+    error: str  # what the keeper could not do for the job
+    stdout: Stored = b""
+    stderr: Stored = b""
+    cpu_s: float = 0.0
+    peak_bytes: int = 0  # of the largest process
+
+
+class WorkerSetup(NamedTuple):
+    """The first frame that a worker gets. Like the calls that follow it, it has no kind."""
+
+    env: dict[bytes, bytes]
+    cwd: bytes
+    path: list[bytes]
+    argv: list[bytes]
+    initializer: Stored | None
+    preload: tuple[str, ...]
+    authkey: bytes
+    max_tasks: int | None
+    memory: int
+    logs: tuple[str, str] | None
+    # An agent of version 0.1.0 sends none of the rest.
+    number: int = 0  # of the worker on its node
+    # Begins with the unfinished line of its stdout, behind two bytes of length. A stack may follow
+    # from STACK_OFFSET on, after a crash or a SIGURG.
+    crash_file: str | None = None
+    settings: Stored | None = None
+    sources: Stored | None = None
+    imports_script: bool = False
+    private: bool = False
+    durable: bool = True
+    is_retry: bool = False
+    is_remote: bool = False
+    workers: int = 0
+
+
+STACK_OFFSET = 4096
+
+
+class WorkerHello(NamedTuple):
+    pid: int
+
+
+class WorkerReady(NamedTuple):
+    """Its initializer has returned."""
+
+
+class InitializerFailed(NamedTuple):
+    traceback: str
+
+
+class CallProgress(NamedTuple):
+    attempt: int
+    value: bytes
+
+
+RelayKind = Literal["record", "register", "unregister"]
+
+
+class RelayToClient(NamedTuple):
+    kind: RelayKind
+    data: bytes
+
+
+TO_KEEPER = {
+    "run": RunCommand,
+    "stop": StopTree,
+    "signal": SignalMain,
+    "hint": SignalMainUnreported,
+    "measure": MeasureMemory,
+    "fence": SetFence,
+}
+FROM_KEEPER = {
+    "hello": KeeperHello,
+    "sweeping": SweepingLeftovers,
+    "sent": SignalSent,
+    "caught": SignalCaught,
+    "measured": MemoryMeasured,
+    "stuck": TreeStuck,
+    "ended": TreeEnded,
+}
+FROM_WORKER = {
+    "hello": WorkerHello,
+    "ready": WorkerReady,
+    "broken": InitializerFailed,
+    "report": CallProgress,
+    "relay": RelayToClient,
+}
+_KINDS = {cls: kind for each in (TO_KEEPER, FROM_KEEPER, FROM_WORKER) for kind, cls in each.items()}
+
+
+def encode(message: NamedTuple) -> Frame:
+    return (_KINDS[type(message)], *message)
+
+
+def decode(frame: Frame, kinds: dict[str, type]) -> object:
+    """None if `kinds` lacks the frame's kind."""
+    return kinds[frame[0]](*frame[1:]) if frame[0] in kinds else None
