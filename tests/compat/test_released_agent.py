@@ -61,11 +61,11 @@ class Channel:
 class Slot:
     """A fork server, and the one keeper that it was asked for."""
 
-    def __init__(self, directory, call, flags, has_worker):
+    def __init__(self, directory, call, flags, has_worker, subreaper=True):
         self.instance, self.blobs = directory / "sexton-0-00ff", directory / "blobs"
         self.instance.mkdir()
         self.blobs.mkdir()
-        settings = (str(self.instance), str(self.blobs), True, 1024)
+        settings = (str(self.instance), str(self.blobs), subreaper, 1024)
         self.server, self.keeper, self.worker = Channel(), Channel(), Channel()
         marks = {"SEXTON_MARK_00ff": "0" * len(MARK)}
         self.pid = start(call.format(ascii(settings)), self.server.far_end, flags, marks)
@@ -192,9 +192,10 @@ def test_a_worker_is_stopped_in_a_call(workers, tmp_path):
     assert slot.worker.socket.recv(1) == b""
 
 
-def test_a_keeper_serves_commands(tmp_path):
+@pytest.mark.parametrize("subreaper", [True, False])
+def test_a_keeper_serves_commands(tmp_path, subreaper):
     call = "sexton.contain.forkserver.serve{}"
-    with contextlib.closing(Slot(tmp_path, call, ["-S"], False)) as slot:
+    with contextlib.closing(Slot(tmp_path, call, ["-S"], False, subreaper)) as slot:
 
         def run(ticket, base, script, stdin=None):
             slot.grant(ticket)

@@ -122,7 +122,7 @@ def a_node_that_was_written_off_opens_at_once(patch):
 
 def a_stop_hits_the_neighbours(patch):
     def stop(original, self, attempt, stop_mode):
-        for each in list(self._work):
+        for each in list(self._states):
             original(self, each, stop_mode)
 
     wrap(patch, AttemptRunner, "stop", stop)

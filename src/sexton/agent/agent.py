@@ -65,7 +65,7 @@ class NodeAgent:
         pilot: int | None = None,
     ) -> None:
         """`captures`: what functions print is kept with their results, and not passed through."""
-        self._on_left = on_left
+        self.on_left = on_left
         devices = _devices(setup.gpus)
         self.info = info = NodeInfo(
             setup.name or rundir.node_name(),
@@ -140,9 +140,6 @@ class NodeAgent:
 
     def on_fetched(self, outcome: Outcome) -> None:
         self._slots.discard(outcome)
-
-    def on_left(self, clean: bool) -> None:
-        self._on_left(clean)
 
     def on_request(self, message: ap.ToAgent) -> None:
         reply, in_thread = self.session.send, self.config.loop.in_thread

@@ -10,11 +10,12 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
-from sexton.model.jobs import Context, File, Options, Outcome, Reason
+from sexton.model.jobs import Context, Options, Outcome, Reason
 from sexton.model.nodes import NodeSetup
 from sexton.model.tasks import Command, inputs
 from sexton.model.units import show_returncode
 from sexton.protocol import agent as ap
+from sexton.store.node_cache import NodeCache
 from sexton.wire.loop import Callback
 
 # Prologs and housekeeping are run as attempts with ids from here on, which no controller reaches.
@@ -52,14 +53,6 @@ class Runner(Protocol):
     def close(self, force: bool, then: Callable[[bool], None]) -> None: ...
 
 
-class FileCache(Protocol):
-    """Brings a job's files from the controller, and keeps them until they are released."""
-
-    def get(self, files: list[File], then: Callable[[str], None]) -> None: ...
-
-    def release(self, files: list[File]) -> None: ...
-
-
 class _AttemptState(Struct, gc=False):
     job: int
     stage: Literal["fetch", "prolog", "job", "housekeeping"]
@@ -69,7 +62,7 @@ class _AttemptState(Struct, gc=False):
     fetched: bool = False
     stopped: Reason | None = None
     stuck: bool = False
-    timed_out: bool = False  # the hook passed its timeout
+    timed_out: bool = False  # its hook
     repeats: int = 0  # of its housekeeping
 
     def may_repeat(self) -> bool:
@@ -81,7 +74,7 @@ class AttemptRunner:
     def __init__(
         self,
         runner: Runner,
-        files: FileCache | None,
+        files: NodeCache | None,
         setup: NodeSetup,
         hook_context: Context,
         report: Callable[[AttemptReport], None],
@@ -96,108 +89,106 @@ class AttemptRunner:
         self._report = report
         self._on_drop = on_drop
         self.fence, self.close = runner.fence, runner.close
-        self._work: dict[int, _AttemptState] = {}
+        self._states: dict[int, _AttemptState] = {}
         self._fetching: dict[int, deque[int]] = {}  # by lane, as its attempts start in order
         self._hooks: dict[int, int] = {}  # the attempt that each running hook serves
         self._last_hook = FIRST_HOOK
         self._killing = False
 
     def running(self, attempt: int) -> ap.Assign | None:
-        work = self._work.get(attempt)
-        return work.assign if work and work.stage == "job" else None
+        state = self._states.get(attempt)
+        return state.assign if state and state.stage == "job" else None
 
     def has_only_stuck(self) -> bool:
-        return all(work.stuck for work in self._work.values())
+        return all(state.stuck for state in self._states.values())
 
     def start(self, assign: ap.Assign, context: Context) -> None:
-        work = self._work[assign.attempt] = _AttemptState(assign.job, "fetch", assign, context)
+        state = self._states[assign.attempt] = _AttemptState(assign.job, "fetch", assign, context)
         if self._files is None:
-            self._begin(assign.attempt, work)
+            self._begin(assign.attempt, state)
         else:
             self._fetching.setdefault(assign.lane, deque()).append(assign.attempt)
-            self._files.get(
-                inputs(assign.task, context, assign.options),
-                partial(self._on_fetched, assign, work),
-            )
+            files = inputs(assign.task, context, assign.options)
+            self._files.get(files, partial(self._on_fetched, assign, state))
 
-    def _on_fetched(self, assign: ap.Assign, work: _AttemptState, error: str) -> None:
-        work.fetched = True
-        if error and assign.attempt in self._work:
+    def _on_fetched(self, assign: ap.Assign, state: _AttemptState, error: str) -> None:
+        state.fetched = True
+        if error and assign.attempt in self._states:
             self._drop(assign.attempt)
             lost = Outcome(reason="lost", error=f"its input did not reach the node: {error}")
             self._report(ap.Finished(assign.attempt, lost))
-        self._advance(assign.lane)
+        self._begin_fetched(assign.lane)
 
-    def _advance(self, lane: int) -> None:
+    def _begin_fetched(self, lane: int) -> None:
         waiting = self._fetching.get(lane)
-        while waiting and not ((work := self._work.get(waiting[0])) and not work.fetched):
+        while waiting and not ((state := self._states.get(waiting[0])) and not state.fetched):
             attempt = waiting.popleft()
-            if work:
-                self._begin(attempt, work)
+            if state:
+                self._begin(attempt, state)
         if not waiting:
             self._fetching.pop(lane, None)
 
-    def _begin(self, attempt: int, work: _AttemptState) -> None:
+    def _begin(self, attempt: int, state: _AttemptState) -> None:
         if self._setup.prolog:
-            work.stage = "prolog"
+            state.stage = "prolog"
             self._report(ap.Started(attempt))
-            self._run_hook(attempt, work)
+            self._run_hook(attempt, state)
         else:
-            self._run(work)
+            self._run(state)
 
-    def _run(self, work: _AttemptState) -> None:
-        assert work.assign and work.context
-        work.stage = "job"
+    def _run(self, state: _AttemptState) -> None:
+        assert state.assign and state.context
+        state.stage = "job"
         # After a prolog it cannot be handed back, and would be offered to keeper after keeper.
-        if self._setup.prolog and self._runner.is_past_fence(work.assign):
+        if self._setup.prolog and self._runner.is_past_fence(state.assign):
             lost = Outcome(reason="lost", error="its node was cut off during the prolog")
-            self._finish(work.assign.attempt, work, lost)
+            self._finish(state.assign.attempt, state, lost)
         else:
-            self._runner.start(work.assign, work.context)
+            self._runner.start(state.assign, state.context)
 
-    def _run_hook(self, attempt: int, work: _AttemptState) -> None:
-        argv = self._setup.prolog if work.stage == "prolog" else self._setup.housekeeping
+    def _run_hook(self, attempt: int, state: _AttemptState) -> None:
+        argv = self._setup.prolog if state.stage == "prolog" else self._setup.housekeeping
         hook = self._last_hook = self._last_hook + 1
         options = Options(timeout_s=self._setup.hook_timeout_s)
-        work.hook = ap.Assign(hook, hook, work.job, 1, 0, Command(list(argv)), options)
-        work.stopped, work.stuck, work.timed_out = None, False, False
+        state.hook = ap.Assign(hook, hook, state.job, 1, 0, Command(list(argv)), options)
+        state.stopped, state.stuck, state.timed_out = None, False, False
         self._hooks[hook] = attempt
-        self._runner.start(work.hook, self._hook_context)
+        self._runner.start(state.hook, self._hook_context)
 
     def recover(self, attempt: int, job: int, *, finished: bool) -> None:
-        work = self._work[attempt] = _AttemptState(job, "job")
+        state = self._states[attempt] = _AttemptState(job, "job")
         if finished:
-            self._start_housekeeping(attempt, work)
+            self._start_housekeeping(attempt, state)
         else:
             lost = Outcome(reason="lost", error="its agent was killed")
-            self._finish(attempt, work, self._runner.partial_output(attempt, lost))
+            self._finish(attempt, state, self._runner.partial_output(attempt, lost))
 
     def stop(self, attempt: int, stop_mode: ap.StopMode) -> None:
-        work = self._work.get(attempt)
-        if work is None or work.assign is None or work.stage == "housekeeping":
+        state = self._states.get(attempt)
+        if state is None or state.assign is None or state.stage == "housekeeping":
             return
-        if work.stage == "fetch":
+        if state.stage == "fetch":
             self._drop(attempt)
             self._report(ap.Returned([attempt]))
-            self._advance(work.assign.lane)
+            self._begin_fetched(state.assign.lane)
         elif stop_mode != "withdraw" or not self._setup.prolog:
             if stop_mode != "withdraw":
-                work.stopped = work.stopped or stop_mode
-            self._runner.stop(work.hook or work.assign, stop_mode)
+                state.stopped = state.stopped or stop_mode
+            self._runner.stop(state.hook or state.assign, stop_mode)
 
     def stop_all(self, stop_mode: ap.StopMode) -> None:
         """After a kill, housekeeping is left for the next agent."""
         self._killing |= stop_mode == "kill"
-        for attempt in reversed(list(self._work)):
+        for attempt in reversed(list(self._states)):
             self.stop(attempt, stop_mode)
             if self._killing:
                 self.stop_housekeeping(attempt)
 
     def stop_housekeeping(self, attempt: int) -> None:
-        work = self._work.get(attempt)
-        if work and work.hook and work.stage == "housekeeping":
-            work.stopped = "kill"
-            self._runner.stop(work.hook, "kill")
+        state = self._states.get(attempt)
+        if state and state.hook and state.stage == "housekeeping":
+            state.stopped = "kill"
+            self._runner.stop(state.hook, "kill")
 
     def signal(self, attempt: int, signum: int) -> None:
         if assign := self.running(attempt):
@@ -209,9 +200,9 @@ class AttemptRunner:
         elif report.attempt in self._hooks:
             self._on_hook_report(self._hooks[report.attempt], report)
         elif type(report) is ap.Finished:
-            self._finish(report.attempt, self._work[report.attempt], report.outcome, report)
+            self._finish(report.attempt, self._states[report.attempt], report.outcome, report)
         else:
-            self._work[report.attempt].stuck |= type(report) is ap.Stuck
+            self._states[report.attempt].stuck |= type(report) is ap.Stuck
             self._report(report)
 
     def _on_returned(self, attempts: list[int]) -> None:
@@ -219,79 +210,83 @@ class AttemptRunner:
         for attempt in attempts:
             if attempt in self._hooks:
                 attempt = self._hooks.pop(attempt)
-                work = self._work[attempt]
-                if work.stopped:
-                    self._on_hook_end(attempt, work, "")
+                state = self._states[attempt]
+                if state.stopped:
+                    self._on_hook_end(attempt, state, "")
                 else:
-                    self._run_hook(attempt, work)
+                    self._run_hook(attempt, state)
             elif not self._setup.prolog:
                 self._drop(attempt)
                 returned.append(attempt)
-            elif (work := self._work[attempt]).stopped:
-                self._finish(attempt, work, Outcome(reason=work.stopped))
+            elif (state := self._states[attempt]).stopped:
+                self._finish(attempt, state, Outcome(reason=state.stopped))
             else:
-                self._run(work)
+                self._run(state)
         if returned:
             self._report(ap.Returned(returned))
 
     def _on_hook_report(self, attempt: int, report: ap.Report) -> None:
-        work = self._work[attempt]
+        state = self._states[attempt]
         if isinstance(report, ap.Stuck):
-            work.stuck = True
+            state.stuck = True
             self._report(ap.Stuck(attempt, report.pids))
-        elif isinstance(report, ap.Signalled) and work.stage == "prolog":
+        elif isinstance(report, ap.Signalled) and state.stage == "prolog":
             self._report(ap.Signalled(attempt, report.signal, report.pids))
         elif isinstance(report, ap.Stopping) and report.cause == "timeout":
-            work.timed_out = True
+            state.timed_out = True
         elif isinstance(report, ap.Finished):
             del self._hooks[report.attempt]
             outcome, problem = report.outcome, ""
             tail = self._runner.log_tail(outcome)
-            if outcome.reason == "lost" and work.may_repeat():
-                work.repeats += 1
-                self._run_hook(attempt, work)
+            if outcome.reason == "lost" and state.may_repeat():
+                state.repeats += 1
+                self._run_hook(attempt, state)
                 return
-            if work.timed_out:
+            if state.timed_out:
                 problem = f"timed out after {self._setup.hook_timeout_s:g} s"
             elif outcome.reason:
                 problem = f"failed: {outcome.error or show_returncode(outcome.returncode or 0)}"
-            elif work.stuck and work.stage == "prolog":  # a stuck job cannot go back to running
+            elif state.stuck and state.stage == "prolog":  # a stuck job cannot go back to running
                 problem = "left processes that SIGKILL did not end in time"
             tail = tail and f": {tail}"
-            self._on_hook_end(attempt, work, problem and f"the {work.stage} {problem}{tail}")
+            self._on_hook_end(attempt, state, problem and f"the {state.stage} {problem}{tail}")
 
-    def _on_hook_end(self, attempt: int, work: _AttemptState, error: str) -> None:
-        work.hook = None
-        if work.stage == "housekeeping":
+    def _on_hook_end(self, attempt: int, state: _AttemptState, error: str) -> None:
+        state.hook = None
+        if state.stage == "housekeeping":
             self._drop(attempt)
-            if not (work.stopped and self._killing):
-                self._report(ap.Cleaned(attempt, "" if work.stopped else error))
-        elif work.stopped or error:
-            cause = "" if work.stopped else error
-            self._finish(attempt, work, Outcome(reason=work.stopped or "prolog", error=cause))
+            if not (state.stopped and self._killing):
+                self._report(ap.Cleaned(attempt, "" if state.stopped else error))
+        elif state.stopped or error:
+            cause = "" if state.stopped else error
+            self._finish(attempt, state, Outcome(reason=state.stopped or "prolog", error=cause))
         else:
-            self._run(work)
+            self._run(state)
 
     def _finish(
-        self, attempt: int, work: _AttemptState, outcome: Outcome, report: ap.Finished | None = None
+        self,
+        attempt: int,
+        state: _AttemptState,
+        outcome: Outcome,
+        report: ap.Finished | None = None,
     ) -> None:
         if self._setup.housekeeping:
             self._report(ap.Finished(attempt, outcome, housekeeping=True))
-            self._start_housekeeping(attempt, work)
+            self._start_housekeeping(attempt, state)
         else:
             self._drop(attempt)
             self._report(report or ap.Finished(attempt, outcome))
 
-    def _start_housekeeping(self, attempt: int, work: _AttemptState) -> None:
-        work.stage = "housekeeping"
+    def _start_housekeeping(self, attempt: int, state: _AttemptState) -> None:
+        state.stage = "housekeeping"
         if self._setup.housekeeping and not self._killing:
-            self._run_hook(attempt, work)
+            self._run_hook(attempt, state)
         else:
-            work.stopped = "kill" if self._setup.housekeeping else None
-            self._on_hook_end(attempt, work, "")
+            state.stopped = "kill" if self._setup.housekeeping else None
+            self._on_hook_end(attempt, state, "")
 
     def _drop(self, attempt: int) -> None:
-        work = self._work.pop(attempt)
-        if self._files and work.assign and work.context:
-            self._files.release(inputs(work.assign.task, work.context, work.assign.options))
+        state = self._states.pop(attempt)
+        if self._files and state.assign and state.context:
+            self._files.release(inputs(state.assign.task, state.context, state.assign.options))
         self._on_drop()

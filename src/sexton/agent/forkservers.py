@@ -10,9 +10,9 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 
 from sexton.agent.server_specs import ServerSpec, ServerSpecs, StartedServer
+from sexton.contain.channel import FORK_REQUEST_BYTES
 from sexton.contain.containment import containment
 from sexton.contain.process import Process, table
-from sexton.contain.spawn import FORK_REQUEST_BYTES
 from sexton.contain.sweep import STUCK_AFTER_S
 from sexton.model.jobs import Context
 from sexton.wire.loop import Callback, Loop, Timer

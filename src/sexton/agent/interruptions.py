@@ -1,10 +1,10 @@
-"""Tells a job that ran to its own end from one that was ended together with its node.
+"""Distinguishes a job that ran to its own end from one that was signalled along with its node.
 
 Slurm and process managers signal every process in no set order. A job may exit, with any status,
 before its agent has had the signal. So the report of an end is delayed for a moment, and turns into
 a cancel if the node was being ended meanwhile. It reaches the spool only after that.
 
-The delay is a part of the job's run time, as a longer job is likelier to be hit, and loses less by
+The delay is a fraction of the job's run time, as a longer job is likelier to be hit, and loses less by
 waiting. It costs the slot nothing: `Exited` has the controller send the lane's next job at once.
 The reports of one lane stay in order.
 """
@@ -35,7 +35,7 @@ _OWN_REASONS = (None, "exit", "signal", "exception")
 
 
 class DelayShares(NamedTuple):
-    """The delay as a part of the run time."""
+    """The delay as a fraction of the run time."""
 
     command: float
     call: float

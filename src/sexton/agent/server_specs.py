@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from sexton.contain import rundir, spawn
+from sexton.contain.channel import FORK_SERVER_FD
 from sexton.contain.containment import MARK_WIDTH, containment, marks
 
 # Read only while an interpreter starts, so a worker needs a fork server that started with them.
@@ -56,7 +57,7 @@ class ServerSpecs:
         env |= self._marks
         ours, theirs = socket.socketpair()
         with theirs:
-            assert theirs.fileno() != spawn.FORK_SERVER_FD
-            handed = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), spawn.FORK_SERVER_FD)]
+            assert theirs.fileno() != FORK_SERVER_FD
+            handed = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), FORK_SERVER_FD)]
             pid = os.posix_spawn(spec.argv[0], spec.argv, env, file_actions=handed, setpgroup=0)
         return StartedServer(spec.key, pid, ours)

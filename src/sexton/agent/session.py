@@ -23,7 +23,7 @@ from sexton.wire.loop import Callback, Loop, Timer
 
 # As fractions of the lease.
 _PING = 0.1
-_REDIAL = 0.4
+_RECONNECT = 0.4
 _FENCE = 0.8
 _MAX_PING_S = 15.0
 _WELCOME_TIMEOUT_S = 30.0  # for the first answer, before which it knows no lease
@@ -34,14 +34,13 @@ _LOCAL_LEAVE_TIMEOUT_S = 0.3  # with no controller; the spool is at hand for the
 
 
 class SessionListener(Protocol):
+    on_left: Callable[[bool], None]  # after the last message; False if a process is stuck
+
     def on_request(self, message: ap.ToAgent) -> None:
         """A message that is about neither attempts nor the lease."""
 
     def on_fetched(self, outcome: Outcome) -> None:
         """The controller has its own copy of this outcome's files."""
-
-    def on_left(self, clean: bool) -> None:
-        """The agent has sent its last message. It is `clean` unless a process is stuck."""
 
 
 class SpooledAttempt(Struct, gc=False):
@@ -190,7 +189,7 @@ class Session:
 
     def _is_silent(self) -> bool:
         since = max(self._renewed_at, self._joined_at)
-        return self.lease_s is not None and self._loop.time() > since + _REDIAL * self.lease_s
+        return self.lease_s is not None and self._loop.time() > since + _RECONNECT * self.lease_s
 
     def _drop_connection(self) -> None:
         assert self._on_silence
@@ -249,7 +248,7 @@ class Session:
         self.send(report)
 
     def send(self, message: ap.FromAgent) -> None:
-        """It goes after all that was reported before it."""
+        """It is sent after all earlier reports, once those are in the spool."""
         self._outbox.append(message)
         self._loop.soon(self._flush)
 

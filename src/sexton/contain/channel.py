@@ -12,8 +12,11 @@ from typing import Any
 
 Frame = tuple[Any, ...]
 # The bytes themselves, or the name and size of a file in the directory of large values.
-Stored = bytes | tuple[str, int]
+Payload = bytes | tuple[str, int]
 
+# A fork server gets its agent's requests on this descriptor, each padded to this size.
+FORK_SERVER_FD = 3
+FORK_REQUEST_BYTES = 64
 CLAIM_BYTES = 8
 _MARSHAL_VERSION = 4
 _READ_BYTES = 1 << 16

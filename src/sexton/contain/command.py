@@ -6,7 +6,7 @@ import signal
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from sexton.contain.channel import Stored, write_all
+from sexton.contain.channel import Payload, write_all
 
 if TYPE_CHECKING:  # clients come here too, and start sooner without the messages
     from sexton.contain.messages import RunCommand
@@ -65,7 +65,7 @@ class CommandOutput:
             with suppress(OSError):
                 os.unlink(self._path)
 
-    def finish(self, *, keep: bool = False) -> Stored:
+    def finish(self, *, keep: bool = False) -> Payload:
         """Called once the tree is empty. It waits for no outside process that has the pipe.
 
         `keep` leaves even a small file, for an agent that will get no report.
@@ -142,7 +142,7 @@ def missing_interpreter(program: bytes) -> str | None:
     return None
 
 
-def _open_input(stored: Stored, directory: str) -> int:
+def _open_input(stored: Payload, directory: str) -> int:
     if isinstance(stored, tuple):
         return os.open(f"{directory}/{stored[0]}", os.O_RDONLY)
     read_end, write_end = os.pipe()

@@ -12,9 +12,9 @@ import socket
 import sys
 from contextlib import suppress
 
+from sexton.contain.channel import FORK_REQUEST_BYTES, FORK_SERVER_FD
 from sexton.contain.containment import KINDS
 from sexton.contain.keeper import Keeper, KeeperConfig, WorkerMain
-from sexton.contain.spawn import FORK_REQUEST_BYTES, FORK_SERVER_FD
 
 # An agent of version 0.1.0 says only whether it is a subreaper.
 _RELEASED_NAMES = {True: "subreaper", False: "group"}

@@ -12,7 +12,7 @@ result.
 
 from typing import Literal, NamedTuple
 
-from sexton.contain.channel import Frame, Stored
+from sexton.contain.channel import Frame, Payload
 
 WORKER = 0
 RESULT = "result"  # the kind of a call's result
@@ -22,7 +22,7 @@ class RunCommand(NamedTuple):
     base_env: dict[bytes, bytes] | None  # for this and later commands; None keeps the last one
     attempt: int
     argv: list[bytes]
-    input: Stored | None
+    input: Payload | None
     cwd: bytes
     env: dict[bytes, bytes]  # added to the base
     grace_s: float
@@ -94,8 +94,8 @@ class TreeEnded(NamedTuple):
     leftovers: int
     wall_s: float
     error: str  # what the keeper could not do for the job
-    stdout: Stored = b""
-    stderr: Stored = b""
+    stdout: Payload = b""
+    stderr: Payload = b""
     cpu_s: float = 0.0
     peak_bytes: int = 0  # of the largest process
 
@@ -107,7 +107,7 @@ class WorkerSetup(NamedTuple):
     cwd: bytes
     path: list[bytes]
     argv: list[bytes]
-    initializer: Stored | None
+    initializer: Payload | None
     preload: tuple[str, ...]
     authkey: bytes
     max_tasks: int | None
@@ -118,8 +118,8 @@ class WorkerSetup(NamedTuple):
     # Begins with the unfinished line of its stdout, behind two bytes of length. A stack may follow
     # from STACK_OFFSET on, after a crash or a SIGURG.
     crash_file: str | None = None
-    settings: Stored | None = None
-    sources: Stored | None = None
+    settings: Payload | None = None
+    sources: Payload | None = None
     imports_script: bool = False
     private: bool = False
     durable: bool = True

@@ -14,9 +14,6 @@ import sexton
 _HOME = os.path.dirname(os.path.dirname(os.path.abspath(sexton.__file__)))
 # Part of every script that `argv` makes.
 _IMPORT = "import sexton; del sys.path[0]"
-# A fork server gets its agent's requests on this descriptor, each padded to this size.
-FORK_SERVER_FD = 3
-FORK_REQUEST_BYTES = 64
 
 
 class OwnProcess(NamedTuple):

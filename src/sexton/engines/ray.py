@@ -87,7 +87,7 @@ def _actor_class() -> type:
             if data:
                 return data
             status = int(os.read(self.status, 16) or 255)
-            # After set-up lines a `cat` passes our words on. The next one ends it, by SIGPIPE.
+            # After set-up lines a `cat` passes our lines on. The next one ends it, by SIGPIPE.
             self.write(b"\n")
             unread = select.poll()
             unread.register(self.shell.stdin, 0)  # type: ignore[arg-type]
@@ -116,14 +116,14 @@ def drive(
     address: str, name: str, directory: str, bundle: dict[str, int], scripts: list[str]
 ) -> None:
     ticket = sys.stdin.buffer.readline()
-    words: SimpleQueue[bytes] = SimpleQueue()
+    requests: SimpleQueue[bytes] = SimpleQueue()
     placed = threading.Event()
 
     def read_stdin() -> None:
-        for word in sys.stdin.buffer:
+        for line in sys.stdin.buffer:
             if not placed.is_set():
                 _exit(0)  # Ray takes back what a dead driver asked for
-            words.put(word)
+            requests.put(line)
         _exit(_LOST)
 
     threading.Thread(target=read_stdin, daemon=True).start()
@@ -136,7 +136,7 @@ def drive(
     try:
         ray.init(address=address, log_to_driver=False, logging_level="ERROR")
         watchdog.cancel()
-        status = _run(ray, name, directory, bundle, scripts, ticket, words, placed)
+        status = _run(ray, name, directory, bundle, scripts, ticket, requests, placed)
     except Exception as error:
         _exit(_LOST if placed.is_set() else 1, f"Ray says: {' '.join(str(error).split())}")
     _exit(status)
@@ -149,7 +149,7 @@ def _run(
     bundle: dict[str, int],
     scripts: list[str],
     ticket: bytes,
-    words: SimpleQueue[bytes],
+    requests: SimpleQueue[bytes],
     placed: threading.Event,
 ) -> int:
     offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -174,10 +174,10 @@ def _run(
     reading = {actor.read.remote(): actor for actor in actors}
     statuses = [0]
     while reading:
-        if not words.empty():
-            word = words.get()
+        if not requests.empty():
+            line = requests.get()
             for actor in reading.values():
-                actor.write.remote(word)
+                actor.write.remote(line)
         for done in ray.wait(list(reading), timeout=0.1)[0]:
             actor = reading.pop(done)
             try:

@@ -12,14 +12,14 @@ _AFTER = """export SEXTON_SET_UP="$(env | while IFS= read -r line; do
     case $sexton_before in (*"\n$line\n"*) ;; (*) printf '%s ' "${line%%=*}";; esac
 done)"
 """
-# No guard listens while the lines run. So a watcher does, and at any word, or at the end of stdin,
+# No guard listens while the lines run. So a watcher does, and at any input, or at the end of stdin,
 # kills the process group that this shell leads, or the one in $1. It is no child of this shell, as
 # a line may `wait`.
 _WATCH = """IFS= read -r sexton_ticket || exit 2
 { sexton_watcher=$( (read -r word; kill -KILL "-${1:-$$}") <&9 >/dev/null 2>&1 & echo $!); } 9<&0
 trap 'kill -KILL "$sexton_watcher"' EXIT
 """
-# The ticket had to be read to get at the words behind it. A new stdin has it in front again.
+# The ticket had to be read to get at the input behind it. A new stdin has it in front again.
 _HAND_OVER = """kill -KILL "$sexton_watcher"; trap - EXIT
 sexton_pipe=$(command -p mktemp -d 2>/dev/null || command -p mktemp -d /tmp/tmp.XXXXXXXXXX) &&
     command -p mkfifo "$sexton_pipe/in" || exit 2

@@ -106,12 +106,12 @@ def _end_of(allocation: Allocation, pid: str) -> AllocationStatus:
     return AllocationStatus(pid, "gone", text, all(0 <= each < _OUT_OF_TOUCH for each in statuses))
 
 
-def _send(allocations: list[Allocation], word: bytes) -> None:
+def _send(allocations: list[Allocation], line: bytes) -> None:
     for each in allocations:
         with suppress(OSError):  # nobody reads it any more
             fd = os.open(f"{each.directory}/control", os.O_WRONLY | os.O_NONBLOCK)
             try:
-                os.write(fd, word)
+                os.write(fd, line)
             finally:
                 os.close(fd)
 

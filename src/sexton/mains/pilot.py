@@ -48,9 +48,8 @@ class _PilotGuard:
         self._start()
 
     def _start(self) -> None:
-        argv = spawn.argv(
-            spawn.PILOT_AGENT, self._run_dir, self._rank, self._cleaning_up, os.getpid()
-        )
+        arguments = self._run_dir, self._rank, self._cleaning_up, os.getpid()
+        argv = spawn.argv(spawn.PILOT_AGENT, *arguments)
         self._pid = os.posix_spawn(argv[0], argv, os.environ)
 
     def _signal(self, *signals: int) -> None:

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from sexton.contain.channel import Stored as Stored
+Stored = bytes | tuple[str, int]
 
 INLINE_BYTES = 32 << 10
 # Pickled alike by pickle and cloudpickle, and never changed in place.

@@ -86,9 +86,9 @@ class RelayHandler(Handler):
     def _keep_with_job(record: LogRecord) -> set[str]:
         """The client of a service may have left, so what it would show goes to the job's stderr."""
         console = applied_logging.now and applied_logging.now.console
-        level, *words = console or (logging.WARNING,)
+        level, *layout = console or (logging.WARNING,)
         if record.levelno >= level:
-            print(logging.Formatter(*words).format(record), file=sys.stderr)  # type: ignore[arg-type]
+            print(logging.Formatter(*layout).format(record), file=sys.stderr)  # type: ignore[arg-type]
         return {"console"}
 
 

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from sexton.contain import forkserver, messages, rundir, scratch
-from sexton.contain.channel import ClaimPipe, Frame, Stored
+from sexton.contain.channel import ClaimPipe, Frame
 from sexton.contain.containment import marks
 from sexton.contain.keeper import KeeperConfig
 from sexton.contain.messages import RESULT, WorkerSetup
@@ -23,6 +23,7 @@ from sexton.contain.startup import say
 from sexton.script import rebuild
 from sexton.script.copies import watch
 from sexton.script.variables import variables
+from sexton.wire.values import Stored
 from sexton.worker import current, namespace, output, shared, shutdown
 from sexton.worker.cancelled import Cancelled
 from sexton.worker.channel import SharedChannel

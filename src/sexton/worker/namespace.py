@@ -12,7 +12,6 @@ from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
-from sexton.contain.channel import Stored
 from sexton.contain.messages import WorkerSetup
 from sexton.script import modules, rebuild
 from sexton.script.copies import watch
@@ -37,11 +36,11 @@ def _set_function(set_state: Any, function: FunctionType, state: Any) -> Any:
 _HOOK = values.StateHook(b"_function_setstate", lambda: _set_function)
 
 
-def load(stored: Stored) -> Any:
+def load(stored: values.Stored) -> Any:
     return values.load(stored, rebuild.directory, _HOOK)
 
 
-def _read(stored: Stored) -> bytes:
+def _read(stored: values.Stored) -> bytes:
     if isinstance(stored, bytes):
         return stored
     with open(f"{rebuild.directory}/{stored[0]}", "rb") as file:
@@ -98,7 +97,7 @@ class Namespace:
         texts = self._sources.text_of(module), self._sources.text_of("__main__")
         return any(f"{name}.seed(".encode() in text for text in texts)
 
-    def update(self, settings: Stored | None, sources: Stored | None) -> None:
+    def update(self, settings: values.Stored | None, sources: values.Stored | None) -> None:
         if sources:
             self._sources.update(_read(sources))
         if settings:

@@ -6,7 +6,6 @@ import sys
 import traceback
 from typing import Any
 
-from sexton.contain.channel import Stored
 from sexton.script.results import ResultPickler
 from sexton.wire import values
 
@@ -46,7 +45,7 @@ class Outcomes:
         self._blobs = blobs
         self._has_other_readers = has_other_readers
 
-    def store(self, attempt: int, ok: bool, value: Any) -> tuple[bool, Stored | None, str]:
+    def store(self, attempt: int, ok: bool, value: Any) -> tuple[bool, values.Stored | None, str]:
         """A failure comes with its traceback. One of ours has no value, and a sentence first."""
         if ok and value is None:
             return True, _NONE, ""

@@ -15,7 +15,7 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from sexton.contain.channel import Stored, write_all
+from sexton.contain.channel import Payload, write_all
 from sexton.contain.command import INLINE_BYTES
 from sexton.contain.messages import STACK_OFFSET
 
@@ -114,11 +114,11 @@ class Logs:
                 os.dup2(fd, number)
                 os.close(fd)
 
-    def take(self, attempt: int) -> tuple[Stored, Stored] | None:
+    def take(self, attempt: int) -> tuple[Payload, Payload] | None:
         stdout, stderr = self._take(1, attempt, "stdout"), self._take(2, attempt, "stderr")
         return (stdout, stderr) if stdout or stderr else None
 
-    def _take(self, fd: int, attempt: int, stream: str) -> Stored:
+    def _take(self, fd: int, attempt: int, stream: str) -> Payload:
         try:
             size = os.lseek(fd, 0, os.SEEK_END)
             if not size:

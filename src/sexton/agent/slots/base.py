@@ -29,8 +29,8 @@ _MAX_FAILED_STARTS = 3
 # turns, the agent takes the ends in batches.
 _BUSY_TURN_S = 0.003
 # How often a job's memory is measured, with a limit and without.
-LIMIT_SAMPLE_S = 0.1
-SAMPLE_S = 1.0
+_LIMIT_SAMPLE_S = 0.1
+_SAMPLE_S = 1.0
 
 
 def reason_for(returncode: int) -> Reason:
@@ -141,14 +141,14 @@ class Slot(ABC):
                 cause = printable(f"no keeper could start: {error}")
                 self._fail_start(Outcome(reason="lost", error=cause))
 
-    def _take_back_around(self, attempt: int) -> bool:
-        """Takes back all that has not begun. True if this attempt may be running."""
+    def _may_be_running(self, attempt: int) -> bool:
+        """To find out, it takes back every attempt that has not begun."""
         self._take_back()
         # If a later one has begun, this one is over, and its report is on its way.
         return bool(self.attempts) and self.attempts[-1].attempt == attempt
 
     def stop(self, attempt: int, stop_mode: ap.StopMode) -> None:
-        running = self._take_back_around(attempt)
+        running = self._may_be_running(attempt)
         if stop_mode == "withdraw":
             return
         if running:
@@ -163,7 +163,7 @@ class Slot(ABC):
         self._interrupt(attempt, grace_s)
 
     def signal(self, attempt: int, signum: int) -> None:
-        if self._take_back_around(attempt):
+        if self._may_be_running(attempt):
             self._signal(attempt, signum)
 
     def on_keeper_message(self, message: object) -> None:
@@ -189,7 +189,7 @@ class Slot(ABC):
 
     def _plan_sample(self) -> None:
         has_limit = self.attempts[0].options.memory
-        self._sampler.set(LIMIT_SAMPLE_S if has_limit else SAMPLE_S, self._sample)
+        self._sampler.set(_LIMIT_SAMPLE_S if has_limit else _SAMPLE_S, self._sample)
 
     def _sample(self) -> None:
         if self.attempts and self.keeper:
@@ -200,7 +200,7 @@ class Slot(ABC):
         if not self.attempts or self.attempts[0].attempt != attempt:
             return
         self._peak_bytes = max(self._peak_bytes, size)
-        if 0 < self.attempts[0].options.memory < size and self._take_back_around(attempt):
+        if 0 < self.attempts[0].options.memory < size and self._may_be_running(attempt):
             self._stop_running(attempt, "memory", 0)
         elif self.attempts:
             self._plan_sample()

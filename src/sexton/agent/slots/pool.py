@@ -173,7 +173,7 @@ class SlotPool:
         self._make_room(wanted=0)
 
     def _make_room(self, wanted: int = 1) -> None:
-        """Idle workers of another environment add way, so that their number stays bounded."""
+        """Idle workers of another environment give way, so that their number stays bounded."""
         spare = [slot for slot in self._idle if type(slot) is WorkerSlot]
         busy = sum(type(slot) is WorkerSlot for slot in self._lanes.values())
         for slot in spare[: max(0, len(spare) + busy + wanted - self._max_workers)]:

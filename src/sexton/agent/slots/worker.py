@@ -40,7 +40,7 @@ class WorkerSlot(Slot):
         self._cpu_s = 0.0  # that its calls have accounted for
         self._worker: ByteStream | None = None
         self._held_outcome: Outcome | None = None  # not final until the tree is empty
-        self._crash_file = f"{host.node.run_dir}/remains-{self.mark}"
+        self._crash_file = f"{host.node.run_dir}/crash-{self.mark}"
         self._context: int | None = None  # whose settings the worker has, or has been sent
         self._began_at = 0.0
         self._output_relay: OutputRelay | None = None  # for a client that follows its jobs' output
@@ -79,26 +79,26 @@ class WorkerSlot(Slot):
                 os.link(f"{node.blobs}/{context.code[0]}", self._code)
                 path = [*path, os.fsencode(self._code)]
         setup = messages.WorkerSetup(
-            env,
-            context.cwd,
-            path,
-            context.argv,
-            context.initializer,
-            context.preload,
-            context.authkey,
-            1 if assign.devices else context.max_tasks,  # only a process's end frees a device
-            assign.options.memory,
-            (self._log_path("stdout"), self._log_path("stderr")) if node.logs else None,
-            self._number,
-            self._crash_file,
-            context.settings,
-            context.sources,
-            context.imports_script,
-            context.private,
-            context.durable,
-            context.is_retry,
-            node.remote,
-            context.workers,
+            env=env,
+            cwd=context.cwd,
+            path=path,
+            argv=context.argv,
+            initializer=context.initializer,
+            preload=context.preload,
+            authkey=context.authkey,
+            max_tasks=1 if assign.devices else context.max_tasks,  # only an exit frees a device
+            memory=assign.options.memory,
+            logs=(self._log_path("stdout"), self._log_path("stderr")) if node.logs else None,
+            number=self._number,
+            crash_file=self._crash_file,
+            settings=context.settings,
+            sources=context.sources,
+            imports_script=context.imports_script,
+            private=context.private,
+            durable=context.durable,
+            is_retry=context.is_retry,
+            is_remote=node.remote,
+            workers=context.workers,
         )
         self._context = context.id
         if node.logs and context.private:
