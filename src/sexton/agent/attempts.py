@@ -53,7 +53,7 @@ class Runner(Protocol):
     def close(self, force: bool, then: Callable[[bool], None]) -> None: ...
 
 
-class _AttemptState(Struct, gc=False):
+class _NodeAttempt(Struct, gc=False):
     job: int
     stage: Literal["fetch", "prolog", "job", "housekeeping"]
     assign: ap.Assign | None = None
@@ -89,7 +89,7 @@ class AttemptRunner:
         self._report = report
         self._on_drop = on_drop
         self.fence, self.close = runner.fence, runner.close
-        self._states: dict[int, _AttemptState] = {}
+        self._states: dict[int, _NodeAttempt] = {}
         self._fetching: dict[int, deque[int]] = {}  # by lane, as its attempts start in order
         self._hooks: dict[int, int] = {}  # the attempt that each running hook serves
         self._last_hook = FIRST_HOOK
@@ -103,7 +103,7 @@ class AttemptRunner:
         return all(state.stuck for state in self._states.values())
 
     def start(self, assign: ap.Assign, context: Context) -> None:
-        state = self._states[assign.attempt] = _AttemptState(assign.job, "fetch", assign, context)
+        state = self._states[assign.attempt] = _NodeAttempt(assign.job, "fetch", assign, context)
         if self._files is None:
             self._begin(assign.attempt, state)
         else:
@@ -111,7 +111,7 @@ class AttemptRunner:
             files = inputs(assign.task, context, assign.options)
             self._files.get(files, partial(self._on_fetched, assign, state))
 
-    def _on_fetched(self, assign: ap.Assign, state: _AttemptState, error: str) -> None:
+    def _on_fetched(self, assign: ap.Assign, state: _NodeAttempt, error: str) -> None:
         state.fetched = True
         if error and assign.attempt in self._states:
             self._drop(assign.attempt)
@@ -128,7 +128,7 @@ class AttemptRunner:
         if not waiting:
             self._fetching.pop(lane, None)
 
-    def _begin(self, attempt: int, state: _AttemptState) -> None:
+    def _begin(self, attempt: int, state: _NodeAttempt) -> None:
         if self._setup.prolog:
             state.stage = "prolog"
             self._report(ap.Started(attempt))
@@ -136,7 +136,7 @@ class AttemptRunner:
         else:
             self._run(state)
 
-    def _run(self, state: _AttemptState) -> None:
+    def _run(self, state: _NodeAttempt) -> None:
         assert state.assign and state.context
         state.stage = "job"
         # After a prolog it cannot be handed back, and would be offered to keeper after keeper.
@@ -146,7 +146,7 @@ class AttemptRunner:
         else:
             self._runner.start(state.assign, state.context)
 
-    def _run_hook(self, attempt: int, state: _AttemptState) -> None:
+    def _run_hook(self, attempt: int, state: _NodeAttempt) -> None:
         argv = self._setup.prolog if state.stage == "prolog" else self._setup.housekeeping
         hook = self._last_hook = self._last_hook + 1
         options = Options(timeout_s=self._setup.hook_timeout_s)
@@ -156,7 +156,7 @@ class AttemptRunner:
         self._runner.start(state.hook, self._hook_context)
 
     def recover(self, attempt: int, job: int, *, finished: bool) -> None:
-        state = self._states[attempt] = _AttemptState(job, "job")
+        state = self._states[attempt] = _NodeAttempt(job, "job")
         if finished:
             self._start_housekeeping(attempt, state)
         else:
@@ -251,7 +251,7 @@ class AttemptRunner:
             tail = tail and f": {tail}"
             self._on_hook_end(attempt, state, problem and f"the {state.stage} {problem}{tail}")
 
-    def _on_hook_end(self, attempt: int, state: _AttemptState, error: str) -> None:
+    def _on_hook_end(self, attempt: int, state: _NodeAttempt, error: str) -> None:
         state.hook = None
         if state.stage == "housekeeping":
             self._drop(attempt)
@@ -266,7 +266,7 @@ class AttemptRunner:
     def _finish(
         self,
         attempt: int,
-        state: _AttemptState,
+        state: _NodeAttempt,
         outcome: Outcome,
         report: ap.Finished | None = None,
     ) -> None:
@@ -277,7 +277,7 @@ class AttemptRunner:
             self._drop(attempt)
             self._report(report or ap.Finished(attempt, outcome))
 
-    def _start_housekeeping(self, attempt: int, state: _AttemptState) -> None:
+    def _start_housekeeping(self, attempt: int, state: _NodeAttempt) -> None:
         state.stage = "housekeeping"
         if self._setup.housekeeping and not self._killing:
             self._run_hook(attempt, state)

@@ -4,9 +4,9 @@ Slurm and process managers signal every process in no set order. A job may exit,
 before its agent has had the signal. So the report of an end is delayed for a moment, and turns into
 a cancel if the node was being ended meanwhile. It reaches the spool only after that.
 
-The delay is a fraction of the job's run time, as a longer job is likelier to be hit, and loses less by
-waiting. It costs the slot nothing: `Exited` has the controller send the lane's next job at once.
-The reports of one lane stay in order.
+The delay is a fraction of the job's run time, as a longer job is likelier to be hit, and loses
+less by waiting. It costs the slot nothing: `Exited` has the controller send the lane's next job at
+once. The reports of one lane stay in order.
 """
 
 import signal
