@@ -27,7 +27,7 @@ OUTCOMES = [
     "failed (lost)", "failed (prolog)", "failed (dependency)",
 ]  # fmt: skip
 RARITIES = [
-    "Stuck", "Returned", "Cleaned", "StopHousekeeping", "SignalAttempt", "Counted", "Left",
+    "Stuck", "Returned", "Cleaned", "StopHousekeeping", "SignalAttempt", "ScanResult", "Left",
     "fenced", "written off", "refused", "submit refused", "spool write failed",
     "killed before a commit", "killed after a commit", "killed before a send",
     "killed after a spool write",
@@ -94,7 +94,7 @@ def repeated_submits_are_not_known(patch):
 
 
 def any_lost_job_runs_again(patch):
-    wrap(patch, attempts, "_earns_rerun", lambda real, job, why: why == "lost" or real(job, why))
+    wrap(patch, attempts, "_may_rerun", lambda real, job, why: why == "lost" or real(job, why))
 
 
 def stuck_passes_for_dead(patch):
@@ -137,12 +137,12 @@ def spooled_reports_are_not_read(patch):
 
 
 def reports_are_not_sent_again(patch):
-    def connect(original, self, peer):
+    def connect(original, self, *arguments):
         held = self.held
         self.held = {
             attempt: session.SpooledAttempt(each.job, []) for attempt, each in held.items()
         }
-        original(self, peer)
+        original(self, *arguments)
         self.held = held
 
     wrap(patch, Session, "connect", connect)

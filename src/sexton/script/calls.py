@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sexton.script import modules, rebuild, source
 from sexton.script.objects import Objects
 from sexton.script.pickler import Held, ScriptPickler
-from sexton.script.reducers import CachedFunction, RefusedObject, TooLarge, digest, digest_or_id
+from sexton.script.reducers import CachedFunction, NotSendable, TooLarge, digest, digest_or_id
 from sexton.script.variables import is_empty_container, simple, variables
 from sexton.wire import values
 
@@ -154,7 +154,7 @@ class CallPickler:
         if not inside:
             return False
         named = next((held for held in reversed(inside) if held.name), None)
-        advice = "" if isinstance(error, RefusedObject) else "; make it in the pool's initializer"
+        advice = "" if isinstance(error, NotSendable) else "; make it in the pool's initializer"
         if advice and named and named.name and not self.imports(named):
             if named.name.partition(".")[0] in source.bound_in_guard():
                 advice += ", or outside the main guard"

@@ -111,7 +111,7 @@ class Objects:
             version = digest(obj, values.INLINE_BYTES)
         except TooLarge:
             return None
-        except reducers.RefusedObject:
+        except reducers.NotSendable:
             raise
         except Exception:
             return rebuild.module_global, owner

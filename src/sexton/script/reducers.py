@@ -57,7 +57,7 @@ _GENERATORS = frozenset(
 )
 
 
-class RefusedObject(pickle.PicklingError):
+class NotSendable(pickle.PicklingError):
     """Neither a copy of the object would do, nor one that an import of the script makes."""
 
 
@@ -99,7 +99,7 @@ def _file(file: Any) -> Any:
         and file.writable()
         and "a" not in getattr(file, "mode", "")
     ):
-        raise RefusedObject(
+        raise NotSendable(
             f"{getattr(file, 'name', 'a file')!r} is open for writing, and a worker cannot share "
             "that; pass its path, or return what is to be written"
         )
@@ -110,9 +110,7 @@ def _file(file: Any) -> Any:
 
 def _view(view: memoryview) -> Any:
     if (view.format, view.ndim) != ("B", 1):
-        raise RefusedObject(
-            "this memoryview would arrive as plain bytes; pass what it is a view of"
-        )
+        raise NotSendable("this memoryview would arrive as plain bytes; pass what it is a view of")
     return NotImplemented
 
 
@@ -155,7 +153,7 @@ _REDUCERS: dict[type, Callable[[Any], Any]] = {
 @functools.lru_cache(maxsize=4096)
 def _reducer_of(cls: type) -> Callable[[Any], Any] | None:
     def refuse(_: object) -> None:
-        raise RefusedObject(f"a {cls.__module__}.{cls.__qualname__} {_REFUSED[min(found)]}")
+        raise NotSendable(f"a {cls.__module__}.{cls.__qualname__} {_REFUSED[min(found)]}")
 
     found = _REFUSED.keys() & _lineage(cls)
     return refuse if found else _REDUCERS.get(cls)
