@@ -199,7 +199,12 @@ def test_sigterm_ends_a_worker_whatever_an_import_makes_of_it(tmp_path, monkeypa
 
 def test_kill_two_and_add_one_until_none_is_left(service, tmp_path):
     service.up("-j20 --name here")
-    chance, hold = random.Random(1), holder(tmp_path)
+    chance, wait = random.Random(1), holder(tmp_path)
+
+    def hold():
+        (tmp_path / f"began-{os.environ['SEXTON_JOB']}").touch()
+        return wait()
+
     with ExitStack() as stack:
         pool = sexton.connect()
         stack.callback(pool.close, 0)
@@ -217,6 +222,8 @@ def test_kill_two_and_add_one_until_none_is_left(service, tmp_path):
             if not jobs:
                 break
             for victim in chance.sample(found, min(2, len(found))):
+                # A busy worker may not have claimed its job yet, which would then run elsewhere.
+                procs.until((tmp_path / f"began-{victim['job']}").exists)
                 os.kill(victim["pid"], chance.choice([signal.SIGKILL, signal.SIGTERM]))
                 assert isinstance(jobs.pop(victim["job"]).exception(), sexton.JobCrashed)
                 assert victim["pid"] not in [each["pid"] for each in pool.workers()]
