@@ -74,7 +74,7 @@ def start_before_the_spool_has_it(patch):
         original(self, assign)
         if taken := self._unrecorded.pop(assign.attempt, None):
             self._records.append(SpoolAdd([(assign.attempt, assign.job)]))
-            self._stages.start(*taken)
+            self.attempts.start(*taken)
 
     wrap(patch, Session, "_on_assign", on_assign)
     return [faults.kill_agent, faults.fill_spool_disk]
@@ -99,7 +99,7 @@ def any_lost_job_runs_again(patch):
 def stuck_passes_for_dead(patch):
     def report(original, self, report):
         if type(report) is ap.Stuck and not self.held[report.attempt].finished:
-            self.say(ap.Finished(report.attempt, Outcome(reason="lost"), housekeeping=True))
+            self.send(ap.Finished(report.attempt, Outcome(reason="lost"), housekeeping=True))
         original(self, report)
 
     wrap(patch, Session, "report", report)
@@ -121,7 +121,7 @@ def a_node_that_is_presumed_lost_opens_at_once(patch):
 
 def a_stop_hits_the_neighbours(patch):
     def stop(original, self, attempt, stop_mode):
-        for each in list(self._work):
+        for each in list(self._states):
             original(self, each, stop_mode)
 
     wrap(patch, AttemptRunner, "stop", stop)
@@ -136,12 +136,12 @@ def spooled_reports_are_not_read(patch):
 
 
 def reports_are_not_sent_again(patch):
-    def connect(original, self, peer):
+    def connect(original, self, *arguments):
         held = self.held
         self.held = {
             attempt: session.SpooledAttempt(each.job, []) for attempt, each in held.items()
         }
-        original(self, peer)
+        original(self, *arguments)
         self.held = held
 
     wrap(patch, Session, "connect", connect)

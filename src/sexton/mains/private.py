@@ -48,21 +48,20 @@ class _PrivateProcess(ControllerProcess):
         controller.flush_listeners.append(self._review)
 
         if settings.setup:
-            node = NodeAgent(loop, settings.setup, this_agent("private"), directory, directory)
+            agent = this_agent("private")
+            node = NodeAgent(
+                loop, settings.setup, agent, directory, directory, on_left=self._on_left
+            )
             node.interruptions.end_on(*_SIGNALS)
             if fork_server:
                 node.adopt(fork_server)
-            up, down = Direct(loop.soon), Direct(loop.soon)
-            up.deliver = AgentHandler(self.ctx, down, None).receive
-            down.deliver = node.session.receive
-            node.session.on_left = self._on_left
-            node.connect(up)
+            down = Direct(loop.soon, node.session.receive)
+            node.connect(Direct(loop.soon, AgentHandler(self.ctx, down, None).receive))
             loop.run_soon()  # so that the node has joined before the client is heard
             self._node = node
 
-        self.stream = self.server.accept(
-            socket.socket(fileno=connection), self._on_client_gone
-        ).stream
+        client = socket.socket(fileno=connection)
+        self.stream = self.server.accept(client, self._on_client_gone).stream
         for signum in _SIGNALS:
             loop.on_signal(signum, lambda: self.close("kill" if self.closing else "cancel"))
         watch(loop, Process(*settings.client), self._on_client_gone)

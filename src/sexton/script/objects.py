@@ -113,7 +113,7 @@ class Objects:
             version = digest(obj, values.INLINE_BYTES)
         except TooLarge:
             return None
-        except reducers.Refused:
+        except reducers.NotSendable:
             raise
         except Exception:
             return rebuild.module_global, owner

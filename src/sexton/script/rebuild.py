@@ -148,7 +148,7 @@ def set_cached_function(made: Any, state: tuple[dict[str, Any], tuple[object, ..
     vars(made).get("cache_result", [])[:] = result
 
 
-def a_class(token: str, name: str | None, shell: classes.Shell) -> type:
+def a_class(token: str, name: str | None, shell: classes.ClassShell) -> type:
     found = _by_token.get(token)
     if found is None and name and has_imported_script():
         imported = modules.in_script(name)

@@ -14,7 +14,7 @@ from sexton.script.places import Change
 from sexton.script.settings import SETTINGS
 
 
-class Settings:
+class SettingsApplier:
     def __init__(self, load: Callable[[bytes], Any], runs_own_setup: bool) -> None:
         """`runs_own_setup`: an initializer or an import of the script may configure libraries."""
         self._load = load
