@@ -379,3 +379,20 @@ def test_a_malformed_command_is_refused_at_once(pool):
     for argv in ([], [""], ["echo", 1], ["echo", "a\0"], None, ["echo", "x" * (3 << 20)]):
         with pytest.raises((TypeError, ValueError)):
             pool.command(argv)
+
+
+def test_one_worker_runs_calls_in_order_though_some_are_slow():
+    def begin(number):
+        began = time.monotonic()
+        if number % 50 == 49:  # long enough for those behind it to be given back
+            time.sleep(0.025)
+        return began
+
+    with sexton.Pool(1) as pool:
+        for _ in range(5):
+            jobs = []
+            for number in range(300):
+                jobs.append(pool.submit(begin, number))
+                time.sleep(0.0005)
+            times = [job.result() for job in jobs]
+            assert times == sorted(times)

@@ -28,6 +28,7 @@ _FENCE = 0.8
 _MAX_PING_S = 15.0
 _WELCOME_TIMEOUT_S = 30.0  # for the first answer, before which it knows no lease
 _RETRY_S = 0.5
+_MAX_RETURNED_LANES = 4096
 # How long an agent that is leaving waits for a sign that its last reports are being taken.
 _LEAVE_TIMEOUT_S = 10.0
 _LOCAL_LEAVE_TIMEOUT_S = 0.3  # with no controller; the spool is at hand for the next one
@@ -46,6 +47,7 @@ class SessionListener(Protocol):
 class SpooledAttempt(Struct, gc=False):
     job: int
     reports: list[ap.Report]
+    lane: int = 0  # not known of one that an earlier agent left
     signals: int = 0
 
     def add(self, report: ap.Report) -> None:
@@ -93,6 +95,8 @@ class Session:
         self._on_silence: Callback | None = None
         self._contexts: dict[int, Context] = {}
         self._unrecorded: dict[int, tuple[ap.Assign, Context]] = {}
+        # An attempt that was on its way to one of these would overtake those that were returned.
+        self._returned_lanes: dict[int, None] = {}
         self._records: list[SpoolRecord] = []
         self._outbox: list[ap.FromAgent] = []
         self._joined_at = self._renewed_at = 0.0
@@ -133,6 +137,7 @@ class Session:
         """`on_silence` is to drop the connection. Only a remote agent needs one."""
         self.peer, self._on_silence = peer, on_silence
         self._outbox.clear()
+        self._returned_lanes.clear()
         self._joined_at = now = self._loop.time()
         left_s = None if self.ends_at is None else self.ends_at - now
         join = ap.Join(
@@ -150,7 +155,7 @@ class Session:
         self._check_leaving()
 
     def receive(self, messages: list[ap.ToAgent]) -> None:
-        if self._is_silent():  # it was frozen, and these may be from before it was written off
+        if self._is_silent():  # it was frozen, and these may be from before it was presumed lost
             self._drop_connection()
             return
         for message in messages:
@@ -211,10 +216,10 @@ class Session:
             self._plan_ping()
 
     def _on_assign(self, assign: ap.Assign) -> None:
-        if self.leaving:
+        if self.leaving or assign.lane in self._returned_lanes:
             self.send(ap.Returned([assign.attempt]))
         elif assign.attempt not in self.held:
-            self.held[assign.attempt] = SpooledAttempt(assign.job, [])
+            self.held[assign.attempt] = SpooledAttempt(assign.job, [], assign.lane)
             self._unrecorded[assign.attempt] = assign, self._contexts[assign.context]
             self._loop.soon(self._flush)
 
@@ -237,7 +242,9 @@ class Session:
     def report(self, report: AttemptReport) -> None:
         if isinstance(report, ap.Returned):
             for attempt in report.attempts:
-                del self.held[attempt]
+                self._returned_lanes[self.held.pop(attempt).lane] = None
+            while len(self._returned_lanes) > _MAX_RETURNED_LANES:
+                del self._returned_lanes[next(iter(self._returned_lanes))]
             self._records.append(SpoolRemove(report.attempts))
         else:
             held = self.held[report.attempt]
