@@ -17,11 +17,12 @@ from peers import WORKERS, state_directory, timed, warm
 from pools import SEXTON, rate
 
 import sexton
-from sexton.client.blocking import BlockingClient, StateDirectory
+from sexton.client.blocking import BlockingClient
 from sexton.client.serialize.context import ContextCache
 from sexton.model.jobs import Options
 from sexton.model.tasks import Command
 from sexton.protocol import client as cp
+from sexton.store.state_dir import StateDirectory
 
 
 def command(*words):

@@ -40,10 +40,8 @@ def test_a_client_stops_a_search_on_its_progress(pool):
 
 
 def test_a_tight_loop_of_reports_is_thinned_and_its_last_arrives(pool, monkeypatch):
-    from sexton.client.tracker import Tracker
-
-    heard, on_progress = [], Tracker.on_progress
-    monkeypatch.setattr(Tracker, "on_progress", lambda *a: (heard.append(1), on_progress(*a)))
+    heard, on_progress = [], sexton.Job._on_progress
+    monkeypatch.setattr(sexton.Job, "_on_progress", lambda *a: (heard.append(1), on_progress(*a)))
 
     def chatter():
         began = time.monotonic()

@@ -100,6 +100,17 @@ def test_a_directory_in_use_is_refused(service):
         assert pool.submit(abs, -1).result() == 1
 
 
+def test_a_run_keeps_a_users_drain_whatever_its_reason_says(service):
+    reason = "for job 7, which needs the machine tomorrow"
+    with sexton.Pool(1, state="state") as pool:
+        pool.drain(pool.nodes()[0]["name"], reason)
+    done = cli.sexton("run --state state -- touch ran")
+    assert (done.returncode, Path("ran").exists()) == (1, False)
+    assert reason in done.stderr.decode()
+    with sexton.Pool(1, state="state") as pool:
+        assert [(node["state"], node["reason"]) for node in pool.nodes()] == [("drained", reason)]
+
+
 def test_a_private_pool_leaves_a_services_queue_alone(service):
     service.up("-j0")
     service.submit("true")

@@ -89,7 +89,7 @@ def _fields(label, struct):
 
 def python():
     from sexton import engines
-    from sexton.client import options, pilot_options
+    from sexton.client import options
 
     for name in sexton.__all__:
         thing, label = getattr(sexton, name), f"sexton.{name}"
@@ -98,8 +98,8 @@ def python():
             yield from _members(label, thing)
         if not inspect.isclass(thing) or name in ("Pool", "CommandFailed"):
             yield from _parameters(label, thing)
-    yield from (f"Pool.options takes {name}" for name in options.Given.__annotations__)
-    yield from (f"Pool.add_pilot takes {name}" for name in pilot_options.Given.__annotations__)
+    yield from (f"Pool.options takes {name}" for name in options.JobKeywords.__annotations__)
+    yield from (f"Pool.add_pilot takes {name}" for name in options.PilotKeywords.__annotations__)
 
     for path in PINNED.split():
         module, _, name = path.partition(":")
@@ -153,7 +153,7 @@ def _keys(label, value):
 
 def output(state):
     """The fields of JSON and of stored records, jobs' variables, and metrics. Starts a service."""
-    from sexton.client.blocking import StateDirectory
+    from sexton.store.state_dir import StateDirectory
     from sexton.web.metrics import Metrics
     from sexton.web.source import Source
 

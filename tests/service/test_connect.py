@@ -124,7 +124,7 @@ def test_a_submit_is_one_job_though_the_first_greeting_is_lost(service, monkeypa
             messages = decoder.take(buffer)
         procs.until(Path("runs").exists)
         if faults.pop(0) == "hears only the greeting":
-            link._on_other(messages[0])
+            link._on_message(messages[0])
         return sock.shutdown(socket.SHUT_RDWR)
 
     monkeypatch.setattr(Connection, "_listen", listen_badly)

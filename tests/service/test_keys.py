@@ -118,7 +118,9 @@ def test_submit_says_it_once_and_run_lets_its_command_change(service, tmp_path):
 
 
 def differ(one, other):
-    return pickle_diff.arguments_differ(*(cloudpickle.dumps(((x,), {})) for x in (one, other)), ())
+    return pickle_diff.arguments_differ(
+        *(cloudpickle.dumps(((x,), {})) for x in (one, other)), None
+    )
 
 
 def instance(rate, cache=None):
@@ -162,7 +164,7 @@ def test_values_that_only_pickle_differently():
     assert not differ(square, np.asfortranarray(square))
     assert not differ(instance(1, "cold"), instance(1, "warm"))
     by_place, by_name = pickle.dumps(((1, 2), {})), pickle.dumps(((1,), {"b": 2}))
-    assert not pickle_diff.arguments_differ(by_place, by_name, ())
+    assert not pickle_diff.arguments_differ(by_place, by_name, None)
 
 
 def test_comparing_runs_nothing(tmp_path):

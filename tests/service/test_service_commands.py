@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 from support import cli, procs, state_dirs
 
-from sexton.client.blocking import BlockingClient, StateDirectory
+from sexton.client.blocking import BlockingClient
 from sexton.protocol.client import ReadOutput
+from sexton.store.state_dir import StateDirectory
 
 FIELDS = {"id", "name", "state", "reason", "exit_code", "signal", "attempts", "node", "leftovers"}
 

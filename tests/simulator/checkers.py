@@ -342,6 +342,6 @@ def unrest(world):
     found += [
         f"{client.party.name} waits"
         for client in world.clients
-        if client.open or client.unaccepted or client.questions
+        if client.open or client.unanswered or client.questions
     ]
     return found

@@ -1,7 +1,6 @@
-"""Fake clients. They speak as `client.link` does, and ask for all kinds of job."""
+"""Clients that drive the real session over the simulated network, and ask for all kinds of job."""
 
-from collections import deque
-
+from sexton.client.session import ClientSession
 from sexton.model.jobs import UNIT, Final, Options
 from sexton.model.tasks import Command
 from sexton.protocol import client as cp
@@ -13,17 +12,17 @@ class Client:
     def __init__(self, world, inherited=()):
         """It looks up the `inherited` jobs, whose client died."""
         self.world = world
-        self.owner = next(world.numbers)
-        self.party = Party(world, f"client{self.owner}", self._on_death)
+        owner = next(world.numbers)
+        self.party = Party(world, f"client{owner}", self._on_death)
         self.end = None
-        self.unaccepted = deque()
         self.known = list(inherited)
-        self.open = dict.fromkeys(inherited, False)  # whether it submitted each
-        self.questions = {}
         self.answer = None
-        self._stops = []
-        self._answered = 0
-        self._newest = None
+        # What it waits for is counted apart from the session, which is under test.
+        self.unanswered = []
+        self.open = dict.fromkeys(inherited)
+        self.questions = {}
+        self._session = ClientSession(owner)  # a job's handle is its submit
+        self._session.watch(self.open)
         self.party.run(self._dial)
 
     def _on_death(self):
@@ -39,20 +38,12 @@ class Client:
             self._lose()
             return
         self.end.receive, self.end.ended = self._receive, self._lose
-        if self.unaccepted:
-            self._newest = self._newest or 0
-        since = self._newest if self.unaccepted else None
-        messages = [cp.Hello(self.owner, self._answered, since)]
-        for own in (True, False):
-            messages.append(cp.Watch([job for job in self.open if self.open[job] == own], own))
-        messages += [stop for stop in self._stops if self.open.keys() & stop.jobs]
-        self.questions = {
-            n: q for n, q in self.questions.items() if not isinstance(q, cp.NEVER_RESENT)
-        }
-        messages += [cp.UseContext(CONTEXT), *self.unaccepted]
-        self._send(messages + [cp.Request(*each) for each in self.questions.items()])
+        for failed in self._session.resume():
+            assert isinstance(self.questions.pop(failed.id), cp.NEVER_RESENT)
+        self._flush()
 
-    def _send(self, messages):
+    def _flush(self):
+        messages = self._session.take_outgoing()
         cut = self.world.random.randint(0, len(messages))
         for part in (messages[:cut], messages[cut:]):
             if part and self.end:
@@ -60,22 +51,21 @@ class Client:
 
     def _receive(self, messages):
         for message in messages:
-            if isinstance(message, cp.HelloAccepted) and self._newest is None:
-                self._newest = message.last_job
-            elif isinstance(message, cp.Accepted):
-                for job in message.jobs:
-                    self.world.check("accepted", self.unaccepted.popleft(), job)
+            handles = self._session.receive(message)
+            if isinstance(message, cp.Accepted):
+                for submit, job in zip(handles, message.jobs, strict=True):
+                    assert submit is self.unanswered.pop(0)
+                    self.world.check("accepted", submit, job)
                     self.known.append(job)
-                    self.open[job] = True
-                    self._newest = self._newest if job in message.found else job
-                self._answered += len(message.jobs)
+                    self.open[job] = None
             elif isinstance(message, cp.Refused):
                 self.world.note("submit refused", message.why)
-                for _ in range(message.count):
-                    self.world.check("refused", self.unaccepted.popleft())
-                self._answered += message.count
+                for submit in handles:
+                    assert submit is self.unanswered.pop(0)
+                    self.world.check("refused", submit)
             elif isinstance(message, Final):
                 self.world.check("shown", message)
+                assert bool(handles) == (message.job in self.open), message
                 self.open.pop(message.job, None)
             elif isinstance(message, cp.Response):
                 self.answer = message
@@ -85,16 +75,16 @@ class Client:
         world, random = self.world, self.world.random
         short = world.chance(0.3)
         wall_s = 0.0005 if short else random.choice([0.05, 0.5, 2, 2, 16])
-        options, submits = self._options(), []
+        options = self._options()
         for _ in range(random.randint(4, 14) if short else random.randint(1, 3)):
             seconds = 1 if short and world.chance(0.05) else wall_s
             manner = b"flaky" if world.chance(0.25) else b"sound"
             task = Command([b"%d" % next(world.numbers), b"%g" % seconds, manner])
             if world.chance(0.1):
                 task.input = ("1.input", 1 << 20)
-            submits.append(cp.Submit(task, options))
-        self.unaccepted += submits
-        self._send(submits)
+            self.unanswered.append(submit := cp.Submit(task, options))
+            self._session.submit(submit, CONTEXT, submit)
+        self._flush()
 
     def _options(self):
         """Always a need that the machines can meet."""
@@ -124,9 +114,10 @@ class Client:
     def stop(self):
         if self.open:
             stop_mode = self.world.random.choice(["withdraw", "cancel", "kill"])
-            self._stops.append(cp.Stop(stop_mode, [self._pick(), self._pick()]))
-            self.world.check("asked_to_stop", self._stops[-1])
-            self._send([self._stops[-1]])
+            stop = cp.Stop(stop_mode, [self._pick(), self._pick()])
+            self.world.check("asked_to_stop", stop)
+            self._session.send(stop)
+            self._flush()
 
     def signal(self):
         if self.open and self.end:
@@ -141,6 +132,7 @@ class Client:
         self.ask(self.world.random.choice([*questions, cp.ListHousekeeping()]))
 
     def ask(self, question):
-        number = next(self.world.numbers)
-        self.questions[number] = question
-        self._send([cp.Request(number, question)])
+        request = self._session.new_request(question)
+        self.questions[request.id] = question
+        self._session.send(request)
+        self._flush()

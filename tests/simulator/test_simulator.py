@@ -12,6 +12,7 @@ from sexton.agent import session
 from sexton.agent.attempts import AttemptRunner
 from sexton.agent.session import Session
 from sexton.agent.spool import SpoolAdd
+from sexton.client.session import ClientSession
 from sexton.controller.controller import Controller
 from sexton.core import attempts, ledger, records
 from sexton.journal.writer import Journal
@@ -93,6 +94,10 @@ def repeated_submits_are_not_known(patch):
     patch.setattr(Journal, "submitted", lambda *_: {})
 
 
+def a_client_forgets_what_it_watches(patch):
+    patch.setattr(ClientSession, "_send_watch", lambda *_, **__: None)
+
+
 def any_lost_job_runs_again(patch):
     wrap(patch, attempts, "_earns_rerun", lambda real, job, why: why == "lost" or real(job, why))
 
@@ -159,6 +164,7 @@ def a_cancel_is_not_journalled(patch):
         (start_before_the_spool_has_it, "at most once: .* runs again"),
         (effects_before_the_commit, "nothing is lost: .* not in the journal"),
         (repeated_submits_are_not_known, "at most once: a submit makes a second job"),
+        (a_client_forgets_what_it_watches, "no convergence: .* waits"),
         (any_lost_job_runs_again, "at most once: .* runs again"),
         (stuck_passes_for_dead, "ended means gone"),
         (release_before_housekeeping, "freed means free"),

@@ -1,7 +1,6 @@
 """What the commands that talk to a service have in common: flags, errors and output."""
 
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
@@ -11,10 +10,9 @@ import click
 import msgspec
 
 from sexton.cli.output import printer, status
-from sexton.client.blocking import BlockingClient, StateDirectory, StateError
-from sexton.model.units import printable
-
-View = dict[str, Any]
+from sexton.cli.output.words import JsonView, cell
+from sexton.client.blocking import BlockingClient
+from sexton.store.state_dir import StateDirectory, StateError
 
 state_flag = click.option(
     "--state", metavar="DIR", help="The state directory.  [default: SEXTON_STATE, or the user's]"
@@ -38,9 +36,11 @@ def plain_errors() -> Iterator[None]:
 
 
 @contextmanager
-def service(state: str | None, timeout_s: float | None = None) -> Iterator[BlockingClient]:
+def service(
+    state: str | None, timeout_s: float | None = None, *, persists: bool = False
+) -> Iterator[BlockingClient]:
     with plain_errors():
-        yield BlockingClient(StateDirectory(state), timeout_s)
+        yield BlockingClient(StateDirectory(state), timeout_s, persists=persists)
 
 
 def out(text: str) -> None:
@@ -70,12 +70,6 @@ def print_array(items: Iterable[object]) -> None:
     printer.write(1, b"[]\n" if opening == b"[" else b"]\n")
 
 
-def cell(value: object) -> str:
-    if isinstance(value, list):
-        value = ",".join(map(str, value))
-    return "-" if value is None or value == "" else printable(str(value))
-
-
 def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Columns only grow, so that rows can be printed as they come. No rows, no heads."""
     widths = [0] * len(heads)
@@ -85,19 +79,10 @@ def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         out("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
 
 
-def show(as_json: bool, items: Iterable[View], heads: str, row: Callable[[View], Any]) -> None:
+def show(
+    as_json: bool, items: Iterable[JsonView], heads: str, row: Callable[[JsonView], Any]
+) -> None:
     if as_json:
         print_array(items)
     else:
         print_table(heads.split(), map(row, items))
-
-
-def when(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
-
-
-def duration(seconds: float | None) -> str | None:
-    if seconds is None or seconds < 60:
-        return None if seconds is None else f"{seconds:.2f}s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"

@@ -4,14 +4,14 @@ import os
 
 from sexton.cli.inputs import Plan
 from sexton.cli.output import printer, status
-from sexton.client.commands import Commands
+from sexton.client.commands import SubmitMaker
 from sexton.model.units import printable
 
 
-def print_commands(plan: Plan, commands: Commands) -> None:
+def print_commands(plan: Plan, maker: SubmitMaker) -> None:
     """Raises InputError."""
     try:
-        commands.check_program(plan.program)
+        maker.check_program(plan.program)
     except ValueError as error:  # the real run may be on another machine
         status.say(str(error))
     on_terminal = os.isatty(1)

@@ -6,19 +6,19 @@ from concurrent.futures import Future, wait
 from queue import SimpleQueue
 
 from sexton.cli.inputs import InputError, Item, Plan
-from sexton.client.run import Batch
+from sexton.client.run import CommandPool, start_thread
 
 # A pipe that ends this soon after its first value has only that one, so the job's output streams.
 _SINGLE_S = 0.05
 
 
 class Feeder:
-    def __init__(self, plan: Plan, batch: Batch, ahead: int, wake: Callable[[], None]) -> None:
+    def __init__(self, plan: Plan, pool: CommandPool, ahead: int, wake: Callable[[], None]) -> None:
         self._plan = plan
-        self._batch = batch
+        self._pool = pool
         self._wake = wake
         self._lock = threading.RLock()
-        self._window = batch.at_once + ahead
+        self._window = pool.at_once + ahead
         self._stride = 1 + ahead // 4  # woken this seldom, it submits in batches
         self._freed = 0
         self._room: SimpleQueue[None] = SimpleQueue()
@@ -27,7 +27,7 @@ class Feeder:
         self.single: Item | None = None
         self.finished = False  # nothing more will be submitted
         self.error: Exception | None = None
-        threading.Thread(target=self._feed, daemon=True).start()
+        start_thread(self._feed)
 
     def make_room(self) -> None:
         self._freed += 1
@@ -46,7 +46,7 @@ class Feeder:
                 with self._lock:
                     if self.finished:
                         return
-                    self._batch.submit(item, stream=bool(self.single))
+                    self._pool.submit(item, stream=bool(self.single))
                     self.submitted += 1
             self.total = self.submitted
         except (InputError, ValueError, RuntimeError, OSError) as error:
@@ -65,7 +65,7 @@ class Feeder:
             yield first
         else:
             second: Future[Item | None] = Future()
-            threading.Thread(target=_peek, args=(items, second), daemon=True).start()
+            start_thread(_peek, items, second)
             if wait([second], _SINGLE_S).done and not second.exception() and not second.result():
                 self.single = first
             yield first

@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 import click
 
 from sexton.cli import ids, inputs
-from sexton.client import node_options
-from sexton.client.options import MAX_WORKERS
+from sexton.client.options import MAX_WORKERS, node_setup
 from sexton.model import units
 from sexton.model.nodes import NodeSetup
 
@@ -111,4 +110,4 @@ def setup(flags: dict[str, Any], least: int) -> NodeSetup:
     """From the node flags. Raises ValueError."""
     given: dict[str, Any] = dict(flags, resources=pairs("--resource", flags["resource"]))
     del given["resource"]
-    return node_options.check(cpus(given.pop("jobs"), least), **given)
+    return node_setup(cpus(given.pop("jobs"), least), **given)

@@ -1,11 +1,10 @@
 """Takes down a controller of any protocol, older or newer.
 
 It is greeted in its own protocol, and sent two messages that no protocol may change: `Hello`, and
-an `Ask` for `Down`. Nor may `Farewell` change. They are spelt out here, apart from the structs, so
-that a change to those fails a test.
+a `Request` for `Down`. Nor may `ShuttingDown` change. They are spelt out here, apart from the
+structs, so that a change to those fails a test.
 """
 
-import os
 import socket
 import time
 from collections.abc import Iterator
@@ -14,10 +13,11 @@ from typing import Any
 
 import msgspec
 
+from sexton.client.transports import base
 from sexton.store.state_dir import NoService, StateDirectory
 from sexton.wire import frames, greetings
 
-_HELLO, _ASK, _DOWN, _FAREWELL = 5, 7, 12, 17
+_HELLO, _REQUEST, _DOWN, _SHUTTING_DOWN = 5, 7, 12, 17
 
 
 def ask_down(
@@ -27,16 +27,16 @@ def ask_down(
 
     Raises TimeoutError at the deadline.
     """
-    hello = [_HELLO, int.from_bytes(os.urandom(7)), 0, None]
-    body = msgspec.msgpack.encode([hello, [_ASK, 1, [_DOWN, float(timeout_s)]]])
+    hello = [_HELLO, base.new_owner(), 0, None]
+    body = msgspec.msgpack.encode([hello, [_REQUEST, 1, [_DOWN, float(timeout_s)]]])
     greeting = f"sexton {protocol} {greetings.VERSION} client\n".encode()
     unfinished = None
     with suppress(NoService, ConnectionError, frames.BadFrame), directory.dial() as sock:
-        sock.sendall(greeting + len(body).to_bytes(4) + body, getattr(socket, "MSG_NOSIGNAL", 0))
+        base.send_all(sock, greeting + len(body).to_bytes(4) + body)
         for message in _messages(sock, deadline):
             match message:
-                case [tag, str(words), *_] if tag == _FAREWELL:
-                    unfinished = words
+                case [tag, str(text), *_] if tag == _SHUTTING_DOWN:
+                    unfinished = text
     return unfinished
 
 

@@ -1,29 +1,26 @@
-"""A plain connection to a service, for the command line: one thing at a time, and no threads."""
+"""Drives a client's session without threads, one exchange at a time, for commands and the page."""
 
 import select
-import socket
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from itertools import count
-from os import urandom
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from sexton.client.reused_keys import ReusedKeys
+from sexton.client.session import ClientSession
+from sexton.client.transports import base
 from sexton.contain.startup import say
-from sexton.model.jobs import ArrayRecord, Context
+from sexton.model.jobs import Context, OutputStream
 from sexton.model.units import printable
 from sexton.protocol import client as cp
+from sexton.store.client_store import PersistentClientStore
 from sexton.store.state_dir import NoService, StateDirectory, StateError
 from sexton.wire import frames, greetings
-
-__all__ = ["BlockingClient", "NoService", "StateDirectory", "StateError"]
-
-T = TypeVar("T")
 
 # How long a command that was cut off waits for the next controller.
 _ABSENT_S = 10.0
 _PROBE_S = 1.0
+_FOLLOW_S = 0.1
 
 
 class OtherProtocol(StateError):
@@ -35,38 +32,46 @@ class OtherProtocol(StateError):
 class BlockingClient:
     """Raises StateError for all that is the user's to mend, and TimeoutError at its deadline."""
 
-    def __init__(self, directory: StateDirectory, timeout_s: float | None = None) -> None:
+    def __init__(
+        self, directory: StateDirectory, timeout_s: float | None = None, *, persists: bool = False
+    ) -> None:
+        """With `persists`, it waits for a controller that died, however long that takes."""
         self.directory = directory
+        self.store = PersistentClientStore(directory.blobs, directory.incoming)
         self.deadline = None if timeout_s is None else time.monotonic() + timeout_s
-        self.patient = False  # it waits for a controller that died, however long that takes
-        self.farewell: cp.ShuttingDown | None = None
-        self._owner = int.from_bytes(urandom(7))
-        self._serial = 0
-        self._newest: int | None = None
-        self._questions = count(1)
-        self._reused_keys = ReusedKeys()
+        self._persists = persists
+        self._session = ClientSession[None](base.new_owner(), follows_jobs=False)
+        self._reused_keys = ReusedKeys(self.store)
         self._connect()
+
+    @property
+    def unfinished(self) -> str | None:
+        """Once the controller has said that it is going down: what may still be running."""
+        notice = self._session.shutting_down
+        return notice.unfinished if notice else None
 
     def _connect(self) -> None:
         self._socket = self.directory.dial()
         self._buffer = bytearray()
         self._inbox: deque[cp.ToClient] = deque()
         self._decoder = frames.Decoder[cp.ToClient](cp.ToClient)
-        self._greeted = self._said_hello = False
+        self._greeting, self._greeted = greetings.line("client"), False
+        self._session.resume()
 
     def close(self) -> None:
         self._socket.close()
 
-    def _send(self, messages: Sequence[ArrayRecord]) -> None:
-        hello, self._said_hello = not self._said_hello, True
-        first = [cp.Hello(self._owner, self._serial, self._newest)] * hello
-        data = greetings.line("client") * hello + frames.encode([*first, *messages])
-        self._socket.settimeout(None)
-        self._socket.sendall(data, getattr(socket, "MSG_NOSIGNAL", 0))
+    def _flush(self) -> None:
+        if messages := self._session.take_outgoing():
+            self._socket.settimeout(None)
+            base.send_all(self._socket, self._greeting + frames.encode(messages))
+            self._greeting = b""
 
-    def _next(self) -> cp.ToClient:
+    def _receive(self) -> cp.ToClient:
+        """Raises ConnectionError when the connection has ended."""
+        self._flush()
         while not self._inbox:
-            # Even a deadline that has passed leaves time for an answer that is ready.
+            # Even a deadline that has passed leaves time for a response that is ready.
             self._socket.settimeout(self.deadline and max(0.2, self.deadline - time.monotonic()))
             if not (data := self._socket.recv(1 << 18)):
                 raise ConnectionResetError
@@ -81,23 +86,21 @@ class BlockingClient:
                 hint = f" (SIGTERM to pid {address.pid} takes the service down)" if address else ""
                 raise StateError(f"{error}{hint}") from None
         message = self._inbox.popleft()
-        if isinstance(message, cp.ShuttingDown):
-            self.farewell = message
-        elif isinstance(message, cp.HelloAccepted) and self._newest is None:
-            self._newest = message.last_job
-        elif isinstance(message, cp.Response) and not message.id:
+        if isinstance(message, cp.Response) and not message.id:
             raise StateError(message.error)
+        self._session.receive(message)
         return message
 
-    def _despite_crashes(self, exchange: Callable[[], T], *, once: bool = False) -> T:
+    def _next(self, *, once: bool = False) -> cp.ToClient:
+        """As `_receive`, but it goes on with the next controller, unless `once`."""
         while True:
             try:
-                return exchange()
+                return self._receive()
             except ConnectionError:
                 self._socket.close()
-                if self.farewell:
+                if self._session.shutting_down:
                     raise NoService(f"the service in {self.directory.path} went down") from None
-                if once:
+                if once or self._session.fail_unrepeatable():
                     raise StateError(greetings.IN_DOUBT) from None
                 self._reconnect()
 
@@ -108,13 +111,14 @@ class BlockingClient:
             try:
                 return self._connect()
             except NoService:
-                gave_up = not self.patient and time.monotonic() > began + _ABSENT_S
+                gave_up = not self._persists and time.monotonic() > began + _ABSENT_S
                 if gave_up or self.directory.address() is None:
                     raise
                 if self.deadline and time.monotonic() > self.deadline:
                     raise TimeoutError from None
 
     def _is_silent(self) -> bool:
+        self._flush()
         if self._inbox or (self.deadline and self.deadline < time.monotonic() + _PROBE_S):
             return False
         poll = select.poll()
@@ -122,63 +126,84 @@ class BlockingClient:
         return not poll.poll(_PROBE_S * 1000)
 
     def ask(self, query: cp.Query, *, once: bool = False, probe: cp.Query | None = None) -> Any:
-        """`probe` is asked whenever all is silent, and an error in its answer ends the wait."""
-
-        def exchange() -> cp.Response:
-            number = next(self._questions)
-            self._send([cp.Request(number, query)])
+        """`probe` is asked whenever all is silent, and an error in its response ends the wait."""
+        session = self._session
+        session.send(request := session.new_request(query))
+        try:
             while True:
                 if probe and self._is_silent():
-                    self._send([cp.Request(next(self._questions), probe)])
-                message = self._next()
-                if isinstance(message, cp.Response) and (
-                    message.id == number or (message.id > number and message.error)
-                ):
-                    return message
-
-        answer = self._despite_crashes(exchange, once=once or isinstance(query, cp.NEVER_RESENT))
-        if answer.error:
-            raise StateError(answer.error)
-        return answer.value
+                    session.send(session.new_request(probe))
+                message = self._next(once=once)
+                if isinstance(message, cp.Response) and message.id >= request.id:
+                    if message.error:
+                        raise StateError(message.error)
+                    if message.id == request.id:
+                        return message.value
+        finally:
+            for each in list(session.requests.values()):
+                session.drop_request(each)
 
     def jobs(self, selection: cp.Selection) -> Iterator[dict[str, Any]]:
-        after = 0
-        while page := self.ask(cp.ListJobs(selection, after)):
-            yield from page
-            after = page[-1]["id"]
+        return list_jobs(self.ask, selection)
 
     def submit(self, context: Context, submits: list[cp.Submit]) -> list[int | str]:
         """For each, its id once it is in the journal, or why it was refused.
 
         A key that finds a job with another command gets a line on stderr.
         """
-        verdicts: list[int | str] = []
-
-        def exchange() -> None:
-            while self._newest is None:
-                self._send([cp.UseContext(context)])
-                self._next()
-            self._send([cp.UseContext(context), *submits[len(verdicts) :]])
-            while len(verdicts) < len(submits):
-                before, message = len(verdicts), self._next()
-                if isinstance(message, cp.Accepted):
-                    verdicts.extend(message.jobs)
-                    self._newest = max([self._newest, *set(message.jobs) - set(message.found)])
-                elif isinstance(message, cp.Refused):
-                    verdicts.extend([message.why] * message.count)
-                elif isinstance(message, cp.KeyTaken):
-                    submit = submits[before + message.position]
-                    if text := self._reused_keys.warning(submit, message):
-                        say(printable(text))
-                self._serial += len(verdicts) - before
-
-        self._despite_crashes(exchange)
-        return verdicts
+        results: list[int | str] = []
+        for submit in submits:
+            self._session.submit(None, context, submit)
+        while self._session.unanswered:
+            message = self._next()
+            if isinstance(message, cp.Accepted):
+                results += message.jobs
+            elif isinstance(message, cp.Refused):
+                results += [message.why] * message.count
+            elif isinstance(message, cp.KeyTaken):
+                submit = self._session.unanswered[message.position][2]
+                if text := self._reused_keys.warning(submit, message):
+                    say(printable(text))
+        return results
 
     def wait_for_end(self) -> None:
         """Returns when the controller has closed the connection."""
         try:
             while True:
-                self._next()
+                self._receive()
         except ConnectionError:
             self._socket.close()
+
+
+def list_jobs(ask: Callable[[cp.Query], Any], selection: cp.Selection) -> Iterator[dict[str, Any]]:
+    after = 0
+    while page := ask(cp.ListJobs(selection, after)):
+        yield from page
+        after = page[-1]["id"]
+
+
+def follow_output(
+    ask: Callable[[cp.Query], Any],
+    job: int,
+    places: dict[OutputStream, tuple[int, int]],
+    *,
+    wait: bool,
+) -> Iterator[tuple[OutputStream, bytes]]:
+    """Reads a job's output; with `wait`, until it is final. One attempt's follows another's.
+
+    `places` has an offset and an attempt for each stream that is not yet read to its end.
+    """
+    while places:
+        idle = True
+        for stream, place in list(places.items()):
+            response = ask(cp.ReadOutput(job, stream, *place))
+            places[stream] = response["offset"] + len(response["data"]), response["attempt"]
+            if response["data"]:
+                idle = False
+                yield stream, response["data"]
+                if not wait:
+                    break  # one stream after the other
+            elif response["final"] or not wait:
+                del places[stream]
+        if idle and places and wait:
+            time.sleep(_FOLLOW_S)

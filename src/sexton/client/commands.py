@@ -10,7 +10,7 @@ import msgspec
 
 from sexton.client import options
 from sexton.client.serialize.context import ContextCache
-from sexton.client.uploads import Sender
+from sexton.client.uploads import Uploader
 from sexton.contain.command import find_program
 from sexton.model.jobs import Options
 from sexton.model.tasks import Command
@@ -20,7 +20,9 @@ _OF_A_SHELL = (".", "cd", "command", "eval", "exec", "exit", "export", "for", "i
 _OF_BASH = ("[[", "declare", "let", "pushd", "source", "time")
 
 
-class Item(Protocol):
+class CommandInput(Protocol):
+    """A command with its placeholders filled in for one input."""
+
     @property
     def argv(self) -> list[str]: ...
 
@@ -33,14 +35,13 @@ class Item(Protocol):
     def expand(self, word: str) -> list[str]: ...
 
 
-class Commands:
+class SubmitMaker:
     def __init__(self, given: Mapping[str, Any], *, several: bool, resumable: bool) -> None:
         """Raises ValueError. A `resumable` command with no key is known by what and where."""
         self.options = options.combine(Options(), given)
         self.context = ContextCache().now()
         self.has_needs = not options.NEEDS.isdisjoint(given)
         self._files = options.paths("--send", given.get("files"))
-        self._sender: Sender | None = None
         self._several = several
         self._resumable = resumable
         self._seen: Counter[str] = Counter()
@@ -72,10 +73,9 @@ class Commands:
             f"cannot run {program!r}: {'it is not executable' if file else cause}{hint}"
         )
 
-    def send_to(self, incoming: str, blobs: str, durable: bool) -> None:
-        self._sender = Sender(incoming, blobs, durable)
-
-    def submit(self, item: Item, *, capture: bool = True) -> tuple[Submit, object]:
+    def make(
+        self, item: CommandInput, uploader: Uploader, capture: bool = True
+    ) -> tuple[Submit, object]:
         """Also returns what keeps its files. Raises ValueError or OSError."""
         words, name, tag = list(map(os.fsencode, item.argv)), item.name, item.tag
         given = self.options
@@ -90,9 +90,8 @@ class Commands:
         if given.fetch:
             given = options.combine(given, {"fetch": _expanded(item, given.fetch)})
         if self._files:
-            assert self._sender
             paths = options.paths("--send", _expanded(item, self._files))
-            files, held = self._sender.gather(paths, given.cwd or self.context.cwd)
+            files, held = uploader.gather(paths, given.cwd or self.context.cwd)
             given = msgspec.structs.replace(given, files=files)
         return Submit(Command(words, None, capture), given, name), held
 
@@ -103,7 +102,7 @@ class Commands:
         return msgspec.structs.replace(self.options, key=key + repeat)
 
 
-def _expanded(item: Item, words: tuple[bytes, ...]) -> list[str]:
+def _expanded(item: CommandInput, words: tuple[bytes, ...]) -> list[str]:
     return [each for word in words for each in item.expand(os.fsdecode(word))]
 
 

@@ -26,8 +26,8 @@ REFRESH_S = 0.25
 _WAITING_JOBS = 32
 
 
-def offered_cpus(link: Connection) -> float:
-    nodes = link.ask(cp.ListNodes())
+def offered_cpus(connection: Connection) -> float:
+    nodes = connection.ask(cp.ListNodes())
     return float(sum(node["total"]["cpus"] for node in nodes if node["state"] == "up"))
 
 
@@ -71,8 +71,8 @@ class _LiveSize(int):
 class DaskWindow:
     """One for a pool and all its views."""
 
-    def __init__(self, link: Connection) -> None:
-        self._link = link
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
         self._own_cpus: int | None = None
         self._cpus = 0.0  # that jobs should be submitted for
         self._lock = threading.Lock()
@@ -90,12 +90,12 @@ class DaskWindow:
         return _LiveSize(lambda: max(1, round(self._cpus * UNIT) // options.cpus))
 
     def _refresh(self) -> None:
-        link = self._link
-        pilots = link.roster.views.copy().values()
+        connection = self._connection
+        pilots = connection.session.pilots.copy().values()
         live = [view for view in pilots if view["state"] not in FINAL_PILOT]
         with suppress(RuntimeError, ConnectionError, ValueError):  # the last count stands
-            is_alone = link.backend.private and not live
-            cpus = (self._own_cpus or 0) if is_alone else offered_cpus(link)
+            is_alone = connection.transport.is_private and not live
+            cpus = (self._own_cpus or 0) if is_alone else offered_cpus(connection)
             self._cpus = 2 * cpus + _WAITING_JOBS if any(view["auto"] for view in live) else cpus
 
     def watch(self, job: Job[Any]) -> Job[Any]:

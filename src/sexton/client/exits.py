@@ -1,24 +1,34 @@
-"""What becomes of open pools when their process exits or forks."""
+"""What becomes of open connections when their process exits or forks."""
 
 import atexit
 import os
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from sexton.client.connection import Connection
-
-_links: set["Connection"] = set()
-forget = _links.discard
+from typing import Protocol
 
 
-def register(link: "Connection") -> None:
-    _links.add(link)
+class OpenConnection(Protocol):
+    def flush(self) -> None: ...
+    def shutdown(self) -> None: ...
+    def join(self) -> bool: ...
+    def quit(self, force: bool) -> None: ...
+    def close(self, timeout_s: float | None) -> None: ...
+    def after_fork(self) -> None: ...
+
+
+_open: dict[OpenConnection, bool] = {}  # and whether the exit waits for its jobs
+
+
+def register(connection: OpenConnection, *, waits: bool) -> None:
+    _open[connection] = waits
     # A process that multiprocessing forked runs its finalizers, but nothing from `atexit`.
     util = sys.modules.get("multiprocessing.util")
     if util and sys.modules["multiprocessing"].parent_process():
         util.Finalize(None, _finish_all, exitpriority=0)
+
+
+def forget(connection: OpenConnection) -> None:
+    _open.pop(connection, None)
 
 
 @atexit.register
@@ -29,25 +39,25 @@ def _finish_all() -> None:
     """
     at_prompt = hasattr(sys, "ps1")
     interrupted = not at_prompt and isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
-    links = [link for link in list(_links) if link.backend.private]
+    private = [each for each, waits in _open.copy().items() if waits]
     with suppress(KeyboardInterrupt):
-        for link in _links.difference(links):
-            link.detach()
+        for connection in _open.copy().keys() - private:
+            connection.flush()
         if not interrupted:
-            for link in links:
-                link.shutdown()
-            for link in links:
-                link.join()
-    for link in links:
-        link.quit(force=False)
+            for connection in private:
+                connection.shutdown()
+            for connection in private:
+                connection.join()
+    for connection in private:
+        connection.quit(force=False)
     with suppress(KeyboardInterrupt):
-        for link in links:
-            link.close(None)
+        for connection in private:
+            connection.close(None)
 
 
 def _after_fork() -> None:
-    while _links:
-        _links.pop().disown()
+    while _open:
+        _open.popitem()[0].after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)

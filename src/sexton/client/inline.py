@@ -4,7 +4,6 @@ Nothing is pickled or contained, and every job has ended by the time `submit` re
 a controller is refused. What would only limit or record a job is passed over, with a warning.
 """
 
-import copy
 import os
 import subprocess
 import sys
@@ -13,33 +12,27 @@ import threading
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from itertools import count
-from types import SimpleNamespace
-from typing import Any, NoReturn, Self, TypeVar, Unpack, cast
+from typing import Any, NoReturn
 
 from sexton.client import errors, options, results
 from sexton.client.job import Job
-from sexton.client.pilot import Pilot
-from sexton.client.pool import Pool, Word, _name_of
-from sexton.client.serialize.pool_context import Workers
+from sexton.client.serialize.pool_context import WorkerOptions
 from sexton.contain import rundir
 from sexton.model import units
 from sexton.model.jobs import Final, Options, Outcome, Reason
+from sexton.protocol import client as cp
 from sexton.worker import current
 
-P = TypeVar("P", bound=Pool)
-T = TypeVar("T")
-
 # Held while a job runs. A job's directory and environment are the whole process's.
-_turn = threading.RLock()
+_process_lock = threading.RLock()
 
 
-def _warn_unused(names: Sequence[str]) -> None:
-    if names:
+def _warn_unused(given: Mapping[str, object]) -> None:
+    if names := [name for name, value in given.items() if value]:
         text = f"an inline pool runs jobs in this process, and does not use {', '.join(names)}"
         warnings.warn(text, RuntimeWarning, stacklevel=4)
 
@@ -51,25 +44,25 @@ def _refuse(what: str) -> NoReturn:
     )
 
 
-class _Worker:
-    """This process as the pool's one worker. All views share it."""
+class _InlineWorker:
+    """This process as the pool's one worker. The pools of its jobs share it."""
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: WorkerOptions) -> None:
+        self.origin = f"inline-{os.urandom(8).hex()}"
+        self.ids = count(1)
+        self.not_done: set[int] = set()  # the jobs that run, or have failed
+        self.failure: Exception | None = None  # of its start
         self._workers = workers
         self._is_started = self._is_shut = False
-        self.failure: Exception | None = None  # of its start
-        self.finalize: Callable[[], object] = lambda: None
-        self.ids = count(1)
-        self.undone: set[int] = set()  # the jobs that failed
-        self.backend = SimpleNamespace(blobs=f"inline-{os.urandom(8).hex()}")
+        self._finalize: Callable[[], object] | None = None
 
     def check(self) -> None:
         if self.failure:
-            raise self.breakage()
+            raise self._broken()
         if self._is_shut:
             raise RuntimeError("cannot schedule new futures after shutdown")
 
-    def breakage(self) -> BaseException:
+    def _broken(self) -> BaseException:
         error = errors.broken(f"the pool cannot go on: its initializer raised {self.failure!r}")
         error.__cause__ = self.failure
         return error
@@ -85,19 +78,14 @@ class _Worker:
                 workers.initializer(*workers.initargs)
         except Exception as error:
             self.failure = error
-            raise self.breakage() from error
+            raise self._broken() from error
         if workers.finalizer:
-            self.finalize = weakref.finalize(self, _run_finalizer, workers.finalizer, os.getpid())
+            self._finalize = weakref.finalize(self, _run_finalizer, workers.finalizer, os.getpid())
 
     def stop(self) -> None:
         self._is_shut = True
-        self.finalize()
-
-    def ask(self, query: object) -> NoReturn:
-        _refuse("controller to ask")
-
-    def events(self) -> NoReturn:
-        _refuse("events")
+        if self._finalize:
+            self._finalize()
 
 
 def _run_finalizer(finalizer: Callable[[], object], pid: int) -> None:
@@ -117,7 +105,7 @@ def _ends_the_program(error: BaseException) -> bool:
 
 
 @contextmanager
-def _surroundings(job_id: int, attempt: int, given: Options) -> Iterator[None]:
+def _job_environment(job_id: int, attempt: int, given: Options) -> Iterator[None]:
     """What a job would see in a worker. Those variables and the directory are then put back."""
     with tempfile.TemporaryDirectory(prefix="sexton-inline-") as scratch:
         env = dict(given.env) | {
@@ -141,169 +129,156 @@ def _surroundings(job_id: int, attempt: int, given: Options) -> Iterator[None]:
             os.chdir(cwd)
 
 
-class InlinePool(Pool):
-    _worker: _Worker
-    _turn: threading.RLock
-    _is_nested = False  # it is a job's `current_pool()`
+class _InlineCall(current.Running):
+    """What `report` and `current_pool` find while a call runs."""
 
-    def __repr__(self) -> str:
-        return "<sexton.Pool, inline>"
+    def __init__(self, job: Job[Any], pool: object, children_lock: threading.RLock) -> None:
+        super().__init__(lambda *report: job._on_progress(report[-1]), "", "")
+        self.attempt, self.pool, self.children_lock = job.id, pool, children_lock
 
-    def _repr_html_(self) -> str:
-        return "<div><b>sexton.Pool</b>: inline</div>"
 
-    @property
-    def _max_workers(self) -> int:
-        return 1
+class InlineRunner:
+    """Takes the place of a `ConnectedRunner`."""
 
-    def options(self, **given: Unpack[options.Given]) -> Self:
-        view = copy.copy(self)
-        view._options = options.combine(self._options, given, self._worker.backend.blobs)
-        if options.paths("files", given.get("files")) or view._options.fetch:
+    cpus = dask = None
+
+    def __init__(
+        self,
+        worker: _InlineWorker,
+        lock: threading.RLock,
+        make_pool: Callable[["InlineRunner"], object],
+        *,
+        is_nested: bool = False,
+    ) -> None:
+        self.origin, self.check = worker.origin, worker.check
+        self._worker = worker
+        self._lock = lock
+        self._make_pool = make_pool
+        self._is_nested = is_nested  # it is a job's `current_pool()`
+
+    def check_options(self, wanted: Options, given: Mapping[str, Any]) -> None:
+        if options.paths("files", given.get("files")) or wanted.fetch:
             _refuse("files or fetch")
-        if view._options.nodes > 1:
+        if wanted.nodes > 1:
             _refuse("second node")
-        _warn_unused([name for name in ("timeout", "memory", "key") if given.get(name)])
-        return view
+        _warn_unused({name: given.get(name) for name in ("timeout", "memory", "key")})
 
-    def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Job[Any]:
-        return self._run(_name_of(fn), partial(self._call_as, fn, args, kwargs), is_call=True)
+    def function(self, value: Any) -> Any:
+        return value
 
-    def _function(self, fn: Any) -> Any:
-        return fn
+    share = function
 
-    def _call(self, name: str, function: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Any:
-        return self._run(name, partial(self._call_as, function, args, kwargs), is_call=True)
+    def can_pickle(self, args: object) -> bool:
+        return True
 
-    def _call_as(self, function: Any, args: Any, kwargs: Any, job: Job[Any]) -> Any:
-        children = copy.copy(self)
-        # With a turn of their own, as the call may wait for a thread that submits them.
-        children._options, children._is_nested, children._turn = Options(), True, threading.RLock()
-        running = current.Running(lambda *report: setattr(job, "_progress", report[-1]), "", "")
-        running.attempt, running.pool = job.id, children
-        outer, current.running = current.running, running
-        try:
-            return function(*args, **kwargs)
-        finally:
-            running.end()
-            current.running = outer
+    def call(
+        self, name: str, function: Any, args: Any, kwargs: Any, given: Options, *_: Any, **__: Any
+    ) -> Job[Any]:
+        def attempt(job: Job[Any], number: int) -> Any:
+            self._worker.start()
+            # Its jobs have a lock of their own, as it may wait for a thread that submits them.
+            lock = threading.RLock()
+            children = InlineRunner(self._worker, lock, self._make_pool, is_nested=True)
+            with _job_environment(job.id, number, given):
+                running = _InlineCall(job, self._make_pool(children), lock)
+                outer, current.running = current.running, running
+                try:
+                    return function(*args, **kwargs)
+                finally:
+                    running.end()
+                    current.running = outer
+
+        return self._run(name, given, attempt)
 
     def command(
-        self, argv_or_text: Sequence[Word] | Word, *, input: bytes | str | None = None
-    ) -> Job[subprocess.CompletedProcess[bytes]]:
-        argv = options.argv_of("the command", argv_or_text)
-        data = input.encode() if isinstance(input, str) else input or b""
-
-        def run(job: Job[Any]) -> Any:
-            try:
-                done = subprocess.run(argv, input=data, capture_output=True)
-            except OSError as error:
-                status = 127 if isinstance(error, FileNotFoundError) else 126
-                done = subprocess.CompletedProcess(argv, status, b"", os.fsencode(str(error)))
+        self, name: str, argv: list[bytes], args: Any, stdin: bytes | None, given: Options, _: Any
+    ) -> Job[Any]:
+        def attempt(job: Job[Any], number: int) -> Any:
+            with _job_environment(job.id, number, given):
+                try:
+                    done = subprocess.run(argv, input=stdin or b"", capture_output=True)
+                except OSError as error:
+                    status = 127 if isinstance(error, FileNotFoundError) else 126
+                    done = subprocess.CompletedProcess(argv, status, b"", os.fsencode(str(error)))
             status = done.returncode
             reason: Reason | None = "signal" if status < 0 else "exit" if status else None
             job._reason = reason
-            outcome = Outcome(returncode=status, stdout=done.stdout, stderr=done.stderr)
-            final = Final(job.id, "failed" if reason else "done", reason, 1, outcome)
-            return results.read_command(argv_or_text, job, final, "")
+            final = Final(
+                job.id, "failed" if reason else "done", reason, 1, Outcome(returncode=status)
+            )
+            return results.command_result(args, job, final, done.stdout, done.stderr)
 
-        words = argv[2:] if isinstance(argv_or_text, str | bytes) else argv
-        return self._run(options.short_name(os.fsdecode(b" ".join(words))), run, is_call=False)
+        return self._run(name, given, attempt)
 
-    def _run(self, name: str, attempt: Callable[[Job[Any]], Any], *, is_call: bool) -> Job[Any]:
-        worker, given = self._worker, self._options
-        with self._turn:
+    def _run(self, name: str, given: Options, attempt: Callable[[Job[Any], int], Any]) -> Job[Any]:
+        worker = self._worker
+        with self._lock:
             worker.check()
-            job: Job[Any] = Job(self._link, given.name or name, None, None)
-            job._id = next(worker.ids)
-            worker.undone.add(job.id)
-            if failed := worker.undone.intersection(given.after):
+            job: Job[Any] = Job(None, self.origin, given.name or name, None, None)
+            job._on_accepted(next(worker.ids))
+            worker.not_done.add(job.id)
+            if failed := worker.not_done.intersection(given.after):
                 error = errors.JobError(f"{job._title()}: job {min(failed)} is not done")
-                job._settle("failed", "dependency", Outcome(), None, error)
+                job._set_final("failed", "dependency", error)
                 return job
-            for number in range(1, given.retries + 2):
-                result, failure = self._attempt(job, number, attempt, is_call)
-                if failure is None or worker.failure:
+            for number in count(1):
+                try:
+                    result = attempt(job, number)
                     break
-            if failure is None:
-                worker.undone.remove(job.id)
-                job._settle("done", None, Outcome(), result, None)
-            else:
-                job._settle("failed", job.reason or "exception", Outcome(), None, failure)
+                except BaseException as failure:
+                    if _ends_the_program(failure):
+                        raise
+                    if worker.failure or number > given.retries:
+                        job._set_final("failed", job.reason or "exception", failure)
+                        return job
+            worker.not_done.remove(job.id)
+            job._set_final("done", None, result=result)
             return job
 
-    def _attempt(
-        self, job: Job[Any], number: int, run: Callable[[Job[Any]], Any], is_call: bool
-    ) -> tuple[Any, BaseException | None]:
-        with ExitStack() as stack:
-            try:
-                if is_call:
-                    self._worker.start()
-                stack.enter_context(_surroundings(job.id, number, self._options))
-                return run(job), None
-            except BaseException as error:
-                if _ends_the_program(error):
-                    raise
-                return None, error
-
-    def share(self, value: T) -> T:
-        self._worker.check()
-        return value
-
-    def resize(self, max_workers: int) -> None:
-        units.count("max_workers", max_workers, least=1, most=options.MAX_WORKERS)
-
-    def restart_workers(self) -> None:
-        """There is none to replace."""
-
-    def workers(self) -> list[dict[str, Any]]:
+    def ask(self, query: cp.Query) -> Any:
+        if not isinstance(query, cp.ListNodes | cp.ListWorkers):
+            _refuse("controller to ask")
         return []
 
-    def nodes(self) -> list[dict[str, Any]]:
-        return []
+    def events(self) -> NoReturn:
+        _refuse("events")
 
-    def pilots(self) -> list[Pilot]:
-        return []
-
-    def jobs(self) -> list[Job[Any]]:
-        return []  # as without a state directory, only those that have not ended
-
-    def job(self, id: int) -> Job[Any]:
-        raise errors.NoSuchJob(f"there is no job {id}: an inline pool keeps none that has ended")
-
-    def add_pilot(self, engine: str, **given: Any) -> Pilot:
+    def add_pilot(self, engine: str, given: object) -> NoReturn:
         _refuse("pilots")
 
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+    def overview(self) -> str:
+        return "inline"
+
+    def job(self, job_id: int) -> NoReturn:
+        raise errors.NoSuchJob(
+            f"there is no job {job_id}: an inline pool keeps none that has ended"
+        )
+
+    def jobs(self) -> list[Any]:
+        return []  # as without a state directory, only those that have not ended
+
+    pilots = jobs
+
+    def restart_workers(self, *_: object) -> None:
+        """There is none to replace, or to add."""
+
+    resize = restart_workers
+
+    def shutdown(self, *_: object, **__: object) -> None:
+        """Nothing is running, so every way to end the pool is the same."""
         if not self._is_nested:
             self._worker.stop()
 
-    def close(self, timeout: float | str | None = None) -> None:
-        self.shutdown()
-
-    def terminate_workers(self) -> None:
-        self.shutdown()
-
-    def kill_workers(self) -> None:
-        self.shutdown()
+    close = end_workers = shutdown
 
 
-@cache
-def _inline_class(kind: type[Pool]) -> type[InlinePool]:
-    """A user's subclass keeps its methods, and their `super()` leads to the inline ones."""
-    if issubclass(kind, InlinePool):
-        return kind
-    return InlinePool if kind is Pool else type(kind.__name__, (kind, InlinePool), {})
-
-
-def make_inline(pool: P, workers: Workers, **unused: object) -> P:
-    _warn_unused([name for name, value in unused.items() if value])
-    inline = cast(InlinePool, pool)
-    inline.__class__ = _inline_class(cast(Any, type(pool)))
-    inline._worker = _Worker(workers)
-    inline._link = cast(Any, inline._worker)
-    inline._options = Options()
-    # One that a job makes must not wait for that job to end.
-    parent = running.pool if (running := current.get()) else None
-    inline._turn = parent._turn if isinstance(parent, InlinePool) else _turn
-    return pool
+def start_inline(
+    workers: WorkerOptions,
+    make_pool: Callable[[InlineRunner], object],
+    unused: Mapping[str, object],
+) -> InlineRunner:
+    _warn_unused(unused)
+    # A pool that a job makes must not wait for that job to end.
+    running = current.get()
+    lock = running.children_lock if isinstance(running, _InlineCall) else _process_lock
+    return InlineRunner(_InlineWorker(workers), lock, make_pool)

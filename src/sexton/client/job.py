@@ -5,26 +5,52 @@ enters the first when `cancel` or `kill` returns True, and the second when its p
 """
 
 import threading
+from _thread import RLock
+from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, Future
 from concurrent.futures._base import CANCELLED, CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
-from sexton.client.condition import Condition
+from sexton.client.errors import JobError
 from sexton.model import units
 from sexton.model.jobs import Final, Outcome, Reason, State
+from sexton.protocol import client as cp
 from sexton.protocol.agent import StopMode
-from sexton.protocol.client import Selection, SignalJobs
-
-if TYPE_CHECKING:
-    from sexton.client.connection import Connection
+from sexton.store.client_store import ClientStore
 
 T = TypeVar("T")
 
 # Turns a job's end into its result, or raises its exception.
-Reader = Callable[["Job[Any]", Final, str], Any]
+ResultReader = Callable[["Job[Any]", Final, ClientStore], Any]
 _OVER = (CANCELLED_AND_NOTIFIED, FINISHED)
+
+
+class JobControl(Protocol):
+    """What a job that has not ended needs of its connection."""
+
+    def stop(self, stop_mode: StopMode, jobs: list[int]) -> None: ...
+    def wait(self, wait: Callable[[float | None], bool], timeout_s: float | None) -> bool: ...
+    def why_queued(self, job_id: int, timeout_s: float | None) -> str: ...
+    def ask(self, query: cp.SignalJobs) -> Any: ...
+
+
+class _LightCondition(RLock):  # type: ignore[misc]
+    """A `threading.Condition` that is a single object until somebody waits. Each job has one."""
+
+    _waiters: Any = ()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        self._waiters = self._waiters or deque()
+        return threading.Condition.wait(self, timeout)  # type: ignore[arg-type]
+
+    def wait_for(self, predicate: Callable[[], bool], timeout: float | None = None) -> bool:
+        return threading.Condition.wait_for(self, predicate, timeout)  # type: ignore[arg-type]
+
+    def notify_all(self) -> None:
+        if self._waiters:
+            threading.Condition.notify(self, len(self._waiters))  # type: ignore[arg-type]
 
 
 class _OnLoop:
@@ -57,15 +83,23 @@ class Job(Future[T]):
     _pids: tuple[int, ...] = ()
     _leftovers = 0
     _progress: bytes | None = None
+    _problem = ""  # why it was refused, or given up as stuck
     _found = False  # under its key, so an earlier submit made it
     _looked_up = False  # by its id, so its pool does not wait for it
 
-    def __init__(self, link: "Connection", name: str, reader: Reader | None, holds: object) -> None:
-        self._condition = Condition()  # type: ignore[assignment]
+    def __init__(
+        self,
+        control: JobControl | None,
+        origin: str,
+        name: str,
+        reader: ResultReader | None,
+        holds: object,
+    ) -> None:
+        self._condition = _LightCondition()  # type: ignore[assignment]
         self._waiters = []
         self._done_callbacks = []
-        self._link: Connection | None = link
-        self._origin = link.backend.blobs
+        self._control = control  # None once it has ended
+        self._origin = origin  # the same for all jobs whose ids are of one series
         self._name = name
         self._reader = reader
         self._holds = holds  # the files of its arguments, which go when the last job lets go
@@ -78,7 +112,8 @@ class Job(Future[T]):
     def _repr_html_(self) -> str:
         from sexton.client import notebook
 
-        return notebook.of_job(self)
+        about = self._id, self._name, self._job_state, self._reason
+        return notebook.of_job(*about, self._pids, self._leftovers, self._exception)
 
     @property
     def id(self) -> int:
@@ -137,27 +172,20 @@ class Job(Future[T]):
     def signal(self, signum: int | str) -> bool:
         """Sends a signal to the job's main process. Returns False if the job is not running."""
         number = units.signal_number("the signal", signum)
-        link = self._link
-        if link is None:
+        control = self._control
+        if control is None:
             return False
         try:
-            return bool(link.ask(SignalJobs(Selection([(self.id, self.id)]), number)))
+            return bool(control.ask(cp.SignalJobs(cp.Selection([(self.id, self.id)]), number)))
         except (ValueError, RuntimeError):
-            if self._link is None:
+            if self._control is None:
                 return False
             raise
 
-    def _stop_modes(self) -> list[StopMode]:
-        """What has been asked of it, in order."""
-        first: list[StopMode] = (
-            ["cancel"] if (self._asked, self._reason) == ("kill", "cancel") else []
-        )
-        return [*first, self._asked] if self._asked else []
-
     def _stop(self, stop_mode: StopMode) -> bool:
         with self._condition:
-            link = self._link
-            if link is None or (stop_mode == "withdraw" and self._state != PENDING):
+            control = self._control
+            if control is None or (stop_mode == "withdraw" and self._state != PENDING):
                 return self._state == CANCELLED_AND_NOTIFIED
             if stop_mode == "withdraw":
                 self._asked = stop_mode
@@ -168,14 +196,17 @@ class Job(Future[T]):
             else:
                 return True
             if self._id is not None:
-                link.stop(stop_mode, [self._id])
+                control.stop(stop_mode, [self._id])
             return True
 
     def wait(self, timeout: float | None = None) -> State:
         """Returns the final state, once every process of the job is gone."""
-        link = self._link
-        if not (link.wait(self._wait, timeout) if link else self._wait(timeout)):
-            why = link.why_queued(self, timeout) if link else ""
+        control = self._control
+        if not (control.wait(self._wait, timeout) if control else self._wait(timeout)):
+            is_queued = self._job_state == "queued"
+            why = (
+                control.why_queued(self._id, timeout) if control and self._id and is_queued else ""
+            )
             raise TimeoutError(f"{self._title()} is still {self._job_state}{why}")
         return self._job_state
 
@@ -225,49 +256,73 @@ class Job(Future[T]):
     def _title(self) -> str:
         return f"job {self._id} ({self._name})" if self._id else f"a job ({self._name})"
 
-    def _accept(self, job_id: int, link: "Connection") -> None:
+    def _is_new(self) -> bool:
+        """Whether this handle's own submit made the job."""
+        return not (self._found or self._looked_up)
+
+    def _on_accepted(self, job_id: int, found: bool = False) -> None:
         with self._condition:
             self._id = job_id
-            if self._asked:
-                for stop_mode in self._stop_modes():
-                    link.stop(stop_mode, [job_id])
+            if found:
+                self._found = True
+            if self._asked and self._control:  # it was asked to stop before it had an id
+                if (self._reason, self._asked) == ("cancel", "kill"):
+                    self._control.stop("cancel", [job_id])
+                self._control.stop(self._asked, [job_id])
             self._condition.notify_all()
 
-    def _change(self, state: State, pids: tuple[int, ...]) -> None:
+    def _on_refused(self, why: str) -> None:
+        self._problem = f"was refused: {why}"
+        self._set_final("failed", None, JobError(f"{self._title()} {self._problem}"))
+
+    def _on_changed(self, state: State, pids: tuple[int, ...]) -> None:
         with self._condition:
             self._job_state = state
             self._pids = pids
             if self._state == PENDING and state not in ("waiting", "queued"):
                 self._state = RUNNING
 
-    def _conclude(self, final: Final, directory: str) -> None:
+    def _on_progress(self, pickled: bytes) -> None:
+        self._progress = pickled
+
+    def _on_final(self, final: Final, store: ClientStore) -> None:
         result, error = None, None
         state, reason = final.state, final.reason
         if self._reader and state != "cancelled" and self._state != CANCELLED:
             try:
-                result = self._reader(self, final, directory)
+                result = self._reader(self, final, store)
             except BaseException as raised:
                 error = raised.with_traceback(None)
                 state, reason = "failed", reason or "exception"
-        self._settle(state, reason, final.outcome, result, error)
+        self._set_final(state, reason, error, final.outcome, result)
 
-    def _let_go(self, error: BaseException) -> None:
-        """The job may live on, but this handle will hear no more of it."""
-        was = self._job_state
-        self._settle(was, None, Outcome(), None, error)
-        self._job_state = was
+    def _give_up_as_stuck(self) -> None:
+        self._problem = f"stuck: SIGKILL did not end pid {', '.join(map(str, self._pids))}"
+        self._set_final("stuck", None, JobError(f"{self._title()} is {self._problem}"))
 
-    def _settle(
+    def _fail_future(
+        self,
+        error: BaseException,
+        state: State,
+        reason: Reason | None = None,
+        outcome: Outcome | None = None,
+    ) -> None:
+        """As a Future it fails, although the job itself is in `state`."""
+        with self._condition:
+            self._set_final("failed", reason, error, outcome)
+            self._job_state = state
+
+    def _set_final(
         self,
         state: State,
         reason: Reason | None,
-        outcome: Outcome,
-        result: Any,
-        error: BaseException | None,
+        error: BaseException | None = None,
+        outcome: Outcome | None = None,
+        result: Any = None,
     ) -> None:
         with self._condition:
-            self._link = self._reader = self._holds = None
-            if outcome.leftovers:
+            self._control = self._reader = self._holds = None
+            if outcome and outcome.leftovers:
                 self._leftovers = outcome.leftovers
             if state != "stuck" and self._pids:
                 self._pids = ()
@@ -299,16 +354,21 @@ class Job(Future[T]):
         self._done_callbacks.clear()
 
 
-class StoredJob(Job[Any]):
-    """One that was looked up by its id. Its result is not unpickled until it is asked for."""
+class WatchedJob(Job[Any]):
+    """One that was looked up by its id."""
 
     _looked_up = True
-    _unread: tuple[Reader, Final, str] | None = None
 
-    def _conclude(self, final: Final, directory: str) -> None:
+
+class StoredJob(WatchedJob):
+    """Its result stays in a journal's store, and is not unpickled until it is asked for."""
+
+    _unread: tuple[ResultReader, Final, ClientStore] | None = None
+
+    def _on_final(self, final: Final, store: ClientStore) -> None:
         if self._reader and final.state == "done":
-            self._unread, self._reader = (self._reader, final, directory), None
-        super()._conclude(final, directory)
+            self._unread, self._reader = (self._reader, final, store), None
+        super()._on_final(final, store)
 
     def add_done_callback(self, fn: Callable[[Self], object]) -> None:
         """asyncio copies a future's outcome, in Python 3.15 without calling `result`. It would
@@ -330,6 +390,6 @@ class StoredJob(Job[Any]):
         super().result(timeout)
         with self._condition:
             if self._unread:
-                reader, final, directory = self._unread
-                self._result, self._unread = reader(self, final, directory), None
+                reader, final, store = self._unread
+                self._result, self._unread = reader(self, final, store), None
             return self._result

@@ -49,7 +49,7 @@ class Labels:
         self._first = 0  # the index of the first job's first item
         self._task: Task | None = None
 
-    def weigh(self, task: Task) -> None:
+    def note_task(self, task: Task) -> None:
         """Takes the pickle of the item that `add` gets next."""
         self._task = task
 
@@ -67,11 +67,9 @@ class Labels:
         items = args[0]
         first, last = 0, len(items) - 1
         if type(task) is Unsendable:
-            failed_first = next(
-                (n for n, each in enumerate(items) if not self._can_pickle(each)), None
-            )
-            if failed_first is not None:
-                first = last = failed_first
+            bad = next((at for at, each in enumerate(items) if not self._can_pickle(each)), None)
+            if bad is not None:
+                first = last = bad
         labels = [_label(items[place], is_small) for place in (first, last)]
         self._labels.append(_ChunkLabel((first, last), labels))
 

@@ -7,86 +7,74 @@ wait timed out or was interrupted: the child that has them may be what it is abo
 import os
 import shutil
 import socket
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from sexton.client.connection import Connection
 from sexton.client.job import Job
 from sexton.client.pool import Pool
-from sexton.client.serialize.pool_context import Workers
-from sexton.client.transports import private as stack
+from sexton.client.runner import ConnectedRunner
+from sexton.client.serialize.pool_context import WorkerOptions
+from sexton.client.transports import base
 from sexton.model.jobs import ArrayRecord, Context
 from sexton.model.tasks import inputs
 from sexton.model.units import show_size
 from sexton.protocol import client as cp
+from sexton.store.client_store import TemporaryClientStore
 from sexton.store.transfer import unasked_pieces
 from sexton.wire import greetings
 from sexton.wire.stream import short_path
 from sexton.worker import current
 
 
-class _Agent:
-    durable = private = False
+class _AgentTransport(base.Transport):
+    store: TemporaryClientStore
 
     def __init__(self, running: current.Running) -> None:
-        self.owner = stack.new_owner()
-        self._door, self._attempt = running.door, running.attempt
-        self._abandoned = threading.Event()
-        self._dial()
-        self.blobs = self.incoming = f"{running.directory}/{self.owner}"
-        os.makedirs(self.blobs, 0o700)
+        self._path, self._attempt, owner = running.door, running.attempt, base.new_owner()
+        super().__init__(owner, TemporaryClientStore(f"{running.directory}/{owner}"), self._dial())
+        os.makedirs(self.store.directory, 0o700)
 
-    def _dial(self) -> None:
-        with socket.socket(socket.AF_UNIX) as sock, short_path(self._door) as path:
+    def _dial(self) -> socket.socket:
+        with socket.socket(socket.AF_UNIX) as sock, short_path(self._path) as path:
             sock.connect(path)
             sock.sendall(greetings.line("client") + b"%d\n" % self._attempt)
-            self.socket = stack.blocking_socket(sock.detach())
+            return base.blocking_socket(sock)
 
-    def reconnect(self, was_dismissed: bool) -> bool:
+    def reconnect(self, was_shutting_down: bool) -> bool:
         while not self._abandoned.wait(0.1):
             with suppress(OSError):
-                self._dial()
-                if self._abandoned.is_set():
-                    self.abandon()
+                self._replace_socket(self._dial())
                 return True
         return False
 
-    def abandon(self) -> None:
-        self._abandoned.set()
-        with suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
-
-    def bury(self) -> str:
-        shutil.rmtree(self.blobs, ignore_errors=True)
+    def wait_closed(self) -> str:
+        shutil.rmtree(self.store.directory, ignore_errors=True)
         return ""
-
-    def disown(self) -> None:
-        self.socket.close()
 
 
 class _Waiters(list[Any]):
     """`concurrent.futures.wait` and `as_completed` put a waiter here, and wait on its event."""
 
-    def __init__(self, link: "_NestedLink") -> None:
-        self._link = link
+    def __init__(self, connection: "_NestedConnection") -> None:
+        self._connection = connection
 
     def append(self, waiter: Any) -> None:
         event = waiter.event
         if "wait" not in vars(event):
             wait = event.wait
-            event.wait = lambda timeout=None: event.is_set() or self._link.wait(wait, timeout)
+            event.wait = lambda timeout=None: event.is_set() or self._connection.wait(wait, timeout)
         super().append(waiter)
 
 
-class _NestedLink(Connection):
-    sends_code = False  # its jobs get their parent's
+class _NestedConnection(Connection):
+    transport: _AgentTransport
 
-    def __init__(self, backend: _Agent) -> None:
+    def __init__(self, transport: _AgentTransport) -> None:
         self._waiting = 0
-        self._sent: set[str] = set()
-        super().__init__(backend)
+        self._sent: set[str] = set()  # the files, on this connection
+        super().__init__(transport)
 
     def submit(self, job: Job[Any], context: Context, message: cp.Submit) -> None:
         for _, size in inputs(message.task, None, message.options):
@@ -104,19 +92,19 @@ class _NestedLink(Connection):
     def wait(self, wait: Callable[[float | None], bool], timeout_s: float | None) -> bool:
         if timeout_s is not None and timeout_s <= 0:
             return wait(0)
-        with self.lock:
+        with self._lock:
             self._waiting += 1
             if self._waiting == 1:
-                self._outbox.put(cp.Lend(True))
+                self.send(cp.Lend(True))
         woken = False
         try:
             woken = wait(timeout_s)
             return woken
         finally:
-            with self.lock:
+            with self._lock:
                 self._waiting -= 1
                 if is_last := not self._waiting:
-                    self._outbox.put(cp.Lend(False))
+                    self.send(cp.Lend(False))
             if is_last and woken:
                 with suppress(ConnectionError, RuntimeError):
                     self.ask(cp.AwaitCpus())
@@ -124,62 +112,51 @@ class _NestedLink(Connection):
     def shutdown(self) -> None:
         """The connection lasts as long as the call."""
 
-    def end_workers(self, force: bool) -> None:
-        """The workers are not its own, so it stops only its jobs."""
-        self.stop("kill" if force else "cancel", None)
-
-    def wait_for_all(self) -> None:
-        self.ask(cp.Status())
-        for job in self.own_handles():
-            job.wait()
-
-    def _carry(self, messages: list[ArrayRecord]) -> Iterator[Sequence[ArrayRecord]]:
-        """The node need not share the controller's files, so they go ahead of their submits."""
-        for message in messages:
-            if isinstance(message, cp.Submit):
-                for name, _ in inputs(message.task, None, message.options):
-                    if name not in self._sent:
-                        yield from ([each] for each in unasked_pieces(self.backend.incoming, name))
-                    self._sent.add(name)
-        yield messages
-
     def _write(self, sock: socket.socket, messages: list[ArrayRecord]) -> None:
-        if isinstance(messages[0], cp.Hello):  # alone, as nothing may come before it
+        """The node need not share the controller's files, so they go ahead of their submits."""
+        if isinstance(messages[0], cp.Hello):  # nothing may come before it
             self._sent.clear()
-            super()._write(sock, [messages[0], cp.Lend(self._waiting > 0)])
-            messages = messages[1:]
-        for batch in self._carry(messages) if messages else ():
-            super()._write(sock, list(batch))
+            super()._write(sock, [messages.pop(0)])
+        for submit in (each for each in messages if isinstance(each, cp.Submit)):
+            for name, _ in inputs(submit.task, None, submit.options):
+                if name not in self._sent:
+                    for piece in unasked_pieces(self.transport.store.directory, name):
+                        super()._write(sock, [piece])
+                self._sent.add(name)
+        if messages:
+            super()._write(sock, messages)
 
     def _on_other(self, message: cp.ToClient) -> None:
         if isinstance(message, cp.NestedFileChunk):
-            with open(
-                f"{self.backend.blobs}/{message.name}", "ab" if message.offset else "wb"
-            ) as file:
-                file.write(message.data)
+            self.transport.store.write_piece(message.name, message.offset, message.data)
         else:
             super()._on_other(message)
 
 
-class _NestedPool(Pool):
-    _link: _NestedLink
+class _NestedRunner(ConnectedRunner):
+    is_nested = True
 
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+    def shutdown(self, wait: bool, cancel_futures: bool) -> None:
         """The pool stays open for as long as its job runs."""
         if cancel_futures:
-            self._link.stop("withdraw", None)
+            self.connection.stop("withdraw")
         if wait:
-            self._link.wait_for_all()
+            self.ask(cp.Status())  # every submit has its id by then
+            for job in list(self.connection.session.own_jobs.values()):
+                job.wait()
 
-    def restart_workers(self) -> None:
+    def end_workers(self, force: bool) -> None:
+        """The workers are not its own, so it stops only its jobs."""
+        self.connection.stop("kill" if force else "cancel")
+
+    def close(self, timeout_s: float | None) -> None:
+        self.end_workers(force=False)
+        self.shutdown(wait=True, cancel_futures=False)
+
+    def restart_workers(self) -> NoReturn:
         raise ValueError("a job's own pool cannot do this")
 
-    def events(self) -> Iterator[dict[str, Any]]:
-        raise ValueError("a job's own pool cannot do this")
-
-    def close(self, timeout: float | str | None = None) -> None:
-        self._link.stop("cancel", None)
-        self.shutdown()
+    events = restart_workers
 
 
 def current_pool() -> Pool:
@@ -189,13 +166,14 @@ def current_pool() -> Pool:
         raise RuntimeError("current_pool() works only inside a job's function")
     with running.lock:
         if running.pool is None:
-            link = _NestedLink(_Agent(running))
+            connection = _NestedConnection(_AgentTransport(running))
 
             def end() -> None:
                 running.pool = None
-                link.leave()
+                connection.disconnect(force=True)
+                connection.join()
 
             running.at_end.append(end)
-            running.pool = _NestedPool._on(link, Workers())
+            running.pool = Pool._on(_NestedRunner(connection, WorkerOptions(), None))
     pool: Pool = running.pool
     return pool

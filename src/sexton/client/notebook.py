@@ -1,19 +1,14 @@
 """A Pool and a Job as HTML, for notebooks. They show the moment at which they were displayed."""
 
-import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from html import escape
 from typing import Any
 
-from sexton.client.connection import Connection
-from sexton.client.job import Job
 from sexton.model.units import printable
-from sexton.protocol import client as cp
 
-_PATIENCE_S = 2.0
 _MAX_ROWS = 10
-_LONGEST = 300
+_MAX_CHARACTERS = 300
 # They stand out on a light page and on a dark one.
 _COLOURS = {"done": "#2e9e4f", "running": "#2f86d6", "failed": "#e0443e", "stuck": "#e0443e"}
 _CELL = 'style="text-align:left"'
@@ -21,7 +16,7 @@ _CELL = 'style="text-align:left"'
 
 def _text(value: object) -> str:
     text = "" if value is None else str(value)
-    text = printable(text[:_LONGEST]) + "..." * (len(text) > _LONGEST)
+    text = printable(text[:_MAX_CHARACTERS]) + "..." * (len(text) > _MAX_CHARACTERS)
     # Jupyter sets what is between two dollars as mathematics, unless they are in separate elements.
     return escape(text).replace("$", "<span>$</span>")
 
@@ -36,47 +31,34 @@ def _table(heads: Sequence[str], rows: Sequence[Iterable[object]], total: int) -
 
     body = "".join(line("td", row) for row in rows[:_MAX_ROWS])
     more = f"<div>and {total - _MAX_ROWS:,} more</div>" * (total > _MAX_ROWS)
-    return f"<table><thead>{line('th', heads)}</thead><tbody>{body}</tbody></table>{more}" * bool(
-        rows
-    )
+    return body and f"<table><thead>{line('th', heads)}</thead><tbody>{body}</tbody></table>{more}"
 
 
-def of_job(job: Job[Any]) -> str:
-    """It asks nobody, and unpickles nothing."""
-    state = _state(job.state, job.state + (f" ({job.reason})" if job.reason else ""))
+def of_job(
+    job_id: int | None,
+    name: str,
+    state: str,
+    reason: str | None,
+    pids: tuple[int, ...],
+    leftovers: int,
+    error: BaseException | None,
+) -> str:
     notes = []
-    if job.pids:
-        notes.append(f"pid {', '.join(map(str, job.pids))} outlived SIGKILL")
-    if job.leftovers:
-        notes.append(f"leftover processes swept: {job.leftovers}")
-    if (error := job._exception) is not None:
+    if pids:
+        notes.append(f"pid {', '.join(map(str, pids))} outlived SIGKILL")
+    if leftovers:
+        notes.append(f"leftover processes swept: {leftovers}")
+    if error is not None:
         notes.append(type(error).__name__)
         with suppress(Exception):  # its __str__ is the user's
             notes[-1] += f": {error}"
-    head = f"<b>sexton.Job {job._id or '(new)'}</b> <code>{escape(printable(job._name))}</code>"
-    return f"<div>{head} {state}{''.join(f'<div>{_text(each)}</div>' for each in notes)}</div>"
+    head = f"<b>sexton.Job {job_id or '(new)'}</b> <code>{escape(printable(name))}</code>"
+    shown = _state(state, f"{state} ({reason})" if reason else state)
+    return f"<div>{head} {shown}{''.join(f'<div>{_text(each)}</div>' for each in notes)}</div>"
 
 
-def _overview(link: Connection) -> dict[str, Any] | str:
-    """The question has a thread of its own, as a frozen controller would never answer it."""
-    found: list[dict[str, Any] | str] = ["its controller does not answer"]
-
-    def ask() -> None:
-        try:
-            found.append(link.ask(cp.Overview()))
-        except RuntimeError:
-            found.append("it is broken" if link.broken else "it has been shut down")
-        except Exception as error:
-            found.append(str(error))
-
-    thread = threading.Thread(target=ask, name="sexton_repr", daemon=True)
-    thread.start()
-    thread.join(_PATIENCE_S)
-    return found[-1]
-
-
-def of_pool(link: Connection) -> str:
-    view = _overview(link)
+def of_pool(view: dict[str, Any] | str) -> str:
+    """`view` is the controller's overview, or why there is none."""
     if isinstance(view, str):
         return f"<div><b>sexton.Pool</b>: {_text(view)}</div>"
     cpus, totals, first = view["cpus"], view["totals"], view["next"]

@@ -1,27 +1,40 @@
-"""Checks a job's options, as users give them."""
+"""Checks the options of jobs, nodes and pilots, as users give them."""
 
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any, TypedDict
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from msgspec import structs
 
-from sexton.client.job import Job
+from sexton.contain import spawn
+from sexton.contain.containment import MARK_PREFIX
 from sexton.model import units
 from sexton.model.jobs import UNIT, Options
+from sexton.model.nodes import DEFAULT_HOOK_TIMEOUT_S, NodeSetup
+from sexton.model.pilots import PilotSpec
+
+if TYPE_CHECKING:
+    from sexton.client.job import Job
+
+HookCommand = str | Sequence[str | os.PathLike[str]] | os.PathLike[str]
 
 MAX_WORKERS = 10_000
 MAX_NAME = 200
 MAX_KEY = 1000
 MAX_AFTER = 100_000
 MAX_RESOURCES = 100
+_MAX_GPUS = 1024
+_MAX_AUTO_PILOTS = 1000
 # The options that decide whether any node can run a job.
 NEEDS = frozenset({"cpus", "memory", "gpus", "resources", "node", "nodes"})
 # Linux takes 128 KiB for one argument or variable, and by default 2 MiB for all together.
 MAX_EXEC = 2 << 20
 
 
-class Given(TypedDict, total=False):
+class JobKeywords(TypedDict, total=False):
     name: str | None
     cpus: float | str
     timeout: float | str | None
@@ -42,9 +55,37 @@ class Given(TypedDict, total=False):
     fetch: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 
 
+class PilotKeywords(TypedDict, total=False):
+    nodes: int
+    cpus: int
+    time: float | str
+    memory: int | str
+    gpus: int
+    resources: Mapping[str, float]
+    hosts: str | Iterable[str]
+    host: str | Iterable[str]
+    address: str
+    args: Iterable[str]
+    setup: str | Iterable[str]
+    python: str
+    prolog: HookCommand
+    housekeeping: HookCommand
+    hook_timeout: float | str
+    auto: bool
+    max: int
+    idle: float | str
+
+
 def short_name(text: str) -> str:
     text = units.printable(text[: MAX_NAME + 1])
     return text if len(text) <= MAX_NAME else text[: MAX_NAME - 3] + "..."
+
+
+def function_name(function: object) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    name = getattr(function, "__name__", None)
+    return short_name(name if isinstance(name, str) else type(function).__name__)
 
 
 def os_text(what: str, value: Any) -> bytes:
@@ -91,7 +132,7 @@ def argv_of(what: str, given: Any) -> list[bytes]:
     return argv
 
 
-def resources(given: object) -> tuple[tuple[str, int], ...]:
+def _resources(given: object) -> tuple[tuple[str, int], ...]:
     given = {} if given is None else given
     if not isinstance(given, Mapping):
         raise TypeError(f"resources is {given!r}, but must map names to amounts")
@@ -120,6 +161,8 @@ def _key(given: object) -> str | None:
 
 
 def _after(given: Any, origin: str) -> tuple[int, ...]:
+    from sexton.client.job import Job  # the command line does without futures
+
     several = isinstance(given, Iterable) and not isinstance(given, str | bytes)
     ids = set()
     for each in given if several else () if given is None else [given]:
@@ -184,7 +227,7 @@ def combine(base: Options, given: Mapping[str, Any], origin: str = "") -> Option
         elif key == "gpus":
             options.gpus = _gpus(value)
         elif key == "resources":
-            options.resources = resources(value)
+            options.resources = _resources(value)
         elif key == "priority":
             options.priority = units.count(key, value, least=-units.MOST)
         elif key == "after":
@@ -192,13 +235,139 @@ def combine(base: Options, given: Mapping[str, Any], origin: str = "") -> Option
         elif key == "node":
             options.node = None if value is None else units.label(key, value)
         elif key == "files":
-            continue  # they are read at each submit; see `sending`
+            continue  # they are read at each submit; see `uploads`
         elif key == "fetch":
             options.fetch = _fetch(value)
         elif key == "nodes":
             options.nodes = units.count(key, value, least=1, most=MAX_WORKERS)
         else:
-            raise TypeError(f"{key!r} is no option; they are {', '.join(Given.__annotations__)}")
+            known = ", ".join(JobKeywords.__annotations__)
+            raise TypeError(f"{key!r} is no option; they are {known}")
     if options.node and options.nodes > 1:
         raise ValueError(f"node names one node, but nodes is {options.nodes}")
     return options
+
+
+def _devices(given: Any) -> tuple[str, ...] | int | None:
+    """A count, or the devices: [0, 2] or "0,2"."""
+    if isinstance(given, str) and re.search(r",|GPU-|MIG-", given):
+        given = [part.strip() for part in given.split(",") if part.strip()]
+    if isinstance(given, list | tuple):
+        devices = tuple(map(str, given))
+        valid = all(re.fullmatch(r"\d+|(GPU|MIG)-[\w/-]+", each) for each in devices)
+        if not valid or len(set(devices)) < len(devices) or len(devices) > _MAX_GPUS:
+            raise ValueError(f"gpus is {given!r}, but must be a count, or name each device once")
+        return devices
+    return None if given is None else units.count("gpus", given, most=_MAX_GPUS)
+
+
+def _hook(what: str, given: HookCommand | None) -> tuple[bytes, ...]:
+    return tuple(argv_of(what, given)) if given else ()
+
+
+def is_inline(given: bool | None) -> bool:
+    if given is None:
+        text = os.environ.get("SEXTON_INLINE", "")
+        if text not in ("", "0", "1"):
+            raise ValueError(f"SEXTON_INLINE is {text!r}, but must be 0 or 1")
+        return text == "1"
+    if not isinstance(given, bool):
+        raise TypeError(f"inline is {given!r}, but must be True or False")
+    return given
+
+
+def node_setup(
+    cpus: int | None,
+    *,
+    name: str | None = None,
+    memory: int | str | None = None,
+    gpus: Any = None,
+    resources: Mapping[str, float | str] | None = None,
+    prolog: HookCommand | None = None,
+    housekeeping: HookCommand | None = None,
+    hook_timeout: float | str | None = None,
+) -> NodeSetup:
+    timeout = DEFAULT_HOOK_TIMEOUT_S if hook_timeout is None else hook_timeout
+    return NodeSetup(
+        None if name is None else units.label("the node's name", name),
+        None if cpus is None else cpus * UNIT,
+        None if memory is None else units.size("memory", memory),
+        _devices(gpus),
+        _resources(resources),
+        _hook("the prolog", prolog),
+        _hook("housekeeping", housekeeping),
+        units.seconds("hook_timeout", timeout, zero=False),
+        os.getcwdb() if prolog or housekeeping else b"/",
+    )
+
+
+def _texts(what: str, given: Any) -> list[bytes]:
+    single = isinstance(given, str | bytes) or not isinstance(given, Iterable)
+    texts = [os_text(what, each) for each in ([given] if single else given)]
+    check_size(what, texts)
+    return texts
+
+
+def _hosts(engine: str, given: Mapping[str, Any]) -> list[str]:
+    named = [*_texts("a host", given.get("hosts", ())), *_texts("a host", given.get("host", ()))]
+    hosts = [os.fsdecode(each).strip() for each in named]
+    if engine == "ssh":  # Slurm has lists of its own, such as n[1,3]
+        hosts = [part for each in hosts for part in re.split(r"\s*,\s*", each)]
+    for host in hosts:
+        if not re.fullmatch(r"[^\s-]\S*", host) or not host.isprintable():
+            raise ValueError(f"{host!r} is no host name")
+    if engine == "ssh" and not hosts:
+        raise ValueError("an ssh pilot needs at least one host")
+    if hosts and engine in ("local", "ray"):
+        raise ValueError(f"a {engine} pilot takes no hosts")
+    return hosts
+
+
+def pilot_spec(engine: str, given: Mapping[str, Any]) -> PilotSpec:
+    """Raises ValueError or TypeError."""
+    from sexton import engines
+
+    given = {name: value for name, value in given.items() if value is not None}
+    for name in given.keys() - PilotKeywords.__annotations__.keys():
+        known = ", ".join(PilotKeywords.__annotations__)
+        raise TypeError(f"{name!r} is no option of a pilot; they are {known}")
+    if not isinstance(engine, str) or not engines.is_known(engine):
+        raise ValueError(f"there is no engine {engine!r}; there are {', '.join(engines.names())}")
+    hosts = _hosts(engine, given)
+    nodes = units.count("nodes", given.get("nodes", len(hosts) or 1), least=1, most=MAX_WORKERS)
+    if engine == "ssh" and nodes != len(hosts):
+        raise ValueError(
+            f"nodes is {nodes}, but an ssh pilot has one for each of its {len(hosts)} hosts"
+        )
+    if "address" in given and engine in ("local", "slurm", "ssh"):
+        raise ValueError(f"a {engine} pilot takes no address")
+    if not given.get("auto") and given.keys() & {"max", "idle"}:
+        raise ValueError("max and idle are for a pilot with auto")
+    shared = ("memory", "resources", "prolog", "housekeeping", "hook_timeout")
+    agent = node_setup(
+        units.count("cpus", given["cpus"], least=1, most=MAX_WORKERS) if "cpus" in given else None,
+        gpus=units.count("gpus", given["gpus"]) if "gpus" in given else None,
+        **{name: given[name] for name in shared if name in given},
+    )
+    if "python" in given:
+        command = [os_text("python", given["python"]), b"-m", b"sexton.mains.pilot"]
+    else:
+        command = list(map(os.fsencode, spawn.argv(spawn.PILOT_GUARD)))
+    return PilotSpec(
+        engine,
+        nodes,
+        units.seconds("time", given["time"], zero=False) if "time" in given else None,
+        agent,
+        hosts,
+        units.printable(str(given["address"])) if "address" in given else None,
+        _texts("an argument", given.get("args", ())),
+        _texts("a set-up line", given.get("setup", ())),
+        command,
+        "{}.{}".format(*sys.version_info),
+        {k: v for k, v in os.environb.items() if not k.startswith(MARK_PREFIX.encode())},
+        os.getcwdb(),
+        bool(given.get("auto")),
+        units.count("max", given.get("max", 1), least=1, most=_MAX_AUTO_PILOTS),
+        units.seconds("idle", given.get("idle", 60)),
+        "python" not in given,
+    )

@@ -13,7 +13,8 @@ from functools import cache
 from importlib import import_module
 from typing import Any, ClassVar
 
-from sexton.model.jobs import Value
+from sexton.model.jobs import File, Value
+from sexton.store.client_store import ClientStore
 
 _MAX_BYTES = 256 << 20
 _ALIGNMENT = 64  # of the segments in a large value's file; see `wire.values`
@@ -78,19 +79,19 @@ class _Lookups:
         return _Made()
 
 
-class _Reader(_Lookups, pickle.Unpickler):
+class _Outliner(_Lookups, pickle.Unpickler):
     pass
 
 
-class _LenientReader(_Lookups, pickle._Unpickler):
+class _LenientOutliner(_Lookups, pickle._Unpickler):
     """It is slower, but lets an instance stand for a class that was pickled by value."""
 
 
-def arguments_differ(one: Value, other: Value, directories: tuple[str, ...]) -> bool:
-    """Each holds a call's `(args, kwargs)`. A file is looked for in each of the directories."""
+def arguments_differ(one: Value, other: Value, store: ClientStore) -> bool:
+    """Each holds a call's `(args, kwargs)`."""
     if one == other:
         return False
-    match _read(one, directories), _read(other, directories):
+    match _read(one, store), _read(other, store):
         case (tuple(args), dict(kwargs)), (tuple(other_args), dict(other_kwargs)):
             moved = len(args) - len(other_args)
             if moved and moved == len(other_kwargs) - len(kwargs):  # to or from a keyword, perhaps
@@ -100,39 +101,36 @@ def arguments_differ(one: Value, other: Value, directories: tuple[str, ...]) -> 
     return False
 
 
-def functions_differ(one: Value, other: Value, directories: tuple[str, ...]) -> bool:
+def functions_differ(one: Value, other: Value, store: ClientStore) -> bool:
     """Names count, and what a partial or a callable object holds. Code does not."""
     if one == other:
         return False
-    outlines = _read(one, directories), _read(other, directories)
+    outlines = _read(one, store), _read(other, store)
     return all(map(_is_opaque, outlines)) and _differ(*outlines)
 
 
-def _read(value: Value, directories: tuple[str, ...]) -> Any:
-    for reader in (_Reader, _LenientReader):
+def _read(value: Value, store: ClientStore) -> Any:
+    for reader in (_Outliner, _LenientOutliner):
         with suppress(Exception):  # any pickle may ask for more than a stand-in can do
-            body, *buffers = [value] if isinstance(value, bytes) else _segments(value, directories)
+            body, *buffers = [value] if isinstance(value, bytes) else _segments(value, store)
             outline = reader(io.BytesIO(body), buffers=buffers).load()
             if isinstance(outline, _Made) and outline.origin == _WRAPPER:
                 parts, index, *_ = outline.arguments
                 # A later part may refer to objects of earlier ones, so it cannot be read alone.
-                return _Made() if index else _read(parts[0], directories)
+                return _Made() if index else _read(parts[0], store)
             return outline
     return _Made()
 
 
-def _segments(file: tuple[str, int], directories: tuple[str, ...]) -> list[bytes]:
-    for directory in directories if file[1] <= _MAX_BYTES else ():
-        try:
-            with open(f"{directory}/{file[0]}", "rb") as source:
-                segments = []
-                for size in marshal.loads(source.read(int.from_bytes(source.read(8)))):
-                    source.seek(-source.tell() % _ALIGNMENT, io.SEEK_CUR)
-                    segments.append(source.read(size))
-                return segments
-        except FileNotFoundError:
-            continue
-    raise FileNotFoundError(file[0])
+def _segments(file: File, store: ClientStore) -> list[bytes]:
+    if file[1] > _MAX_BYTES:
+        raise ValueError("too large to compare")
+    with store.open(file) as source:
+        segments = []
+        for size in marshal.loads(source.read(int.from_bytes(source.read(8)))):
+            source.seek(-source.tell() % _ALIGNMENT, io.SEEK_CUR)
+            segments.append(source.read(size))
+        return segments
 
 
 def _differ(one: Any, other: Any) -> bool:

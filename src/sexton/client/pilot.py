@@ -6,6 +6,7 @@ from typing import Any
 
 from sexton.client.connection import Connection
 from sexton.model.pilots import FINAL_PILOT, PilotState, PilotStopMode
+from sexton.protocol.client import StopPilot
 
 _KILL_S = 40.0  # more than Slurm's usual time from SIGTERM to SIGKILL
 
@@ -15,8 +16,8 @@ class Pilot:
 
     __module__ = "sexton"
 
-    def __init__(self, link: Connection, pilot_id: int) -> None:
-        self._link = link
+    def __init__(self, connection: Connection, pilot_id: int) -> None:
+        self._connection = connection
         self._id = pilot_id
 
     def __repr__(self) -> str:
@@ -24,14 +25,14 @@ class Pilot:
         return f"<sexton.Pilot {self._id} on {self._view['engine']}: {self.state}{reason}>"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Pilot) and (other._link, other._id) == (self._link, self._id)
+        return isinstance(other, Pilot) and vars(other) == vars(self)
 
     def __hash__(self) -> int:
         return self._id
 
     @property
     def _view(self) -> dict[str, Any]:
-        return self._link.roster.views[self._id]
+        return self._connection.session.pilots[self._id]
 
     @property
     def id(self) -> int:
@@ -61,17 +62,15 @@ class Pilot:
 
     def _stop(self, stop_mode: PilotStopMode) -> bool:
         if is_live := self.state not in FINAL_PILOT:
-            self._link.stop_pilot(stop_mode, self._id)
+            self._connection.send(StopPilot(stop_mode, self._id))
         return is_live
 
     def wait(self, timeout: float | None = None) -> PilotState:
         """Returns the final state, once the engine says that the allocation is gone."""
-        roster = self._link.roster
-        with roster.changed:
-            roster.changed.wait_for(lambda: self.state in FINAL_PILOT or roster.closed, timeout)
+        is_open = self._connection.wait_for_pilots(lambda: self.state in FINAL_PILOT, timeout)
         if self.state in FINAL_PILOT:
             return self.state
-        if roster.closed:
+        if not is_open:
             raise RuntimeError(f"the pool has ended, and pilot {self._id} was last {self.state}")
         raise TimeoutError(f"pilot {self._id} is still {self.state}")
 

@@ -4,48 +4,38 @@ import copy
 import os
 import shlex
 import subprocess
-import time
-import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import suppress
 from functools import partial
 from types import TracebackType
-from typing import Any, ParamSpec, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack, cast
 
-from sexton.client import lookups, node_options, options, pilot_options, results
 from sexton.client import map as mapping
+from sexton.client import options
 from sexton.client.connection import Connection
-from sexton.client.dask import DaskWindow, is_dask_batch, offered_cpus, without_key
-from sexton.client.job import Job, Reader
+from sexton.client.dask import is_dask_batch, without_key
+from sexton.client.job import Job
 from sexton.client.map_labels import Labels
-from sexton.client.options import Given
-from sexton.client.pilot import Pilot, end_all
-from sexton.client.serialize.pool_context import Workers
-from sexton.client.serialize.serializer import Function, Serializer
-from sexton.client.transports.private import private_backend
-from sexton.contain import capacity, spawn
+from sexton.client.options import HookCommand, JobKeywords, PilotKeywords, function_name
+from sexton.client.pilot import Pilot
+from sexton.client.runner import ConnectedRunner
+from sexton.client.serialize.pool_context import WorkerOptions
+from sexton.client.transports.base import new_owner
+from sexton.client.transports.private import start_private
+from sexton.contain import capacity
 from sexton.model import units
-from sexton.model.jobs import UNIT, Options
+from sexton.model.jobs import Options
 from sexton.model.nodes import ControllerSettings
-from sexton.model.tasks import Command, Task, Unsendable
 from sexton.protocol import client as cp
-from sexton.store import value_refs
 from sexton.worker import chunk
 from sexton.worker.cancelled import Cancelled
 
+if TYPE_CHECKING:
+    from sexton.client.inline import InlineRunner
+
 P = ParamSpec("P")
 T = TypeVar("T")
-_MAX_NEEDS = 1000
-Word = str | bytes | os.PathLike[str] | os.PathLike[bytes]
-
-
-def _name_of(function: object) -> str:
-    while isinstance(function, partial):
-        function = function.func
-    name = getattr(function, "__name__", None)
-    return options.short_name(name if isinstance(name, str) else type(function).__name__)
+Argument = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
 class Pool(Executor):
@@ -66,6 +56,8 @@ class Pool(Executor):
 
     __module__ = "sexton"
     _starts_workers_ahead = True
+    _options = Options()  # a view has its own
+    _files: tuple[bytes, ...] = ()
 
     def __init__(
         self,
@@ -82,72 +74,60 @@ class Pool(Executor):
         memory: int | str | None = None,
         gpus: int | Sequence[int | str] | None = None,
         resources: Mapping[str, float] | None = None,
-        prolog: node_options.Hook | None = None,
-        housekeeping: node_options.Hook | None = None,
+        prolog: HookCommand | None = None,
+        housekeeping: HookCommand | None = None,
         hook_timeout: float | str | None = None,
         inline: bool | None = None,
     ) -> None:
         if max_workers is None:
             max_workers = capacity.cpus()
-        self._cpus = units.count("max_workers", max_workers, least=0, most=options.MAX_WORKERS)
-        setup = node_options.check(
-            self._cpus, memory=memory, gpus=gpus, resources=resources, prolog=prolog,
+        cpus = units.count("max_workers", max_workers, least=0, most=options.MAX_WORKERS)
+        setup = options.node_setup(
+            cpus, memory=memory, gpus=gpus, resources=resources, prolog=prolog,
             housekeeping=housekeeping, hook_timeout=hook_timeout,
         )  # fmt: skip
-        workers = Workers(
+        workers = WorkerOptions(
             initializer, initargs, finalizer, max_tasks_per_child, preload, import_main
         ).checked()
-        if node_options.is_inline(inline):
-            from sexton.client.inline import make_inline
+        self._runner: ConnectedRunner | InlineRunner
+        if options.is_inline(inline):
+            from sexton.client.inline import start_inline
 
-            make_inline(self, workers, state=state, prolog=prolog, housekeeping=housekeeping)
-            return
-        self._open(
-            Connection(private_backend(ControllerSettings(setup if self._cpus else None), state)),
-            workers,
-        )
-        if self._cpus and self._starts_workers_ahead:
-            self._link.send(cp.Prepare(self._packer.context.now()))
-
-    def _open(self, link: Connection, workers: Workers) -> None:
-        self._link = link
-        self._workers = workers
-        self._dask = DaskWindow(link)
-        self._options = Options()
-        self._files: tuple[bytes, ...] = ()
-        self._possible: set[object] = set()  # needs that were asked about
-        try:
-            self._packer = Serializer(link.backend, workers, is_nested=not link.sends_code)
-        except BaseException:
-            link.close(0)
-            raise
-        # Views share the Packer, so the pool lives for as long as any of them does.
-        weakref.finalize(self._packer, link.shutdown).atexit = False
+            unused = {"state": state, "prolog": prolog, "housekeeping": housekeeping}
+            self._runner = start_inline(workers, Pool._on, unused)
+        else:
+            transport = start_private(ControllerSettings(setup if cpus else None), state)
+            self._runner = ConnectedRunner(Connection(transport), workers, cpus)
+            if cpus and self._starts_workers_ahead:
+                self._runner.start_workers()
 
     @classmethod
-    def _on(cls, link: Connection, workers: Workers) -> Self:
+    def _on(cls, runner: "ConnectedRunner | InlineRunner") -> Self:
         pool = cls.__new__(cls)
-        pool._open(link, workers)
-        pool._cpus = max(1, pool._offered())
+        pool._runner = runner
         return pool
 
-    def _offered(self) -> int:
-        return int(offered_cpus(self._link))
+    def _view(self, given: Options, runner: ConnectedRunner | None = None) -> Self:
+        view = copy.copy(self)
+        view._options, view._runner = given, runner or self._runner
+        return view
 
     @property
     def _max_workers(self) -> int:
         """Dask and others read the size of an executor from this name."""
-        return self._dask.size(self._cpus, self._options)
+        runner = self._runner
+        return runner.dask.size(runner.cpus, self._options) if runner.dask else 1
 
     def __repr__(self) -> str:
-        return f"<sexton.Pool of {self._cpus} CPUs>"
+        cpus = self._runner.cpus
+        return "<sexton.Pool, inline>" if cpus is None else f"<sexton.Pool of {cpus} CPUs>"
 
     def _repr_html_(self) -> str:
         from sexton.client import notebook
 
-        return notebook.of_pool(self._link)
+        return notebook.of_pool(self._runner.overview())
 
-    def options(self, **given: Unpack[Given]) -> Self:
+    def options(self, **given: Unpack[JobKeywords]) -> Self:
         """A view of the pool whose jobs get these options. Shutting it down shuts down the pool.
 
         name: shown in messages.
@@ -167,70 +147,20 @@ class Pool(Executor):
         files: paths to copy into its scratch directory, in which it then runs.
         fetch: patterns of files to bring back from there.
         """
-        view = copy.copy(self)
-        backend = self._link.backend
-        view._options = options.combine(self._options, given, backend.blobs)
+        view = self._view(options.combine(self._options, given, self._runner.origin))
         if "files" in given:
             view._files = options.paths("files", given["files"])
-        if view._options.key is not None and not backend.durable:
-            raise ValueError("key needs a state directory; give the pool one with state=")
-        if not options.NEEDS.isdisjoint(given):
-            view._check_needs(
-                ", ".join(f"{k}={v!r}" for k, v in given.items() if k in options.NEEDS)
-            )
+        self._runner.check_options(view._options, given)
         return view
 
-    def _check_needs(self, given: str) -> None:
-        """A private pool will not grow. A service may."""
-        wanted = self._options
-        needs = tuple(getattr(wanted, name) for name in options.NEEDS)
-        if needs in self._possible or (self._link.backend.private and not self._cpus):
-            return
-        if why := self._link.ask(cp.Explain(wanted, None)):
-            if self._link.backend.private or self._link.ask(cp.Status())["controller"]["private"]:
-                raise ValueError(f"with {given}, a job {why}")
-            warnings.warn(f"with {given}, a job will wait: it {why}", RuntimeWarning, stacklevel=3)
-        if len(self._possible) < _MAX_NEEDS:
-            self._possible.add(needs)
-
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Job[T]:
-        if is_dask_batch(fn):
-            given = without_key(self._options, "Dask")
-            return self._dask.watch(self._call("dask", self._function(fn), args, kwargs, given))
-        return self._call(_name_of(fn), self._function(fn), args, kwargs)
-
-    def _function(self, fn: Callable[..., Any]) -> Function:
-        context = self._packer.context
-        context.refresh()
-        if context.has_sent_code or not (self._link.backend.private and self._cpus):
-            spawn.check_interpreter()  # a service starts workers with it
-            context.send_own_code(stacklevel=4)
-        return self._packer.function(fn)
-
-    def _call(
-        self,
-        name: str,
-        function: Function,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        given: Options | None = None,
-        on_pickled: Callable[[Task], None] | None = None,
-    ) -> Job[Any]:
-        task, holds = self._packer.call(function, args, kwargs)
-        if on_pickled:
-            on_pickled(task)
-        name = self._options.name or name
-        return self._submit(task, given or self._options, name, results.read_call, holds)
-
-    def _submit(
-        self, task: Task, given: Options, name: str, reader: Reader, holds: object
-    ) -> Job[Any]:
-        if self._files:
-            given, files = self._packer.with_files(given, self._files)
-            holds = holds, files
-        job: Job[Any] = Job(self._link, name, reader, holds)
-        self._link.submit(job, self._packer.context.now(), cp.Submit(task, given, name))
-        return job
+        runner, given, files = self._runner, self._options, self._files
+        if is_dask_batch(fn) and runner.dask:
+            given = without_key(given, "Dask")
+            return runner.dask.watch(
+                runner.call("dask", runner.function(fn), args, kwargs, given, files)
+            )
+        return runner.call(function_name(fn), runner.function(fn), args, kwargs, given, files)
 
     def map(
         self,
@@ -242,92 +172,81 @@ class Pool(Executor):
     ) -> Iterator[T]:
         """As in the standard library. With `buffersize`, only so many jobs are submitted ahead."""
         mapping.check(chunksize, buffersize)
-        self._link.check()
+        runner, name, given = self._runner, function_name(fn), self._options
+        runner.check()
         items: Iterator[tuple[Any, ...]] = zip(*iterables, strict=False)
-        name = _name_of(fn)
         if chunksize > 1:
             fn, items = partial(chunk.run, fn), mapping.chunks(items, chunksize)  # type: ignore[assignment]
-        labels = Labels(name, chunksize, self._can_pickle)
-        submit = partial(self._call, name, self._function(fn), kwargs={}, on_pickled=labels.weigh)
-        if self._options.key is not None:
-            submit = mapping.keyed(submit, self._options, chunksize)  # type: ignore[assignment]
+        labels = Labels(name, chunksize, runner.can_pickle)
+        call = partial(runner.call, name, runner.function(fn), kwargs={}, files=self._files)
+        submit: Callable[..., Job[Any]] = partial(call, given=given, on_pickled=labels.note_task)
+        if given.key is not None:
+            submit = mapping.keyed(submit, given, chunksize)
         return mapping.results(submit, items, timeout, buffersize, labels)
 
-    def _can_pickle(self, args: tuple[Any, ...]) -> bool:
-        return not isinstance(self._packer.call(self._function(int), args, {})[0], Unsendable)
-
     def command(
-        self, argv_or_text: Sequence[Word] | Word, *, input: bytes | str | None = None
+        self, argv_or_text: Sequence[Argument] | Argument, *, input: bytes | str | None = None
     ) -> Job[subprocess.CompletedProcess[bytes]]:
         """Runs a list as a program and its arguments, or text through /bin/sh.
 
         `input` is its stdin, which is otherwise /dev/null. A status other than 0 raises
         `CommandFailed`.
         """
-        self._link.check()
+        self._runner.check()
         argv = options.argv_of("the command", argv_or_text)
         is_text = isinstance(argv_or_text, str | bytes)
         name = os.fsdecode(argv[2]) if is_text else shlex.join(map(os.fsdecode, argv))
-        parcel = None
-        if input is not None:
-            data = memoryview(input.encode() if isinstance(input, str) else input)
-            parcel = value_refs.of_bytes(data, self._link.backend)
-        name = self._options.name or options.short_name(name)
-        task = Command(argv, parcel.value if parcel else None)
-        reader = partial(results.read_command, argv_or_text)
-        return self._submit(task, self._options, name, reader, parcel)
+        stdin = input.encode() if isinstance(input, str) else input
+        return self._runner.command(
+            options.short_name(name), argv, argv_or_text, stdin, self._options, self._files
+        )
 
     def share(self, value: T) -> T:
         """A stand-in for a large argument. Jobs get the value, which is sent once to each node."""
-        self._link.check()
-        return self._packer.share(value)  # type: ignore[return-value]
+        self._runner.check()
+        return cast(T, self._runner.share(value))
 
     def resize(self, max_workers: int) -> None:
         """Changes how many CPUs this machine offers. No running job is harmed."""
         count = units.count("max_workers", max_workers, least=1, most=options.MAX_WORKERS)
-        self._link.ask(cp.Resize(None, count * UNIT))
-        self._cpus = count if self._link.backend.private else max(1, self._offered())
-        self._dask.resize(self._cpus)
-        self._possible.clear()
+        self._runner.resize(count)
 
     def restart_workers(self) -> None:
         """Replaces each worker once its call has ended. The new ones import the files anew."""
-        self._link.check()
-        self._packer.context.restart()
-        self._link.send(cp.RestartWorkers())
+        self._runner.restart_workers()
 
     def workers(self) -> list[dict[str, Any]]:
         """As `sexton workers --json` prints them."""
-        return list(self._link.ask(cp.ListWorkers()))
+        return list(self._runner.ask(cp.ListWorkers()))
 
     def events(self) -> Iterator[dict[str, Any]]:
         """All that happens from now until the pool ends, as `sexton events --json` prints it."""
-        return self._link.events()
+        return self._runner.events()
 
     def job(self, id: int) -> Job[Any]:
         """The job with this id, also one of an earlier client. Raises KeyError if there is none."""
-        return lookups.one(self._link, self._packer, units.count("the job's id", id, most=2**53))
+        return self._runner.job(units.count("the job's id", id, most=2**53))
 
     def jobs(self) -> list[Job[Any]]:
         """All that the state directory holds, by id. Without one, those that have not ended."""
-        return lookups.every(self._link, self._packer)
+        return self._runner.jobs()
 
     def nodes(self) -> list[dict[str, Any]]:
         """As `sexton nodes --json` prints them."""
-        return list(self._link.ask(cp.ListNodes()))
+        return list(self._runner.ask(cp.ListNodes()))
 
     def drain(self, node: str, reason: str = "drained by its user") -> None:
         """Lets the node's jobs finish, and starts no more there."""
-        self._link.ask(cp.Drain(units.label("node", node), options.short_name(str(reason))))
+        self._runner.ask(cp.Drain(units.label("node", node), options.short_name(str(reason))))
 
     def undrain(self, node: str) -> None:
-        self._link.ask(cp.Drain(units.label("node", node), None))
+        self._runner.ask(cp.Drain(units.label("node", node), None))
 
     def audit(self, fix: bool = False) -> list[dict[str, Any]]:
         """Compares journal, ledger and nodes. Returns what it found, so nothing if all is well."""
-        return list(self._link.ask(cp.Audit(bool(fix))))
+        return list(self._runner.ask(cp.Audit(bool(fix))))
 
-    def add_pilot(self, engine: str, **given: Unpack[pilot_options.Given]) -> Pilot:
+    def add_pilot(self, engine: str, **given: Unpack[PilotKeywords]) -> Pilot:
         """Requests machines from "slurm", "ray", "ssh" or "local", and returns at once.
 
         nodes, time: how many, and for how long.
@@ -338,52 +257,30 @@ class Pool(Executor):
         prolog, housekeeping, hook_timeout: as for a pool.
         auto: request such pilots while jobs wait, up to `max`, and give them back after `idle`.
         """
-        self._link.check()
-        request = pilot_options.request(engine, given)
-        self._packer.context.send_own_code(stacklevel=3)
-        number = self._link.ask(cp.AddPilot(request))["id"]
-        roster = self._link.roster
-        with roster.changed:
-            roster.changed.wait_for(lambda: number in roster.views or roster.closed)
-        roster.own.append(number)
-        return Pilot(self._link, number)
+        return self._runner.add_pilot(engine, given)
 
     def pilots(self) -> list[Pilot]:
         """By id, also those of other clients and those that automatic requests made."""
-        with suppress(RuntimeError):  # the pool has ended, and the last word stands
-            self._link.ask(cp.Status())
-        return [Pilot(self._link, number) for number in sorted(self._link.roster.views)]
+        return self._runner.pilots()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """As in the standard library. `cancel_futures` touches only jobs that have not begun."""
-        self._link.shutdown()
-        if cancel_futures:
-            self._link.stop("withdraw", None)
-        if wait:
-            self._link.join()
+        self._runner.shutdown(wait, cancel_futures)
 
     def terminate_workers(self) -> None:
         """As in Python 3.14: shuts the pool down, sends SIGTERM to what runs, and does not wait.
 
         Jobs that had begun raise `BrokenProcessPool`, and the others are cancelled.
         """
-        self._link.end_workers(force=False)
+        self._runner.end_workers(force=False)
 
     def kill_workers(self) -> None:
         """As `terminate_workers`, with SIGKILL."""
-        self._link.end_workers(force=True)
+        self._runner.end_workers(force=True)
 
     def close(self, timeout: float | str | None = None) -> None:
         """Cancels its jobs and pilots, kills them at the timeout, and returns once all is gone."""
-        link = self._link
-        timeout_s = None if timeout is None else units.seconds("timeout", timeout)
-        began = time.monotonic()
-        try:
-            if link.roster.own and not link.backend.private:
-                link.stop("cancel", None)
-                end_all([Pilot(link, number) for number in link.roster.own], timeout_s)
-        finally:
-            link.close(timeout_s and max(0, timeout_s - (time.monotonic() - began)))
+        self._runner.close(None if timeout is None else units.seconds("timeout", timeout))
 
     def __exit__(
         self,
@@ -391,7 +288,7 @@ class Pool(Executor):
         exc_val: BaseException | None,
         exc_tb: TracebackType | None,
     ) -> None:
-        if exc_val is not None and isinstance(exc_val, KeyboardInterrupt | Cancelled):
+        if isinstance(exc_val, KeyboardInterrupt | Cancelled):
             self.close()
             return
         try:
@@ -420,14 +317,15 @@ def connect(
     from sexton.client.transports.service import ServiceTransport
     from sexton.store.state_dir import NoService, StateDirectory
 
-    workers = Workers(
+    workers = WorkerOptions(
         initializer, initargs, finalizer, max_tasks_per_child, preload, import_main
     ).checked()
-    if node_options.is_inline(inline):
-        from sexton.client.inline import make_inline
+    if options.is_inline(inline):
+        from sexton.client.inline import start_inline
 
-        return make_inline(Pool.__new__(Pool), workers)
+        return Pool._on(start_inline(workers, Pool._on, {}))
     try:
-        return Pool._on(Connection(ServiceTransport(StateDirectory(state))), workers)
+        transport = ServiceTransport(StateDirectory(state), new_owner())
+        return Pool._on(ConnectedRunner(Connection(transport), workers, None))
     except NoService as error:
         raise ConnectionError(str(error)) from None

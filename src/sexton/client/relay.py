@@ -5,12 +5,12 @@ import logging
 import os
 import pickle
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from sexton.model.jobs import Final, OutputStream
 from sexton.protocol.agent import Relayed
+from sexton.store.client_store import ClientStore
 
 _STREAMS: tuple[OutputStream, ...] = ("stdout", "stderr")
 
@@ -32,7 +32,7 @@ class _Followed:
 
 
 class Relay:
-    """Only the link's receiving thread uses it, so all of it is done before a result is ready."""
+    """Only the receiving thread uses it, so all of it is done before a result is ready."""
 
     def __init__(self) -> None:
         self._followed: dict[tuple[int, str], _Followed] = {}
@@ -53,13 +53,14 @@ class Relay:
             found = self._followed[job, stream] = _Followed(stream, number)
         return found
 
-    def print_rest(self, final: Final, read: Callable[[OutputStream], bytes]) -> None:
+    def print_rest(self, final: Final, store: ClientStore) -> None:
         """Of a call whose output was kept, as on a service or another machine."""
         for stream in _STREAMS:
             followed = self._of(final.job, stream, final.attempts)
             del self._followed[final.job, stream]
             with suppress(OSError):
-                followed.print(read(stream)[followed.offset :], final=True)
+                output = store.read(final.outcome.output(stream))
+                followed.print(output[followed.offset :], final=True)
 
 
 def _load(pickled: bytes) -> Any:
@@ -83,15 +84,15 @@ def _log(data: bytes) -> None:
         for handler in handlers if logger.filter(record) and not logger.disabled else ():
             if record.levelno >= handler.level and destination(handler) not in served:
                 handler.handle(record)
-    except Exception:  # of a filter, which must not end the link
+    except Exception:  # of a filter, which must not end the connection
         logging.Handler().handleError(record)
 
 
-def _track(stop_mode: str, name: str) -> None:
+def _track(action: str, name: str) -> None:
     """As with other pools, the client's tracker removes the blocks that nobody unlinks."""
     from multiprocessing import resource_tracker
 
     with suppress(OSError):
         resource_tracker.register(name, "shared_memory")  # it complains of a name that it lacks
-        if stop_mode == "unregister":
+        if action == "unregister":
             resource_tracker.unregister(name, "shared_memory")

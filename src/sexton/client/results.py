@@ -3,16 +3,15 @@
 import re
 import subprocess
 import sys
-from collections.abc import Callable
-from functools import cache, partial
 from typing import Any
 
 from sexton.client import errors, tracebacks
 from sexton.client.job import Job
-from sexton.model.jobs import Final, Outcome, OutputStream, Value
+from sexton.model.jobs import Final
 from sexton.model.units import printable, show_returncode, show_size
+from sexton.store.client_store import ClientStore
 
-_LAST_WORDS = 200
+_STDERR_TAIL_BYTES = 200
 
 
 def describe(final: Final) -> str:
@@ -64,15 +63,7 @@ def _last_exception(trace: str) -> str:
     return printable(" ".join(text.split())[:1000])
 
 
-@cache
-def _loader() -> Callable[[Value, str], Any]:
-    """The command line needs no cloudpickle, and an import in each call costs a microsecond."""
-    from sexton.wire import values
-
-    return partial(values.load, hook=values.KEEP_OWN_CLASSES, copy=True)
-
-
-def read_call(job: Job[Any], final: Final, directory: str) -> Any:
+def read_call(job: Job[Any], final: Final, store: ClientStore) -> Any:
     outcome = final.outcome
     if outcome.notes:
         from sexton.script import copies
@@ -81,7 +72,7 @@ def read_call(job: Job[Any], final: Final, directory: str) -> Any:
     if outcome.value is None or final.reason not in (None, "exception"):
         raise _error(job, final)
     try:
-        value = _loader()(outcome.value, directory)
+        value = store.load(outcome.value)
     except Exception as error:
         what = "exception" if final.reason else "result"
         message = f"{job._title()}: its {what} could not be unpickled: {error!r}"
@@ -107,24 +98,14 @@ def _explain_missing_global(error: BaseException, trace: str) -> None:
         )
 
 
-def contents(outcome: Outcome, stream: OutputStream, directory: str) -> bytes:
-    def read(value: Value) -> bytes:
-        if isinstance(value, bytes):
-            return value
-        with open(f"{directory}/{value[0]}", "rb") as file:
-            return file.read()
-
-    return b"".join(map(read, outcome.output(stream)))
+def read_command(args: Any, job: Job[Any], final: Final, store: ClientStore) -> Any:
+    stdout, stderr = final.outcome.output("stdout"), final.outcome.output("stderr")
+    return command_result(args, job, final, store.read(stdout), store.read(stderr))
 
 
-def read_command(
-    args: Any, job: Job[Any], final: Final, directory: str
+def command_result(
+    args: Any, job: Job[Any], final: Final, stdout: bytes, stderr: bytes
 ) -> subprocess.CompletedProcess[bytes]:
-    outcome = final.outcome
-    stdout, stderr = (
-        contents(outcome, "stdout", directory),
-        contents(outcome, "stderr", directory),
-    )
     if final.reason is None:
         return subprocess.CompletedProcess(args, 0, stdout, stderr)
     if final.reason not in ("exit", "signal"):
@@ -132,8 +113,8 @@ def read_command(
         vars(error).update(stdout=stdout, stderr=stderr)
         raise error
     kind = errors.CommandCrashed if final.reason == "signal" else errors.CommandFailed
-    failure = kind(outcome.returncode or 0, args, stdout, stderr)
+    failure = kind(final.outcome.returncode or 0, args, stdout, stderr)
     failure.message = f"{job._title()}: {describe(final)}"
-    if words := stderr[-_LAST_WORDS:].strip():
-        failure.message += f": {printable(words.splitlines()[-1].decode(errors='replace'))}"
+    if tail := stderr[-_STDERR_TAIL_BYTES:].strip():
+        failure.message += f": {printable(tail.splitlines()[-1].decode(errors='replace'))}"
     raise failure

@@ -6,6 +6,7 @@ from collections import defaultdict
 from sexton.model.jobs import Value
 from sexton.model.tasks import Call, Command
 from sexton.protocol.client import KeyTaken, Submit
+from sexton.store.client_store import ClientStore
 
 # A loop may make any number of keys, so each function gets warnings for only so many.
 _MAX_KEYS = 10
@@ -13,9 +14,8 @@ _PLACE_IN_MAP = re.compile(r"/\d+(\+\d+)?$")
 
 
 class ReusedKeys:
-    def __init__(self, *directories: str) -> None:
-        """The directories hold the files of large arguments."""
-        self._directories = directories
+    def __init__(self, store: ClientStore) -> None:
+        self._store = store
         # By function and by the key that the user gave: the last job that it found.
         self._reported: defaultdict[str, dict[str, int]] = defaultdict(dict)
 
@@ -54,9 +54,9 @@ class ReusedKeys:
     def _between_calls(self, ours: Call, theirs: Call) -> str | None:
         from sexton.client import pickle_diff
 
-        if pickle_diff.arguments_differ(ours.arguments, theirs.arguments, self._directories):
+        if pickle_diff.arguments_differ(ours.arguments, theirs.arguments, self._store):
             return "other arguments"
-        if pickle_diff.functions_differ(ours.function, theirs.function, self._directories):
+        if pickle_diff.functions_differ(ours.function, theirs.function, self._store):
             return "another function"
         return None
 

@@ -8,27 +8,27 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from sexton.client import results
-from sexton.client.commands import Commands, Item
+from sexton.client.commands import CommandInput, SubmitMaker
 from sexton.client.connection import Connection
-from sexton.client.following import follow
 from sexton.client.job import Job
-from sexton.client.transports.private import private_backend
+from sexton.client.transports.private import start_private
+from sexton.client.uploads import Uploader
 from sexton.contain.channel import write_all
 from sexton.contain.startup import say
 from sexton.model.jobs import UNIT, Final, Outcome, OutputStream, Reason, State, Value
 from sexton.model.nodes import ControllerSettings
 from sexton.model.pilots import PilotSpec
 from sexton.model.units import printable
-from sexton.protocol.client import AddPilot, Drain, Explain, ListNodes, ShowJob
+from sexton.protocol import client as cp
+from sexton.store.client_store import ClientStore
 
-_PIECE_BYTES = 1 << 18
 _LARGE_NODE = 128 * UNIT  # what is assumed of a node whose size is left to its engine
 
 
-class Report(NamedTuple):
+class CommandReport(NamedTuple):
     """How one command ended."""
 
-    ticket: Any  # as it was given to `submit`
+    item: Any  # as it was given to `submit`
     title: str
     state: State
     problem: str  # empty if it is done
@@ -38,106 +38,105 @@ class Report(NamedTuple):
     found: bool  # it was done before this run
 
 
-class _RunLink(Connection):
+class _RunConnection(Connection):
     checks_keys = False  # a run's command may change under its key
 
-    def warn(self, text: str) -> None:
-        if not self.stall:  # or else the run is about to end, and to say why
+    def _warn(self, text: str) -> None:
+        if not self.session.stall:  # or else the run is about to end, and to say why
             say(printable(text))
 
 
-class _Reporting(Job[None]):
-    def __init__(self, link: Connection, name: str, ticket: Any, report: Callable[[Report], None]):
-        super().__init__(link, name, None, None)
-        self._ticket = ticket
+class _ReportingJob(Job[None]):
+    final: Final | None = None
+    _outcome = Outcome()
+
+    def __init__(
+        self, connection: Connection, name: str, holds: object, report: Callable[[Any], None]
+    ) -> None:
+        super().__init__(connection, "", name, None, holds)
         self._report = report
-        self._problem = ""
-        self.followed = False
-        self.final: Final | None = None
 
-    def _conclude(self, final: Final, directory: str) -> None:
-        if final.state != "done":
-            self._problem = results.describe(final)
-        assert self._link
-        self.final = final if self.followed else None
-        for name, _ in () if self._link.backend.durable else final.outcome.files():
-            os.rename(f"{directory}/{name}", f"{directory}/{name}.kept")
-        super()._conclude(final, directory)
+    def _on_final(self, final: Final, store: ClientStore) -> None:
+        self.final = final
+        self._problem = "" if final.state == "done" else results.describe(final)
+        store.keep_output(final.outcome)
+        super()._on_final(final, store)
 
-    def _settle(
+    def _set_final(
         self,
         state: State,
         reason: Reason | None,
-        outcome: Outcome,
-        result: Any,
-        error: BaseException | None,
+        error: BaseException | None = None,
+        outcome: Outcome | None = None,
+        result: Any = None,
     ) -> None:
-        super()._settle(state, reason, outcome, result, error)
-        problem = (
-            str(error).removeprefix(f"{self._title()} ").removeprefix("is ")
-            if error
-            else self._problem
-        )
-        if isinstance(error, BrokenExecutor):
-            problem = "lost"  # `breakage` says why, once for all
-        shown = Outcome() if self.followed else outcome
-        streams = shown.output("stdout"), shown.output("stderr")
+        super()._set_final(state, reason, error, outcome, result)
+        self._outcome = outcome or self._outcome
+        self._report(self)
+
+    def report(self, item: Any, with_output: bool) -> CommandReport:
+        # Where the pool is broken, `breakage` says why, once for all its jobs.
+        problem = "lost" if isinstance(self._exception, BrokenExecutor) else self._problem
+        outcome = self._outcome if with_output else Outcome()
         leftovers = 0 if self._found else self.leftovers
-        what = (self._ticket, self._title(), state, problem, leftovers)
-        self._report(Report(*what, *streams, self._found))
+        output = outcome.output("stdout"), outcome.output("stderr")
+        return CommandReport(
+            item, self._title(), self.state, problem, leftovers, *output, self._found
+        )
 
 
-class Batch:
+class CommandPool:
     def __init__(
         self,
-        commands: Commands,
+        maker: SubmitMaker,
         settings: ControllerSettings,
         state: str | None,
         pilot: PilotSpec | None,
+        report: Callable[[CommandReport], None],
+        output: tuple[int, int],
     ) -> None:
-        """Nothing starts yet."""
-        self._pilot = pilot
-        self._commands = commands
-        self._settings = settings
-        self._state = state
-        self._follower: threading.Thread | None = None
-        self._watcher: threading.Thread | None = None
-        self.housekeeping_failed = False  # known once it is closed
-        cpus = (settings.setup and settings.setup.cpus) or 0
-        if pilot:
-            cpus += pilot.most * pilot.nodes * (pilot.agent.cpus or _LARGE_NODE)
-        self.at_once = max(1, cpus // commands.options.cpus)
-        self.grace_s = commands.options.grace_s
-
-    def start(self, report: Callable[[Report], None], output: tuple[int, int]) -> None:
         """`report` is called on another thread. A job that streams writes to `output`.
 
         Raises ValueError if no job could run.
         """
+        cpus = (settings.setup and settings.setup.cpus) or 0
+        if pilot:
+            cpus += pilot.most * pilot.nodes * (pilot.agent.cpus or _LARGE_NODE)
+        self.at_once = max(1, cpus // maker.options.cpus)
+        self.grace_s = maker.options.grace_s
+        self.housekeeping_failed = False  # known once it is closed
+        self._maker = maker
         self._report = report
-        self._link = link = _RunLink(private_backend(self._settings, self._state, output))
-        self._commands.send_to(link.backend.incoming, link.backend.blobs, link.backend.durable)
-        is_followed = link.backend.durable or self._pilot
+        transport = start_private(settings, state, output)
+        self._connection = connection = _RunConnection(transport)
+        self._uploader = Uploader(transport.store)
+        self.read = transport.store.take_output  # a report's stdout or stderr, once
+        self.stop = connection.stop  # safe in a signal handler
+        self.is_stalled = connection.session.is_stalled
+        is_followed = transport.has_journal or pilot
         self._output = (os.dup(output[0]), os.dup(output[1])) if is_followed else None
-        if self._pilot:
-            link.ask(AddPilot(self._pilot))
-        if self._commands.has_needs and (why := link.ask(Explain(self._commands.options, None))):
-            link.close(0)
-            raise ValueError(f"each job {why}")
-        try:
-            for job_id in self._commands.options.after[-1:]:
-                link.ask(ShowJob(job_id))
-        except ValueError:
-            link.close(0)
-            raise
+        self._follower: threading.Thread | None = None
+        self._watcher: threading.Thread | None = None
+        if pilot:
+            connection.ask(cp.AddPilot(pilot))
+        self._check_options()
         # A run has no `undrain`, so the failure of an earlier run's script must not outlast it.
-        for node in link.ask(ListNodes()) if link.backend.durable else ():
+        for node in connection.ask(cp.ListNodes()) if transport.has_journal else ():
             if node["local"] and node["drained_by"] in ("prolog", "housekeeping"):
-                link.ask(Drain(node["name"], None))
-        setups = (self._settings.setup, self._pilot and self._pilot.agent)
-        if any(setup and setup.housekeeping for setup in setups):
-            self._watcher = threading.Thread(target=self._watch, args=[link.events()], daemon=True)
-            self._watcher.start()
+                connection.ask(cp.Drain(node["name"], None))
+        if any(setup and setup.housekeeping for setup in (settings.setup, pilot and pilot.agent)):
+            self._watcher = start_thread(self._watch, connection.events())
+
+    def _check_options(self) -> None:
+        ask, options = self._connection.ask, self._maker.options
+        try:
+            if self._maker.has_needs and (why := ask(cp.Explain(options, None))):
+                raise ValueError(f"each job {why}")
+            for job_id in options.after[-1:]:
+                ask(cp.ShowJob(job_id))
+        except ValueError:
+            self._connection.close(0)
+            raise
 
     def _watch(self, events: Iterator[dict[str, Any]]) -> None:
         """Housekeeping ends after its job, and the last one while the pool is closing."""
@@ -150,27 +149,30 @@ class Batch:
                 self.housekeeping_failed |= "error" in event
         self.housekeeping_failed |= bool(stuck)
 
-    def submit(self, item: Item, *, stream: bool) -> None:
+    def submit(self, item: CommandInput, *, stream: bool) -> None:
         """Raises ValueError for a command that is too long, and RuntimeError once it is closed."""
         followed = stream and self._output is not None
-        direct = stream and not followed and self._commands.options.nodes == 1
-        submit, held = self._commands.submit(item, capture=not direct)
-        job = _Reporting(self._link, submit.name, item, self._report)
-        job._holds = held
-        job.followed = followed
-        self._link.submit(job, self._commands.context, submit)
-        if followed:
-            self._follower = threading.Thread(target=self._follow, args=[job], daemon=True)
-            self._follower.start()
+        direct = stream and not followed and self._maker.options.nodes == 1
+        submit, held = self._maker.make(item, self._uploader, capture=not direct)
 
-    def _follow(self, job: _Reporting) -> None:
+        def report(job: _ReportingJob) -> None:
+            self._report(job.report(item, with_output=not followed))
+
+        job = _ReportingJob(self._connection, submit.name, held, report)
+        self._connection.submit(job, self._maker.context, submit)
+        if followed:
+            self._follower = start_thread(self._follow, job)
+
+    def _follow(self, job: _ReportingJob) -> None:
         """Output that is kept, or is on another machine, is read back as it comes."""
+        from sexton.client.blocking import follow_output
+
         assert self._output
         fds: dict[OutputStream, int] = {"stdout": self._output[0], "stderr": self._output[1]}
         places = dict.fromkeys(fds, (0, 0))
         # Without a journal, a job that has ended is unknown. A pool's end is reported with its job.
         with suppress(CancelledError, Exception):
-            for stream, data in follow(self._link.ask, job.id, places, wait=True):
+            for stream, data in follow_output(self._connection.ask, job.id, places, wait=True):
                 write_all(fds[stream], data)
         job.wait()
         for stream, (offset, attempt) in places.items() if job.final else ():
@@ -181,46 +183,16 @@ class Batch:
                     write_all(fds[stream], piece[skip:])
                     skip = max(0, skip - len(piece))
 
-    def read(self, output: list[Value]) -> Iterator[bytes]:
-        """A report's stdout or stderr, in pieces. It can be read once."""
-        backend = self._link.backend
-        for value in output:
-            if isinstance(value, bytes):
-                yield value
-                continue
-            path = f"{backend.blobs}/{value[0]}{'' if backend.durable else '.kept'}"
-            # The file went with the directory if the controller was killed, which is reported.
-            with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
-                if not backend.durable:
-                    os.unlink(path)
-                while piece := file.read(_PIECE_BYTES):
-                    yield piece
-
-    def cancel(self) -> None:
-        """Safe in a signal handler."""
-        self._link.stop("cancel", None)
-
-    def kill(self) -> None:
-        """Safe in a signal handler."""
-        self._link.stop("kill", None)
-
     def breakage(self) -> str | None:
         """Why the pool cannot go on, if so."""
-        try:
-            self._link.check()
-        except RuntimeError as error:
-            return str(error) if isinstance(error, BrokenExecutor) else None
-        return None
-
-    def stalled(self) -> bool:
-        return self._link.stalled()
+        return self._connection.broken and self._connection.broken.message
 
     def close(self, *, force: bool) -> None:
         if self._follower and not force:
             self._follower.join()
-        if self._link.stall:
-            self._link.fail(f"a job {self._link.stall}")
-        self._link.close(0 if force else None)
+        if stall := self._connection.session.stall:
+            self._connection.fail(f"a job {stall}")
+        self._connection.close(0 if force else None)
         if self._follower:
             self._follower.join(1)
         if self._watcher:
@@ -228,3 +200,9 @@ class Batch:
         output, self._output = self._output, None
         for fd in output or ():
             os.close(fd)
+
+
+def start_thread(target: Callable[..., object], *args: object) -> threading.Thread:
+    thread = threading.Thread(target=target, args=args, daemon=True)
+    thread.start()
+    return thread

@@ -40,7 +40,7 @@ def _start(directory: StateDirectory, settings: ControllerSettings, *, closing: 
         os.close(log)
 
 
-def _reach(
+def _connect_or_start(
     directory: StateDirectory, settings: ControllerSettings, *, closing: float = 0
 ) -> BlockingClient:
     """Of two that start a controller at once, one loses and finds the other's."""
@@ -72,16 +72,16 @@ def up(directory: StateDirectory, settings: ControllerSettings) -> dict[str, Any
     directory.prepare()
     _refuse_private(directory)
     for tries_left in reversed(range(_TRIES)):
-        remote = _reach(directory, settings)
+        client = _connect_or_start(directory, settings)
         try:
-            status: dict[str, Any] | None = remote.ask(EnsureAgent(settings.setup), once=True)
+            status: dict[str, Any] | None = client.ask(EnsureAgent(settings.setup), once=True)
         except StateError:
             if not tries_left or _is_running(directory):
                 raise
             continue
         if status:
             return status
-        _see_out(remote)  # it was going down
+        _wait_until_down(client)  # it was going down
     raise StateError("the service keeps going down")
 
 
@@ -102,10 +102,10 @@ def up_in_foreground(
     os.execv(argv[0], argv)
 
 
-def _see_out(remote: BlockingClient) -> None:
-    address = remote.directory.address()
-    remote.wait_for_end()
-    if address and address.machine == rundir.machine() and remote.farewell:
+def _wait_until_down(client: BlockingClient) -> None:
+    address = client.directory.address()
+    client.wait_for_end()
+    if address and address.machine == rundir.machine() and client.unfinished is not None:
         while is_alive(Process(address.pid, address.start)):
             time.sleep(0.002)
 
@@ -114,7 +114,7 @@ def down(directory: StateDirectory, timeout_s: float) -> str:
     """Returns what may still be running. A controller that died is restarted, to end the rest."""
     _refuse_private(directory)
     deadline = time.monotonic() + timeout_s
-    remote = None
+    client = None
     for _ in range(_TRIES):
         try:
             settings = last_settings(directory)
@@ -124,13 +124,13 @@ def down(directory: StateDirectory, timeout_s: float) -> str:
             settings = ControllerSettings()  # damaged, and an end needs none of them
         try:
             closing = max(1, deadline - time.monotonic())
-            remote = (
-                _reach(directory, settings, closing=closing)
+            client = (
+                _connect_or_start(directory, settings, closing=closing)
                 if settings
                 else BlockingClient(directory)
             )
         except NoService:
-            if (settings or remote) and directory.address() is None:
+            if (settings or client) and directory.address() is None:
                 return ""
             raise
         except InUse:
@@ -141,37 +141,37 @@ def down(directory: StateDirectory, timeout_s: float) -> str:
         address = directory.address()
         here = address and address.machine == rundir.machine()
         controller = [Process(address.pid, address.start)] if address and here else []
-        remote.deadline = max(deadline, time.monotonic()) + _FROZEN_S
+        client.deadline = max(deadline, time.monotonic()) + _FROZEN_S
         _send(controller, signal.SIGCONT)
         try:
-            unfinished = _ask_down(remote, controller, deadline)
+            unfinished = _ask_down(client, controller, deadline)
         except TimeoutError:
-            unfinished = remote.farewell.unfinished if remote.farewell else None
+            unfinished = client.unfinished
             _send(controller, signal.SIGKILL)
-            _outlast(controller, time.monotonic() + _FROZEN_S)
+            _wait_for_exit(controller, time.monotonic() + _FROZEN_S)
         if unfinished is not None:
-            _outlast(controller, time.monotonic() + _FROZEN_S)
+            _wait_for_exit(controller, time.monotonic() + _FROZEN_S)
             _wait_for_lock(directory)
             return unfinished
     raise StateError(f"the controller keeps dying: {directory.last_words()}")
 
 
-def _ask_down(remote: BlockingClient, controller: list[Process], deadline: float) -> str | None:
+def _ask_down(client: BlockingClient, controller: list[Process], deadline: float) -> str | None:
     """Returns what may still be running, or None if the controller ended without saying."""
     try:
-        remote.ask(Down(max(0, deadline - time.monotonic())), once=True)
-        _see_out(remote)
+        client.ask(Down(max(0, deadline - time.monotonic())), once=True)
+        _wait_until_down(client)
     except OtherProtocol as other:
-        remote.close()
+        client.close()
         left_s = max(0, deadline - time.monotonic())
         limit = time.monotonic() + left_s + _FROZEN_S
-        unfinished = any_protocol.ask_down(remote.directory, other.protocol, left_s, limit)
+        unfinished = any_protocol.ask_down(client.directory, other.protocol, left_s, limit)
         if unfinished is None:  # if it lives, it did not understand
             _end_by_signals(controller, deadline)
         return unfinished
     except StateError:
         pass
-    return remote.farewell.unfinished if remote.farewell else None
+    return client.unfinished
 
 
 def _end_by_signals(processes: list[Process], deadline: float) -> None:
@@ -182,7 +182,8 @@ def _end_by_signals(processes: list[Process], deadline: float) -> None:
         (signal.SIGKILL, None),
     ):
         _send(processes, signum)
-        _outlast(processes, max(until or time.monotonic() + _FROZEN_S, time.monotonic() + 0.1))
+        now = time.monotonic()
+        _wait_for_exit(processes, max(until or now + _FROZEN_S, now + 0.1))
 
 
 def _send(processes: list[Process], signum: int) -> None:
@@ -190,7 +191,7 @@ def _send(processes: list[Process], signum: int) -> None:
         send(process, signum)
 
 
-def _outlast(processes: list[Process], deadline: float) -> None:
+def _wait_for_exit(processes: list[Process], deadline: float) -> None:
     while any(map(is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.002)
 

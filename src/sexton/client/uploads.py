@@ -2,18 +2,14 @@
 
 import os
 import stat
-import weakref
-from _blake2 import blake2b
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NoReturn
 
-from sexton.model.jobs import MAX_FILES, MAX_FILES_BYTES, SentFile
+from sexton.model.jobs import MAX_FILES, MAX_FILES_BYTES, File, SentFile
 from sexton.model.units import show_size
-from sexton.store.value_refs import ValueRef, new_name
+from sexton.store.client_store import ClientStore, ValueRef
 
-_PIECE_BYTES = 1 << 20
 _MAX_KNOWN = 2 * MAX_FILES
 
 
@@ -40,11 +36,10 @@ def _walk(given: bytes, base: bytes) -> Iterator[tuple[bytes, bytes]]:
             yield os.path.normpath(os.path.join(name, os.path.relpath(source, path))), source
 
 
-class Sender:
-    def __init__(self, incoming: str, blobs: str, durable: bool) -> None:
-        self._incoming, self._blobs, self._durable = incoming, blobs, durable
-        self._names: dict[tuple[int, ...], tuple[str, int]] = {}  # by what `stat` says
-        self._parcels = weakref.WeakValueDictionary[str, ValueRef]()
+class Uploader:
+    def __init__(self, store: ClientStore) -> None:
+        self._store = store
+        self._files: dict[tuple[int, ...], File] = {}  # by what `stat` says of their sources
         self._recent: deque[list[ValueRef]] = deque(maxlen=4)  # the next job may want them too
 
     def gather(self, paths: tuple[bytes, ...], base: bytes) -> tuple[tuple[SentFile, ...], object]:
@@ -67,39 +62,18 @@ class Sender:
                 raise ValueError(f"cannot send {shown}: a job's files are limited to {limit}")
         held: list[ValueRef] = []
         files = tuple(
-            (name, self._store(source, found, held), bool(found.st_mode & stat.S_IXUSR))
+            (name, self._put(source, found, held), bool(found.st_mode & stat.S_IXUSR))
             for name, (source, found) in sources.items()
         )
         self._recent.append(held)
         return files, held
 
-    def _store(self, source: bytes, found: os.stat_result, held: list[ValueRef]) -> tuple[str, int]:
+    def _put(self, source: bytes, found: os.stat_result, held: list[ValueRef]) -> File:
         identity = (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-        file = self._names.get(identity)
-        parcel = self._parcels.get(file[0]) if file else None
-        places = (self._blobs, self._incoming) if self._durable else ()
-        if not file or not (parcel or any(os.path.exists(f"{at}/{file[0]}") for at in places)):
-            if len(self._names) > _MAX_KNOWN:
-                self._names.clear()
-            file = self._names[identity] = self._copy(source)
-        if not self._durable:  # or else the controller takes it over
-            held.append(self._parcels.get(file[0]) or ValueRef(file, self._incoming))
-            self._parcels[file[0]] = held[-1]
-        return file
-
-    def _copy(self, source: bytes) -> tuple[str, int]:
-        digest, temporary = blake2b(digest_size=20), f"{self._incoming}/{new_name()}"
-        try:
-            with open(source, "rb") as original, open(temporary, "wb") as copy:
-                while piece := original.read(_PIECE_BYTES):
-                    digest.update(piece)
-                    copy.write(piece)
-                copy.flush()
-                if self._durable:
-                    os.fsync(copy.fileno())
-                file = f"{digest.hexdigest()}.file", copy.tell()
-            os.replace(temporary, f"{self._incoming}/{file[0]}")
-            return file
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(temporary)
+        known = self._files.get(identity)
+        held.append(ref := (known and self._store.find_file(known)) or self._store.put_file(source))
+        if len(self._files) > _MAX_KNOWN:
+            self._files.clear()
+        assert isinstance(ref.value, tuple)
+        self._files[identity] = ref.value
+        return ref.value

@@ -10,7 +10,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from typing import Any
@@ -21,12 +21,14 @@ from sexton.client.pool import Pool
 from sexton.contain import rundir
 from sexton.joblib import maps
 from sexton.joblib.hooks import DefaultMode
+from sexton.joblib.pools import runner_of
+from sexton.store.client_store import remove_with
 from sexton.wire import values
 
 _MODES = {"readonly": "r", "readwrite": "r+", "write": "w+", "copyonwrite": "c"}
 
 
-class Sent:
+class BatchSubmit:
     """One submit of a batch. It holds what its job needs."""
 
     def __init__(self, has_copies: bool) -> None:
@@ -50,7 +52,7 @@ class Sent:
             target[mask] = changed
 
 
-class _Known:
+class _KnownArray:
     """What has been made for one array. It lasts while the array or a job that uses it does."""
 
     def __init__(self, array: Any, forget: Any) -> None:
@@ -69,29 +71,29 @@ class ArraySender:
         # Unless "r" was asked for, a call may change a large argument just as it may a small one.
         self._mode = "c" if isinstance(mode, DefaultMode) else _MODES.get(mode or "", mode)
         self._max_nbytes = settings.get("max_nbytes")
-        self._known: dict[int, _Known] = {}
+        self._known: dict[int, _KnownArray] = {}
         self._folder = ""
         self._folder_lock: int | None = None
         self._names = count()
 
     @contextmanager
-    def reducing(self) -> Iterator[Sent]:
-        sent = Sent(self.sends_copies)
+    def reducing(self) -> Iterator[BatchSubmit]:
+        sent = BatchSubmit(self.sends_copies)
         token = values.reducers.set(dict.fromkeys(maps.ARRAY_TYPES, partial(self._reduce, sent)))
         try:
             yield sent
         finally:
             values.reducers.reset(token)
 
-    def _reduce(self, sent: Sent, array: Any) -> Any:
+    def _reduce(self, sent: BatchSubmit, array: Any) -> Any:
         root = maps.root_of(array)
         if root is not None:
-            known = self._know(sent, root)
+            known = self._track(sent, root)
             if not known.is_examined and (path := maps.path_of(root)):
                 known.file = maps.MappedFile(path, root, root.mode, root.offset, temporary=False)
             view, kind, writeable = maps.view_in(root, array), type(array), array.flags.writeable
         elif self._is_large(array):
-            known = self._know(sent, array)
+            known = self._track(sent, array)
             known.file = known.file or self._write(array, known)
             view, kind, writeable = None, maps.MEMMAP, self._mode != "r"
         else:
@@ -112,35 +114,34 @@ class ArraySender:
             return False
         return bool(array.nbytes > max(0, self._max_nbytes))
 
-    def _know(self, sent: Sent, array: Any) -> _Known:
+    def _track(self, sent: BatchSubmit, array: Any) -> _KnownArray:
         key, all_known = id(array), self._known
         known = all_known.get(key)
         if known is None or known.array() is not array:
-            known = all_known[key] = _Known(array, lambda _: all_known.pop(key, None))
+            known = all_known[key] = _KnownArray(array, lambda _: all_known.pop(key, None))
         sent.held.append(known)
         return known
 
-    def _share(self, sent: Sent, array: Any) -> object:
+    def _share(self, sent: BatchSubmit, array: Any) -> object:
         """A copy that crosses to each node only once."""
         if array.nbytes <= values.INLINE_BYTES:
             return _PlainCopy(array)
-        known = self._know(sent, array)
+        known = self._track(sent, array)
         if known.shared is None:
             known.shared = self._pool.share(_PlainCopy(array))
         return known.shared
 
-    def _write(self, array: Any, known: _Known) -> maps.MappedFile:
+    def _write(self, array: Any, known: _KnownArray) -> maps.MappedFile:
         path = f"{self._make_folder()}/{next(self._names)}.array"
-        weakref.finalize(known, _remove, path, os.getpid())
+        remove_with(known, path)
         return maps.write(array, path, str(self._mode))
 
     def _make_folder(self) -> str:
         """By default it is in a directory that is swept if this process is killed."""
-        backend = self._pool._link.backend
         if self._folder:
             return self._folder
-        if self._parent_folder or not backend.durable:
-            parent = os.path.abspath(os.path.expanduser(self._parent_folder or backend.blobs))
+        if parent := self._parent_folder or runner_of(self._pool).store.swept_directory:
+            parent = os.path.abspath(os.path.expanduser(parent))
             os.makedirs(parent, exist_ok=True)
             self._folder = tempfile.mkdtemp(prefix="joblib_memmapping_folder_", dir=parent)
         else:
@@ -167,9 +168,3 @@ class _PlainCopy:
 
     def __reduce__(self) -> Any:
         return maps.plain_copy(self._array).__reduce_ex__(5)
-
-
-def _remove(path: str, pid: int) -> None:
-    if pid == os.getpid():
-        with suppress(FileNotFoundError):
-            os.unlink(path)

@@ -12,9 +12,9 @@ import joblib
 from joblib._parallel_backends import FallbackToBackend, SequentialBackend
 from joblib.parallel import AutoBatchingMixin, ParallelBackendBase, get_active_backend
 
-from sexton.client import node_options
+from sexton.client import options
 from sexton.client.dask import without_key
-from sexton.client.inline import InlinePool
+from sexton.client.inline import InlineRunner
 from sexton.client.pool import Pool
 from sexton.contain import capacity
 from sexton.joblib.batches import Batches
@@ -52,6 +52,7 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         self.parallel: Any = None
         self._given = _checked(pool)
         self._settings = settings
+        self._idle_s: float = _IDLE_TIMEOUT_S
         self._pools = Pools()
         self._pool: PoolInUse | None = None  # from `configure` to `terminate`, as is the next
         self._batches: Batches | None = None
@@ -88,13 +89,13 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             "idle_worker_timeout", _IDLE_TIMEOUT_S if idle is None else idle
         )
         spec = self._spec(size, settings)
-        if isinstance(spec.given, InlinePool) or (not spec.given and node_options.is_inline(None)):
+        if isinstance(spec.given._runner, InlineRunner) if spec.given else options.is_inline(None):
             self._initialize_inline(spec)
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
         self.terminate()  # joblib does not after a call that failed to begin
         self._pool = self._pools.acquire(spec, size)
-        view = self._pool.pool.options()
-        view._options = without_key(view._options, "joblib")
+        pool = self._pool.pool
+        view = pool._view(without_key(pool._options, "joblib"))
         self._batches = Batches(view, parallel, size, settings)
         return size
 

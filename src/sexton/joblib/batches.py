@@ -18,10 +18,11 @@ from joblib.externals.loky.process_executor import TerminatedWorkerError
 from sexton.client import errors
 from sexton.client.dask import REFRESH_S
 from sexton.client.job import Job
-from sexton.client.pool import Pool, _name_of
+from sexton.client.options import function_name
+from sexton.client.pool import Pool
 from sexton.contain.sweep import STUCK_AFTER_S
 from sexton.joblib import maps
-from sexton.joblib.arrays import ArraySender, Sent
+from sexton.joblib.arrays import ArraySender, BatchSubmit
 
 
 class WorkerCrashed(errors.JobCrashed, TerminatedWorkerError):  # type: ignore[misc]
@@ -29,7 +30,7 @@ class WorkerCrashed(errors.JobCrashed, TerminatedWorkerError):  # type: ignore[m
 
 
 @dataclass
-class _Batch:
+class _QueuedBatch:
     calls: Callable[[], Any]
     future: Future[Any] = field(default_factory=Future)
     is_stale: bool = False  # its `Parallel` has given up on it
@@ -43,8 +44,8 @@ class Batches:
         self._wants_all = parallel is not None and parallel.n_jobs == -1
         self._arrays = ArraySender(pool, settings)
         self._lock = threading.RLock()
-        self._waiting: deque[_Batch] = deque()
-        self._running: dict[Job[Any], _Batch] = {}
+        self._waiting: deque[_QueuedBatch] = deque()
+        self._running: dict[Job[Any], _QueuedBatch] = {}
         self._pool_size = 0
         self._counted_at = -REFRESH_S
         self._dispatched_for = n_jobs  # workers, for each of which joblib keeps batches ahead
@@ -54,7 +55,7 @@ class Batches:
         self._dispatched_for = self._n_jobs
 
     def submit(self, calls: Callable[[], Any], callback: Any) -> Future[Any]:
-        batch = _Batch(calls)
+        batch = _QueuedBatch(calls)
         if callback:
             batch.future.add_done_callback(callback)
         self._waiting.append(batch)
@@ -87,12 +88,12 @@ class Batches:
                     then = partial(batch.future.set_exception, error)
             then()
 
-    def _named_for(self, batch: _Batch) -> Pool:
+    def _named_for(self, batch: _QueuedBatch) -> Pool:
         calls = getattr(batch.calls, "items", None)
-        name = self._pool._options.name or _name_of(calls[0][0] if calls else batch.calls)
+        name = self._pool._options.name or function_name(calls[0][0] if calls else batch.calls)
         return self._pool.options(name=name)
 
-    def _on_end(self, sent: Sent, job: Job[Any]) -> None:
+    def _on_end(self, sent: BatchSubmit, job: Job[Any]) -> None:
         with self._lock:
             batch = self._running.pop(job)
             if batch.is_stale:

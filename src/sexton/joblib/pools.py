@@ -1,14 +1,12 @@
 """The pools that a backend runs batches on. They last while a block or a `Parallel` needs them."""
 
-import copy
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sexton.client.nested import _NestedPool
 from sexton.client.pool import Pool
-from sexton.client.serialize.serializer import Serializer
+from sexton.client.runner import ConnectedRunner
 
 
 class WorkerSpec(NamedTuple):
@@ -40,6 +38,12 @@ class _OwnPool(Pool):
     _starts_workers_ahead = False  # they would lack the batches' environment
 
 
+def runner_of(pool: Pool) -> ConnectedRunner:
+    """Batches never run on an inline pool."""
+    assert isinstance(pool._runner, ConnectedRunner)
+    return pool._runner
+
+
 def _initialize(*steps: tuple[Callable[..., object] | None, tuple[Any, ...]]) -> None:
     for function, args in steps:
         if function:
@@ -54,16 +58,15 @@ def _open(spec: WorkerSpec, n_jobs: int) -> Pool:
         return pool.options(cpus=spec.cpus, env=spec.env)
     view = spec.given.options(env=spec.env)
     if spec.initializer:
-        if isinstance(view, _NestedPool):
+        runner = runner_of(view)
+        if runner.is_nested:
             raise ValueError(
                 "the jobs of current_pool() get their parent's initializer, so joblib's cannot "
                 "run there; give it to the outer pool"
             )
-        # A packer of its own gives the view workers of its own.
-        view, workers = copy.copy(view), view._workers
-        steps = (workers.initializer, tuple(workers.initargs)), own_step
-        workers = workers._replace(initializer=_initialize, initargs=steps)
-        view._packer = Serializer(view._link.backend, workers, is_nested=False)
+        steps = (runner.workers.initializer, tuple(runner.workers.initargs)), own_step
+        workers = runner.workers._replace(initializer=_initialize, initargs=steps)
+        return view._view(view._options, runner.with_workers(workers))
     return view
 
 
@@ -82,9 +85,9 @@ class Pools:
         """Keeps idle pools open until the returned function is called."""
         with self._lock:
             self._blocks += 1
-        return self._let_go
+        return self._end_block
 
-    def _let_go(self) -> None:
+    def _end_block(self) -> None:
         with self._lock:
             self._blocks -= 1
             unheld = [] if self._blocks else self._open.copy()
@@ -92,7 +95,7 @@ class Pools:
 
     def acquire(self, spec: WorkerSpec, n_jobs: int) -> PoolInUse:
         with self._lock:
-            usable = (each for each in self._open if not each.pool._link.broken)
+            usable = (each for each in self._open if not runner_of(each.pool).connection.broken)
             found = next((each for each in usable if each.spec.matches(spec)), None)
             if found is None:
                 self._close_idle(self._open.copy())

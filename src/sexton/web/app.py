@@ -13,12 +13,12 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from sexton.client.blocking import NoService, StateError
 from sexton.model.jobs import Id, OutputStream, State
 from sexton.model.pilots import PilotStopMode
 from sexton.model.units import printable
 from sexton.protocol import client as cp
 from sexton.protocol.agent import StopMode
+from sexton.store.state_dir import NoService, StateError
 from sexton.web.auth import Guard
 from sexton.web.metrics import Metrics
 from sexton.web.source import Source

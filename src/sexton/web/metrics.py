@@ -8,9 +8,9 @@ from typing import Any, get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from sexton.client.blocking import StateError
 from sexton.model.pilots import PilotState
 from sexton.protocol import client as cp
+from sexton.store.state_dir import StateError
 from sexton.web.source import Source
 
 _NODE_STATES = ("up", "draining", "drained", "lost", "left")

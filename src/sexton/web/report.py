@@ -9,7 +9,8 @@ from importlib.resources import files
 from itertools import pairwise
 from typing import Any
 
-from sexton.client.transports.offline import Ask
+from sexton.client.blocking import list_jobs
+from sexton.client.offline import Ask
 from sexton.model.units import show_returncode, show_size
 from sexton.protocol import client as cp
 from sexton.web import drawing
@@ -152,11 +153,9 @@ def _cause(job: dict[str, Any]) -> str:
 def _failures(ask: Ask) -> str:
     causes: Counter[str] = Counter()
     first: list[dict[str, Any]] = []
-    after = 0
-    while page := ask(cp.ListJobs(cp.Selection(states=["failed"]), after)):
-        causes.update(map(_cause, page))
-        first += page[: _FAILURES - len(first)]
-        after = page[-1]["id"]
+    for job in list_jobs(ask, cp.Selection(states=["failed"])):
+        causes[_cause(job)] += 1
+        first += [job] * (len(first) < _FAILURES)
     summary = ", ".join(f"{cause}: {count:,}" for cause, count in causes.most_common(12))
     more = f" These are the first {_FAILURES}." * (causes.total() > _FAILURES)
     rows = (

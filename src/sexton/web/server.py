@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import uvicorn
 
-from sexton.client.blocking import StateDirectory
+from sexton.store.state_dir import StateDirectory
 from sexton.web import app
 from sexton.web.source import Source
 

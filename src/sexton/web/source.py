@@ -5,8 +5,9 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from sexton.client.blocking import BlockingClient, NoService, StateDirectory, StateError
+from sexton.client.blocking import BlockingClient
 from sexton.protocol import client as cp
+from sexton.store.state_dir import NoService, StateDirectory, StateError
 from sexton.web import drawing
 from sexton.web.timeline import Timeline
 
@@ -34,27 +35,27 @@ class Source:
 
     def ask(self, query: cp.Query, timeout_s: float = _ANSWER_S) -> Any:
         address = self.directory.address()
-        remote = self._take(address)
-        remote.deadline = time.monotonic() + timeout_s
+        client = self._take(address)
+        client.deadline = time.monotonic() + timeout_s
         try:
-            answer = remote.ask(query, once=True)
+            answer = client.ask(query, once=True)
         except TimeoutError:
-            remote.close()
+            client.close()
             raise Silent(f"the service in {self.directory.path} does not answer") from None
         except StateError:
-            remote.close()
+            client.close()
             self.directory.dial().close()  # says so if it has died
             raise
-        self._idle.append((address, remote))
+        self._idle.append((address, client))
         return answer
 
     def _take(self, address: object) -> BlockingClient:
         with suppress(IndexError):
             while True:
-                made_for, remote = self._idle.pop()
+                made_for, client = self._idle.pop()
                 if made_for == address:
-                    return remote
-                remote.close()
+                    return client
+                client.close()
         return BlockingClient(self.directory)
 
     def order(self, query: cp.AwaitJobs | cp.AwaitPilots) -> None:

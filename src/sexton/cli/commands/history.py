@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from sexton.cli import common, ids
-from sexton.cli.common import View
 from sexton.cli.output import printer, status, words
-from sexton.client.following import follow
+from sexton.cli.output.words import JsonView
+from sexton.client.blocking import follow_output
 from sexton.model.jobs import STATES, OutputStream, State
 from sexton.model.units import show_returncode, show_size
 from sexton.protocol import client as cp
@@ -24,8 +24,8 @@ def status_command(state: str | None, as_json: bool) -> None:
     Example:
       sexton status --json
     """
-    with common.service(state) as remote:
-        report = remote.ask(cp.Status())
+    with common.service(state) as client:
+        report = client.ask(cp.Status())
         if as_json:
             common.print_json(report)
             return
@@ -38,26 +38,26 @@ def status_command(state: str | None, as_json: bool) -> None:
             status.plural(audit["findings"], "finding") if audit["findings"] else "clean"
         )
         _print_fields({
-            "service": f"{remote.directory.path}, pid {controller['pid']}",
+            "service": f"{client.directory.path}, pid {controller['pid']}",
             "trouble": controller["trouble"],
             "jobs": counts(report["jobs"]),
             "nodes": counts(report["nodes"]),
-            "audit": f"{found}, at {common.when(audit['time'])}" if audit else "not yet run",
+            "audit": f"{found}, at {words.when(audit['time'])}" if audit else "not yet run",
         })  # fmt: skip
 
 
 def _print_fields(fields: dict[str, Any]) -> None:
     for name, value in fields.items():
         if value not in (None, "", [], 0):
-            common.out(f"{name + ':':11} {common.cell(value)}")
+            common.out(f"{name + ':':11} {words.cell(value)}")
 
 
-def job_row(job: View) -> list[object]:
+def job_row(job: JsonView) -> list[object]:
     return [
         job["id"],
         words.state(job),
         job["node"],
-        common.duration(job["wall_time"]),
+        words.duration(job["wall_time"]),
         job["name"],
     ]
 
@@ -86,14 +86,14 @@ def list_command(
     Example:
       sexton list --only running,stuck
     """
-    with common.service(state) as remote:
+    with common.service(state) as client:
         states: list[State] = ["failed"] * failed
         for name in only.lower().replace(",", " ").split() if only else ():
             if name not in STATES:
                 raise ValueError(f"{name!r} is no state; they are {', '.join(STATES)}")
             states.append(name)
         selection = cp.Selection(ids.ranges(jobs) if jobs else None, states or None)
-        common.show(as_json, remote.jobs(selection), JOB_HEADS, job_row)
+        common.show(as_json, client.jobs(selection), JOB_HEADS, job_row)
 
 
 @click.command("show")
@@ -107,11 +107,12 @@ def show_command(job: str, state: str | None, as_json: bool) -> None:
     Example:
       sexton show 7
     """
-    with common.service(state) as remote:
-        view = remote.ask(cp.ShowJob(ids.one(job)))
+    with common.service(state) as client:
+        view = client.ask(cp.ShowJob(ids.one(job)))
         if as_json:
             common.print_json(view)
             return
+        needs = {name: n for name, n in view["needs"].items() if (name, n) != ("nodes", 1)}
         unrepeated = view["reason"] == "lost" and not view["reentrant"]
         _print_fields({
             "job": view["id"],
@@ -124,20 +125,20 @@ def show_command(job: str, state: str | None, as_json: bool) -> None:
             "command": view["command"] and shlex.join(view["command"]),
             "directory": view["cwd"],
             "key": view["key"],
-            "needs": words.amounts(view["needs"]).removesuffix(" nodes=1"),
+            "needs": words.amounts(needs),
             "priority": view["priority"] or None,
             "after": view["after"][:20],
             "node": view["node"],
             "attempts": view["attempts"] or None,
-            **{name: view[name] and common.when(view[name]) for name in _TIMES},
-            "wall time": common.duration(view["wall_time"]),
-            "CPU time": common.duration(view["cpu_time"]),
+            **{name: view[name] and words.when(view[name]) for name in _TIMES},
+            "wall time": words.duration(view["wall_time"]),
+            "CPU time": words.duration(view["cpu_time"]),
             "memory": view["peak_memory"] and f"{show_size(view['peak_memory'])} at its peak",
             "leftovers": view["leftovers"] or None,
             "retried as": view["retried_as"],
         })  # fmt: skip
         for line in (view["traceback"] or "").splitlines():
-            common.out(f"  {common.cell(line)}")
+            common.out(f"  {words.cell(line)}")
 
 
 _TIMES = ("submitted", "started", "ended")
@@ -155,12 +156,10 @@ def logs_command(job: str, wait: bool, state: str | None, as_json: bool) -> None
     Example:
       sexton logs -f 7
     """
-    with common.service(state) as remote:
-        remote.patient = wait
+    with common.service(state, persists=wait) as client:
         kept: dict[OutputStream, list[bytes]] = {"stdout": [], "stderr": []}
-        for stream, data in follow(
-            remote.ask, ids.one(job), dict.fromkeys(kept, (0, 0)), wait=wait
-        ):
+        places = dict.fromkeys(kept, (0, 0))
+        for stream, data in follow_output(client.ask, ids.one(job), places, wait=wait):
             if as_json:
                 kept[stream].append(data)
             else:
@@ -184,10 +183,9 @@ def events_command(job: str | None, wait: bool, state: str | None, as_json: bool
     Example:
       sexton events 7
     """
-    with common.service(state) as remote:
-        remote.patient = wait
+    with common.service(state, persists=wait) as client:
         which, after = None if job is None else ids.one(job), 0
-        while page := remote.ask(cp.ListEvents(which, after, wait)):
+        while page := client.ask(cp.ListEvents(which, after, wait)):
             after = page[-1]["seq"]
             if as_json:
                 printer.write(1, b"".join(map(common.json_line, page)))
@@ -195,19 +193,19 @@ def events_command(job: str | None, wait: bool, state: str | None, as_json: bool
                 common.out("\n".join(map(_event_line, page)))
 
 
-def _event_line(event: View) -> str:
+def _event_line(event: JsonView) -> str:
     seq, time, kind = event.pop("seq"), event.pop("time"), event.pop("type")
     details = " ".join(_detail(name, value) for name, value in event.items())
-    return f"{seq:>6}  {common.when(time)}.{int(time % 1 * 1000):03}  {kind:9} {details}".rstrip()
+    return f"{seq:>6}  {words.when(time)}.{int(time % 1 * 1000):03}  {kind:9} {details}".rstrip()
 
 
 def _detail(name: str, value: Any) -> str:
     if isinstance(value, dict):
-        return common.cell(words.amounts(value))
+        return words.cell(words.amounts(value))
     if name == "signal":
         value = show_returncode(-value)
     elif name.endswith("_time"):
-        value = common.duration(value)
+        value = words.duration(value)
     elif name == "peak_memory":
         value = show_size(value).replace(" ", "")
-    return f"{name}={common.cell(value)}"
+    return f"{name}={words.cell(value)}"

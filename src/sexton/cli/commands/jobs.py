@@ -41,30 +41,29 @@ def _await(stop_mode: StopMode | None, timeout: str | None, flags: dict[str, Any
     with common.plain_errors():
         selection = _selection(flags)
         timeout_s = None if timeout is None else units.seconds("--timeout", timeout)
-    with common.service(flags["state"], timeout_s) as remote:
-        remote.patient = True
+    with common.service(flags["state"], timeout_s, persists=True) as client:
         # While the journal cannot be written, jobs die but do not become final.
         probe = cp.AwaitJobs(cp.Selection([]), stop_mode) if stop_mode else None
-        answer = remote.ask(cp.AwaitJobs(selection, stop_mode, timeout is not None), probe=probe)
-        remote.deadline = None
+        answer = client.ask(cp.AwaitJobs(selection, stop_mode, timeout is not None), probe=probe)
+        client.deadline = None
         if selection.ranges is None and answer["last"]:
             selection.ranges = [(1, answer["last"])]  # not those that were submitted meanwhile
             selection.lenient = True
         if flags["as_json"]:
             touched = cp.Selection(answer["live"], lenient=True)
             common.print_array(
-                remote.jobs(touched if stop_mode and not flags["jobs"] else selection)
+                client.jobs(touched if stop_mode and not flags["jobs"] else selection)
             )
         for job_id in answer["stuck"][:_MAX_LINES]:
-            pids = ", ".join(map(str, remote.ask(cp.ShowJob(job_id))["pids"]))
+            pids = ", ".join(map(str, client.ask(cp.ShowJob(job_id))["pids"]))
             status.say(f"job {job_id} is stuck: SIGKILL did not end pid {pids}")
-        bad = answer["stuck"] or (stop_mode is None and _report_failures(remote, selection))
+        bad = answer["stuck"] or (stop_mode is None and _report_failures(client, selection))
     return status.NOT_DONE if bad else status.OK
 
 
-def _report_failures(remote: BlockingClient, selection: cp.Selection) -> bool:
+def _report_failures(client: BlockingClient, selection: cp.Selection) -> bool:
     selection.states = selection.states or ["failed", "cancelled"]
-    bad = list(islice(remote.jobs(selection), _MAX_LINES + 1))
+    bad = list(islice(client.jobs(selection), _MAX_LINES + 1))
     for job in bad[:_MAX_LINES]:
         error = f": {job['error']}" if job["error"] else ""
         status.say(f"job {job['id']} ({job['name']}): {words.state(job)}{error}")
@@ -118,9 +117,9 @@ def signal_command(name: str, **flags: Any) -> int:
     Example:
       sexton signal -s USR1 7
     """
-    with common.service(flags["state"]) as remote:
+    with common.service(flags["state"]) as client:
         selection = _selection(flags)
-        signalled = remote.ask(cp.SignalJobs(selection, units.signal_number("-s", name)))
+        signalled = client.ask(cp.SignalJobs(selection, units.signal_number("-s", name)))
         if flags["as_json"]:
             common.print_json(signalled)
     named = {first for first, last in selection.ranges or () if first == last}
@@ -142,11 +141,11 @@ def retry_command(**flags: Any) -> None:
     Example:
       sexton retry --failed
     """
-    with common.service(flags["state"]) as remote:
+    with common.service(flags["state"]) as client:
         selection = _selection(flags)
         if flags["every"] and not flags["failed"]:
             selection.states = ["failed", "cancelled"]
-        pairs = remote.ask(cp.RetryJobs(selection))
+        pairs = client.ask(cp.RetryJobs(selection))
         if flags["as_json"]:
             common.print_json([new for _, new in pairs])
         elif pairs:
@@ -161,8 +160,8 @@ def forget_command(**flags: Any) -> None:
     Example:
       sexton forget --all
     """
-    with common.service(flags["state"]) as remote:
-        counts = remote.ask(cp.ForgetJobs(_selection(flags)))
+    with common.service(flags["state"]) as client:
+        counts = client.ask(cp.ForgetJobs(_selection(flags)))
         if flags["as_json"]:
             common.print_json(counts)
             return

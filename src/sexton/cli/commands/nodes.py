@@ -5,13 +5,13 @@ import time
 import click
 
 from sexton.cli import common, ids
-from sexton.cli.common import View
 from sexton.cli.output import status, words
+from sexton.cli.output.words import JsonView
 from sexton.model.units import printable, show_size
 from sexton.protocol import client as cp
 
 
-def _use(node: View, name: str) -> str | None:
+def _use(node: JsonView, name: str) -> str | None:
     total = node["total"].get(name)
     used = round(total - node["free"][name], 4) if total else None
     if name == "memory" and total:
@@ -19,7 +19,7 @@ def _use(node: View, name: str) -> str | None:
     return f"{used:.12g}/{total:.12g}" if total else None
 
 
-def _node_row(node: View) -> list[object]:
+def _node_row(node: JsonView) -> list[object]:
     named = [f"{n}={_use(node, n)}" for n in node["total"] if n not in ("cpus", "gpus", "memory")]
     uses = [_use(node, name) for name in ("cpus", "gpus", "memory")]
     return [node["name"], node["state"], *uses, named, node["reason"]]
@@ -35,8 +35,8 @@ def nodes_command(state: str | None, as_json: bool) -> None:
     Example:
       sexton nodes
     """
-    with common.service(state) as remote:
-        nodes = remote.ask(cp.ListNodes())
+    with common.service(state) as client:
+        nodes = client.ask(cp.ListNodes())
         common.show(as_json, nodes, "NODE STATE CPUS GPUS MEMORY OTHER REASON", _node_row)
         held = [] if as_json else [(node, each) for node in nodes for each in node["holders"]]
         if held:
@@ -55,8 +55,8 @@ def nodes_command(state: str | None, as_json: bool) -> None:
 
 
 def _drain(node: str, reason: str | None, state: str | None, as_json: bool) -> None:
-    with common.service(state) as remote:
-        view = remote.ask(cp.Drain(printable(node), reason and printable(reason[:1000])))
+    with common.service(state) as client:
+        view = client.ask(cp.Drain(printable(node), reason and printable(reason[:1000])))
         if as_json:
             common.print_json(view)
         else:
@@ -109,14 +109,14 @@ def _list_housekeeping(state: str | None, as_json: bool) -> None:
     Example:
       sexton housekeeping list
     """
-    with common.service(state) as remote:
-        found = remote.ask(cp.ListHousekeeping())
+    with common.service(state) as client:
+        found = client.ask(cp.ListHousekeeping())
         for each in found:
             each["age"] = max(0.0, time.time() - each.pop("since"))
 
-        def row(each: View) -> list[object]:
+        def row(each: JsonView) -> list[object]:
             nodes = [each[name] for name in ("pending", "held", "released")]
-            return [each["job"], common.duration(each["age"]), *nodes]
+            return [each["job"], words.duration(each["age"]), *nodes]
 
         common.show(as_json, found, "JOB AGE PENDING HELD RELEASED", row)
 
@@ -142,13 +142,13 @@ def _kill_housekeeping(
     Example:
       sexton housekeeping kill gpu3
     """
-    with common.service(state) as remote:
+    with common.service(state) as client:
         if target:
             job, node = (target, node) if target.isdigit() else (job, target)
         if every == bool(job or node):
             raise ValueError("name a job or a node, or give --all")
         query = cp.KillHousekeeping(ids.one(job) if job else None, node and printable(node))
-        killed = remote.ask(query)
+        killed = client.ask(query)
         if as_json:
             common.print_json(killed)
     left = [each for each in killed if not each["ended"]]
@@ -170,10 +170,10 @@ def audit_command(fix: bool, state: str | None, as_json: bool) -> int:
     Example:
       sexton audit --fix
     """
-    with common.service(state) as remote:
-        findings = remote.ask(cp.Audit(fix))
+    with common.service(state) as client:
+        findings = client.ask(cp.Audit(fix))
 
-        def row(each: View) -> list[object]:
+        def row(each: JsonView) -> list[object]:
             text = each["text"] + "; fixed" * each["fixed"]
             return [each["kind"], each["node"], each["job"], each["pids"], text]
 

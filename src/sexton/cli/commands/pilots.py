@@ -5,9 +5,9 @@ from typing import Any
 import click
 
 from sexton.cli import common, flags, pilot_flags
-from sexton.cli.common import View
 from sexton.cli.output import printer, status
-from sexton.client import pilot_options
+from sexton.cli.output.words import JsonView
+from sexton.client import options
 from sexton.model import units
 from sexton.model.pilots import PilotStopMode
 from sexton.protocol import client as cp
@@ -36,17 +36,17 @@ def _add(
       sexton pilot add slurm --cpus 8 --time 1h --auto --max 10
       sexton pilot add ssh --host lab1 --host lab2
     """
-    with common.service(state) as remote:
+    with common.service(state) as client:
         given = pilot_flags.take(rest)
         given["args"] = [*given.get("args", ()), *arguments]
-        view = remote.ask(cp.AddPilot(pilot_options.request(engine, given | rest)))
+        view = client.ask(cp.AddPilot(options.pilot_spec(engine, given | rest)))
         if as_json:
             common.print_json(view)
         else:
             common.out(str(view["id"]))
 
 
-def _row(view: View) -> list[object]:
+def _row(view: JsonView) -> list[object]:
     engine = f"{view['engine']} (auto)" if view["auto"] else view["engine"]
     nodes = None if view["auto"] else f"{view['joined']}/{view['nodes']}"
     return [view["id"], engine, view["engine_id"], view["state"], nodes, view["reason"]]
@@ -62,9 +62,9 @@ def _list(state: str | None, as_json: bool) -> None:
     Example:
       sexton pilot list
     """
-    with common.service(state) as remote:
+    with common.service(state) as client:
         common.show(
-            as_json, remote.ask(cp.ListPilots()), "ID ENGINE ENGINE_ID STATE NODES REASON", _row
+            as_json, client.ask(cp.ListPilots()), "ID ENGINE ENGINE_ID STATE NODES REASON", _row
         )
 
 
@@ -83,8 +83,8 @@ def _logs(which: str, state: str | None, as_json: bool) -> None:
     Example:
       sexton pilot logs 1
     """
-    with common.service(state) as remote:
-        log = remote.ask(cp.ReadPilotLog(_id(which)))
+    with common.service(state) as client:
+        log = client.ask(cp.ReadPilotLog(_id(which)))
         if as_json:
             common.print_json({"id": _id(which), "log": log.decode(errors="replace")})
         else:
@@ -103,9 +103,8 @@ def _stop(
         if every == bool(ids):
             raise ValueError("name the pilots by their ids, or give --all")
         timeout_s = None if timeout is None else units.seconds("--timeout", timeout)
-    with common.service(state, timeout_s) as remote:
-        remote.patient = True
-        views = remote.ask(cp.AwaitPilots(stop_mode, list(map(_id, ids)) or None))
+    with common.service(state, timeout_s, persists=True) as client:
+        views = client.ask(cp.AwaitPilots(stop_mode, list(map(_id, ids)) or None))
         if as_json:
             common.print_array(views)
     return status.OK

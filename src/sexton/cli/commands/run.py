@@ -3,9 +3,11 @@
 import os
 import select
 import signal
-import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
@@ -18,9 +20,9 @@ from sexton.cli.feeder import Feeder
 from sexton.cli.inputs import InputError, Plan
 from sexton.cli.output import printer, status
 from sexton.cli.output.summary import Summary
-from sexton.client import node_options, pilot_options
-from sexton.client.commands import Commands
-from sexton.client.run import Batch, Report
+from sexton.client import options
+from sexton.client.commands import SubmitMaker
+from sexton.client.run import CommandPool, CommandReport, start_thread
 from sexton.contain import capacity
 from sexton.model import units
 from sexton.model.nodes import ControllerSettings
@@ -80,7 +82,7 @@ def run_command(
       sexton run --range 1-1000 --shell -- './sim {} > out/{}.txt'
     """
     with status.bad_input(InputError, ValueError, OSError, RuntimeError):
-        most_fails = None if max_fails is None else units.count("--max-fails", max_fails, least=1)
+        max_failures = None if max_fails is None else units.count("--max-fails", max_fails, least=1)
         plan = flags.take_plan(job_flags, elsewhere=pilot not in (None, "local"))
         hooks = {name: job_flags.pop(name) for name in ("prolog", "housekeeping", "hook_timeout")}
         request = _pilot(pilot, pilot_flags.take(job_flags), hooks)
@@ -88,19 +90,19 @@ def run_command(
         cpus = flags.cpus(jobs, least=0 if pilot else 1) or (0 if pilot else capacity.cpus())
         named = flags.pairs("--offer", offer)
         offered = {name: named.pop(name, None) for name in ("memory", "gpus")}
-        setup = node_options.check(cpus, resources=named, **offered, **hooks) if cpus else None
+        setup = options.node_setup(cpus, resources=named, **offered, **hooks) if cpus else None
         if state is None and (job_flags["key"] or job_flags["after"]):
             raise ValueError("--key and --after refer to earlier jobs, so they need --state")
         given = flags.options(job_flags)
-        commands = Commands(given, several=not plan.once, resumable=state is not None)
+        maker = SubmitMaker(given, several=not plan.once, resumable=state is not None)
         if dry_run:
-            print_commands(plan, commands)
+            print_commands(plan, maker)
             return status.OK
         if request is None or (pilot == "local" and not request.setup):
             # Another machine, or a set-up line, may bring what this one lacks.
-            commands.check_program(plan.program)
-        batch = Batch(commands, ControllerSettings(setup), state, request)
-        run = _Run(plan, batch, keep_order, tag, most_fails)
+            maker.check_program(plan.program)
+        start_pool = partial(CommandPool, maker, ControllerSettings(setup), state, request)
+        run = _Run(plan, start_pool, keep_order, tag, max_failures)
     code = run.finish()
     plan.warn_of_ignored_input()
     return code
@@ -109,20 +111,24 @@ def run_command(
 def _pilot(engine: str | None, given: dict[str, Any], hooks: dict[str, Any]) -> PilotSpec | None:
     if given and engine is None:
         raise ValueError("the --pilot- flags need --pilot ENGINE")
-    return None if engine is None else pilot_options.request(engine, given | hooks)
+    return None if engine is None else options.pilot_spec(engine, given | hooks)
 
 
 class _Run:
     def __init__(
-        self, plan: Plan, batch: Batch, keep_order: bool, tag: bool, most_fails: int | None
+        self,
+        plan: Plan,
+        start_pool: Callable[..., CommandPool],
+        keep_order: bool,
+        tag: bool,
+        max_failures: int | None,
     ) -> None:
-        self._batch = batch
         self._keep_order = keep_order
         self._tag = tag
-        self._most_fails = most_fails
-        self._reports: SimpleQueue[Report | None] = SimpleQueue()
+        self._max_failures = max_failures
+        self._reports: SimpleQueue[CommandReport | None] = SimpleQueue()
         self._summary = Summary()
-        self._held: dict[int, Report] = {}
+        self._held: dict[int, CommandReport] = {}
         self._printed = 0
         self._status: int | None = None  # set once the run is cut short
         self._unwritable: dict[int, OSError] = {}
@@ -134,16 +140,16 @@ class _Run:
         # Signals wait for their handlers. New threads keep the mask, so all come to this one.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
-        batch.start(self._reports.put, (stdout_end, stderr_end))
+        self._pool = start_pool(self._reports.put, (stdout_end, stderr_end))
         os.close(stdout_end)
         os.close(stderr_end)
         # With a limit on failures nothing is queued, so no job starts after the last one allowed.
-        self._room_follows_output = not most_fails
-        ahead = 0 if most_fails else _AHEAD_IN_ORDER if keep_order else _AHEAD
-        self._feeder = Feeder(plan, batch, ahead, lambda: self._reports.put(None))
-        self._pumps = [_thread(self._pump, stdout, 1), _thread(self._pump, stderr, 2)]
-        _thread(self._watch_stdout)
-        _thread(self._leave_at_deadline)
+        self._room_follows_output = not max_failures
+        ahead = 0 if max_failures else _AHEAD_IN_ORDER if keep_order else _AHEAD
+        self._feeder = Feeder(plan, self._pool, ahead, lambda: self._reports.put(None))
+        self._pumps = [start_thread(self._pump, stdout, 1), start_thread(self._pump, stderr, 2)]
+        start_thread(self._watch_stdout)
+        start_thread(self._leave_at_deadline)
         for signum in _SIGNALS:
             if signal.getsignal(signum) != signal.SIG_IGN:
                 signal.signal(signum, self._on_signal)
@@ -153,9 +159,9 @@ class _Run:
         """Only Ctrl-C kills when repeated: `timeout` and a closing terminal send theirs twice."""
         self._cut_short(128 + signum)
         if signum != signal.SIGINT:
-            self._deadlines.put(time.monotonic() + self._batch.grace_s + _LINGER_S)
+            self._deadlines.put(time.monotonic() + self._pool.grace_s + _LINGER_S)
         elif self._interrupted:
-            self._batch.kill()
+            self._pool.stop("kill")
             self._deadlines.put(time.monotonic() + _LINGER_S)
         else:
             self._interrupted = True
@@ -168,14 +174,14 @@ class _Run:
         with suppress(Empty):
             while (left_s := deadline - time.monotonic()) > 0:
                 deadline = min(deadline, self._deadlines.get(timeout=left_s))
-        self._batch.close(force=True)
+        self._pool.close(force=True)
         time.sleep(_LINGER_S)
         os._exit(self._status or status.INTERRUPTED)
 
     def _cut_short(self, code: int) -> None:
         self._status = self._status or code
         self._feeder.stop()
-        self._batch.cancel()
+        self._pool.stop("cancel")
         self._reports.put(None)
 
     def _watch_stdout(self) -> None:
@@ -205,53 +211,53 @@ class _Run:
 
     def finish(self) -> int:
         self._follow()
-        self._batch.close(force=False)
+        self._pool.close(force=False)
         # A stuck process may hold the pipes open.
         for pump in self._pumps:
             pump.join(_TICK_S if self._summary.states["stuck"] else None)
         self._erase_bar()
-        return self._conclude()
+        return self._summarize()
 
     def _follow(self) -> None:
         feeder = self._feeder
-        heard_at = time.monotonic()
+        moving_at = time.monotonic()
         while not feeder.finished or self._summary.ended < feeder.submitted:
             try:
                 report = self._reports.get(timeout=_TICK_S)
             except Empty:
                 report = None
-                if self._batch.breakage():
+                if self._pool.breakage():
                     feeder.stop()
-                if not self._batch.stalled():
-                    heard_at = time.monotonic()
-                elif time.monotonic() > heard_at + _STALLED_S:
+                if not self._pool.is_stalled():
+                    moving_at = time.monotonic()
+                elif time.monotonic() > moving_at + _STALLED_S:
                     feeder.stop()
-                    self._batch.close(force=True)
+                    self._pool.close(force=True)
             if report:
                 self._take(report)
             self._draw_bar()
 
-    def _take(self, report: Report) -> None:
+    def _take(self, report: CommandReport) -> None:
         self._summary.add(report)
-        if self._most_fails and self._summary.failed >= self._most_fails and not self._status:
+        if self._max_failures and self._summary.failed >= self._max_failures and not self._status:
             self._cut_short(status.NOT_DONE)
         if not self._room_follows_output:
             self._feeder.make_room()
-        self._held[report.ticket.position if self._keep_order else self._printed + 1] = report
+        self._held[report.item.position if self._keep_order else self._printed + 1] = report
         while ready := self._held.pop(self._printed + 1, None):
             self._print(ready)
             self._printed += 1
             if self._room_follows_output:
                 self._feeder.make_room()
 
-    def _print(self, report: Report) -> None:
+    def _print(self, report: CommandReport) -> None:
         for fd, output in ((1, report.stdout), (2, report.stderr)):
             if not any(output) or fd in self._unwritable:
                 continue
             self._erase_bar()
-            tag = printer.tag_bytes(report.ticket.tag) if self._tag else None
+            tag = printer.tag_bytes(report.item.tag) if self._tag else None
             try:
-                if not printer.copy(self._batch.read(output), fd, tag) and self._has_bar(fd):
+                if not printer.copy(self._pool.read(output), fd, tag) and self._has_bar(fd):
                     printer.write(2, b"\n")  # or the bar would erase the unfinished line
             except OSError as error:
                 self._cannot_write(fd, error)
@@ -277,15 +283,15 @@ class _Run:
             with suppress(OSError):
                 self._bar.erase()
 
-    def _conclude(self) -> int:
+    def _summarize(self) -> int:
         feeder, summary = self._feeder, self._summary
         if self._status == status.CLOSED_PIPE:
             return self._status
         summary.show(feeder.total)
         for fd, error in self._unwritable.items():
             status.say(f"cannot write to {'stdout' if fd == 1 else 'stderr'}: {error.strerror}")
-        breakage = self._batch.breakage()
-        if feeder.error and str(feeder.error) != breakage:
+        breakage = self._pool.breakage()
+        if feeder.error and not isinstance(feeder.error, BrokenExecutor):  # that is the breakage
             status.say(str(feeder.error))
         if breakage:
             status.say(breakage)
@@ -293,12 +299,6 @@ class _Run:
             return self._status
         if feeder.error and not isinstance(feeder.error, RuntimeError):
             return status.BAD_INPUT
-        if breakage or feeder.error or self._batch.housekeeping_failed:
+        if breakage or feeder.error or self._pool.housekeeping_failed:
             return status.NOT_DONE
         return status.OK if summary.states["done"] == summary.ended else status.NOT_DONE
-
-
-def _thread(target: Any, *args: Any) -> threading.Thread:
-    thread = threading.Thread(target=target, args=args, daemon=True)
-    thread.start()
-    return thread

@@ -9,11 +9,12 @@ from msgspec import structs
 from sexton.cli import common, flags
 from sexton.cli.output import status
 from sexton.client import service
-from sexton.client.blocking import BlockingClient, NoService, StateDirectory
+from sexton.client.blocking import BlockingClient
 from sexton.contain.containment import containment
 from sexton.model import units
 from sexton.model.nodes import ControllerSettings, NodeSetup
 from sexton.protocol.client import ListNodes
+from sexton.store.state_dir import NoService, StateDirectory
 
 _SHORTEST_LEASE_S = 0.5
 

@@ -11,9 +11,11 @@ from sexton.cli import common, flags, parallel_flags
 from sexton.cli.dry_run import print_commands
 from sexton.cli.inputs import InputError, Plan
 from sexton.cli.output import status
-from sexton.client.blocking import BlockingClient, StateDirectory
-from sexton.client.commands import Commands
+from sexton.client.blocking import BlockingClient
+from sexton.client.commands import SubmitMaker
+from sexton.client.uploads import Uploader
 from sexton.protocol.client import Explain, Submit
+from sexton.store.state_dir import StateDirectory
 
 _BATCH = 1000
 
@@ -40,17 +42,16 @@ def submit_command(state: str | None, as_json: bool, dry_run: bool, **job_flags:
                 raise ValueError("--dry-run prints lines for a shell, not JSON; drop --json")
             print_commands(*_prepare(job_flags, StateDirectory(state).has("keys.json")))
         return
-    with status.bad_input(InputError), common.service(state) as remote:
-        nodes_elsewhere = remote.directory.has("keys.json")
-        plan, commands = _prepare(job_flags, nodes_elsewhere)
-        commands.send_to(remote.directory.incoming, remote.directory.blobs, durable=True)
+    with status.bad_input(InputError), common.service(state) as client:
+        nodes_elsewhere = client.directory.has("keys.json")
+        plan, maker = _prepare(job_flags, nodes_elsewhere)
         if not nodes_elsewhere:  # which may have what this machine lacks
-            commands.check_program(plan.program)
-        if why := remote.ask(Explain(commands.options, None)):
+            maker.check_program(plan.program)
+        if why := client.ask(Explain(maker.options, None)):
             status.say(f"{'the job' if plan.total == 1 else 'each job'} will wait: it {why}")
         accepted: list[int] = []
         try:
-            for ids in _submit(remote, commands, plan):
+            for ids in _submit(client, maker, plan):
                 if as_json:
                     accepted += ids
                 elif ids:
@@ -61,19 +62,20 @@ def submit_command(state: str | None, as_json: bool, dry_run: bool, **job_flags:
         plan.warn_of_ignored_input()
 
 
-def _prepare(job_flags: dict[str, Any], nodes_elsewhere: bool) -> tuple[Plan, Commands]:
+def _prepare(job_flags: dict[str, Any], nodes_elsewhere: bool) -> tuple[Plan, SubmitMaker]:
     plan = flags.take_plan(job_flags, elsewhere=nodes_elsewhere)
-    return plan, Commands(flags.options(job_flags), several=not plan.once, resumable=False)
+    return plan, SubmitMaker(flags.options(job_flags), several=not plan.once, resumable=False)
 
 
-def _submit(remote: BlockingClient, commands: Commands, plan: Plan) -> Iterator[list[int]]:
+def _submit(client: BlockingClient, maker: SubmitMaker, plan: Plan) -> Iterator[list[int]]:
     """Input is read on a thread, so that what a slow pipe has given is not held back."""
     queue: Queue[Submit | Exception | None] = Queue(2 * _BATCH)
+    uploader = Uploader(client.store)
 
     def read() -> None:
         try:
             for item in plan.items:
-                queue.put(commands.submit(item)[0])
+                queue.put(maker.make(item, uploader)[0])
             queue.put(None)
         except Exception as error:
             queue.put(error)
@@ -84,11 +86,11 @@ def _submit(remote: BlockingClient, commands: Commands, plan: Plan) -> Iterator[
         while len(batch) < _BATCH and not queue.empty():
             batch.append(queue.get())
         submits = [each for each in batch if isinstance(each, Submit)]
-        verdicts = remote.submit(commands.context, submits) if submits else []
-        yield [each for each in verdicts if isinstance(each, int)]
-        for submit, verdict in zip(submits, verdicts, strict=True):
-            if isinstance(verdict, str):
-                raise ValueError(f"{submit.name} was refused: {verdict}")
+        results = client.submit(maker.context, submits) if submits else []
+        yield [each for each in results if isinstance(each, int)]
+        for submit, result in zip(submits, results, strict=True):
+            if isinstance(result, str):
+                raise ValueError(f"{submit.name} was refused: {result}")
         if isinstance(batch[-1], Exception):
             raise batch[-1]
         if batch[-1] is None:

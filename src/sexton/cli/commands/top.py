@@ -17,10 +17,11 @@ from contextlib import contextmanager, suppress
 import click
 
 from sexton.cli import common
-from sexton.cli.common import View
 from sexton.cli.output import printer, status
-from sexton.client.blocking import BlockingClient, StateDirectory, StateError
+from sexton.cli.output.words import JsonView
+from sexton.client.blocking import BlockingClient
 from sexton.protocol import client as cp
+from sexton.store.state_dir import StateDirectory, StateError
 
 _EVERY_S = 1.0
 _SILENT_S = 3.0
@@ -45,14 +46,14 @@ def top_command(state: str | None, as_json: bool) -> None:
         with common.plain_errors():
             _watch(StateDirectory(state))
         return
-    with common.service(state) as remote:
-        view = remote.ask(cp.Overview())
+    with common.service(state) as client:
+        view = client.ask(cp.Overview())
         if as_json:
             common.print_json(view)
             return
         from sexton.cli.output import top_frame  # rich is slow to import
 
-        lines = top_frame.frame(view, remote.directory.path, 80, None, plain=True)
+        lines = top_frame.frame(view, client.directory.path, 80, None, plain=True)
         common.out("\n".join(line.plain.rstrip() for line in lines))
 
 
@@ -68,17 +69,17 @@ class _Asker(threading.Thread):
         super().__init__(daemon=True)
         self._directory = directory
         self._asked_at: float | None = None
-        self._latest: View | str = ""
+        self._latest: JsonView | str = ""
 
     def run(self) -> None:
-        remote = None
+        client = None
         while True:
-            was_connected, self._asked_at = remote is not None, time.monotonic()
+            was_connected, self._asked_at = client is not None, time.monotonic()
             try:
-                remote = remote or BlockingClient(self._directory)
-                self._latest = remote.ask(cp.Overview(), once=True)
+                client = client or BlockingClient(self._directory)
+                self._latest = client.ask(cp.Overview(), once=True)
             except (StateError, OSError) as error:
-                remote = None
+                client = None
                 if was_connected:
                     continue  # dialling again tells what has become of it
                 self._latest = str(error)
@@ -86,7 +87,7 @@ class _Asker(threading.Thread):
             time.sleep(_EVERY_S)
 
     @property
-    def latest(self) -> View | str:
+    def latest(self) -> JsonView | str:
         """The overview, or why there is none."""
         asked_at = self._asked_at
         if asked_at and (silent_s := time.monotonic() - asked_at) > _SILENT_S:

@@ -7,8 +7,8 @@ import click
 
 from sexton.cli import common
 from sexton.cli.output import status
-from sexton.client.blocking import NoService, StateDirectory
-from sexton.client.transports.offline import records_of
+from sexton.client.offline import records_of
+from sexton.store.state_dir import NoService, StateDirectory
 from sexton.web import report
 
 _EXTRA = ("starlette", "uvicorn", "prometheus_client")

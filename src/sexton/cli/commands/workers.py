@@ -3,12 +3,12 @@
 import click
 
 from sexton.cli import common, flags
-from sexton.cli.common import View
 from sexton.cli.output import status
-from sexton.client.blocking import StateDirectory
+from sexton.cli.output.words import JsonView
 from sexton.model.jobs import UNIT
 from sexton.model.units import printable
 from sexton.protocol import client as cp
+from sexton.store.state_dir import StateDirectory
 
 
 @click.command("workers")
@@ -22,12 +22,12 @@ def workers_command(state: str | None, as_json: bool) -> None:
       sexton workers
     """
 
-    def row(each: View) -> list[object]:
+    def row(each: JsonView) -> list[object]:
         origin = "external" if each["external"] else None
         return [each["id"], each["node"], each["pid"], each["state"], each["job"], origin]
 
-    with common.service(state) as remote:
-        common.show(as_json, remote.ask(cp.ListWorkers()), "ID NODE PID STATE JOB ORIGIN", row)
+    with common.service(state) as client:
+        common.show(as_json, client.ask(cp.ListWorkers()), "ID NODE PID STATE JOB ORIGIN", row)
 
 
 @click.command("worker")
@@ -70,9 +70,9 @@ def resize_command(node: str, cpus: str, state: str | None, as_json: bool) -> No
     Example:
       sexton resize lab1 8
     """
-    with common.service(state) as remote:
+    with common.service(state) as client:
         count = flags.cpus(cpus, least=0, name="N") or 0
-        view = remote.ask(cp.Resize(printable(node), count * UNIT))
+        view = client.ask(cp.Resize(printable(node), count * UNIT))
         if as_json:
             common.print_json(view)
         elif view["total"]["cpus"] != count:

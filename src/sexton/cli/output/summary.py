@@ -3,7 +3,7 @@
 from collections import Counter
 
 from sexton.cli.output.status import plural, say
-from sexton.client.run import Report
+from sexton.client.run import CommandReport
 
 _MAX_LINES = 10
 
@@ -22,7 +22,7 @@ class Summary:
     def failed(self) -> int:
         return self.states["failed"] + self.states["stuck"]
 
-    def add(self, report: Report) -> None:
+    def add(self, report: CommandReport) -> None:
         self.ended += 1
         self._found += report.found
         self.states[report.state] += 1

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from sexton.cli.common import View, cell
 from sexton.cli.output import words
+from sexton.cli.output.words import JsonView, cell
 from sexton.model.units import printable
 
 _STYLES = {
@@ -26,7 +26,7 @@ class _Section(NamedTuple):
 
 
 def frame(
-    view: View | str, path: str, width: int, height: int | None, *, plain: bool
+    view: JsonView | str, path: str, width: int, height: int | None, *, plain: bool
 ) -> list[Text]:
     """`view` is an overview, or why there is none. With `plain`, only ASCII is drawn."""
     clock = time.strftime("%H:%M:%S") + ("  q quits" if height else "")
@@ -101,7 +101,7 @@ def _meter(share: float, width: int, style: str, plain: bool) -> Text:
     return Text.assemble((on * full, style), (off * (width - full), "dim"))
 
 
-def _summary(view: View, width: int, plain: bool) -> list[Text]:
+def _summary(view: JsonView, width: int, plain: bool) -> list[Text]:
     total, rate = view["total"], view["rate"]
     if not total:
         return [Text("no jobs")]
@@ -124,7 +124,7 @@ def _summary(view: View, width: int, plain: bool) -> list[Text]:
     return lines
 
 
-def _trouble(view: View, width: int) -> _Section:
+def _trouble(view: JsonView, width: int) -> _Section:
     found: list[tuple[str, str, str]] = []
     if journal_error := view["controller"]["trouble"]:
         found.append(("service", journal_error, "bold red"))
@@ -174,18 +174,18 @@ def _table(heads: str, rows: Sequence[Sequence[object]], total: int) -> _Section
     return _Section(head, [[line] for line in lines], total)
 
 
-def _node_state(node: View) -> str:
+def _node_state(node: JsonView) -> str:
     return "away" if node["state"] == "up" and not node["connected"] else str(node["state"])
 
 
-def _nodes(view: View, plain: bool) -> _Section:
-    def use(node: View, name: str) -> str | None:
+def _nodes(view: JsonView, plain: bool) -> _Section:
+    def use(node: JsonView, name: str) -> str | None:
         used, total = node["used"].get(name, 0), node["total"].get(name)
         if name == "memory":
             return f"{used / 2**30:.1f}/{total / 2**30:.0f}G" if used else None
         return f"{used:g}/{total:g}" if total else None
 
-    def row(node: View) -> list[object]:
+    def row(node: JsonView) -> list[object]:
         share = node["used"]["cpus"] / (node["total"]["cpus"] or 1)
         named = [name for name in node["total"] if name not in ("cpus", "gpus", "memory")]
         return [
@@ -198,7 +198,7 @@ def _nodes(view: View, plain: bool) -> _Section:
     return _table(heads, list(map(row, view["nodes"])), view["totals"]["nodes"])
 
 
-def _pilots(view: View) -> _Section:
+def _pilots(view: JsonView) -> _Section:
     rows = [
         [
             each["id"], each["engine"], each["state"],
@@ -209,8 +209,8 @@ def _pilots(view: View) -> _Section:
     return _table("PILOT> ENGINE STATE NODES> REASON", rows, view["totals"]["pilots"])
 
 
-def _running(view: View) -> _Section:
-    def row(job: View) -> list[object]:
+def _running(view: JsonView) -> _Section:
+    def row(job: JsonView) -> list[object]:
         node = job["node"] + (f" +{job['nodes'] - 1}" if job["nodes"] > 1 else "")
         held = job["resources"]
         return [

@@ -1,4 +1,4 @@
-"""The client's surroundings, which its jobs take over: directory, environment and import path."""
+"""What jobs take over from their client: directory, environment and import path."""
 
 import ctypes
 import os

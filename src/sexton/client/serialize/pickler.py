@@ -13,14 +13,13 @@ from typing import Any, Literal
 import cloudpickle
 
 from sexton.client.serialize.sharing import gathering
-from sexton.client.transports.private import Transport
 from sexton.model.jobs import Value
 from sexton.script import rebuild
 from sexton.script.bytecode import names_of
 from sexton.script.calls import CallPickler, Parts
 from sexton.script.reducers import Reduced
 from sexton.script.state import Dumped
-from sexton.store.value_refs import ValueRef, new_name
+from sexton.store.client_store import ClientStore, ValueRef
 from sexton.wire import values
 from sexton.worker.shared import load as load_shared
 
@@ -44,7 +43,7 @@ def _parts(function: FunctionType, names: list[str]) -> list[object]:
     return [function.__code__, function.__defaults__, *found]
 
 
-class _Frozen:
+class _CachedFunction:
     """The pickle of a function that refers to nothing changeable, while that stays so.
 
     Pickling a script's function takes longer than all else that a submit does.
@@ -89,29 +88,26 @@ def _is_imported(part: object) -> bool:
 
 
 class Pickler:
-    def __init__(self, backend: Transport, import_main: bool) -> None:
-        self._backend = backend
+    def __init__(self, store: ClientStore, import_main: bool) -> None:
+        self._store = store
         self.calls = CallPickler(import_main)
-        self._frozen: _Frozen | None = None
+        self._cached: _CachedFunction | None = None
         # The last file of each large variable, and of the function, which later calls may share.
         self._files: dict[tuple[str, ...], ValueRef] = {}
 
-    def _store(
+    def _put(
         self, pickled: values.Pickled, inline_bytes: int, key: tuple[str, ...] | None
     ) -> ValueRef:
-        directory, last = self._backend.incoming, self._files.get(key) if key else None
-        if last and values.is_stored_as(pickled, f"{directory}/{last.value[0]}"):
-            return last
-        stored = values.store(pickled, directory, new_name, inline_bytes)
-        parcel = ValueRef(stored, directory, durable=self._backend.durable)
-        if key and isinstance(stored, tuple):
+        last = self._files.get(key) if key else None
+        ref = self._store.put_pickle(pickled, inline_bytes, last)
+        if key and ref is not last and isinstance(ref.value, tuple):
             self._files.pop(key, None)
-            self._files[key] = parcel
+            self._files[key] = ref
             if len(self._files) > _MAX_FILES:
                 self._files.pop(next(iter(self._files)), None)
-        return parcel
+        return ref
 
-    def parcel(
+    def dump(
         self,
         value: object,
         inline_bytes: int = values.INLINE_BYTES,
@@ -119,7 +115,7 @@ class Pickler:
         label: str = "",
     ) -> ValueRef:
         outer = dict(vars(gathering))
-        gathering.origin, gathering.met = self._backend, []
+        gathering.origin, gathering.met = self._store, []
         try:
             parts = self.calls.pickle(value, is_initializer=role == "initializer", label=label)
             shared = gathering.met
@@ -129,14 +125,14 @@ class Pickler:
         key = ("", role) if role == "function" else None
         if len(parts.pickled) > 1 or parts.versions or parts.imported:
             pickled, held = self._join(parts, key)
-            parcel = self._store(pickled, inline_bytes, key and (*key, "whole"))
+            ref = self._put(pickled, inline_bytes, key and (*key, "whole"))
             shared += held
         else:
-            parcel = self._store(parts.pickled[0], inline_bytes, key)
+            ref = self._put(parts.pickled[0], inline_bytes, key)
         if shared:
-            parcel.shared = list(dict.fromkeys(shared))
-        parcel.globals = parts.globals
-        return parcel
+            ref.shared = list(dict.fromkeys(shared))
+        ref.globals = parts.globals
+        return ref
 
     def _join(
         self, parts: Parts, key: tuple[str, ...] | None
@@ -144,39 +140,39 @@ class Pickler:
         large, held = parts.large, []
         for at, pickled in enumerate(parts.pickled):
             own = tuple(large[: at + 1]) if at < len(large) else key if at == len(large) else None
-            held.append(self._store(pickled, values.INLINE_BYTES, own))
-        for name, parcel in zip(large, held, strict=False):
-            if isinstance(parcel.value, bytes):
+            held.append(self._put(pickled, values.INLINE_BYTES, own))
+        for name, ref in zip(large, held, strict=False):
+            if isinstance(ref.value, bytes):
                 self.calls.large.pop(name, None)
             if name in parts.versions:  # a file keeps its name for as long as it has not changed
-                parts.versions[name] = zlib.crc32(repr(parcel.value).encode())
+                parts.versions[name] = zlib.crc32(repr(ref.value).encode())
         what = [each.value for each in held], len(large), parts.versions, parts.imported
         return values.Pickled([pickle.dumps(Reduced(rebuild.parts, what))], []), held
 
     def function(self, function: Callable[..., Any]) -> tuple[Value, bool, ValueRef | None]:
-        """The pickle, whether a worker may reuse what it loads from it, and its file's keeper."""
-        frozen = self._frozen
-        if frozen and frozen.function() is function and frozen.holds(function):
-            return frozen.value, True, None
-        parcel = self.parcel(function, _SHARED_BYTES, "function")
-        if type(function) is FunctionType and isinstance(parcel.value, bytes) and not parcel.shared:
-            frozen = _Frozen(function, parcel.value)
-            if frozen.is_plain(function) and frozen.is_possible():
-                self._frozen = frozen
-                return parcel.value, True, None
-        return parcel.value, False, parcel
+        """The pickle, whether a worker may reuse what it loads from it, and what holds its file."""
+        cached = self._cached
+        if cached and cached.function() is function and cached.holds(function):
+            return cached.value, True, None
+        ref = self.dump(function, _SHARED_BYTES, "function")
+        if type(function) is FunctionType and isinstance(ref.value, bytes) and not ref.shared:
+            cached = _CachedFunction(function, ref.value)
+            if cached.is_plain(function) and cached.is_possible():
+                self._cached = cached
+                return ref.value, True, None
+        return ref.value, False, ref
 
     def setting(self, value: object, label: str) -> Dumped:
-        parcel = self.parcel(value, label=label)
-        if isinstance(parcel.value, bytes):
-            return Dumped(parcel.value, parcel, parcel.globals)
-        outer = ValueRef(pickled := pickle.dumps(Reduced(load_shared, parcel.value)), "")
-        outer.shared = [parcel, *parcel.shared]
-        return Dumped(pickled, outer, parcel.globals)
+        ref = self.dump(value, label=label)
+        if isinstance(ref.value, bytes):
+            return Dumped(ref.value, ref, ref.globals)
+        outer = ValueRef(pickled := pickle.dumps(Reduced(load_shared, ref.value)))
+        outer.shared = [ref, *ref.shared]
+        return Dumped(pickled, outer, ref.globals)
 
     def forget_function(self) -> None:
         """After a reload, a function that travelled by name may be its module's no longer."""
-        self._frozen = None
+        self._cached = None
 
     def arguments(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -185,5 +181,5 @@ class Pickler:
             return _NO_ARGUMENTS, None
         if values.are_plain((*args, *kwargs, *kwargs.values()) if kwargs else args):
             return pickle.dumps((args, kwargs)), None
-        parcel = self.parcel((args, kwargs))
-        return parcel.value, parcel
+        ref = self.dump((args, kwargs))
+        return ref.value, ref

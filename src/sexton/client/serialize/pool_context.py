@@ -8,18 +8,17 @@ from typing import Any, NamedTuple
 
 from sexton.client.serialize.context import ContextCache
 from sexton.client.serialize.pickler import Pickler
-from sexton.client.transports.private import Transport
+from sexton.client.transports.base import Transport
 from sexton.model import units
 from sexton.script import source
 from sexton.script.state import ClientState
-from sexton.store import value_refs
-from sexton.store.value_refs import ValueRef, files_within
+from sexton.store.client_store import ValueRef, files_within
 
 # A context is sent and stored once for many jobs, so it may hold this much itself.
 _INLINE = 256 << 10
 
 
-class Workers(NamedTuple):
+class WorkerOptions(NamedTuple):
     """How a pool's workers are set up."""
 
     initializer: Callable[..., object] | None = None
@@ -29,7 +28,7 @@ class Workers(NamedTuple):
     preload: Iterable[str] | str | None = None
     import_main: bool = False
 
-    def checked(self) -> "Workers":
+    def checked(self) -> "WorkerOptions":
         for name in ("initializer", "finalizer"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise TypeError(f"{name} must be a callable")
@@ -48,10 +47,10 @@ class Workers(NamedTuple):
 
 class PoolContext:
     def __init__(
-        self, backend: Transport, workers: Workers, pickler: Pickler, *, is_nested: bool
+        self, transport: Transport, workers: WorkerOptions, pickler: Pickler, *, is_nested: bool
     ) -> None:
         """Nested jobs get the context of their parent, so nothing is read for them."""
-        self._backend = backend
+        self._store = transport.store
         self._workers = workers
         self._pickler = pickler
         self._state = None if is_nested else ClientState(pickler.setting)
@@ -60,14 +59,14 @@ class PoolContext:
         self._stored: dict[str, bytes] = {}
         self._code_generation: int | None = None
         self._imports_script = False
-        self._surroundings = ContextCache(
+        self._contexts = ContextCache(
             max_tasks=workers.max_tasks,
-            pool=backend.owner,
+            pool=transport.owner,
             preload=workers.preload or (),
-            private=backend.private,
-            durable=backend.durable,
+            private=transport.is_private,
+            durable=transport.has_journal,
         )
-        self.now = self._surroundings.now
+        self.now = self._contexts.now
         self.holds: tuple[object, ...] = ()  # what keeps the files that every call needs
         self.refresh()
         self._pickle_initializer()
@@ -75,20 +74,20 @@ class PoolContext:
     def _pickle_initializer(self) -> None:
         workers = self._workers
         if workers.initializer or workers.finalizer:
-            life = workers.initializer, workers.initargs, workers.finalizer
+            hooks = workers.initializer, workers.initargs, workers.finalizer
             try:
-                self._hold("initializer", self._pickler.parcel(life, role="initializer"))
+                self._hold("initializer", self._pickler.dump(hooks, role="initializer"))
             except Exception as error:
                 error.add_note("sexton could not pickle the pool's initializer or finalizer")
                 raise
         self.note_import()
 
-    def _hold(self, field: str, parcel: ValueRef | None) -> None:
-        self._held[field] = parcel
+    def _hold(self, field: str, ref: ValueRef | None) -> None:
+        self._held[field] = ref
         settings: list[Any] = self._state.holders() if self._state else []
         self.holds = (*self._held.values(), *settings)
         files = files_within(self._held.get("initializer"), *settings)
-        self._surroundings.add(**{field: parcel and parcel.value}, shared=files)
+        self._contexts.add(**{field: ref and ref.value}, shared=files)
 
     def refresh(self) -> None:
         """Brings the context up to date with the client's settings and code."""
@@ -101,15 +100,15 @@ class PoolContext:
             self._pickler.calls.objects.assigned = state.assigned
             for field, data in (("sources", state.sources), ("settings", state.settings)):
                 if self._stored.get(field) != data:
-                    self._hold(field, value_refs.of_bytes(memoryview(data), self._backend, _INLINE))
+                    self._hold(field, self._store.put_bytes(memoryview(data), _INLINE))
                     self._stored[field] = data
-            self._surroundings.add(generation=state.generation)
+            self._contexts.add(generation=state.generation)
             self.note_import()
 
     def note_import(self) -> None:
         """Once a call needs the script imported, all later ones get workers that have done so."""
         if self._pickler.calls.needs_script and not self._imports_script:
-            self._surroundings.add(imports_script=True)
+            self._contexts.add(imports_script=True)
             self._imports_script = True
 
     def restart(self) -> None:
@@ -128,7 +127,7 @@ class PoolContext:
             with self._lock, suppress(OSError):
                 archive, limits = own_code.archive()
                 if archive:
-                    self._hold("code", value_refs.of_bytes(memoryview(archive), self._backend, 0))
+                    self._hold("code", self._store.put_bytes(memoryview(archive), 0))
                 self._code_generation = self._state.generation
                 for text in limits:
                     warnings.warn(text, RuntimeWarning, stacklevel=stacklevel)

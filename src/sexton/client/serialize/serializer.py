@@ -8,14 +8,14 @@ from typing import Any
 from msgspec import structs
 
 from sexton.client.serialize.pickler import Pickler
-from sexton.client.serialize.pool_context import PoolContext, Workers
+from sexton.client.serialize.pool_context import PoolContext, WorkerOptions
 from sexton.client.serialize.sharing import Shared
-from sexton.client.transports.private import Transport
-from sexton.client.uploads import Sender
+from sexton.client.transports.base import Transport
+from sexton.client.uploads import Uploader
 from sexton.model import units
 from sexton.model.jobs import Options, Value
 from sexton.model.tasks import Call, Task, Unsendable
-from sexton.store.value_refs import ValueRef, files_within
+from sexton.store.client_store import ValueRef, files_within
 from sexton.worker import current
 
 Function = tuple[Value, bool, ValueRef | None] | Unsendable
@@ -30,16 +30,16 @@ def _unsendable(what: str, error: Exception, hint: str = "") -> Unsendable:
 
 
 class Serializer:
-    def __init__(self, backend: Transport, workers: Workers, *, is_nested: bool) -> None:
-        self._backend = backend
-        self._pickler = Pickler(backend, workers.import_main)
-        self._sender = Sender(backend.incoming, backend.blobs, backend.durable)
-        self.context = PoolContext(backend, workers, self._pickler, is_nested=is_nested)
+    def __init__(self, transport: Transport, workers: WorkerOptions, *, is_nested: bool) -> None:
+        self._store = transport.store
+        self._pickler = Pickler(self._store, workers.import_main)
+        self._uploader = Uploader(self._store)
+        self.context = PoolContext(transport, workers, self._pickler, is_nested=is_nested)
 
     def share(self, value: object) -> Shared:
-        parcel = self._pickler.parcel(value, inline_bytes=0)
+        ref = self._pickler.dump(value, inline_bytes=0)
         self.context.note_import()
-        return Shared(parcel, self._backend)
+        return Shared(ref, self._store)
 
     def function(self, fn: Callable[..., Any]) -> Function:
         if current.is_importing_script:
@@ -52,10 +52,10 @@ class Serializer:
         except Exception as error:
             return _unsendable("function", error)
 
-    def _culprit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    def _blame_argument(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         for name, value in (*enumerate(args, 1), *kwargs.items()):
             try:
-                self._pickler.parcel(value)
+                self._pickler.dump(value)
             except Exception:
                 return f"see argument {name!r}, a {type(value).__name__}"
         return ""
@@ -67,17 +67,17 @@ class Serializer:
         if isinstance(function, Unsendable):
             return function, None
         try:
-            arguments, parcel = self._pickler.arguments(args, kwargs)
+            arguments, ref = self._pickler.arguments(args, kwargs)
         except Exception as error:
-            return _unsendable("arguments", error, self._culprit(args, kwargs)), None
+            return _unsendable("arguments", error, self._blame_argument(args, kwargs)), None
         code, reusable, holder = function
         call = Call(code, arguments, reusable)
-        if parcel or holder:
+        if ref or holder:
             self.context.note_import()
-            if (parcel and parcel.shared) or (holder and holder.shared):
-                call.shared = files_within(parcel, holder)
-        return call, (holder, parcel, self.context.holds)
+            if (ref and ref.shared) or (holder and holder.shared):
+                call.shared = files_within(ref, holder)
+        return call, (holder, ref, self.context.holds)
 
     def with_files(self, given: Options, paths: tuple[bytes, ...]) -> tuple[Options, object]:
-        files, held = self._sender.gather(paths, given.cwd or os.getcwdb())
+        files, held = self._uploader.gather(paths, given.cwd or os.getcwdb())
         return structs.replace(given, files=files), held

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sexton.model.units import show_size
-from sexton.store.value_refs import ValueRef
+from sexton.store.client_store import ValueRef
 from sexton.worker import shared
 
 
@@ -20,10 +20,10 @@ gathering = Gathering()
 
 
 class Shared:
-    def __init__(self, parcel: ValueRef, origin: object) -> None:
-        assert isinstance(parcel.value, tuple)
-        self._parcel = parcel
-        self._file = parcel.value
+    def __init__(self, ref: ValueRef, origin: object) -> None:
+        assert isinstance(ref.value, tuple)
+        self._ref = ref
+        self._file = ref.value
         self._origin = origin
 
     def __repr__(self) -> str:
@@ -32,5 +32,5 @@ class Shared:
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[str, int]]:
         if gathering.origin is not self._origin:
             raise TypeError("a shared value can be given only to jobs of the pool that made it")
-        gathering.met += [self._parcel, *self._parcel.shared]
+        gathering.met += [self._ref, *self._ref.shared]
         return shared.load, self._file

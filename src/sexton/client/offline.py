@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from sexton.client.blocking import BlockingClient
-from sexton.client.transports import private
+from sexton.client.transports import base, launch
 from sexton.contain import spawn
 from sexton.protocol import client as cp
 from sexton.store.state_dir import IN_USE, NoService, StateDirectory, StateError
@@ -16,18 +16,18 @@ from sexton.wire import frames
 
 Ask = Callable[[cp.Query], Any]
 
-# For a controller that is starting or ending, or another reader.
-_PATIENCE_S = 60.0
+# How long to wait for a controller that is starting or ending, or for another reader.
+_IN_USE_TIMEOUT_S = 60.0
 
 
-class _Reader:
+class _ReaderProcess:
     """A process of ours that holds the directory meanwhile: see `sexton.mains.reader`."""
 
     def __init__(self, directory: StateDirectory) -> None:
-        self._socket, theirs = (private.blocking_socket(s.detach()) for s in socket.socketpair())
+        self._socket, theirs = map(base.blocking_socket, socket.socketpair())
         with theirs:
             argv = spawn.argv(spawn.JOURNAL_READER, directory.path, theirs.fileno())
-            self._process = private.start(argv, [theirs.fileno()], None)
+            self._process = launch.start(argv, [theirs.fileno()], None)
         self._decoder = frames.Decoder[cp.Response](cp.Response)
 
     def next_answer(self) -> Any:
@@ -53,21 +53,21 @@ class _Reader:
 
 @contextmanager
 def records_of(directory: StateDirectory) -> Iterator[Ask]:
-    """With no service, only `Status`, `ListJobs` and `ListMoments` are answered."""
+    """With no service, only `Status`, `ListJobs` and `ListTimelineEvents` are answered."""
     if not directory.has("journal.db"):
         raise StateError(f"{directory.path} holds no journal; name a state directory with --state")
     if os.stat(directory.path).st_uid != os.geteuid():
         raise StateError(f"the state directory {directory.path} belongs to another user")
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + _IN_USE_TIMEOUT_S
     while time.monotonic() < deadline:
-        remote = None
+        client = None
         with suppress(NoService):
-            remote = BlockingClient(directory)
-        if remote:
-            with closing(remote):
-                yield remote.ask
+            client = BlockingClient(directory)
+        if client:
+            with closing(client):
+                yield client.ask
             return
-        with closing(_Reader(directory)) as reader:
+        with closing(_ReaderProcess(directory)) as reader:
             try:
                 reader.next_answer()
             except BlockingIOError:

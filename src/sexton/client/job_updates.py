@@ -1,0 +1,114 @@
+"""What the controller's messages, or the end of the connection, do to a client's Jobs."""
+
+import threading
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+from sexton.client import errors, results
+from sexton.client.job import Job
+from sexton.client.relay import Relay
+from sexton.client.reused_keys import ReusedKeys
+from sexton.model.jobs import Final
+from sexton.protocol import client as cp
+from sexton.store.client_store import ClientStore
+
+
+class Breakage(NamedTuple):
+    """Why a pool cannot go on."""
+
+    message: str
+    traceback: str = ""
+
+    def error(self) -> BaseException:
+        return results.with_traceback(errors.broken(self.message), self.traceback)
+
+
+def _raise(error: BaseException, *_: object) -> None:
+    raise error
+
+
+class JobUpdater:
+    """Only the receiving thread uses it, but for `run_callbacks`, which has a thread of its own."""
+
+    def __init__(self, store: ClientStore) -> None:
+        self.relay = Relay()
+        self.ended = 0  # of the jobs that this client submitted
+        self.callbacks_done = threading.Event()
+        self._store = store
+        self._reused_keys = ReusedKeys(store)
+        self._with_callbacks: SimpleQueue[Job[Any] | None] = SimpleQueue()
+
+    def on_key_taken(self, job: Job[Any], submit: cp.Submit, message: cp.KeyTaken) -> None:
+        if text := self._reused_keys.warning(submit, message):
+            try:
+                warnings.warn(text, RuntimeWarning, stacklevel=1)
+            except RuntimeWarning as error:  # a filter has made it one
+                job._reader = partial(_raise, error)
+
+    def on_update(self, jobs: Sequence[Job[Any]], message: cp.ToClient) -> None:
+        if type(message) is cp.Accepted:
+            found = set(message.found)
+            for at, job_id in enumerate(message.jobs):
+                jobs[at]._on_accepted(job_id, job_id in found)
+            return
+        for job in jobs:
+            if type(message) is cp.Changed:
+                job._on_changed(message.state, message.pids)
+            elif type(message) is cp.Progressed:
+                job._on_progress(message.value)
+            elif type(message) is cp.Refused:
+                job._on_refused(message.why)
+                self._after_end(job)
+
+    def on_final(
+        self, jobs: Sequence[Job[Any]], final: Final, broken: Breakage | None, stopped_by: str
+    ) -> None:
+        """`stopped_by` is the method with which the user ended the pool's workers, if any."""
+        outcome = final.outcome
+        for job in jobs:
+            is_own = job is jobs[0] and not job._looked_up
+            has_printed = is_own and (outcome.stdout or outcome.stderr or outcome.ranks)
+            if has_printed and job._reader is results.read_call and not job._found:
+                self.relay.print_rest(final, self._store)
+            if broken and is_own and final.state != "done":
+                reason = final.reason if outcome.broken else "lost"
+                job._set_final("failed", reason, broken.error(), outcome)
+            elif stopped_by and is_own and final.state == "cancelled" and final.attempts:
+                error = errors.broken(f"{job._title()} was stopped by {stopped_by}()")
+                job._fail_future(error, final.state, final.reason, outcome)
+            else:
+                job._on_final(final, self._store)
+            self._after_end(job)
+        self._store.release(outcome)
+
+    def on_closed(self, jobs: list[Job[Any]], broken: Breakage | None, is_private: bool) -> None:
+        """There will be no more news of these jobs."""
+        for job in jobs:
+            if job.state == "stuck":
+                job._give_up_as_stuck()
+            elif not is_private:
+                why = broken.message if broken else "its pool was shut down"
+                error = errors.broken(f"{job._title()} stays with the service: {why}")
+                job._fail_future(error, job.state)
+            elif broken:
+                job._set_final("failed", "lost", broken.error())
+            else:
+                job._set_final("cancelled", "cancel")
+            self._after_end(job)
+
+    def _after_end(self, job: Job[Any]) -> None:
+        self.ended += not job._looked_up
+        if job._done_callbacks:
+            self._with_callbacks.put(job)
+
+    def run_callbacks(self) -> None:
+        while job := self._with_callbacks.get():
+            job._run_callbacks()
+            del job
+        self.callbacks_done.set()
+
+    def end_callbacks(self) -> None:
+        self._with_callbacks.put(None)

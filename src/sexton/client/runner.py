@@ -1,0 +1,252 @@
+"""What a pool and all its views share: a connection, and the state of their workers.
+
+`Pool` checks its arguments and holds a view's options. The work is done here, or in `inline`.
+"""
+
+import copy
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self
+
+from sexton.client import errors, options, results
+from sexton.client.connection import Connection
+from sexton.client.dask import DaskWindow, offered_cpus
+from sexton.client.job import Job, ResultReader, StoredJob, WatchedJob
+from sexton.client.pilot import Pilot, end_all
+from sexton.client.serialize.pool_context import WorkerOptions
+from sexton.client.serialize.serializer import Function, Serializer
+from sexton.contain import spawn
+from sexton.model.jobs import UNIT, Options
+from sexton.model.tasks import Command, Task, Unsendable
+from sexton.protocol import client as cp
+
+_MAX_NEEDS = 1000
+_OVERVIEW_TIMEOUT_S = 2.0
+
+
+class ConnectedRunner:
+    is_nested = False  # it is a job's `current_pool()`
+
+    def __init__(self, connection: Connection, workers: WorkerOptions, cpus: int | None) -> None:
+        """`cpus` are those of a private pool on this machine. With None, it counts the nodes'."""
+        self.connection = connection
+        self.workers = workers
+        self.ask, self.check = connection.ask, connection.check
+        self.store = connection.transport.store
+        self.origin = self.store.directory
+        self.dask = DaskWindow(connection)
+        self._transport = connection.transport
+        self._possible: set[object] = set()  # needs that were asked about
+        self._own_pilots: list[Pilot] = []
+        self._parent: Self | None = None
+        try:
+            self._serializer = Serializer(self._transport, workers, is_nested=self.is_nested)
+        except BaseException:
+            connection.close(0)
+            raise
+        weakref.finalize(self, connection.shutdown).atexit = False
+        self.cpus = max(1, int(offered_cpus(connection))) if cpus is None else cpus
+
+    def with_workers(self, workers: WorkerOptions) -> Self:
+        """One on the same connection, with workers of its own."""
+        other = copy.copy(self)
+        other._parent = self  # whose end would shut the connection down
+        other.workers = workers
+        other._serializer = Serializer(self._transport, workers, is_nested=False)
+        return other
+
+    def start_workers(self) -> None:
+        self.connection.send(cp.Prepare(self._serializer.context.now()))
+
+    def check_options(self, wanted: Options, given: Mapping[str, Any]) -> None:
+        """Needs that no node meets are an error in a private pool. A service may yet grow."""
+        is_private = self._transport.is_private
+        if wanted.key is not None and not self._transport.has_journal:
+            raise ValueError("key needs a state directory; give the pool one with state=")
+        if options.NEEDS.isdisjoint(given) or (is_private and not self.cpus):
+            return
+        needs = tuple(getattr(wanted, name) for name in options.NEEDS)
+        if needs not in self._possible and (why := self.ask(cp.Explain(wanted, None))):
+            named = ", ".join(f"{k}={v!r}" for k, v in given.items() if k in options.NEEDS)
+            if is_private or self.ask(cp.Status())["controller"]["private"]:
+                raise ValueError(f"with {named}, a job {why}")
+            warnings.warn(f"with {named}, a job will wait: it {why}", RuntimeWarning, stacklevel=3)
+        if len(self._possible) < _MAX_NEEDS:
+            self._possible.add(needs)
+
+    def function(self, fn: Callable[..., Any]) -> Function:
+        context = self._serializer.context
+        context.refresh()
+        if context.has_sent_code or not (self._transport.is_private and self.cpus):
+            spawn.check_interpreter()  # a service starts workers with it
+            context.send_own_code(stacklevel=4)
+        return self._serializer.function(fn)
+
+    def can_pickle(self, args: tuple[Any, ...]) -> bool:
+        return not isinstance(self._serializer.call(self.function(int), args, {})[0], Unsendable)
+
+    def call(
+        self,
+        name: str,
+        function: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        given: Options,
+        files: tuple[bytes, ...],
+        on_pickled: Callable[[Task], None] | None = None,
+    ) -> Job[Any]:
+        """`function` is what the method of that name returned."""
+        task, holds = self._serializer.call(function, args, kwargs)
+        if on_pickled:
+            on_pickled(task)
+        return self._submit(given.name or name, task, given, files, results.read_call, holds)
+
+    def command(
+        self,
+        name: str,
+        argv: list[bytes],
+        args: object,
+        stdin: bytes | None,
+        given: Options,
+        files: tuple[bytes, ...],
+    ) -> Job[Any]:
+        """`args` is the command as its user wrote it."""
+        ref = None if stdin is None else self.store.put_bytes(memoryview(stdin))
+        task = Command(argv, ref.value if ref else None)
+        reader = partial(results.read_command, args)
+        return self._submit(given.name or name, task, given, files, reader, ref)
+
+    def _submit(
+        self,
+        name: str,
+        task: Task,
+        given: Options,
+        files: tuple[bytes, ...],
+        reader: ResultReader,
+        holds: object,
+    ) -> Job[Any]:
+        if files:
+            given, held_files = self._serializer.with_files(given, files)
+            holds = holds, held_files
+        job: Job[Any] = Job(self.connection, self.origin, name, reader, holds)
+        self.connection.submit(job, self._serializer.context.now(), cp.Submit(task, given, name))
+        return job
+
+    def share(self, value: object) -> Any:
+        return self._serializer.share(value)
+
+    def resize(self, cpus: int) -> None:
+        self.ask(cp.Resize(None, cpus * UNIT))
+        is_private = self._transport.is_private
+        self.cpus = cpus if is_private else max(1, int(offered_cpus(self.connection)))
+        self.dask.resize(self.cpus)
+        self._possible.clear()
+
+    def restart_workers(self) -> None:
+        self.check()
+        self._serializer.context.restart()
+        self.connection.send(cp.RestartWorkers())
+
+    def events(self) -> Iterator[dict[str, Any]]:
+        return self.connection.events()
+
+    def overview(self) -> dict[str, Any] | str:
+        """Or why there is none. It asks on a thread, as a frozen controller would never answer."""
+        found: list[dict[str, Any] | str] = ["its controller does not answer"]
+        connection = self.connection
+
+        def ask() -> None:
+            try:
+                found.append(connection.ask(cp.Overview()))
+            except RuntimeError:
+                found.append("it is broken" if connection.broken else "it has been shut down")
+            except Exception as error:
+                found.append(str(error))
+
+        thread = threading.Thread(target=ask, name="sexton_repr", daemon=True)
+        thread.start()
+        thread.join(_OVERVIEW_TIMEOUT_S)
+        return found[-1]
+
+    def job(self, job_id: int) -> Job[Any]:
+        if own := self.connection.session.own_jobs.get(job_id):
+            return own
+        try:
+            view = self.ask(cp.ShowJob(job_id))
+        except ValueError as error:
+            # This raises again if the fault is the journal's, and the job may well exist.
+            self.ask(cp.ListJobs(cp.Selection([(job_id, job_id)], lenient=True)))
+            raise errors.NoSuchJob(str(error)) from None
+        if found := self._handles([view]):
+            return found[0]
+        if self._transport.is_private:
+            raise errors.NoSuchJob(
+                f"job {job_id} was submitted by a job, and only a pool with a state directory "
+                "shares it"
+            )
+        # In a job's own pool, files come with the job's end and do not stay, so it reads at once.
+        self.connection.watch([job := self._look_up(WatchedJob, view)])
+        return job
+
+    def jobs(self) -> list[Job[Any]]:
+        found: list[Job[Any]] = []
+        while page := self.ask(cp.ListJobs(cp.Selection(), found[-1].id if found else 0, True)):
+            found += self._handles(page)
+            if not (found and found[-1].id == page[-1]["id"]):
+                break
+        return found
+
+    def _handles(self, views: list[dict[str, Any]]) -> list[Job[Any]]:
+        """Without a journal, only its own jobs get one."""
+        jobs = [self.connection.session.own_jobs.get(view["id"]) for view in views]
+        if self._transport.has_journal:
+            pairs = zip(jobs, views, strict=True)
+            jobs = [job or self._look_up(StoredJob, view) for job, view in pairs]
+            self.connection.watch([job for job in jobs if isinstance(job, StoredJob)])
+        return list(filter(None, jobs))
+
+    def _look_up(self, kind: type[WatchedJob], view: dict[str, Any]) -> Job[Any]:
+        """Until it ends it holds this runner, so a pool that nobody else holds stays connected."""
+        argv = view["command"]
+        reader = partial(results.read_command, argv) if argv else results.read_call
+        job = kind(self.connection, self.origin, view["name"], reader, self)
+        job._on_accepted(view["id"])
+        return job
+
+    def add_pilot(self, engine: str, given: Mapping[str, Any]) -> Pilot:
+        self.check()
+        spec = options.pilot_spec(engine, given)
+        self._serializer.context.send_own_code(stacklevel=4)
+        pilot_id = self.ask(cp.AddPilot(spec))["id"]
+        self.connection.wait_for_pilots(lambda: pilot_id in self.connection.session.pilots, None)
+        self._own_pilots.append(pilot := Pilot(self.connection, pilot_id))
+        return pilot
+
+    def pilots(self) -> list[Pilot]:
+        with suppress(RuntimeError):  # the pool has ended, so the last views are returned
+            self.ask(cp.Status())
+        return [Pilot(self.connection, each) for each in sorted(self.connection.session.pilots)]
+
+    def shutdown(self, wait: bool, cancel_futures: bool) -> None:
+        self.connection.shutdown()
+        if cancel_futures:
+            self.connection.stop("withdraw")
+        if wait:
+            self.connection.join()
+
+    def end_workers(self, force: bool) -> None:
+        self.connection.end_workers(force)
+
+    def close(self, timeout_s: float | None) -> None:
+        began = time.monotonic()
+        try:
+            if self._own_pilots and not self._transport.is_private:  # or they end with the pool
+                self.connection.stop("cancel")
+                end_all(self._own_pilots, timeout_s)
+        finally:
+            self.connection.close(timeout_s and max(0, timeout_s - (time.monotonic() - began)))
