@@ -155,7 +155,7 @@ def output(state):
     """The fields of JSON and of stored records, jobs' variables, and metrics. Starts a service."""
     from sexton.store.state_dir import StateDirectory
     from sexton.web.metrics import Metrics
-    from sexton.web.source import Source
+    from sexton.web.source import PageSource
 
     def run(line):
         words = [sys.executable, "-m", "sexton", *shlex.split(line)]
@@ -193,7 +193,7 @@ def output(state):
                 yield from ask(name, rest)
             for name in ("lock", "service.json", "keys.json", "access.json", "pilots/1/ticket"):
                 yield from _keys(f"the file {name}: ", json.loads((state / name).read_text()))
-            for family in Metrics(Source(StateDirectory(state))).collect():
+            for family in Metrics(PageSource(StateDirectory(state))).collect():
                 for sample in family.samples:
                     yield f"metric {sample.name} by {', '.join(sample.labels) or 'nothing'}"
             yield from ask("cancel", "4")

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import wraps
 from itertools import chain, islice
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 import msgspec
@@ -14,12 +15,18 @@ from sexton.cli.output.words import JsonView, cell
 from sexton.client.blocking import BlockingClient
 from sexton.store.state_dir import StateDirectory, StateError
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 state_flag = click.option(
     "--state", metavar="DIR", help="The state directory.  [default: SEXTON_STATE, or the user's]"
 )
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 _ROWS = 1000
+
+
+def service_flags(function: F) -> F:
+    return state_flag(json_flag(function))
 
 
 @contextmanager
@@ -41,6 +48,17 @@ def service(
 ) -> Iterator[BlockingClient]:
     with plain_errors():
         yield BlockingClient(StateDirectory(state), timeout_s, persists=persists)
+
+
+def with_client(function: Callable[..., int | None]) -> Callable[..., int | None]:
+    """Gives a command --state and --json, and calls it with a client of that service."""
+
+    @wraps(function)
+    def command(state: str | None, **flags: Any) -> int | None:
+        with service(state) as client:
+            return function(client, **flags)
+
+    return service_flags(command)
 
 
 def out(text: str) -> None:

@@ -9,23 +9,23 @@ from click.shell_completion import CompletionItem
 from sexton import engines
 from sexton.model.jobs import STATES
 
-Offer = Callable[[str], list[CompletionItem]]
+Completer = Callable[[str], list[CompletionItem]]
 
 
-def _paths(kind: str, begun: str) -> list[CompletionItem]:
-    return [CompletionItem(begun, type=kind)]
+def _paths(kind: str, prefix: str) -> list[CompletionItem]:
+    return [CompletionItem(prefix, type=kind)]
 
 
-def _engines(begun: str) -> list[CompletionItem]:
-    return [CompletionItem(name) for name in engines.names() if name.startswith(begun)]
+def _engines(prefix: str) -> list[CompletionItem]:
+    return [CompletionItem(name) for name in engines.names() if name.startswith(prefix)]
 
 
-def _states(begun: str) -> list[CompletionItem]:
-    before, comma, last = begun.rpartition(",")
+def _states(prefix: str) -> list[CompletionItem]:
+    before, comma, last = prefix.rpartition(",")
     return [CompletionItem(before + comma + name) for name in STATES if name.startswith(last)]
 
 
-_OFFERS: dict[str, Offer] = {
+_COMPLETERS: dict[str, Completer] = {
     "DIR": partial(_paths, "dir"),
     "ENGINE": _engines,
     "STATE,...": _states,
@@ -33,10 +33,10 @@ _OFFERS: dict[str, Offer] = {
 }
 
 
-def equip(command: click.Command) -> None:
+def install(command: click.Command) -> None:
     for param in command.params:
-        if offer := _OFFERS.get((param.metavar or param.human_readable_name).split()[0]):
+        if offer := _COMPLETERS.get((param.metavar or param.human_readable_name).split()[0]):
             param.shell_complete = lambda ctx, incomplete, offer=offer: offer(incomplete)  # type: ignore[method-assign,misc]
     if isinstance(command, click.Group):
         for each in command.commands.values():
-            equip(each)
+            install(each)

@@ -40,7 +40,7 @@ def _examples(group: click.Group) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  {each[1]}" for each in found if each)
 
 
-class _Commands(click.Group):
+class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
@@ -58,11 +58,11 @@ class _Commands(click.Group):
         if ctx.resilient_parsing:  # a shell asks for completions
             from sexton.cli import completion
 
-            completion.equip(command)
+            completion.install(command)
         return command
 
 
-@click.group(cls=_Commands, invoke_without_command=True)
+@click.group(cls=_LazyGroup, invoke_without_command=True)
 @click.version_option(package_name="sexton", message="sexton %(version)s")
 @click.pass_context
 def _sexton(ctx: click.Context) -> None:

@@ -39,7 +39,7 @@ _ADVICE = {
 }
 
 
-class Advising(click.Command):
+class AdvisingCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
             return super().parse_args(ctx, args)

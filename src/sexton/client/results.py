@@ -15,22 +15,22 @@ _STDERR_TAIL_BYTES = 200
 
 
 def describe(final: Final) -> str:
-    """A few words on why a job did not end `done`."""
+    """Briefly, why a job did not end `done`."""
     outcome = final.outcome
     if final.state == "cancelled":
-        words = "killed" if final.reason == "kill" else "cancelled"
+        text = "killed" if final.reason == "kill" else "cancelled"
     elif final.reason == "timeout":
-        words = "timed out"
+        text = "timed out"
     elif final.reason == "memory":
-        words = f"passed its memory limit, at {show_size(outcome.peak_bytes)}"
+        text = f"passed its memory limit, at {show_size(outcome.peak_bytes)}"
     elif final.reason == "lost" and final.attempts == 1 and outcome.error:
-        words = f"lost, and not reentrant: {outcome.error}"
+        text = f"lost, and not reentrant: {outcome.error}"
     elif outcome.error:
-        words = outcome.error.partition("\n")[0]
+        text = outcome.error.partition("\n")[0]
     else:
         returncode = outcome.returncode or 0
-        words = ("killed by " if returncode < 0 else "") + show_returncode(returncode)
-    return words + (f", after {final.attempts} attempts" if final.attempts > 1 else "")
+        text = ("killed by " if returncode < 0 else "") + show_returncode(returncode)
+    return text + (f", after {final.attempts} attempts" if final.attempts > 1 else "")
 
 
 def with_traceback(error: BaseException, text: str) -> BaseException:

@@ -42,7 +42,7 @@ class ClientSession(Generic[Handle]):
         self._begun: dict[int, State] = {}  # own jobs that have left the queue
         self._request_ids = count(1)
         self._stops: dict[int, dict[StopMode, None]] = {}  # by job, in the order they were asked
-        self._standing: dict[object, ArrayRecord] = {}  # orders that every controller must get
+        self._standing: dict[object, ArrayRecord] = {}  # stops that every new connection repeats
         self._lend: cp.Lend | None = None
         self._last_event: int | None = None  # None until it subscribes
 
@@ -185,7 +185,7 @@ class ClientSession(Generic[Handle]):
         return own + self._watched[job_id] if job_id in self._watched else own
 
     def followed(self) -> list[int]:
-        """The jobs whose end it has yet to hear of."""
+        """The jobs whose end it is waiting for."""
         return list(self.own_jobs | self._watched)
 
     def is_stalled(self) -> bool:

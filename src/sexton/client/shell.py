@@ -20,14 +20,16 @@ _COMPARISON = r"-(?:eq|ne|lt|le|gt|ge)"
 _RANGE = re.compile(rf"\{{(?=[^}}]*{_MARK})[-\w{_MARK}]+(\.\.[-\w{_MARK}]+){{1,2}}\}}")
 
 
-class Slot(NamedTuple):
+class ScriptPlaceholder(NamedTuple):
     text: str  # the placeholder as written
     width: int  # how many values it has
 
 
 class Script(NamedTuple):
     text: str
-    parameters: list[tuple[Slot, bool]]  # True: one integer for arithmetic; False: every value
+    parameters: list[
+        tuple[ScriptPlaceholder, bool]
+    ]  # True: one integer for arithmetic; False: every value
     expanded: set[int]  # indexes of the parts that are neither commented out nor escaped
     ends_in_argument: bool  # the last placeholder is an argument of a command, all by itself
 
@@ -62,13 +64,13 @@ class _In(Enum):
 
 def outline(script: str) -> Syntax:
     syntax = Syntax([], [])
-    _Scanner(script.replace(_MARK, ""), _Slots([]), syntax, bash=False).commands()
+    _Scanner(script.replace(_MARK, ""), _Placeholders([]), syntax, bash=False).commands()
     return syntax
 
 
-def rewrite(parts: Sequence[str | Slot], *, bash: bool) -> Script:
+def rewrite(parts: Sequence[str | ScriptPlaceholder], *, bash: bool) -> Script:
     """Raises ValueError for a placeholder where no variable would be read."""
-    slots = _Slots(parts)
+    slots = _Placeholders(parts)
     marked = "".join(part if isinstance(part, str) else _MARK for part in parts)
     text = _Scanner(marked, slots, Syntax([], []), bash).commands()
     names = [name for group in slots.variables.values() for name in group]
@@ -99,18 +101,20 @@ def with_values(script: str, values: Sequence[str]) -> str | None:
     return re.sub(r'"\$\{_sexton_(\d+)\}"|\$\{_sexton_(\d+)\}', fill, text)
 
 
-class _Slots:
+class _Placeholders:
     """The placeholders, handed out in the order of their marks."""
 
-    def __init__(self, parts: Sequence[str | Slot]) -> None:
-        self._waiting = deque(pair for pair in enumerate(parts) if isinstance(pair[1], Slot))
-        self.variables: dict[tuple[Slot, bool], list[str]] = {}
+    def __init__(self, parts: Sequence[str | ScriptPlaceholder]) -> None:
+        self._waiting = deque(
+            pair for pair in enumerate(parts) if isinstance(pair[1], ScriptPlaceholder)
+        )
+        self.variables: dict[tuple[ScriptPlaceholder, bool], list[str]] = {}
         self.expanded: set[int] = set()
         self.last_is_argument = False
 
-    def _next(self) -> tuple[int, Slot]:
+    def _next(self) -> tuple[int, ScriptPlaceholder]:
         index, slot = self._waiting.popleft()
-        assert isinstance(slot, Slot)
+        assert isinstance(slot, ScriptPlaceholder)
         self.last_is_argument = False
         return index, slot
 
@@ -133,7 +137,7 @@ class _Slots:
 class _Scanner:
     """Each method consumes one construct and returns its new text."""
 
-    def __init__(self, text: str, slots: _Slots, syntax: Syntax, bash: bool) -> None:
+    def __init__(self, text: str, slots: _Placeholders, syntax: Syntax, bash: bool) -> None:
         self._text = text
         self._at = 0
         self._slots = slots

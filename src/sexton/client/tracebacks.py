@@ -24,7 +24,7 @@ def _threads(dump: str, *, crashed: bool) -> list[traceback.StackSummary]:
 
 
 def place(dump: str, *, crashed: bool) -> str:
-    """A few words on where the function was, to follow those on how it ended."""
+    """Where the function was, to be added to the message on how it ended."""
     for stack in _threads(dump, crashed=crashed):
         frame = stack[-1]
         return f", in {frame.name} at {os.path.basename(frame.filename)}:{frame.lineno}"

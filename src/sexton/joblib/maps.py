@@ -23,7 +23,6 @@ except ImportError:
 MEMMAP: Any = numpy and numpy.memmap
 ARRAY_TYPES: tuple[type, ...] = (numpy.ndarray, MEMMAP) if numpy else ()
 
-Reduced = tuple[Any, ...]
 # Which copy, the path of fields in it, a mask of the elements that changed, and their new values.
 Write = tuple[int, tuple[str, ...], Any, Any]
 
@@ -83,7 +82,7 @@ class MappedFile:
         self._how = like.dtype, "r+" if mode == "w+" else mode, offset, like.shape, order
         self._temporary = temporary
 
-    def __reduce__(self) -> Reduced:
+    def __reduce__(self) -> tuple[Any, ...]:
         return _open, (self.path, _identify(self.path), self._how, self._temporary)
 
 
@@ -190,7 +189,7 @@ def _changes(new: Any, old: Any, fields: tuple[str, ...] = ()) -> Iterator[tuple
             yield fields, mask, new[mask]
 
 
-class _Returned:
+class _BatchResults:
     """A batch's results. For as long as the worker holds them, maps are pickled as references."""
 
     def __init__(self, results: Any, writes: list[Write], is_beside_client: bool) -> None:
@@ -199,7 +198,7 @@ class _Returned:
         self._reducers: dict[type, Callable[[Any], Any]] = dict.fromkeys(ARRAY_TYPES, reduce)
         values.reducers.set(self._reducers)
 
-    def __reduce__(self) -> Reduced:
+    def __reduce__(self) -> tuple[Any, ...]:
         return tuple, (self._contents,)
 
     def __del__(self) -> None:
@@ -232,7 +231,7 @@ class _ResultReducer:
         return MappedFile(path, root, root.mode, root.offset, temporary=False)
 
 
-def run_batch(batch_id: str, client: tuple[str, str], calls: Callable[[], Any]) -> _Returned:
+def run_batch(batch_id: str, client: tuple[str, str], calls: Callable[[], Any]) -> _BatchResults:
     """What a worker runs. It unpickles in the client as the results and the writes to copies."""
     copies = [each[1:] for each in _copies if each[0] == batch_id]
     _copies.clear()
@@ -242,4 +241,4 @@ def run_batch(batch_id: str, client: tuple[str, str], calls: Callable[[], Any]) 
         for number, new, old in copies
         for change in _changes(numpy.asarray(new), numpy.asarray(old))
     ]
-    return _Returned(results, writes, host() == client)
+    return _BatchResults(results, writes, host() == client)

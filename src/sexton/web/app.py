@@ -1,4 +1,4 @@
-"""The routes of the live page. Each is a question or two to the controller, asked in a thread."""
+"""The routes of the live page. Each is a request or two to the controller, made in a thread."""
 
 import os
 from collections.abc import Callable
@@ -19,9 +19,9 @@ from sexton.model.units import printable
 from sexton.protocol import client as cp
 from sexton.protocol.agent import StopMode
 from sexton.store.state_dir import NoService, StateError
-from sexton.web.auth import Guard
+from sexton.web.auth import TokenGuard
 from sexton.web.metrics import Metrics
-from sexton.web.source import Source
+from sexton.web.source import PageSource
 
 _STATIC = os.path.join(os.path.dirname(__file__), "static")
 _LISTED = 100
@@ -36,58 +36,58 @@ def _given(request: Request, name: str, kind: Any, default: object = None) -> An
         raise StateError(f"bad {name}: {error}") from None
 
 
-def _overview(source: Source, request: Request) -> object:
+def _overview(source: PageSource, request: Request) -> object:
     return source.ask(cp.Overview()) | {"directory": printable(source.directory.path)}
 
 
-def _timeline(source: Source, request: Request) -> object:
+def _timeline(source: PageSource, request: Request) -> object:
     return {"html": source.timeline(_given(request, "span", Id, 0) or None)}
 
 
-def _jobs(source: Source, request: Request) -> object:
+def _jobs(source: PageSource, request: Request) -> object:
     state = _given(request, "state", State | None)
     selection = cp.Selection(states=state and [state])
     page = source.ask(cp.ListJobs(selection, _given(request, "after", Id, 0)))
     return {"jobs": page[:_LISTED], "more": len(page) >= _LISTED}
 
 
-def _job(source: Source, request: Request) -> object:
+def _job(source: PageSource, request: Request) -> object:
     job = _given(request, "job", Id)
     events = cp.ListEvents(job, _given(request, "after", Id, 0), wait=False)
     return {"job": source.ask(cp.ShowJob(job)), "events": source.ask(events)}
 
 
-def _processes(source: Source, request: Request) -> object:
+def _processes(source: PageSource, request: Request) -> object:
     return source.ask(cp.ListProcesses(_given(request, "job", Id)))
 
 
-def _output(source: Source, request: Request) -> object:
+def _output(source: PageSource, request: Request) -> object:
     """`data` is in base64."""
     job, stream = _given(request, "job", Id), _given(request, "stream", OutputStream)
     place = (_given(request, name, Id, 0) for name in ("offset", "attempt"))
     return source.ask(cp.ReadOutput(job, stream, *place))
 
 
-def _stop_job(source: Source, request: Request) -> None:
+def _stop_job(source: PageSource, request: Request) -> None:
     job = _given(request, "job", Id)
-    source.order(cp.AwaitJobs(cp.Selection([(job, job)]), _given(request, "verb", StopMode)))
+    source.request_stop(cp.AwaitJobs(cp.Selection([(job, job)]), _given(request, "verb", StopMode)))
 
 
-def _stop_pilot(source: Source, request: Request) -> None:
-    source.order(
+def _stop_pilot(source: PageSource, request: Request) -> None:
+    source.request_stop(
         cp.AwaitPilots(_given(request, "verb", PilotStopMode), [_given(request, "pilot", Id)])
     )
 
 
-def _drain(source: Source, request: Request) -> object:
+def _drain(source: PageSource, request: Request) -> object:
     return source.ask(cp.Drain(_given(request, "node", str), "drained from the web page"))
 
 
-def _undrain(source: Source, request: Request) -> object:
+def _undrain(source: PageSource, request: Request) -> object:
     return source.ask(cp.Drain(_given(request, "node", str), None))
 
 
-_ROUTES: dict[str, Callable[[Source, Request], object]] = {
+_ROUTES: dict[str, Callable[[PageSource, Request], object]] = {
     "GET /api/overview": _overview,
     "GET /api/timeline": _timeline,
     "GET /api/jobs": _jobs,
@@ -101,8 +101,8 @@ _ROUTES: dict[str, Callable[[Source, Request], object]] = {
 }
 
 
-def make(source: Source, token: str) -> ASGIApp:
-    def route(line: str, answer: Callable[[Source, Request], object]) -> Route:
+def make(source: PageSource, token: str) -> ASGIApp:
+    def route(line: str, answer: Callable[[PageSource, Request], object]) -> Route:
         def endpoint(request: Request) -> Response:
             try:
                 status, value = 200, answer(source, request)
@@ -126,4 +126,4 @@ def make(source: Source, token: str) -> ASGIApp:
         Mount("/static", StaticFiles(directory=_STATIC)),
         *(route(line, answer) for line, answer in _ROUTES.items()),
     ]
-    return Guard(Starlette(routes=routes), token)
+    return TokenGuard(Starlette(routes=routes), token)

@@ -56,7 +56,7 @@ def axis(start: float, end: float, height: int) -> str:
 
 
 def draw(timeline: Timeline, most_bands: int, span_s: float | None = None) -> str:
-    """With a legend, and a word on what it leaves out."""
+    """With a legend, and a note on what it leaves out."""
     if timeline.start is None:
         return '<p class="quiet">No job has run yet.</p>'
     end = max(timeline.end, timeline.start + 0.01)

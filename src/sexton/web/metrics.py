@@ -11,20 +11,20 @@ from prometheus_client.registry import Collector
 from sexton.model.pilots import PilotState
 from sexton.protocol import client as cp
 from sexton.store.state_dir import StateError
-from sexton.web.source import Source
+from sexton.web.source import PageSource
 
 _NODE_STATES = ("up", "draining", "drained", "lost", "left")
 
 
-def _gauge(name: str, words: str, labels: str, values: Mapping[Any, float]) -> Metric:
-    gauge = GaugeMetricFamily(f"sexton_{name}", words, labels=labels.split())
+def _gauge(name: str, description: str, labels: str, values: Mapping[Any, float]) -> Metric:
+    gauge = GaugeMetricFamily(f"sexton_{name}", description, labels=labels.split())
     for key, value in values.items():
         gauge.add_metric(key if isinstance(key, tuple) else [key], value)
     return gauge
 
 
 class Metrics(Collector):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: PageSource) -> None:
         self._source = source
 
     def collect(self) -> Iterator[Metric]:

@@ -15,7 +15,7 @@ from sexton.model.units import show_returncode, show_size
 from sexton.protocol import client as cp
 from sexton.web import drawing
 from sexton.web.drawing import duration, text
-from sexton.web.timeline import Grant, Timeline
+from sexton.web.timeline import HeldGrant, Timeline
 
 _KEPT_BANDS = 300_000
 _DRAWN_BANDS = 6000
@@ -25,7 +25,7 @@ _COLUMNS = 300
 _HEIGHT = 130
 
 
-class _Run(Timeline):
+class _ReportTimeline(Timeline):
     """Also adds up the use of CPUs, and keeps the slowest attempts."""
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class _Run(Timeline):
         self.offered[-1] += cpus - self._sizes.get(node, 0)
         self._sizes[node] = cpus
 
-    def on_finish(self, grant: Grant, node: str, time: float, detail: dict[str, Any]) -> None:
+    def on_finish(self, grant: HeldGrant, node: str, time: float, detail: dict[str, Any]) -> None:
         super().on_finish(grant, node, time, detail)
         self.cpu_s += detail["cpu_time"]
         push = heapq.heappush if len(self.slowest) < _SLOWEST else heapq.heappushpop
@@ -72,7 +72,7 @@ class _Run(Timeline):
 
 
 def make(ask: Ask, title: str) -> str:
-    status, run = ask(cp.Status()), _Run()
+    status, run = ask(cp.Status()), _ReportTimeline()
     while run.upto < status["last_event"]:
         page = ask(cp.ListTimelineEvents(run.upto, recent=False))
         if status["controller"]["pid"] is None:  # what is still held is not known to run on
@@ -136,7 +136,7 @@ def _table(heads: str, rows: Iterable[Iterable[object]]) -> str:
     return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>" if body else _NONE
 
 
-def _slowest(run: _Run) -> str:
+def _slowest(run: _ReportTimeline) -> str:
     rows = (
         (job, name, node, end, duration(wall_s), duration(cpu_s), show_size(peak))
         for wall_s, job, name, node, cpu_s, peak, end in sorted(run.slowest, reverse=True)

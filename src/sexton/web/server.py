@@ -11,7 +11,7 @@ import uvicorn
 
 from sexton.store.state_dir import StateDirectory
 from sexton.web import app
-from sexton.web.source import Source
+from sexton.web.source import PageSource
 
 
 def serve(directory: StateDirectory, port: int, announce: Callable[[str], None]) -> None:
@@ -28,7 +28,7 @@ def serve(directory: StateDirectory, port: int, announce: Callable[[str], None])
             why = f"cannot listen on port {port}: {error.strerror}; choose another with --port"
             raise ValueError(why) from None
         listener.listen()
-        source = Source(directory)
+        source = PageSource(directory)
         source.warm()
         config = uvicorn.Config(
             app.make(source, token),

@@ -12,17 +12,17 @@ from sexton.web import drawing
 from sexton.web.timeline import Timeline
 
 # Longer than the controller waits for an agent to list processes.
-_ANSWER_S = 6.0
-_ORDER_S = 0.5
+_RESPONSE_TIMEOUT_S = 6.0
+_STOP_TIMEOUT_S = 0.5
 _KEPT_BANDS = 10_000
 _DRAWN_BANDS = 800
 
 
-class Silent(NoService):
+class NoResponse(NoService):
     pass
 
 
-class Source:
+class PageSource:
     """Raises NoService if the controller is away, and StateError if it refuses. Thread-safe."""
 
     def __init__(self, directory: StateDirectory) -> None:
@@ -33,7 +33,7 @@ class Source:
         self._drawn_for: object = None  # which controller
         self._drawn: tuple[object, str] = None, ""
 
-    def ask(self, query: cp.Query, timeout_s: float = _ANSWER_S) -> Any:
+    def ask(self, query: cp.Query, timeout_s: float = _RESPONSE_TIMEOUT_S) -> Any:
         address = self.directory.address()
         client = self._take(address)
         client.deadline = time.monotonic() + timeout_s
@@ -41,7 +41,7 @@ class Source:
             answer = client.ask(query, once=True)
         except TimeoutError:
             client.close()
-            raise Silent(f"the service in {self.directory.path} does not answer") from None
+            raise NoResponse(f"the service in {self.directory.path} does not answer") from None
         except StateError:
             client.close()
             self.directory.dial().close()  # says so if it has died
@@ -58,11 +58,11 @@ class Source:
                 client.close()
         return BlockingClient(self.directory)
 
-    def order(self, query: cp.AwaitJobs | cp.AwaitPilots) -> None:
+    def request_stop(self, query: cp.AwaitJobs | cp.AwaitPilots) -> None:
         """The controller carries it out whether or not we stay for the end."""
         self.ask(cp.Status())
-        with suppress(Silent):
-            self.ask(query, _ORDER_S)
+        with suppress(NoResponse):
+            self.ask(query, _STOP_TIMEOUT_S)
 
     def timeline(self, span_s: float | None = None) -> str:
         """It asks only for what is new, and draws only if something has moved."""

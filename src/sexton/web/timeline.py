@@ -33,7 +33,7 @@ _BEFORE = {
     "kill_housekeeping": "housekeeping",
 }
 # A job whose start and end were recorded together is taken to have filled a grant this short.
-_MOMENT_S = 0.1
+_SHORT_GRANT_S = 0.1
 
 
 class Band(NamedTuple):
@@ -48,7 +48,7 @@ class Band(NamedTuple):
 
 
 @dataclass
-class Grant:
+class HeldGrant:
     job: int
     name: str
     cpus: float
@@ -67,7 +67,7 @@ class Grant:
 
 
 @dataclass
-class Node:
+class NodeLanes:
     lanes: list[list[Band]] = field(default_factory=list)
     taken: set[int] = field(default_factory=set)
 
@@ -86,12 +86,12 @@ class Timeline:
         self.start: float | None = None
         self.end = 0.0
         self.is_partial = False
-        self.nodes: dict[str, Node] = {}
-        self.grants: dict[tuple[int, str], Grant] = {}
+        self.nodes: dict[str, NodeLanes] = {}
+        self.grants: dict[tuple[int, str], HeldGrant] = {}
         self._bands = 0
 
     def add(self, page: dict[str, Any]) -> None:
-        """Takes an answer to `ListMoments`."""
+        """Takes an answer to `ListTimelineEvents`."""
         if page["held"] is not None:
             self._begin_anew(page)
         for _, time, event, job, attempt, node, detail, name in page["moments"]:
@@ -121,13 +121,13 @@ class Timeline:
         """Events were skipped, so it works out which grants were held as these begin."""
         self.clear()
         self.is_partial = True
-        moments = page["moments"]
-        start = moments[0][1] if moments else page["time"]
+        events = page["moments"]
+        start = events[0][1] if events else page["time"]
         for name, cpus in page["sizes"].items():
             self.on_size(name, start, cpus)
         first: dict[tuple[int, str], str] = {}
         held = {(attempt, node): tuple(rest) for attempt, node, *rest in page["held"]}
-        for _, _, event, job, attempt, node, _, _ in moments:
+        for _, _, event, job, attempt, node, _, _ in events:
             if first.setdefault((attempt, node), event) != "grant" and event == "release":
                 held[attempt, node] = job, "", "held", 1
         for key, (job, name, kind, cpus) in held.items():
@@ -138,12 +138,12 @@ class Timeline:
     def _grant(
         self, key: tuple[int, str], job: int, name: str, cpus: float, phase: tuple[float, str]
     ) -> None:
-        node = self.nodes.get(key[1]) or self.nodes.setdefault(key[1], Node())
+        node = self.nodes.get(key[1]) or self.nodes.setdefault(key[1], NodeLanes())
         free = (lane for lane in islice(count(), MAX_LANES) if lane not in node.taken)
         lanes = list(islice(free, math.ceil(cpus)))
         node.taken.update(lanes)
         node.widen(max(lanes, default=0) + 1)
-        self.grants[key] = Grant(job, name, cpus, lanes, [phase])
+        self.grants[key] = HeldGrant(job, name, cpus, lanes, [phase])
         self.start = phase[0] if self.start is None else self.start
         self.end = max(self.end, phase[0])
         self.on_held(phase[0], cpus)
@@ -158,16 +158,16 @@ class Timeline:
         self.end = max(self.end, time)
         self.on_held(time, -grant.cpus)
 
-    def on_finish(self, grant: Grant, node: str, time: float, detail: dict[str, Any]) -> None:
+    def on_finish(self, grant: HeldGrant, node: str, time: float, detail: dict[str, Any]) -> None:
         granted = grant.phases[0][0]
         if grant.phases[-1] == (time, "running"):
             began = time - detail["wall_time"]
-            grant.phases[-1] = (granted if began < granted + _MOMENT_S else began, "running")
+            grant.phases[-1] = (granted if began < granted + _SHORT_GRANT_S else began, "running")
         grant.failed = detail.get("reason") not in (None, "cancel", "kill")
         grant.phases.append((time, "held"))
 
     def on_size(self, node: str, time: float, cpus: float) -> None:
-        self.nodes.setdefault(node, Node()).widen(math.ceil(cpus))
+        self.nodes.setdefault(node, NodeLanes()).widen(math.ceil(cpus))
 
     def on_held(self, time: float, more_cpus: float) -> None:
         """For those who add up the use."""

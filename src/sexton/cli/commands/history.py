@@ -8,42 +8,42 @@ import click
 from sexton.cli import common, ids
 from sexton.cli.output import printer, status, words
 from sexton.cli.output.words import JsonView
-from sexton.client.blocking import follow_output
+from sexton.client.blocking import BlockingClient, follow_output
 from sexton.model.jobs import STATES, OutputStream, State
 from sexton.model.units import show_returncode, show_size
 from sexton.protocol import client as cp
 
+_TIMES = ("submitted", "started", "ended")
+
 
 @click.command("status")
-@common.state_flag
-@common.json_flag
-def status_command(state: str | None, as_json: bool) -> None:
+@common.with_client
+def status_command(client: BlockingClient, as_json: bool) -> None:
     """Show the service, and how many jobs are in each state.
 
     \b
     Example:
       sexton status --json
     """
-    with common.service(state) as client:
-        report = client.ask(cp.Status())
-        if as_json:
-            common.print_json(report)
-            return
-        controller, audit = report["controller"], report["audit"]
+    report = client.ask(cp.Status())
+    if as_json:
+        common.print_json(report)
+        return
+    controller, audit = report["controller"], report["audit"]
 
-        def counts(of: dict[str, int]) -> str:
-            return ", ".join(f"{count:,} {name}" for name, count in of.items() if count) or "none"
+    def counts(of: dict[str, int]) -> str:
+        return ", ".join(f"{count:,} {name}" for name, count in of.items() if count) or "none"
 
-        found = audit and (
-            status.plural(audit["findings"], "finding") if audit["findings"] else "clean"
-        )
-        _print_fields({
-            "service": f"{client.directory.path}, pid {controller['pid']}",
-            "trouble": controller["trouble"],
-            "jobs": counts(report["jobs"]),
-            "nodes": counts(report["nodes"]),
-            "audit": f"{found}, at {words.when(audit['time'])}" if audit else "not yet run",
-        })  # fmt: skip
+    found = audit and (
+        status.plural(audit["findings"], "finding") if audit["findings"] else "clean"
+    )
+    _print_fields({
+        "service": f"{client.directory.path}, pid {controller['pid']}",
+        "trouble": controller["trouble"],
+        "jobs": counts(report["jobs"]),
+        "nodes": counts(report["nodes"]),
+        "audit": f"{found}, at {words.when(audit['time'])}" if audit else "not yet run",
+    })  # fmt: skip
 
 
 def _print_fields(fields: dict[str, Any]) -> None:
@@ -52,17 +52,8 @@ def _print_fields(fields: dict[str, Any]) -> None:
             common.out(f"{name + ':':11} {words.cell(value)}")
 
 
-def job_row(job: JsonView) -> list[object]:
-    return [
-        job["id"],
-        words.state(job),
-        job["node"],
-        words.duration(job["wall_time"]),
-        job["name"],
-    ]
-
-
-JOB_HEADS = "ID STATE NODE TIME NAME"
+def _job_row(job: JsonView) -> list[object]:
+    return [job["id"], words.state(job), job["node"], words.duration(job["wall_time"]), job["name"]]
 
 
 @click.command("list")
@@ -70,14 +61,13 @@ JOB_HEADS = "ID STATE NODE TIME NAME"
 @click.option("--only", metavar="STATE,...", help="Only jobs in these states.")
 @click.option("--failed", is_flag=True, help="The same as --only failed.")
 @click.option("--all", "every", is_flag=True, hidden=True)
-@common.state_flag
-@common.json_flag
+@common.with_client
 def list_command(
+    client: BlockingClient,
     jobs: tuple[str, ...],
     only: str | None,
     failed: bool,
     every: bool,
-    state: str | None,
     as_json: bool,
 ) -> None:
     """List jobs, by id.
@@ -86,69 +76,62 @@ def list_command(
     Example:
       sexton list --only running,stuck
     """
-    with common.service(state) as client:
-        states: list[State] = ["failed"] * failed
-        for name in only.lower().replace(",", " ").split() if only else ():
-            if name not in STATES:
-                raise ValueError(f"{name!r} is no state; they are {', '.join(STATES)}")
-            states.append(name)
-        selection = cp.Selection(ids.ranges(jobs) if jobs else None, states or None)
-        common.show(as_json, client.jobs(selection), JOB_HEADS, job_row)
+    states: list[State] = ["failed"] * failed
+    for name in only.lower().replace(",", " ").split() if only else ():
+        if name not in STATES:
+            raise ValueError(f"{name!r} is no state; they are {', '.join(STATES)}")
+        states.append(name)
+    selection = cp.Selection(ids.ranges(jobs) if jobs else None, states or None)
+    common.show(as_json, client.jobs(selection), "ID STATE NODE TIME NAME", _job_row)
 
 
 @click.command("show")
 @click.argument("job", metavar="ID")
-@common.state_flag
-@common.json_flag
-def show_command(job: str, state: str | None, as_json: bool) -> None:
+@common.with_client
+def show_command(client: BlockingClient, job: str, as_json: bool) -> None:
     """Show one job, and why it waits if it does.
 
     \b
     Example:
       sexton show 7
     """
-    with common.service(state) as client:
-        view = client.ask(cp.ShowJob(ids.one(job)))
-        if as_json:
-            common.print_json(view)
-            return
-        needs = {name: n for name, n in view["needs"].items() if (name, n) != ("nodes", 1)}
-        unrepeated = view["reason"] == "lost" and not view["reentrant"]
-        _print_fields({
-            "job": view["id"],
-            "name": view["name"],
-            "state": words.state(view),
-            "why": view["why"] and f"it {view['why']}",
-            "error": view["error"],
-            "rerun": "no, as it is not reentrant" if unrepeated else None,
-            "stuck pids": view["pids"],
-            "command": view["command"] and shlex.join(view["command"]),
-            "directory": view["cwd"],
-            "key": view["key"],
-            "needs": words.amounts(needs),
-            "priority": view["priority"] or None,
-            "after": view["after"][:20],
-            "node": view["node"],
-            "attempts": view["attempts"] or None,
-            **{name: view[name] and words.when(view[name]) for name in _TIMES},
-            "wall time": words.duration(view["wall_time"]),
-            "CPU time": words.duration(view["cpu_time"]),
-            "memory": view["peak_memory"] and f"{show_size(view['peak_memory'])} at its peak",
-            "leftovers": view["leftovers"] or None,
-            "retried as": view["retried_as"],
-        })  # fmt: skip
-        for line in (view["traceback"] or "").splitlines():
-            common.out(f"  {words.cell(line)}")
-
-
-_TIMES = ("submitted", "started", "ended")
+    view = client.ask(cp.ShowJob(ids.one(job)))
+    if as_json:
+        common.print_json(view)
+        return
+    needs = {name: n for name, n in view["needs"].items() if (name, n) != ("nodes", 1)}
+    unrepeated = view["reason"] == "lost" and not view["reentrant"]
+    _print_fields({
+        "job": view["id"],
+        "name": view["name"],
+        "state": words.state(view),
+        "why": view["why"] and f"it {view['why']}",
+        "error": view["error"],
+        "rerun": "no, as it is not reentrant" if unrepeated else None,
+        "stuck pids": view["pids"],
+        "command": view["command"] and shlex.join(view["command"]),
+        "directory": view["cwd"],
+        "key": view["key"],
+        "needs": words.amounts(needs),
+        "priority": view["priority"] or None,
+        "after": view["after"][:20],
+        "node": view["node"],
+        "attempts": view["attempts"] or None,
+        **{name: view[name] and words.when(view[name]) for name in _TIMES},
+        "wall time": words.duration(view["wall_time"]),
+        "CPU time": words.duration(view["cpu_time"]),
+        "memory": view["peak_memory"] and f"{show_size(view['peak_memory'])} at its peak",
+        "leftovers": view["leftovers"] or None,
+        "retried as": view["retried_as"],
+    })  # fmt: skip
+    for line in (view["traceback"] or "").splitlines():
+        common.out(f"  {words.cell(line)}")
 
 
 @click.command("logs")
 @click.argument("job", metavar="ID")
 @click.option("-f", "--follow", "wait", is_flag=True, help="Go on until the job has ended.")
-@common.state_flag
-@common.json_flag
+@common.service_flags
 def logs_command(job: str, wait: bool, state: str | None, as_json: bool) -> None:
     """Print a job's stdout and stderr, byte for byte, to their namesakes.
 
@@ -174,8 +157,7 @@ def logs_command(job: str, wait: bool, state: str | None, as_json: bool) -> None
 @click.command("events")
 @click.argument("job", metavar="[ID]", required=False)
 @click.option("-f", "--follow", "wait", is_flag=True, help="Go on as more happens.")
-@common.state_flag
-@common.json_flag
+@common.service_flags
 def events_command(job: str | None, wait: bool, state: str | None, as_json: bool) -> None:
     """Tell the story of one job, or of the whole service.
 

@@ -21,8 +21,7 @@ timeout_flag = click.option("--timeout", metavar="TIME", help="Give up then, wit
 def _on_jobs(name: str) -> Callable[[Callable[..., Any]], click.Command]:
     def decorate(function: Callable[..., Any]) -> click.Command:
         for flag in (
-            common.json_flag,
-            common.state_flag,
+            common.service_flags,
             click.option("--failed", is_flag=True, help="The jobs that failed."),
             click.option("--all", "every", is_flag=True, help="Every job."),
             click.argument("jobs", nargs=-1, metavar="[ID|RANGE]..."),

@@ -7,6 +7,7 @@ import click
 from sexton.cli import common, ids
 from sexton.cli.output import status, words
 from sexton.cli.output.words import JsonView
+from sexton.client.blocking import BlockingClient
 from sexton.model.units import printable, show_size
 from sexton.protocol import client as cp
 
@@ -26,72 +27,59 @@ def _node_row(node: JsonView) -> list[object]:
 
 
 @click.command("nodes")
-@common.state_flag
-@common.json_flag
-def nodes_command(state: str | None, as_json: bool) -> None:
+@common.with_client
+def nodes_command(client: BlockingClient, as_json: bool) -> None:
     """List the nodes, what is in use of each, and what holds it.
 
     \b
     Example:
       sexton nodes
     """
-    with common.service(state) as client:
-        nodes = client.ask(cp.ListNodes())
-        common.show(as_json, nodes, "NODE STATE CPUS GPUS MEMORY OTHER REASON", _node_row)
-        held = [] if as_json else [(node, each) for node in nodes for each in node["holders"]]
-        if held:
-            common.out("")
-            rows = (
-                [
-                    node["name"],
-                    each["job"],
-                    each["state"],
-                    words.amounts(each["resources"]),
-                    each["pids"],
-                ]
-                for node, each in held
-            )
-            common.print_table(["NODE", "JOB", "STATE", "HOLDS", "STUCK"], rows)
+    nodes = client.ask(cp.ListNodes())
+    common.show(as_json, nodes, "NODE STATE CPUS GPUS MEMORY OTHER REASON", _node_row)
+    rows = [
+        [node["name"], each["job"], each["state"], words.amounts(each["resources"]), each["pids"]]
+        for node in nodes
+        for each in node["holders"]
+    ]
+    if rows and not as_json:
+        common.out("")
+        common.print_table(["NODE", "JOB", "STATE", "HOLDS", "STUCK"], rows)
 
 
-def _drain(node: str, reason: str | None, state: str | None, as_json: bool) -> None:
-    with common.service(state) as client:
-        view = client.ask(cp.Drain(printable(node), reason and printable(reason[:1000])))
-        if as_json:
-            common.print_json(view)
-        else:
-            status.say(
-                f"node {node} is {view['state']}{': ' * bool(view['reason'])}{view['reason'] or ''}"
-            )
+def _drain(client: BlockingClient, node: str, reason: str | None, as_json: bool) -> None:
+    view = client.ask(cp.Drain(printable(node), reason and printable(reason[:1000])))
+    if as_json:
+        common.print_json(view)
+    else:
+        status.say(f"node {node} is {view['state']}" + f": {view['reason']}" * bool(view["reason"]))
 
 
 @click.command("drain")
 @click.argument("node")
 @click.option("--reason", metavar="TEXT", default="", help="Shown by `nodes`.")
-@common.state_flag
-@common.json_flag
-def drain_command(node: str, reason: str, state: str | None, as_json: bool) -> None:
+@common.with_client
+def drain_command(client: BlockingClient, node: str, reason: str, as_json: bool) -> None:
     """Let a node's jobs finish, and start no more there.
 
     \b
     Example:
       sexton drain gpu3 --reason 'bad fan'
     """
-    _drain(node, reason or "drained by its user", state, as_json)
+    _drain(client, node, reason or "drained by its user", as_json)
 
 
 @click.command("undrain")
 @click.argument("node")
-@common.state_flag
-@common.json_flag
-def undrain_command(node: str, state: str | None, as_json: bool) -> None:
+@common.with_client
+def undrain_command(client: BlockingClient, node: str, as_json: bool) -> None:
     """Let a drained node take jobs again.
 
     \b
     Example:
       sexton undrain gpu3
     """
-    _drain(node, None, state, as_json)
+    _drain(client, node, None, as_json)
 
 
 @click.group("housekeeping")
@@ -100,25 +88,23 @@ def housekeeping_command() -> None:
 
 
 @housekeeping_command.command("list")
-@common.state_flag
-@common.json_flag
-def _list_housekeeping(state: str | None, as_json: bool) -> None:
+@common.with_client
+def _list_housekeeping(client: BlockingClient, as_json: bool) -> None:
     """List the jobs whose nodes are not all released.
 
     \b
     Example:
       sexton housekeeping list
     """
-    with common.service(state) as client:
-        found = client.ask(cp.ListHousekeeping())
-        for each in found:
-            each["age"] = max(0.0, time.time() - each.pop("since"))
+    found = client.ask(cp.ListHousekeeping())
+    for each in found:
+        each["age"] = max(0.0, time.time() - each.pop("since"))
 
-        def row(each: JsonView) -> list[object]:
-            nodes = [each[name] for name in ("pending", "held", "released")]
-            return [each["job"], words.duration(each["age"]), *nodes]
+    def row(each: JsonView) -> list[object]:
+        nodes = [each[name] for name in ("pending", "held", "released")]
+        return [each["job"], words.duration(each["age"]), *nodes]
 
-        common.show(as_json, found, "JOB AGE PENDING HELD RELEASED", row)
+    common.show(as_json, found, "JOB AGE PENDING HELD RELEASED", row)
 
 
 @housekeeping_command.command("kill")
@@ -126,14 +112,13 @@ def _list_housekeeping(state: str | None, as_json: bool) -> None:
 @click.option("--job", metavar="ID", help="That of this job.")
 @click.option("--node", metavar="NODE", help="That on this node.")
 @click.option("--all", "every", is_flag=True, help="All of it.")
-@common.state_flag
-@common.json_flag
+@common.with_client
 def _kill_housekeeping(
+    client: BlockingClient,
     target: str | None,
     job: str | None,
     node: str | None,
     every: bool,
-    state: str | None,
     as_json: bool,
 ) -> int:
     """Kill housekeeping, and so release its nodes. They are not drained.
@@ -142,15 +127,14 @@ def _kill_housekeeping(
     Example:
       sexton housekeeping kill gpu3
     """
-    with common.service(state) as client:
-        if target:
-            job, node = (target, node) if target.isdigit() else (job, target)
-        if every == bool(job or node):
-            raise ValueError("name a job or a node, or give --all")
-        query = cp.KillHousekeeping(ids.one(job) if job else None, node and printable(node))
-        killed = client.ask(query)
-        if as_json:
-            common.print_json(killed)
+    if target:
+        job, node = (target, node) if target.isdigit() else (job, target)
+    if every == bool(job or node):
+        raise ValueError("name a job or a node, or give --all")
+    query = cp.KillHousekeeping(ids.one(job) if job else None, node and printable(node))
+    killed = client.ask(query)
+    if as_json:
+        common.print_json(killed)
     left = [each for each in killed if not each["ended"]]
     for each in left:
         status.say(f"that of job {each['job']} on {each['node']} is stuck, or out of reach")
@@ -161,23 +145,21 @@ def _kill_housekeeping(
 
 @click.command("audit")
 @click.option("--fix", is_flag=True, help="Mend what can be proven safe to mend.")
-@common.state_flag
-@common.json_flag
-def audit_command(fix: bool, state: str | None, as_json: bool) -> int:
+@common.with_client
+def audit_command(client: BlockingClient, fix: bool, as_json: bool) -> int:
     """Compare the journal, the ledger and each node's processes. The status is 1 on a finding.
 
     \b
     Example:
       sexton audit --fix
     """
-    with common.service(state) as client:
-        findings = client.ask(cp.Audit(fix))
+    findings = client.ask(cp.Audit(fix))
 
-        def row(each: JsonView) -> list[object]:
-            text = each["text"] + "; fixed" * each["fixed"]
-            return [each["kind"], each["node"], each["job"], each["pids"], text]
+    def row(each: JsonView) -> list[object]:
+        text = each["text"] + "; fixed" * each["fixed"]
+        return [each["kind"], each["node"], each["job"], each["pids"], text]
 
-        common.show(as_json, findings, "FINDING NODE JOB PIDS WHAT", row)
+    common.show(as_json, findings, "FINDING NODE JOB PIDS WHAT", row)
     if not findings and not as_json:
         status.say("the journal, the ledger and the nodes agree")
     return status.NOT_DONE if findings else status.OK

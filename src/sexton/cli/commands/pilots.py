@@ -8,6 +8,7 @@ from sexton.cli import common, flags, pilot_flags
 from sexton.cli.output import printer, status
 from sexton.cli.output.words import JsonView
 from sexton.client import options
+from sexton.client.blocking import BlockingClient
 from sexton.model import units
 from sexton.model.pilots import PilotStopMode
 from sexton.protocol import client as cp
@@ -23,10 +24,9 @@ def pilot_command() -> None:
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ENGINE ARGS]")
 @pilot_flags.pilot_flags("")
 @flags.hook_flags
-@common.state_flag
-@common.json_flag
+@common.with_client
 def _add(
-    engine: str, arguments: tuple[str, ...], state: str | None, as_json: bool, **rest: Any
+    client: BlockingClient, engine: str, arguments: tuple[str, ...], as_json: bool, **rest: Any
 ) -> None:
     """Request a pilot from slurm, ray, ssh or local, and print its id.
 
@@ -36,14 +36,13 @@ def _add(
       sexton pilot add slurm --cpus 8 --time 1h --auto --max 10
       sexton pilot add ssh --host lab1 --host lab2
     """
-    with common.service(state) as client:
-        given = pilot_flags.take(rest)
-        given["args"] = [*given.get("args", ()), *arguments]
-        view = client.ask(cp.AddPilot(options.pilot_spec(engine, given | rest)))
-        if as_json:
-            common.print_json(view)
-        else:
-            common.out(str(view["id"]))
+    given = pilot_flags.take(rest)
+    given["args"] = [*given.get("args", ()), *arguments]
+    view = client.ask(cp.AddPilot(options.pilot_spec(engine, given | rest)))
+    if as_json:
+        common.print_json(view)
+    else:
+        common.out(str(view["id"]))
 
 
 def _row(view: JsonView) -> list[object]:
@@ -53,19 +52,17 @@ def _row(view: JsonView) -> list[object]:
 
 
 @pilot_command.command("list")
-@common.state_flag
-@common.json_flag
-def _list(state: str | None, as_json: bool) -> None:
+@common.with_client
+def _list(client: BlockingClient, as_json: bool) -> None:
     """List the pilots.
 
     \b
     Example:
       sexton pilot list
     """
-    with common.service(state) as client:
-        common.show(
-            as_json, client.ask(cp.ListPilots()), "ID ENGINE ENGINE_ID STATE NODES REASON", _row
-        )
+    common.show(
+        as_json, client.ask(cp.ListPilots()), "ID ENGINE ENGINE_ID STATE NODES REASON", _row
+    )
 
 
 def _id(text: str) -> int:
@@ -74,21 +71,19 @@ def _id(text: str) -> int:
 
 @pilot_command.command("logs")
 @click.argument("which", metavar="ID")
-@common.state_flag
-@common.json_flag
-def _logs(which: str, state: str | None, as_json: bool) -> None:
+@common.with_client
+def _logs(client: BlockingClient, which: str, as_json: bool) -> None:
     """Print what a pilot's engine and agents wrote.
 
     \b
     Example:
       sexton pilot logs 1
     """
-    with common.service(state) as client:
-        log = client.ask(cp.ReadPilotLog(_id(which)))
-        if as_json:
-            common.print_json({"id": _id(which), "log": log.decode(errors="replace")})
-        else:
-            printer.write(1, log)
+    log = client.ask(cp.ReadPilotLog(_id(which)))
+    if as_json:
+        common.print_json({"id": _id(which), "log": log.decode(errors="replace")})
+    else:
+        printer.write(1, log)
 
 
 def _stop(
@@ -111,7 +106,7 @@ def _stop(
 
 
 def _stop_flags(function: flags.F) -> flags.F:
-    function = common.state_flag(common.json_flag(function))
+    function = common.service_flags(function)
     function = click.option("--timeout", metavar="TIME", help="Give up then, with 124.")(function)
     function = click.option("--all", "every", is_flag=True, help="Every live pilot.")(function)
     return click.argument("ids", nargs=-1, metavar="ID...")(function)

@@ -42,7 +42,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @click.command(
-    "run", cls=parallel_flags.Advising, context_settings={"allow_interspersed_args": False}
+    "run", cls=parallel_flags.AdvisingCommand, context_settings={"allow_interspersed_args": False}
 )
 @click.option(
     "-j", "--jobs", metavar="N", help="CPUs to use, or 50%, +2, -1.  [default: all allowed]"
@@ -102,7 +102,7 @@ def run_command(
             # Another machine, or a set-up line, may bring what this one lacks.
             maker.check_program(plan.program)
         start_pool = partial(CommandPool, maker, ControllerSettings(setup), state, request)
-        run = _Run(plan, start_pool, keep_order, tag, max_failures)
+        run = _ForegroundRun(plan, start_pool, keep_order, tag, max_failures)
     code = run.finish()
     plan.warn_of_ignored_input()
     return code
@@ -114,7 +114,7 @@ def _pilot(engine: str | None, given: dict[str, Any], hooks: dict[str, Any]) -> 
     return None if engine is None else options.pilot_spec(engine, given | hooks)
 
 
-class _Run:
+class _ForegroundRun:
     def __init__(
         self,
         plan: Plan,

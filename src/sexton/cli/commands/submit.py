@@ -21,7 +21,9 @@ _BATCH = 1000
 
 
 @click.command(
-    "submit", cls=parallel_flags.Advising, context_settings={"allow_interspersed_args": False}
+    "submit",
+    cls=parallel_flags.AdvisingCommand,
+    context_settings={"allow_interspersed_args": False},
 )
 @common.state_flag
 @common.json_flag

@@ -25,14 +25,13 @@ from sexton.store.state_dir import StateDirectory, StateError
 
 _EVERY_S = 1.0
 _SILENT_S = 3.0
-_LOOK_S = 0.1
+_POLL_S = 0.1
 # The other screen, no cursor, and no wrapping: terminals disagree on the width of some characters.
 _ENTER, _LEAVE = b"\x1b[?1049h\x1b[?25l\x1b[?7l", b"\x1b[?7h\x1b[?25h\x1b[?1049l"
 
 
 @click.command("top")
-@common.state_flag
-@common.json_flag
+@common.service_flags
 def top_command(state: str | None, as_json: bool) -> None:
     """Watch progress, nodes, running jobs and trouble. q quits.
 
@@ -64,7 +63,7 @@ def _has_terminal() -> bool:
         return False
 
 
-class _Asker(threading.Thread):
+class _OverviewPoller(threading.Thread):
     def __init__(self, directory: StateDirectory) -> None:
         super().__init__(daemon=True)
         self._directory = directory
@@ -113,21 +112,21 @@ def _watch(directory: StateDirectory) -> None:
     for signum in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGTSTP):
         if signal.getsignal(signum) != signal.SIG_IGN:
             signal.signal(signum, lambda number, _: signals.append(number))
-    asker = _Asker(directory)
-    asker.start()
+    poller = _OverviewPoller(directory)
+    poller.start()
     while True:
         with _screen():
-            _draw_until_told(asker, directory.path, signals)
+            _draw_until_quit(poller, directory.path, signals)
         if not signals:
             return
         if (caught := signals.pop()) != signal.SIGTSTP:
             raise click.exceptions.Exit(status.OK if caught == signal.SIGINT else 128 + caught)
         os.kill(os.getpid(), signal.SIGSTOP)
         while not signals and not _has_terminal():
-            time.sleep(_LOOK_S)
+            time.sleep(_POLL_S)
 
 
-def _draw_until_told(asker: _Asker, path: str, signals: list[int]) -> None:
+def _draw_until_quit(poller: _OverviewPoller, path: str, signals: list[int]) -> None:
     from rich.console import Console
 
     from sexton.cli.output import top_frame
@@ -135,7 +134,7 @@ def _draw_until_told(asker: _Asker, path: str, signals: list[int]) -> None:
     keys = [0] if os.isatty(0) else []
     drawn: object = None
     while not signals:
-        size, latest = os.get_terminal_size(1), asker.latest
+        size, latest = os.get_terminal_size(1), poller.latest
         if drawn != (size, latest):
             drawn = size, latest
             width, height = size.columns or 80, size.lines or 24
@@ -148,7 +147,7 @@ def _draw_until_told(asker: _Asker, path: str, signals: list[int]) -> None:
             rows += [""] * (height - len(rows))
             text = "\x1b[H\x1b[K" + "\r\n\x1b[K".join(rows)
             printer.write(1, text.encode(sys.stdout.encoding, "replace"))
-        if select.select(keys, [], [], _LOOK_S)[0]:
+        if select.select(keys, [], [], _POLL_S)[0]:
             typed = os.read(0, 256)
             if not typed or b"q" in typed.lower():
                 return

@@ -5,6 +5,7 @@ import click
 from sexton.cli import common, flags
 from sexton.cli.output import status
 from sexton.cli.output.words import JsonView
+from sexton.client.blocking import BlockingClient
 from sexton.model.jobs import UNIT
 from sexton.model.units import printable
 from sexton.protocol import client as cp
@@ -12,9 +13,8 @@ from sexton.store.state_dir import StateDirectory
 
 
 @click.command("workers")
-@common.state_flag
-@common.json_flag
-def workers_command(state: str | None, as_json: bool) -> None:
+@common.with_client
+def workers_command(client: BlockingClient, as_json: bool) -> None:
     """List the Python workers of every node.
 
     \b
@@ -26,8 +26,7 @@ def workers_command(state: str | None, as_json: bool) -> None:
         origin = "external" if each["external"] else None
         return [each["id"], each["node"], each["pid"], each["state"], each["job"], origin]
 
-    with common.service(state) as client:
-        common.show(as_json, client.ask(cp.ListWorkers()), "ID NODE PID STATE JOB ORIGIN", row)
+    common.show(as_json, client.ask(cp.ListWorkers()), "ID NODE PID STATE JOB ORIGIN", row)
 
 
 @click.command("worker")
@@ -46,14 +45,14 @@ def worker_command(state: str | None, spool: str | None) -> None:
 
     with common.plain_errors():
         directory = StateDirectory(state)
-        door = directory.agent_door(spool)
-        if door is None:
+        address = directory.agent_door(spool)
+        if address is None:
             where = spool or directory.path
             raise ValueError(
                 f"no agent of {where} runs on this machine; start one with `sexton up`"
             )
         try:
-            worker.main(door)
+            worker.main(address)
         except ConnectionError as error:
             raise ValueError(f"the agent did not take this worker: {error}") from None
 
@@ -61,19 +60,17 @@ def worker_command(state: str | None, spool: str | None) -> None:
 @click.command("resize")
 @click.argument("node")
 @click.argument("cpus", metavar="N")
-@common.state_flag
-@common.json_flag
-def resize_command(node: str, cpus: str, state: str | None, as_json: bool) -> None:
+@common.with_client
+def resize_command(client: BlockingClient, node: str, cpus: str, as_json: bool) -> None:
     """Change how many CPUs a node offers. No running job is harmed.
 
     \b
     Example:
       sexton resize lab1 8
     """
-    with common.service(state) as client:
-        count = flags.cpus(cpus, least=0, name="N") or 0
-        view = client.ask(cp.Resize(printable(node), count * UNIT))
-        if as_json:
-            common.print_json(view)
-        elif view["total"]["cpus"] != count:
-            status.say(f"node {node} shrinks as its jobs end")
+    count = flags.cpus(cpus, least=0, name="N") or 0
+    view = client.ask(cp.Resize(printable(node), count * UNIT))
+    if as_json:
+        common.print_json(view)
+    elif view["total"]["cpus"] != count:
+        status.say(f"node {node} shrinks as its jobs end")

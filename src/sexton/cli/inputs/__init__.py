@@ -18,8 +18,8 @@ from sexton.cli.output import status
 from . import descriptors, pitfalls
 from .errors import InputError, show
 from .lists import Lists, split
-from .sources import Source
-from .template import Item, Shell, Template, column_names, script_item
+from .sources import InputSource
+from .template import Item, ShellName, Template, column_names, script_item
 
 __all__ = ["InputError", "Item", "Plan", "plan"]
 
@@ -83,7 +83,7 @@ def plan(
     arguments = [word for each in (command, *lists) if each not in files for word in each]
     descriptors.refuse_inherited([*arguments, *(env or {}).values()], " ".join(command))
     descriptors.refuse_stdin(arguments, " ".join(command))
-    chosen_shell: Shell | None = "bash" if bash else "/bin/sh" if shell else None
+    chosen_shell: ShellName | None = "bash" if bash else "/bin/sh" if shell else None
     planner = _Planner(command, chosen_shell, literal, env or {}, cwd or ".", elsewhere)
     try:
         if file is not None:
@@ -107,7 +107,7 @@ class _Planner:
     def __init__(
         self,
         command: list[str],
-        shell: Shell | None,
+        shell: ShellName | None,
         literal: bool,
         env: Mapping[str, str],
         cwd: str,
@@ -243,8 +243,8 @@ class _Planner:
             items=items(), program=program, warn_of_ignored_input=warn_of_ignored_input
         )
 
-    def _open(self, path: str) -> Source:
-        source = self.files.enter_context(closing(Source(path)))
+    def _open(self, path: str) -> InputSource:
+        source = self.files.enter_context(closing(InputSource(path)))
         if source.is_stdin and self._reads_stdin:
             raise InputError("stdin is named twice, but can be read only once; save it to a file")
         self._reads_stdin |= source.is_stdin
@@ -252,7 +252,7 @@ class _Planner:
 
     @staticmethod
     def _stream(
-        sources: list[Source], read: Callable[[], Iterator[Item]], program: str | None
+        sources: list[InputSource], read: Callable[[], Iterator[Item]], program: str | None
     ) -> Plan:
         """Read a regular file twice, first to check and count it, and a pipe once, on demand."""
         total = sum(1 for _ in read()) if all(each.regular for each in sources) else None

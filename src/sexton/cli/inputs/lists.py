@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import product, zip_longest
 
 from .errors import InputError, Warn, show
-from .sources import Source
+from .sources import InputSource
 
 _SEPARATORS = (":::", ":::+", "::::", "::::+")
 
-Row = tuple[str, ...]
+ValueRow = tuple[str, ...]
 
 
 def split(words: Sequence[str]) -> tuple[list[str], list[list[str]]]:
@@ -27,12 +27,16 @@ def split(words: Sequence[str]) -> tuple[list[str], list[list[str]]]:
 
 class Lists:
     def __init__(
-        self, lists: list[list[str]], null: bool, open_file: Callable[[str], Source], warn: Warn
+        self,
+        lists: list[list[str]],
+        null: bool,
+        open_file: Callable[[str], InputSource],
+        warn: Warn,
     ) -> None:
         self._null = null
         self._warn = warn
         self.width = 0
-        groups: list[list[list[str] | Source]] = []
+        groups: list[list[list[str] | InputSource]] = []
         for separator, *words in lists:
             is_files = separator.startswith("::::")
             if is_files and not words:
@@ -44,9 +48,9 @@ class Lists:
                 self.width += 1
         self._first = groups[0]
         self._others = [list(self._read(group)) for group in groups[1:]]
-        self.files = [each for each in self._first if isinstance(each, Source)]
+        self.files = [each for each in self._first if isinstance(each, InputSource)]
 
-    def first_rows(self) -> Iterator[Row]:
+    def first_rows(self) -> Iterator[ValueRow]:
         """The rows of the first group. With a pipe among its files, they can be read once."""
         is_empty = True
         for row in self._read(self._first):
@@ -56,19 +60,20 @@ class Lists:
         if (is_empty and (self._others or self.files)) or not all(self._others):
             self._warn("a list is empty, so there are no jobs")
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[ValueRow]:
         for row in self.first_rows():
             for rest in product(*self._others):
                 yield sum(rest, row)
 
-    def groups(self) -> list[list[Row]]:
+    def groups(self) -> list[list[ValueRow]]:
         """Reads all, so it is for lists that begin with no file."""
         return [list(self.first_rows()), *self._others]
 
-    def _read(self, group: list[list[str] | Source]) -> Iterator[Row]:
+    def _read(self, group: list[list[str] | InputSource]) -> Iterator[ValueRow]:
         is_linked = len(group) > 1
         columns = [
-            self._values(each, is_linked) if isinstance(each, Source) else each for each in group
+            self._values(each, is_linked) if isinstance(each, InputSource) else each
+            for each in group
         ]
         for row in zip_longest(*columns):
             if None in row:
@@ -80,7 +85,7 @@ class Lists:
                 return
             yield row
 
-    def _values(self, source: Source, is_linked: bool) -> Iterator[str]:
+    def _values(self, source: InputSource, is_linked: bool) -> Iterator[str]:
         """A blank line keeps its place in a linked list, or every later pair would be wrong."""
         if self._null:
             yield from source.records()

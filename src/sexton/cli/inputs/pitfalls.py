@@ -97,15 +97,15 @@ class ShellCheck:
         self._find = partial(bashisms.find, env=env, functions=bashisms.exported_functions(env))
         self._elsewhere = elsewhere
         self._warn = warn
-        self._told: set[str] = set()
+        self._warned: set[str] = set()
 
     def check(self, script: str, where: str = "", remedy: str = "use --bash") -> None:
         if found := self._find(script):
             problem = f"{where}{found.what} is bash's, and /bin/sh is not bash here; {remedy}"
             if found.certain and not self._elsewhere:
                 raise InputError(problem)
-            if found.what not in self._told:
-                self._told.add(found.what)
+            if found.what not in self._warned:
+                self._warned.add(found.what)
                 self._warn(problem)
 
 

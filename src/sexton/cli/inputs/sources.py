@@ -27,7 +27,7 @@ def too_long(value: str) -> InputError:
     )
 
 
-class _File(io.FileIO):
+class _InputFile(io.FileIO):
     """A descriptor whose reads wait for data, and fail where they would raise SIGTTIN."""
 
     def readinto(self, buffer: Any) -> int:
@@ -53,7 +53,7 @@ class _File(io.FileIO):
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-class Source:
+class InputSource:
     """An open input, `-` being stdin. Each reading of a regular file begins at the same place."""
 
     def __init__(self, path: str) -> None:
@@ -63,7 +63,7 @@ class Source:
                 # It was closed at startup, so descriptor 0 may be some other file by now.
                 raise OSError
             # Not sys.stdin: a daemon thread that holds its lock aborts the interpreter's exit.
-            self._file = _File(0, closefd=False) if path == "-" else _File(path)
+            self._file = _InputFile(0, closefd=False) if path == "-" else _InputFile(path)
         except OSError as error:
             if path == "-":
                 raise InputError(
@@ -146,12 +146,12 @@ class Source:
         return InputError(f"{self.name}, line {line}: {problem}")
 
     @contextmanager
-    def _reading(self) -> Iterator["io.BufferedReader[_File]"]:
+    def _reading(self) -> Iterator["io.BufferedReader[_InputFile]"]:
         try:
             if self.regular:
                 self._file.seek(self._start)
             # Wrappers close what they wrap, and the descriptor must outlive a first pass.
-            with io.BufferedReader(_File(self._file.fileno(), closefd=False)) as stream:
+            with io.BufferedReader(_InputFile(self._file.fileno(), closefd=False)) as stream:
                 yield stream
         except OSError as error:
             self._check_terminal()

@@ -12,7 +12,7 @@ from itertools import chain, islice, tee
 from typing import NamedTuple
 
 from .errors import InputError, Warn, show
-from .sources import Source
+from .sources import InputSource
 from .template import MODIFIERS
 
 _DELIMITERS = "\t;,"  # the first wins a tie, being the least likely inside a name
@@ -43,7 +43,7 @@ class Table:
 
     def __init__(
         self,
-        source: Source,
+        source: InputSource,
         names: Sequence[str],
         required: Sequence[str],
         comment: str | None,

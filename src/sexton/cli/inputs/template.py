@@ -22,7 +22,7 @@ _SLOT = SLOT_NUMBER.decode()
 _MODIFIED = re.compile(r"(.*?)(//|/\.|/|\.)", re.DOTALL)
 _POSITION = re.compile(r"-?[1-9][0-9]*")
 
-Shell = Literal["/bin/sh", "bash"]
+ShellName = Literal["/bin/sh", "bash"]
 
 
 class Item(NamedTuple):
@@ -32,7 +32,7 @@ class Item(NamedTuple):
     name: str  # the command, for people
     values: Sequence[str] = ()
     template: "Template | None" = None
-    shell: Shell | None = None
+    shell: ShellName | None = None
 
     def quoted(self) -> str:
         """As a line for a shell. It shows every job in slot 1."""
@@ -65,7 +65,7 @@ class _Placeholder(NamedTuple):
     get: Callable[[int, Sequence[str]], Sequence[str]]
 
 
-_Parts = list[str | _Placeholder]
+_WordParts = list[str | _Placeholder]
 
 
 def column_names(words: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -75,7 +75,7 @@ def column_names(words: Sequence[str]) -> tuple[list[str], list[str]]:
     return [name for name in names if not name.isdigit()], required
 
 
-def script_item(position: int, script: str, shell: Shell) -> Item:
+def script_item(position: int, script: str, shell: ShellName) -> Item:
     return Item(position, _checked(_shell_argv(shell, script)), script, script, shell=shell)
 
 
@@ -89,7 +89,7 @@ class Template:
     def __init__(
         self,
         words: Sequence[str],
-        shell: Shell | None,
+        shell: ShellName | None,
         *,
         literal: bool = False,
         width: int = 1,
@@ -152,8 +152,8 @@ class Template:
             return list(parts[0].get(position, values))
         return [_join(parts, position, values)]
 
-    def _parse(self, word: str) -> _Parts:
-        parts: _Parts = []
+    def _parse(self, word: str) -> _WordParts:
+        parts: _WordParts = []
         end = 0
         for match in _BRACES.finditer(word):
             is_of_git = word.endswith("@{-", 0, match.start() + 2)  # as in git checkout @{-1}
@@ -196,18 +196,20 @@ class Template:
             return None
         return number - 1 if number > 0 else self._width + number
 
-    def _compile_script(self, text: str, appended: _Placeholder | None) -> _Parts:
+    def _compile_script(self, text: str, appended: _Placeholder | None) -> _WordParts:
         """Set the script and its parameters, and return the parts of the job's name."""
         from sexton.client import shell
 
-        def rewrite(parts: _Parts) -> shell.Script:
-            slots = [p if isinstance(p, str) else shell.Slot(p.text, p.width) for p in parts]
+        def rewrite(parts: _WordParts) -> shell.Script:
+            slots = [
+                p if isinstance(p, str) else shell.ScriptPlaceholder(p.text, p.width) for p in parts
+            ]
             try:
                 return shell.rewrite(slots, bash=self._shell == "bash")
             except ValueError as error:
                 raise InputError(str(error)) from None
 
-        parts: _Parts = [text] if self._literal else self._parse(text)
+        parts: _WordParts = [text] if self._literal else self._parse(text)
         script = rewrite(parts)
         if appended and not script.parameters:
             bare = "".join(p if isinstance(p, str) else p.text for p in parts).rstrip()
@@ -228,11 +230,11 @@ class Template:
         ]
 
 
-def _placeholders(parts: _Parts) -> list[_Placeholder]:
+def _placeholders(parts: _WordParts) -> list[_Placeholder]:
     return [part for part in parts if not isinstance(part, str)]
 
 
-def _join(parts: _Parts, position: int, values: Sequence[str]) -> str:
+def _join(parts: _WordParts, position: int, values: Sequence[str]) -> str:
     return "".join([p if isinstance(p, str) else " ".join(p.get(position, values)) for p in parts])
 
 
@@ -277,7 +279,7 @@ def _integer(value: str, placeholder: _Placeholder) -> str:
     return match[1] + match[2]
 
 
-def _shell_argv(shell: Shell, script: str) -> list[str]:
+def _shell_argv(shell: ShellName, script: str) -> list[str]:
     # Without the space, sh would take such a script for options of its own.
     text = " " + script if script.startswith(("-", "+")) else script
     return [shell, "-c", text, os.path.basename(shell)]

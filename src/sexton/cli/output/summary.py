@@ -15,8 +15,8 @@ class Summary:
         self._found = 0
         self._problems: list[str] = []
         self._leftovers = 0
-        self._untidy = 0
-        self._untidy_lines: list[str] = []
+        self._jobs_with_leftovers = 0
+        self._leftover_lines: list[str] = []
 
     @property
     def failed(self) -> int:
@@ -30,9 +30,9 @@ class Summary:
             self._problems.append(f"{report.title}: {report.problem}")
         if report.leftovers:
             self._leftovers += report.leftovers
-            self._untidy += 1
-            if len(self._untidy_lines) < _MAX_LINES:
-                self._untidy_lines.append(f"{report.title}: left {report.leftovers:,}")
+            self._jobs_with_leftovers += 1
+            if len(self._leftover_lines) < _MAX_LINES:
+                self._leftover_lines.append(f"{report.title}: left {report.leftovers:,}")
 
     def show(self, total: int | None) -> None:
         if self._found:
@@ -46,8 +46,8 @@ class Summary:
             _list(self._problems, self.failed)
         if self._leftovers:
             processes = plural(self._leftovers, "leftover process")
-            say(f"swept {processes} of {plural(self._untidy, 'job')}")
-            _list(self._untidy_lines, self._untidy)
+            say(f"swept {processes} of {plural(self._jobs_with_leftovers, 'job')}")
+            _list(self._leftover_lines, self._jobs_with_leftovers)
 
 
 def _list(lines: list[str], count: int) -> None:

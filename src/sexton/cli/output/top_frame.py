@@ -36,7 +36,7 @@ def frame(
     lines = [Text.assemble(("sexton", "bold"), "  ", (f"{path:{room}}  {clock}", "dim"))]
     if isinstance(view, dict):
         lines += _summary(view, width, plain)
-        sections = [_trouble(view, width), _nodes(view, plain), _pilots(view), _running(view)]
+        sections = [_problems(view, width), _nodes(view, plain), _pilots(view), _running(view)]
         lines += _fit([each for each in sections if each.rows], height and height - len(lines))
     elif view:
         lines += [Text(), *_wrapped("! stopped  ", view, width, "bold red")]
@@ -124,7 +124,7 @@ def _summary(view: JsonView, width: int, plain: bool) -> list[Text]:
     return lines
 
 
-def _trouble(view: JsonView, width: int) -> _Section:
+def _problems(view: JsonView, width: int) -> _Section:
     found: list[tuple[str, str, str]] = []
     if journal_error := view["controller"]["trouble"]:
         found.append(("service", journal_error, "bold red"))

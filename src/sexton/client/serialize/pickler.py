@@ -43,7 +43,7 @@ def _parts(function: FunctionType, names: list[str]) -> list[object]:
     return [function.__code__, function.__defaults__, *found]
 
 
-class _CachedFunction:
+class _ReusablePickle:
     """The pickle of a function that refers to nothing changeable, while that stays so.
 
     Pickling a script's function takes longer than all else that a submit does.
@@ -91,7 +91,7 @@ class Pickler:
     def __init__(self, store: ClientStore, import_main: bool) -> None:
         self._store = store
         self.calls = CallPickler(import_main)
-        self._cached: _CachedFunction | None = None
+        self._cached: _ReusablePickle | None = None
         # The last file of each large variable, and of the function, which later calls may share.
         self._files: dict[tuple[str, ...], ValueRef] = {}
 
@@ -156,7 +156,7 @@ class Pickler:
             return cached.value, True, None
         ref = self.dump(function, _SHARED_BYTES, "function")
         if type(function) is FunctionType and isinstance(ref.value, bytes) and not ref.shared:
-            cached = _CachedFunction(function, ref.value)
+            cached = _ReusablePickle(function, ref.value)
             if cached.is_plain(function) and cached.is_possible():
                 self._cached = cached
                 return ref.value, True, None
