@@ -15,7 +15,6 @@ from sexton.client import options
 from sexton.client.connection import Connection
 from sexton.client.dask import is_dask_batch, without_key
 from sexton.client.job import Job
-from sexton.client.map_labels import Labels
 from sexton.client.options import HookCommand, JobKeywords, PilotKeywords, function_name
 from sexton.client.pilot import Pilot
 from sexton.client.runner import ConnectedRunner
@@ -177,7 +176,7 @@ class Pool(Executor):
         items: Iterator[tuple[Any, ...]] = zip(*iterables, strict=False)
         if chunksize > 1:
             fn, items = partial(chunk.run, fn), mapping.chunks(items, chunksize)  # type: ignore[assignment]
-        labels = Labels(name, chunksize, runner.can_pickle)
+        labels = mapping.Labels(name, chunksize, runner.can_pickle)
         call = partial(runner.call, name, runner.function(fn), kwargs={}, files=self._files)
         submit: Callable[..., Job[Any]] = partial(call, given=given, on_pickled=labels.note_task)
         if given.key is not None:

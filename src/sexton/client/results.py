@@ -1,17 +1,22 @@
 """Turns how a job ended into what its `result()` returns or raises."""
 
+import os
 import re
 import subprocess
 import sys
+import traceback
 from typing import Any
 
-from sexton.client import errors, tracebacks
+from sexton.client import errors
 from sexton.client.job import Job
 from sexton.model.jobs import Final
 from sexton.model.units import printable, show_returncode, show_size
 from sexton.store.client_store import ClientStore
 
 _STDERR_TAIL_BYTES = 200
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_HEAD = re.compile(r"^(Current thread|Thread|Stack) .*most recent call first.*$", re.MULTILINE)
+_WORKER = os.path.join("sexton", "worker", "")
 
 
 def describe(final: Final) -> str:
@@ -39,6 +44,36 @@ def with_traceback(error: BaseException, text: str) -> BaseException:
     return error
 
 
+def _threads(dump: str, *, crashed: bool) -> list[traceback.StackSummary]:
+    """The user's frames in faulthandler's dump. The thread that crashed, or the call's, is first."""
+    _, *pieces = _HEAD.split(dump)
+    found = []
+    for kind, text in zip(pieces[::2], pieces[1::2], strict=True):
+        frames = [(path, int(line), name, None) for path, line, name in _FRAME.findall(text)][::-1]
+        ours = [at for at, (path, _, name, _) in enumerate(frames) if _WORKER in path]
+        calls = [at for at in ours if frames[at][2] in ("_call", "_guard")]
+        users = [each for each in frames[calls[-1] + 1 if calls else 0 :] if _WORKER not in each[0]]
+        is_first = kind != "Thread" if crashed else bool(calls)
+        found += [(not is_first, traceback.StackSummary.from_list(users))] * bool(users)
+    return [stack for _, stack in sorted(found, key=lambda pair: pair[0])]
+
+
+def _place(dump: str, *, crashed: bool) -> str:
+    """Where the function was, to be added to the message on how it ended."""
+    for stack in _threads(dump, crashed=crashed):
+        frame = stack[-1]
+        return f", in {frame.name} at {os.path.basename(frame.filename)}:{frame.lineno}"
+    return ""
+
+
+def _as_traceback(dump: str, *, crashed: bool) -> str:
+    texts = ["".join(stack.format()) for stack in _threads(dump, crashed=crashed)]
+    heads = ["Stack", *["Another thread"] * len(texts)]
+    return "".join(
+        f"{head} (most recent call last):\n{text}" for head, text in zip(heads, texts, strict=False)
+    )
+
+
 def _error(job: Job[Any], final: Final) -> BaseException:
     message = f"{job._title()}: {describe(final)}"
     if final.reason == "lost":
@@ -52,9 +87,9 @@ def _error(job: Job[Any], final: Final) -> BaseException:
         return with_traceback(kind(message), final.outcome.error.partition("\n")[2])
     dump, crashed = final.outcome.stack, final.reason != "timeout"
     error = (errors.JobCrashed if crashed else errors.JobTimeout)(
-        message + tracebacks.place(dump, crashed=crashed)
+        message + _place(dump, crashed=crashed)
     )
-    return with_traceback(error, tracebacks.as_traceback(dump, crashed=crashed))
+    return with_traceback(error, _as_traceback(dump, crashed=crashed))
 
 
 def _last_exception(trace: str) -> str:

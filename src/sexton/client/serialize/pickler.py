@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+import threading
 import weakref
 import zlib
 from collections.abc import Callable
@@ -12,8 +13,8 @@ from typing import Any, Literal
 
 import cloudpickle
 
-from sexton.client.serialize.sharing import gathering
 from sexton.model.jobs import Value
+from sexton.model.units import show_size
 from sexton.script import rebuild
 from sexton.script.bytecode import names_of
 from sexton.script.calls import CallPickler, Parts
@@ -85,6 +86,35 @@ def _is_imported(part: object) -> bool:
         and sys.modules.get(part.__name__) is part
         and not cloudpickle.list_registry_pickle_by_value()
     )
+
+
+class Gathering(threading.local):
+    """The stand-ins that this thread's pickler has met, and whose it is."""
+
+    origin: object = None
+    met: list[ValueRef]
+
+
+gathering = Gathering()
+
+
+class Shared:
+    """A stand-in for a large argument, which is pickled once and sent once to each node."""
+
+    def __init__(self, ref: ValueRef, origin: object) -> None:
+        assert isinstance(ref.value, tuple)
+        self._ref = ref
+        self._file = ref.value
+        self._origin = origin
+
+    def __repr__(self) -> str:
+        return f"<sexton shared value of {show_size(self._file[1])}>"
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[str, int]]:
+        if gathering.origin is not self._origin:
+            raise TypeError("a shared value can be given only to jobs of the pool that made it")
+        gathering.met += [self._ref, *self._ref.shared]
+        return load_shared, self._file
 
 
 class Pickler:

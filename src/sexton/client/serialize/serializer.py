@@ -7,9 +7,8 @@ from typing import Any
 
 from msgspec import structs
 
-from sexton.client.serialize.pickler import Pickler
+from sexton.client.serialize.pickler import Pickler, Shared
 from sexton.client.serialize.pool_context import PoolContext, WorkerOptions
-from sexton.client.serialize.sharing import Shared
 from sexton.client.transports.base import Transport
 from sexton.client.uploads import Uploader
 from sexton.model import units
