@@ -92,7 +92,11 @@ def test_down_cancels_and_waits_for_its_timeout(service, other, fate):
 def test_down_stops_a_newer_service(service, tmp_path, understands):
     other = Other(tmp_path / "other", greetings.PROTOCOL + 1)
     if not understands:
-        other.edit("protocol/client.py", r"class Down\(Data, tag=12\)", "class Down(Data, tag=99)")
+        other.edit(
+            "protocol/client.py",
+            r"class Down\(ArrayRecord, tag=12\)",
+            "class Down(ArrayRecord, tag=99)",
+        )
     other.start()
     service.ok("down --timeout 0.5")
     check_stopped(service)

@@ -1,4 +1,4 @@
-"""Drives a client's session without threads, one exchange at a time, for commands and the page."""
+"""Drives a client's session without threads, for the command line and the web page."""
 
 import select
 import time

@@ -60,7 +60,7 @@ class Connection:
         self._responses: dict[int, SimpleQueue[cp.Response]] = {}
         self._event_readers = weakref.WeakSet[Events]()
         self._pilots_changed = threading.Condition()
-        self._absent_since: float | None = None
+        self._give_up_at = math.inf  # on a service that is not there
         self._submitted = 0
         self._stopped_by = ""
         self._has_unrunnable = False
@@ -108,7 +108,7 @@ class Connection:
             self._outbox.put(request)
         response = None
         try:
-            while not (response or self._is_absent() or time.monotonic() > deadline):
+            while response is None and time.monotonic() <= min(deadline, self._give_up_at):
                 with suppress(Empty):
                     response = queue.get(timeout=_POLL_S)
         finally:
@@ -122,10 +122,6 @@ class Connection:
         if response.error:
             raise ValueError(response.error)
         return response.value
-
-    def _is_absent(self) -> bool:
-        since = self._absent_since
-        return since is not None and since + _ABSENT_S < time.monotonic()
 
     def flush(self) -> None:
         """Waits until the controller has all that was sent, or cannot be reached."""
@@ -228,7 +224,7 @@ class Connection:
         self.quit(force)
         deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
         while not self.join(max(0, min(_POLL_S, deadline - time.monotonic()))):
-            if self._is_absent() or time.monotonic() >= deadline:
+            if time.monotonic() >= min(deadline, self._give_up_at):
                 return False
         return True
 
@@ -246,7 +242,8 @@ class Connection:
         self.transport.close_fds()
 
     def _send(self) -> None:
-        sock, outbox, session = self.transport.socket, self._outbox, self.session
+        sock: socket.socket | None = None
+        outbox, session = self._outbox, self.session
         while not self._is_closed:
             item, count = outbox.get(), 1
             with self._session_lock:
@@ -255,7 +252,7 @@ class Connection:
                         self._submitted += 1
                         session.submit(*item)
                     elif isinstance(item, socket.socket):
-                        if sock is not item:
+                        if sock:
                             sock.close()
                         send_all(sock := item, greetings.line("client"))
                         for response in session.resume():
@@ -267,14 +264,14 @@ class Connection:
                     item, count = outbox.get(), count + 1
                 messages = session.take_outgoing()
             del item
-            while messages:
+            while sock and messages:
                 self._write(sock, messages[:_MAX_BATCH])
                 del messages[:_MAX_BATCH]
             if self._is_shut and not self._has_quit:
                 with self._lock:
                     if outbox.empty() and self._updater.ended == self._submitted:
                         self.disconnect(force=False)
-        if sock is not self.transport.socket:
+        if sock and sock is not self.transport.socket:
             sock.close()
 
     def _write(self, sock: socket.socket, messages: list[ArrayRecord]) -> None:
@@ -287,7 +284,7 @@ class Connection:
                 with suppress(ConnectionError):
                     self._listen(transport.socket)
                 if not transport.is_private:  # which restarts its controller, or else ends
-                    self._absent_since = time.monotonic()
+                    self._give_up_at = time.monotonic() + _ABSENT_S
                 if not transport.reconnect(self.session.shutting_down is not None):
                     break
                 self._outbox.put(transport.socket)
@@ -340,7 +337,7 @@ class Connection:
     def _on_other(self, message: cp.ToClient) -> None:
         match message:
             case cp.HelloAccepted():
-                self._absent_since = None
+                self._give_up_at = math.inf
             case cp.Response(id=0):
                 self.fail(message.error, stop=False)
                 self.transport.abandon()

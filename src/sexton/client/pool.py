@@ -156,9 +156,8 @@ class Pool(Executor):
         runner, given, files = self._runner, self._options, self._files
         if is_dask_batch(fn) and runner.dask:
             given = without_key(given, "Dask")
-            return runner.dask.watch(
-                runner.call("dask", runner.function(fn), args, kwargs, given, files)
-            )
+            job = runner.call("dask", runner.function(fn), args, kwargs, given, files)
+            return runner.dask.watch(job)
         return runner.call(function_name(fn), runner.function(fn), args, kwargs, given, files)
 
     def map(

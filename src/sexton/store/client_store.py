@@ -120,24 +120,21 @@ class ClientStore(ABC):
         return open(f"{self._incoming}/{file[0]}", "rb")
 
     def read(self, output: Iterable[Value]) -> bytes:
-        return b"".join(self._pieces(output, self.open, -1))
+        return b"".join(each if isinstance(each, bytes) else self._read(each) for each in output)
+
+    def _read(self, file: File) -> bytes:
+        with self.open(file) as opened:
+            return opened.read()
 
     def take_output(self, output: Iterable[Value]) -> Iterator[bytes]:
         """What `keep_output` kept, in pieces. It can be taken once."""
-        # The files went with the directory if the controller was killed, which is reported.
-        with suppress(FileNotFoundError):
-            yield from self._pieces(output, self._open_kept, _PIECE_BYTES)
-
-    @staticmethod
-    def _pieces(
-        output: Iterable[Value], open_file: Callable[[File], BinaryIO], size: int
-    ) -> Iterator[bytes]:
         for value in output:
             if isinstance(value, bytes):
                 yield value
-            else:
-                with open_file(value) as file:
-                    yield from iter(partial(file.read, size), b"")
+                continue
+            # The file went with the directory if the controller was killed, which is reported.
+            with suppress(FileNotFoundError), self._open_kept(value) as file:
+                yield from iter(partial(file.read, _PIECE_BYTES), b"")
 
     @abstractmethod
     def find_file(self, file: File) -> ValueRef | None:
