@@ -45,7 +45,7 @@ def with_traceback(error: BaseException, text: str) -> BaseException:
 
 
 def _threads(dump: str, *, crashed: bool) -> list[traceback.StackSummary]:
-    """The user's frames in faulthandler's dump. The thread that crashed, or the call's, is first."""
+    """The user's frames in faulthandler's dump. First is the crashed thread, or the call's."""
     _, *pieces = _HEAD.split(dump)
     found = []
     for kind, text in zip(pieces[::2], pieces[1::2], strict=True):
