@@ -24,7 +24,8 @@ from sexton.worker.argument_text import Outline
 
 Arguments = tuple[Any, ...]
 # Objects whose pickle takes no more than this are kept, so that their own repr can be shown.
-_SMALL_BYTES = 1024
+# A class of the script travels with its instances, and a small one takes about half of it.
+_SMALL_BYTES = 2048
 
 Label = Arguments | Outline
 
