@@ -89,7 +89,7 @@ def _fields(label, struct):
 
 def python():
     from sexton import engines
-    from sexton.client import options, pilot_options
+    from sexton.client import options
 
     for name in sexton.__all__:
         thing, label = getattr(sexton, name), f"sexton.{name}"
@@ -98,8 +98,8 @@ def python():
             yield from _members(label, thing)
         if not inspect.isclass(thing) or name in ("Pool", "CommandFailed"):
             yield from _parameters(label, thing)
-    yield from (f"Pool.options takes {name}" for name in options.Given.__annotations__)
-    yield from (f"Pool.add_pilot takes {name}" for name in pilot_options.Given.__annotations__)
+    yield from (f"Pool.options takes {name}" for name in options.JobKeywords.__annotations__)
+    yield from (f"Pool.add_pilot takes {name}" for name in options.PilotKeywords.__annotations__)
 
     for path in PINNED.split():
         module, _, name = path.partition(":")
@@ -153,9 +153,9 @@ def _keys(label, value):
 
 def output(state):
     """The fields of JSON and of stored records, jobs' variables, and metrics. Starts a service."""
-    from sexton.client.blocking import StateDirectory
+    from sexton.store.state_dir import StateDirectory
     from sexton.web.metrics import Metrics
-    from sexton.web.source import Source
+    from sexton.web.source import PageSource
 
     def run(line):
         words = [sys.executable, "-m", "sexton", *shlex.split(line)]
@@ -193,7 +193,7 @@ def output(state):
                 yield from ask(name, rest)
             for name in ("lock", "service.json", "keys.json", "access.json", "pilots/1/ticket"):
                 yield from _keys(f"the file {name}: ", json.loads((state / name).read_text()))
-            for family in Metrics(Source(StateDirectory(state))).collect():
+            for family in Metrics(PageSource(StateDirectory(state))).collect():
                 for sample in family.samples:
                     yield f"metric {sample.name} by {', '.join(sample.labels) or 'nothing'}"
             yield from ask("cancel", "4")

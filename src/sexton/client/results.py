@@ -1,43 +1,77 @@
 """Turns how a job ended into what its `result()` returns or raises."""
 
+import os
 import re
 import subprocess
 import sys
-from collections.abc import Callable
-from functools import cache, partial
+import traceback
 from typing import Any
 
-from sexton.client import errors, tracebacks
+from sexton.client import errors
 from sexton.client.job import Job
-from sexton.model.jobs import Final, Outcome, OutputStream, Value
+from sexton.model.jobs import Final
 from sexton.model.units import printable, show_returncode, show_size
+from sexton.store.client_store import ClientStore
 
-_LAST_WORDS = 200
+_STDERR_TAIL_BYTES = 200
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_HEAD = re.compile(r"^(Current thread|Thread|Stack) .*most recent call first.*$", re.MULTILINE)
+_WORKER = os.path.join("sexton", "worker", "")
 
 
 def describe(final: Final) -> str:
-    """A few words on why a job did not end `done`."""
+    """Briefly, why a job did not end `done`."""
     outcome = final.outcome
     if final.state == "cancelled":
-        words = "killed" if final.reason == "kill" else "cancelled"
+        text = "killed" if final.reason == "kill" else "cancelled"
     elif final.reason == "timeout":
-        words = "timed out"
+        text = "timed out"
     elif final.reason == "memory":
-        words = f"passed its memory limit, at {show_size(outcome.peak_bytes)}"
+        text = f"passed its memory limit, at {show_size(outcome.peak_bytes)}"
     elif final.reason == "lost" and final.attempts == 1 and outcome.error:
-        words = f"lost, and not reentrant: {outcome.error}"
+        text = f"lost, and not reentrant: {outcome.error}"
     elif outcome.error:
-        words = outcome.error.partition("\n")[0]
+        text = outcome.error.partition("\n")[0]
     else:
         returncode = outcome.returncode or 0
-        words = ("killed by " if returncode < 0 else "") + show_returncode(returncode)
-    return words + (f", after {final.attempts} attempts" if final.attempts > 1 else "")
+        text = ("killed by " if returncode < 0 else "") + show_returncode(returncode)
+    return text + (f", after {final.attempts} attempts" if final.attempts > 1 else "")
 
 
 def with_traceback(error: BaseException, text: str) -> BaseException:
     if text:
         error.__cause__ = errors.RemoteTraceback(text)
     return error
+
+
+def _threads(dump: str, *, crashed: bool) -> list[traceback.StackSummary]:
+    """The user's frames in faulthandler's dump. First is the crashed thread, or the call's."""
+    _, *pieces = _HEAD.split(dump)
+    found = []
+    for kind, text in zip(pieces[::2], pieces[1::2], strict=True):
+        frames = [(path, int(line), name, None) for path, line, name in _FRAME.findall(text)][::-1]
+        ours = [at for at, (path, _, name, _) in enumerate(frames) if _WORKER in path]
+        calls = [at for at in ours if frames[at][2] in ("_call", "_guard")]
+        users = [each for each in frames[calls[-1] + 1 if calls else 0 :] if _WORKER not in each[0]]
+        is_first = kind != "Thread" if crashed else bool(calls)
+        found += [(not is_first, traceback.StackSummary.from_list(users))] * bool(users)
+    return [stack for _, stack in sorted(found, key=lambda pair: pair[0])]
+
+
+def _place(dump: str, *, crashed: bool) -> str:
+    """Where the function was, to be added to the message on how it ended."""
+    for stack in _threads(dump, crashed=crashed):
+        frame = stack[-1]
+        return f", in {frame.name} at {os.path.basename(frame.filename)}:{frame.lineno}"
+    return ""
+
+
+def _as_traceback(dump: str, *, crashed: bool) -> str:
+    texts = ["".join(stack.format()) for stack in _threads(dump, crashed=crashed)]
+    heads = ["Stack", *["Another thread"] * len(texts)]
+    return "".join(
+        f"{head} (most recent call last):\n{text}" for head, text in zip(heads, texts, strict=False)
+    )
 
 
 def _error(job: Job[Any], final: Final) -> BaseException:
@@ -53,9 +87,9 @@ def _error(job: Job[Any], final: Final) -> BaseException:
         return with_traceback(kind(message), final.outcome.error.partition("\n")[2])
     dump, crashed = final.outcome.stack, final.reason != "timeout"
     error = (errors.JobCrashed if crashed else errors.JobTimeout)(
-        message + tracebacks.place(dump, crashed=crashed)
+        message + _place(dump, crashed=crashed)
     )
-    return with_traceback(error, tracebacks.as_traceback(dump, crashed=crashed))
+    return with_traceback(error, _as_traceback(dump, crashed=crashed))
 
 
 def _last_exception(trace: str) -> str:
@@ -64,15 +98,7 @@ def _last_exception(trace: str) -> str:
     return printable(" ".join(text.split())[:1000])
 
 
-@cache
-def _loader() -> Callable[[Value, str], Any]:
-    """The command line needs no cloudpickle, and an import in each call costs a microsecond."""
-    from sexton.wire import values
-
-    return partial(values.load, hook=values.KEEP_OWN_CLASSES, copy=True)
-
-
-def read_call(job: Job[Any], final: Final, directory: str) -> Any:
+def read_call(job: Job[Any], final: Final, store: ClientStore) -> Any:
     outcome = final.outcome
     if outcome.notes:
         from sexton.script import copies
@@ -81,7 +107,7 @@ def read_call(job: Job[Any], final: Final, directory: str) -> Any:
     if outcome.value is None or final.reason not in (None, "exception"):
         raise _error(job, final)
     try:
-        value = _loader()(outcome.value, directory)
+        value = store.load(outcome.value)
     except Exception as error:
         what = "exception" if final.reason else "result"
         message = f"{job._title()}: its {what} could not be unpickled: {error!r}"
@@ -107,24 +133,14 @@ def _explain_missing_global(error: BaseException, trace: str) -> None:
         )
 
 
-def contents(outcome: Outcome, stream: OutputStream, directory: str) -> bytes:
-    def read(value: Value) -> bytes:
-        if isinstance(value, bytes):
-            return value
-        with open(f"{directory}/{value[0]}", "rb") as file:
-            return file.read()
-
-    return b"".join(map(read, outcome.output(stream)))
+def read_command(args: Any, job: Job[Any], final: Final, store: ClientStore) -> Any:
+    stdout, stderr = final.outcome.output("stdout"), final.outcome.output("stderr")
+    return command_result(args, job, final, store.read(stdout), store.read(stderr))
 
 
-def read_command(
-    args: Any, job: Job[Any], final: Final, directory: str
+def command_result(
+    args: Any, job: Job[Any], final: Final, stdout: bytes, stderr: bytes
 ) -> subprocess.CompletedProcess[bytes]:
-    outcome = final.outcome
-    stdout, stderr = (
-        contents(outcome, "stdout", directory),
-        contents(outcome, "stderr", directory),
-    )
     if final.reason is None:
         return subprocess.CompletedProcess(args, 0, stdout, stderr)
     if final.reason not in ("exit", "signal"):
@@ -132,8 +148,8 @@ def read_command(
         vars(error).update(stdout=stdout, stderr=stderr)
         raise error
     kind = errors.CommandCrashed if final.reason == "signal" else errors.CommandFailed
-    failure = kind(outcome.returncode or 0, args, stdout, stderr)
+    failure = kind(final.outcome.returncode or 0, args, stdout, stderr)
     failure.message = f"{job._title()}: {describe(final)}"
-    if words := stderr[-_LAST_WORDS:].strip():
-        failure.message += f": {printable(words.splitlines()[-1].decode(errors='replace'))}"
+    if tail := stderr[-_STDERR_TAIL_BYTES:].strip():
+        failure.message += f": {printable(tail.splitlines()[-1].decode(errors='replace'))}"
     raise failure

@@ -9,12 +9,13 @@ from importlib.resources import files
 from itertools import pairwise
 from typing import Any
 
-from sexton.client.transports.offline import Ask
+from sexton.client.blocking import list_jobs
+from sexton.client.offline import Ask
 from sexton.model.units import show_returncode, show_size
 from sexton.protocol import client as cp
 from sexton.web import drawing
 from sexton.web.drawing import duration, text
-from sexton.web.timeline import Grant, Timeline
+from sexton.web.timeline import HeldGrant, Timeline
 
 _KEPT_BANDS = 300_000
 _DRAWN_BANDS = 6000
@@ -24,7 +25,7 @@ _COLUMNS = 300
 _HEIGHT = 130
 
 
-class _Run(Timeline):
+class _ReportTimeline(Timeline):
     """Also adds up the use of CPUs, and keeps the slowest attempts."""
 
     def __init__(self) -> None:
@@ -52,7 +53,7 @@ class _Run(Timeline):
         self.offered[-1] += cpus - self._sizes.get(node, 0)
         self._sizes[node] = cpus
 
-    def on_finish(self, grant: Grant, node: str, time: float, detail: dict[str, Any]) -> None:
+    def on_finish(self, grant: HeldGrant, node: str, time: float, detail: dict[str, Any]) -> None:
         super().on_finish(grant, node, time, detail)
         self.cpu_s += detail["cpu_time"]
         push = heapq.heappush if len(self.slowest) < _SLOWEST else heapq.heappushpop
@@ -71,7 +72,7 @@ class _Run(Timeline):
 
 
 def make(ask: Ask, title: str) -> str:
-    status, run = ask(cp.Status()), _Run()
+    status, run = ask(cp.Status()), _ReportTimeline()
     while run.upto < status["last_event"]:
         page = ask(cp.ListTimelineEvents(run.upto, recent=False))
         if status["controller"]["pid"] is None:  # what is still held is not known to run on
@@ -135,7 +136,7 @@ def _table(heads: str, rows: Iterable[Iterable[object]]) -> str:
     return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>" if body else _NONE
 
 
-def _slowest(run: _Run) -> str:
+def _slowest(run: _ReportTimeline) -> str:
     rows = (
         (job, name, node, end, duration(wall_s), duration(cpu_s), show_size(peak))
         for wall_s, job, name, node, cpu_s, peak, end in sorted(run.slowest, reverse=True)
@@ -152,11 +153,9 @@ def _cause(job: dict[str, Any]) -> str:
 def _failures(ask: Ask) -> str:
     causes: Counter[str] = Counter()
     first: list[dict[str, Any]] = []
-    after = 0
-    while page := ask(cp.ListJobs(cp.Selection(states=["failed"]), after)):
-        causes.update(map(_cause, page))
-        first += page[: _FAILURES - len(first)]
-        after = page[-1]["id"]
+    for job in list_jobs(ask, cp.Selection(states=["failed"])):
+        causes[_cause(job)] += 1
+        first += [job] * (len(first) < _FAILURES)
     summary = ", ".join(f"{cause}: {count:,}" for cause, count in causes.most_common(12))
     more = f" These are the first {_FAILURES}." * (causes.total() > _FAILURES)
     rows = (

@@ -5,23 +5,24 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from sexton.client.blocking import BlockingClient, NoService, StateDirectory, StateError
+from sexton.client.blocking import BlockingClient
 from sexton.protocol import client as cp
+from sexton.store.state_dir import NoService, StateDirectory, StateError
 from sexton.web import drawing
 from sexton.web.timeline import Timeline
 
 # Longer than the controller waits for an agent to list processes.
-_ANSWER_S = 6.0
-_ORDER_S = 0.5
+_RESPONSE_TIMEOUT_S = 6.0
+_STOP_TIMEOUT_S = 0.5
 _KEPT_BANDS = 10_000
 _DRAWN_BANDS = 800
 
 
-class Silent(NoService):
+class NoResponse(NoService):
     pass
 
 
-class Source:
+class PageSource:
     """Raises NoService if the controller is away, and StateError if it refuses. Thread-safe."""
 
     def __init__(self, directory: StateDirectory) -> None:
@@ -32,36 +33,36 @@ class Source:
         self._drawn_for: object = None  # which controller
         self._drawn: tuple[object, str] = None, ""
 
-    def ask(self, query: cp.Query, timeout_s: float = _ANSWER_S) -> Any:
+    def ask(self, query: cp.Query, timeout_s: float = _RESPONSE_TIMEOUT_S) -> Any:
         address = self.directory.address()
-        remote = self._take(address)
-        remote.deadline = time.monotonic() + timeout_s
+        client = self._take(address)
+        client.deadline = time.monotonic() + timeout_s
         try:
-            answer = remote.ask(query, once=True)
+            answer = client.ask(query, once=True)
         except TimeoutError:
-            remote.close()
-            raise Silent(f"the service in {self.directory.path} does not answer") from None
+            client.close()
+            raise NoResponse(f"the service in {self.directory.path} does not answer") from None
         except StateError:
-            remote.close()
+            client.close()
             self.directory.dial().close()  # says so if it has died
             raise
-        self._idle.append((address, remote))
+        self._idle.append((address, client))
         return answer
 
     def _take(self, address: object) -> BlockingClient:
         with suppress(IndexError):
             while True:
-                made_for, remote = self._idle.pop()
+                made_for, client = self._idle.pop()
                 if made_for == address:
-                    return remote
-                remote.close()
+                    return client
+                client.close()
         return BlockingClient(self.directory)
 
-    def order(self, query: cp.AwaitJobs | cp.AwaitPilots) -> None:
+    def request_stop(self, query: cp.AwaitJobs | cp.AwaitPilots) -> None:
         """The controller carries it out whether or not we stay for the end."""
         self.ask(cp.Status())
-        with suppress(Silent):
-            self.ask(query, _ORDER_S)
+        with suppress(NoResponse):
+            self.ask(query, _STOP_TIMEOUT_S)
 
     def timeline(self, span_s: float | None = None) -> str:
         """It asks only for what is new, and draws only if something has moved."""

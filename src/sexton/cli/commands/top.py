@@ -17,21 +17,21 @@ from contextlib import contextmanager, suppress
 import click
 
 from sexton.cli import common
-from sexton.cli.common import View
 from sexton.cli.output import printer, status
-from sexton.client.blocking import BlockingClient, StateDirectory, StateError
+from sexton.cli.output.words import JsonView
+from sexton.client.blocking import BlockingClient
 from sexton.protocol import client as cp
+from sexton.store.state_dir import StateDirectory, StateError
 
 _EVERY_S = 1.0
 _SILENT_S = 3.0
-_LOOK_S = 0.1
+_POLL_S = 0.1
 # The other screen, no cursor, and no wrapping: terminals disagree on the width of some characters.
 _ENTER, _LEAVE = b"\x1b[?1049h\x1b[?25l\x1b[?7l", b"\x1b[?7h\x1b[?25h\x1b[?1049l"
 
 
 @click.command("top")
-@common.state_flag
-@common.json_flag
+@common.service_flags
 def top_command(state: str | None, as_json: bool) -> None:
     """Watch progress, nodes, running jobs and trouble. q quits.
 
@@ -45,14 +45,14 @@ def top_command(state: str | None, as_json: bool) -> None:
         with common.plain_errors():
             _watch(StateDirectory(state))
         return
-    with common.service(state) as remote:
-        view = remote.ask(cp.Overview())
+    with common.service(state) as client:
+        view = client.ask(cp.Overview())
         if as_json:
             common.print_json(view)
             return
         from sexton.cli.output import top_frame  # rich is slow to import
 
-        lines = top_frame.frame(view, remote.directory.path, 80, None, plain=True)
+        lines = top_frame.frame(view, client.directory.path, 80, None, plain=True)
         common.out("\n".join(line.plain.rstrip() for line in lines))
 
 
@@ -63,22 +63,22 @@ def _has_terminal() -> bool:
         return False
 
 
-class _Asker(threading.Thread):
+class _OverviewPoller(threading.Thread):
     def __init__(self, directory: StateDirectory) -> None:
         super().__init__(daemon=True)
         self._directory = directory
         self._asked_at: float | None = None
-        self._latest: View | str = ""
+        self._latest: JsonView | str = ""
 
     def run(self) -> None:
-        remote = None
+        client = None
         while True:
-            was_connected, self._asked_at = remote is not None, time.monotonic()
+            was_connected, self._asked_at = client is not None, time.monotonic()
             try:
-                remote = remote or BlockingClient(self._directory)
-                self._latest = remote.ask(cp.Overview(), once=True)
+                client = client or BlockingClient(self._directory)
+                self._latest = client.ask(cp.Overview(), once=True)
             except (StateError, OSError) as error:
-                remote = None
+                client = None
                 if was_connected:
                     continue  # dialling again tells what has become of it
                 self._latest = str(error)
@@ -86,7 +86,7 @@ class _Asker(threading.Thread):
             time.sleep(_EVERY_S)
 
     @property
-    def latest(self) -> View | str:
+    def latest(self) -> JsonView | str:
         """The overview, or why there is none."""
         asked_at = self._asked_at
         if asked_at and (silent_s := time.monotonic() - asked_at) > _SILENT_S:
@@ -112,21 +112,21 @@ def _watch(directory: StateDirectory) -> None:
     for signum in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGTSTP):
         if signal.getsignal(signum) != signal.SIG_IGN:
             signal.signal(signum, lambda number, _: signals.append(number))
-    asker = _Asker(directory)
-    asker.start()
+    poller = _OverviewPoller(directory)
+    poller.start()
     while True:
         with _screen():
-            _draw_until_told(asker, directory.path, signals)
+            _draw_until_quit(poller, directory.path, signals)
         if not signals:
             return
         if (caught := signals.pop()) != signal.SIGTSTP:
             raise click.exceptions.Exit(status.OK if caught == signal.SIGINT else 128 + caught)
         os.kill(os.getpid(), signal.SIGSTOP)
         while not signals and not _has_terminal():
-            time.sleep(_LOOK_S)
+            time.sleep(_POLL_S)
 
 
-def _draw_until_told(asker: _Asker, path: str, signals: list[int]) -> None:
+def _draw_until_quit(poller: _OverviewPoller, path: str, signals: list[int]) -> None:
     from rich.console import Console
 
     from sexton.cli.output import top_frame
@@ -134,7 +134,7 @@ def _draw_until_told(asker: _Asker, path: str, signals: list[int]) -> None:
     keys = [0] if os.isatty(0) else []
     drawn: object = None
     while not signals:
-        size, latest = os.get_terminal_size(1), asker.latest
+        size, latest = os.get_terminal_size(1), poller.latest
         if drawn != (size, latest):
             drawn = size, latest
             width, height = size.columns or 80, size.lines or 24
@@ -147,7 +147,7 @@ def _draw_until_told(asker: _Asker, path: str, signals: list[int]) -> None:
             rows += [""] * (height - len(rows))
             text = "\x1b[H\x1b[K" + "\r\n\x1b[K".join(rows)
             printer.write(1, text.encode(sys.stdout.encoding, "replace"))
-        if select.select(keys, [], [], _LOOK_S)[0]:
+        if select.select(keys, [], [], _POLL_S)[0]:
             typed = os.read(0, 256)
             if not typed or b"q" in typed.lower():
                 return
