@@ -115,7 +115,7 @@ def _open(path: str, theirs: _Identity, how: tuple[Any, ...], temporary: bool) -
     return root
 
 
-class View(NamedTuple):
+class ArrayView(NamedTuple):
     """Where an array lies in its root."""
 
     kind: type
@@ -126,11 +126,11 @@ class View(NamedTuple):
     writeable: bool
 
 
-def view_in(root: Any, array: Any) -> View | None:
+def view_in(root: Any, array: Any) -> ArrayView | None:
     if array is root and array.flags.writeable:
         return None
     offset = _address(array) - _address(root)
-    return View(type(array), array.shape, array.dtype, offset, array.strides, array.flags.writeable)
+    return ArrayView(type(array), array.shape, array.dtype, offset, array.strides, array.flags.writeable)
 
 
 class Copy(NamedTuple):
@@ -143,7 +143,7 @@ class Copy(NamedTuple):
     number: int = 0
 
 
-def rebuild(root: Any, view: View | None, otherwise: Copy | str) -> Any:
+def rebuild(root: Any, view: ArrayView | None, otherwise: Copy | str) -> Any:
     """`otherwise` is a copy, or the message with which to fail."""
     if root is None:
         if isinstance(otherwise, str):
