@@ -68,6 +68,7 @@ def wrap(patch, owner, name, replacement):
 
 def no_fence(patch):
     patch.setattr(session, "_FENCE", 1000)
+    return [faults.partition, faults.freeze_agent]
 
 
 def start_before_the_spool_has_it(patch):
