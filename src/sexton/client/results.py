@@ -51,7 +51,7 @@ def _threads(dump: str, *, crashed: bool) -> list[traceback.StackSummary]:
     for kind, text in zip(pieces[::2], pieces[1::2], strict=True):
         frames = [(path, int(line), name, None) for path, line, name in _FRAME.findall(text)][::-1]
         ours = [at for at, (path, _, name, _) in enumerate(frames) if _WORKER in path]
-        calls = [at for at in ours if frames[at][2] in ("_call", "_guard")]
+        calls = [at for at in ours if frames[at][2] in ("_call", "_run_user_code")]
         users = [each for each in frames[calls[-1] + 1 if calls else 0 :] if _WORKER not in each[0]]
         is_first = kind != "Thread" if crashed else bool(calls)
         found += [(not is_first, traceback.StackSummary.from_list(users))] * bool(users)

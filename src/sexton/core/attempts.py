@@ -168,9 +168,7 @@ def _conclude(
         jobs.end(cluster, job, "succeed", None, outcome, node)
     elif not (stopped or outcome.broken) and _may_rerun(job, reason):
         cluster.effects.append(DiscardEffect(outcome))
-        cluster.unsaved.entries.append(
-            EventRecord("requeue", job.id, None, None, {"reason": reason})
-        )
+        cluster.log(EventRecord("requeue", job.id, detail={"reason": reason}))
         cluster.unsaved.requeued[job.id] = job
         jobs.requeue(cluster, job)
     else:

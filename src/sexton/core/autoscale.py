@@ -114,11 +114,7 @@ def _count_ended(
 
 
 def _scale(
-    cluster: ClusterState,
-    request: PilotRecord,
-    scaler: AutoscaleState,
-    waiting: int,
-    why_unfit: str,
+    cluster: ClusterState, request: PilotRecord, scaler: AutoscaleState, waiting: int, unfit: str
 ) -> None:
     wanted, live = request.request, pilots.children(cluster, request)
     paused = request.failures >= MAX_FAILURES
@@ -135,9 +131,7 @@ def _scale(
             live.append(PilotRecord(pilots.next_id(cluster), single, request.owner, request.id))
             pilots.add(cluster, live[-1])
             coming, nodes_coming = coming + 1, nodes_coming + wanted.nodes
-    reason = (
-        "" if waiting or not why_unfit else f"a job waits that no such pilot could run: {why_unfit}"
-    )
+    reason = f"a job waits that no such pilot could run: {unfit}" if unfit and not waiting else ""
     if request.failures:
         doing = f"paused after {request.failures} failures" if paused else "backing off"
         reason = f"{doing}: {scaler.last_failure}" if scaler.last_failure else request.reason

@@ -18,9 +18,7 @@ class Submitted(Struct):
     context: Context
     submits: list[Submit]
     private: bool = False
-    failed_dependencies: frozenset[int] = (
-        frozenset()
-    )  # the jobs named in `after` that ended, but not `done`
+    failed_dependencies: frozenset[int] = frozenset()  # of those named in `after`
 
 
 class StopRequested(Struct):

@@ -31,7 +31,7 @@ def node_state(cluster: ClusterState, node: NodeState) -> tuple[str, str | None]
 
 def _candidates(cluster: ClusterState, need: Requirements) -> list[NodeState] | str:
     """The nodes that could run it if they were open and empty, or why there are too few."""
-    found = [node for node in cluster.nodes.values() if node.presence in ("connected", "away")]
+    found = [node for node in cluster.nodes.values() if node.is_present]
     if need.node is not None:
         names = ", ".join(node.name for node in found[:5]) or "none"
         found = [node for node in found if node.name == need.node]

@@ -86,5 +86,5 @@ def _end(
     final = Final(job.id, job.state, reason, job.attempts, outcome, node)
     cluster.unsaved.finals.append(final)
     detail = {"reason": reason} if reason else None
-    cluster.unsaved.entries.append(EventRecord(job.state, job.id, None, None, detail))
+    cluster.log(EventRecord(job.state, job.id, None, None, detail))
     cluster.effects.append(ToClientEffect(job.owner, final))

@@ -18,12 +18,10 @@ def depth(cluster: ClusterState, lane_key: LaneKey) -> int:
 
 def measure(cluster: ClusterState, lane_key: LaneKey, wall_s: float) -> None:
     """The estimate rises at once and falls slowly, as queueing behind a long job is worse."""
-    duration_s = cluster.duration_s.get(lane_key)
-    if duration_s is None and len(cluster.duration_s) >= _MAX_DURATIONS:
+    was_s = cluster.duration_s.get(lane_key, 0.0)
+    if lane_key not in cluster.duration_s and len(cluster.duration_s) >= _MAX_DURATIONS:
         cluster.duration_s.clear()
-    cluster.duration_s[lane_key] = (
-        wall_s if duration_s is None or wall_s > duration_s else (duration_s + wall_s) / 2
-    )
+    cluster.duration_s[lane_key] = max(wall_s, (was_s + wall_s) / 2)
 
 
 def mark_refillable(cluster: ClusterState, lane: Lane) -> None:

@@ -20,15 +20,13 @@ _MAX_TICK_S = 1.0
 
 def tick_s(cluster: ClusterState) -> float | None:
     """How soon a `Tick` is due, if one is."""
-    leases = [
-        node.lease_s / 10 for node in cluster.nodes.values() if node.lease_s and _leased(node)
-    ]
+    leases = [n.lease_s / 10 for n in cluster.nodes.values() if n.lease_s and _leased(n)]
     holds = [(gang.release_at or 0) - cluster.now for gang in cluster.held_gangs.values()]
     return max(0, min([_MAX_TICK_S, *leases, *holds])) if leases or holds else None
 
 
 def _leased(node: NodeState) -> bool:
-    return node.presence in ("connected", "away") or bool(node.attempts)
+    return node.is_present or bool(node.attempts)
 
 
 def _awake_s(cluster: ClusterState) -> float:
@@ -109,7 +107,7 @@ def _stop_mode(attempt: Attempt) -> StopMode | None:
 def on_ended_after_loss(cluster: ClusterState, event: events.EndedAfterLoss) -> None:
     node = cluster.nodes[event.name]
     if job_id := node.presumed_lost.pop(event.attempt, 0):
-        cluster.unsaved.entries.append(EventRecord("late", job_id, event.attempt, node.name))
+        cluster.log(EventRecord("late", job_id, event.attempt, node.name))
     cluster.unsaved.nodes[node.name] = node
     ledger.refresh(cluster, node)
 

@@ -25,9 +25,7 @@ def record(
 ) -> None:
     cluster.unsaved.pilots[pilot.id] = pilot
     if kind:
-        cluster.unsaved.entries.append(
-            EventRecord(kind, None, None, None, {"pilot": pilot.id} | detail)
-        )
+        cluster.log(EventRecord(kind, detail={"pilot": pilot.id} | detail))
 
 
 def set_state(cluster: ClusterState, pilot: PilotRecord, state: PilotState, reason: str) -> None:
@@ -128,7 +126,7 @@ def stop(cluster: ClusterState, pilot: PilotRecord, stop_mode: PilotStopMode, wh
 
 
 def _send_leave(cluster: ClusterState, node: NodeState, stop_mode: PilotStopMode, why: str) -> None:
-    if node.presence in ("connected", "away"):
+    if node.is_present:
         nodes.on_leaving(cluster, events.NodeLeaving(node.name, why))
         cluster.send(node, Leave(stop_mode))
 
@@ -182,7 +180,7 @@ def _end(cluster: ClusterState, pilot: PilotRecord, detail: str, *, certain: boo
     """A node that is merely out of touch keeps its attempts until its lease has run out."""
     for node in nodes_of(cluster, pilot):
         pilot.worked |= node.grants > 0
-        if node.presence in ("connected", "away") or node.attempts:
+        if node.is_present or node.attempts:
             why = f"its pilot ended{': ' * bool(detail)}{detail}"
             if certain or not node.attempts:
                 nodes.on_gone(cluster, events.NodeGone(node.name, False, why, presume_lost=True))

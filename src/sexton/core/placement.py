@@ -117,9 +117,8 @@ def _reuse_exited_lane(cluster: ClusterState, lane_key: LaneKey, need: Requireme
     """A lane that only waits for reports may go on with any job that its grant covers."""
     for lane in cluster.exited_lanes:
         held = lane.attempts[-1].need
-        if resources.fits(need, Resources(held.cpus, [], dict(held.counts))) and suits(
-            cluster, need, lane.node
-        ):
+        granted = Resources(held.cpus, [], dict(held.counts))
+        if resources.fits(need, granted) and suits(cluster, need, lane.node):
             lanes.close(cluster, lane)
             lane.lane_key = lane_key
             return lane

@@ -61,12 +61,9 @@ def _of_pilot(cluster: ClusterState, pilot: PilotRecord, need: Requirements) -> 
 
 def why_never(cluster: ClusterState, need: Requirements) -> str | None:
     """Completes "a job ...". A node that is drained, busy or out of touch may yet run it."""
-    present = (
-        node
-        for node in cluster.nodes.values()
-        if node.presence in ("connected", "away") or node.local  # a local agent is replaced
-    )
-    found = [_of_node(cluster, node, need) for node in present if node.local or not node.leaving]
+    # A local agent that has gone is replaced.
+    nodes = [n for n in cluster.nodes.values() if n.local or (n.is_present and not n.leaving)]
+    found = [_of_node(cluster, node, need) for node in nodes]
     found += (_of_pilot(cluster, pilot, need) for pilot in cluster.live_pilots.values())
     if not (found := [each for each in found if each.nodes]):
         return "needs a node, but there is none, and no pilot will bring one"
@@ -81,9 +78,8 @@ def why_never(cluster: ClusterState, need: Requirements) -> str | None:
             return f"needs {resources.describe_amount(name, amount)}, but no node or pilot {has}"
     if not (found := [each for each in found if resources.fits(need, each.total)]):
         return f"needs {resources.describe(need)}, but no node or pilot has all of that"
-    if not (
-        found := [each for each in found if not need.python or each.python in (None, need.python)]
-    ):
+    found = [each for each in found if not need.python or each.python in (None, need.python)]
+    if not found:
         return f"needs Python {need.python} for its function, but no node or pilot has it"
     if not (found := [each for each in found if (need.time_s or -math.inf) < each.time_s]):
         return f"needs {need.time_s:g} s for its timeout, but no pilot has that much time left"

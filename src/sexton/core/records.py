@@ -4,20 +4,14 @@ from sexton.core import grants, jobs, ledger, queues
 from sexton.core.state import Attempt, ClusterState, Gang, JobState, Lane, NodeState, Unsaved
 from sexton.core.submit import JobFactory
 from sexton.core.transitions import move
+from sexton.model import records as stored
 from sexton.model import resources
 from sexton.model.pilots import FINAL_PILOT
-from sexton.model.records import (
-    AttemptCounts,
-    AttemptRecord,
-    Changes,
-    JobRecord,
-    JobSpec,
-    NodeRecord,
-    Snapshot,
-)
 
 # The fields that an attempt and its record have alike.
-_COPIED = [name for name in AttemptRecord.__struct_fields__[5:] if name not in ("pids", "gang")]
+_COPIED = [
+    name for name in stored.AttemptRecord.__struct_fields__[5:] if name not in ("pids", "gang")
+]
 
 
 def is_saved(cluster: ClusterState) -> bool:
@@ -25,11 +19,11 @@ def is_saved(cluster: ClusterState) -> bool:
     return not (unsaved.entries or unsaved.attempts or unsaved.nodes or unsaved.pilots)
 
 
-def pending(cluster: ClusterState) -> Changes:
+def pending(cluster: ClusterState) -> stored.Changes:
     """They stay pending, and may grow, until `mark_saved`."""
     unsaved = cluster.unsaved
     live = cluster.attempts
-    return Changes(
+    return stored.Changes(
         cluster.last_job,
         cluster.last_attempt,
         unsaved.entries,
@@ -53,20 +47,22 @@ def mark_saved(cluster: ClusterState) -> None:
     cluster.unsaved = Unsaved()
 
 
-def _job_record(job: JobState) -> JobRecord:
-    spec = JobSpec(job.task, job.options, job.private)
-    return JobRecord(job.id, job.owner, job.serial, job.name, job.context, spec)
+def _job_record(job: JobState) -> stored.JobRecord:
+    spec = stored.JobSpec(job.task, job.options, job.private)
+    return stored.JobRecord(job.id, job.owner, job.serial, job.name, job.context, spec)
 
 
-def _attempt_counts(cluster: ClusterState, job: JobState) -> AttemptCounts:
+def _attempt_counts(cluster: ClusterState, job: JobState) -> stored.AttemptCounts:
     current = cluster.attempts.get(job.attempt or 0)
     ranks = (current.gang.ranks if current.gang else [current]) if current else []
-    return AttemptCounts(job.attempts - any(rank.began for rank in ranks), job.failures, job.losses)
+    return stored.AttemptCounts(
+        job.attempts - any(rank.began for rank in ranks), job.failures, job.losses
+    )
 
 
-def _attempt_record(each: Attempt) -> AttemptRecord:
+def _attempt_record(each: Attempt) -> stored.AttemptRecord:
     lane = each.lane
-    return AttemptRecord(
+    return stored.AttemptRecord(
         each.id, each.job_id, lane.node.name, lane.id, each.need, each.began, each.phase,
         each.devices, each.withdrawn, each.stopped_by, each.stopping, each.cause, each.killed,
         each.signals, lane.node.stuck.get(each.id, ()), each.gang.id if each.gang else None,
@@ -74,22 +70,21 @@ def _attempt_record(each: Attempt) -> AttemptRecord:
     )  # fmt: skip
 
 
-def _node_record(node: NodeState) -> NodeRecord:
-    return NodeRecord(
+def _node_record(node: NodeState) -> stored.NodeRecord:
+    return stored.NodeRecord(
         node.info, node.local, node.lease_s, node.presence, node.note, node.drain,
         node.presumed_lost, node.drained_by,
     )  # fmt: skip
 
 
-def on_restored(cluster: ClusterState, event: Snapshot) -> None:
+def on_restored(cluster: ClusterState, event: stored.Snapshot) -> None:
     """Every lease begins anew: the time without a controller counts against nobody."""
     cluster.last_job, cluster.last_attempt = event.last_job, event.last_attempt
     cluster.ticked_at = cluster.now
     for saved in event.nodes:
         info = saved.info
-        node = NodeState(
-            info.name, info, resources.offered(info), resources.offered(info), saved.local
-        )
+        total = resources.offered(info)
+        node = NodeState(info.name, info, total, resources.copy(total), saved.local)
         node.lease_s, node.note, node.drain = saved.lease_s, saved.note, saved.drain
         node.presence = "away" if saved.presence == "connected" else saved.presence
         node.presumed_lost, node.drained_by = saved.presumed_lost, saved.drained_by
@@ -111,7 +106,7 @@ def on_restored(cluster: ClusterState, event: Snapshot) -> None:
         grants.review(cluster, gang)
 
 
-def _restore_attempts(cluster: ClusterState, records: list[AttemptRecord]) -> list[Gang]:
+def _restore_attempts(cluster: ClusterState, records: list[stored.AttemptRecord]) -> list[Gang]:
     lanes: dict[int, Lane] = {}
     gangs: dict[int, Gang] = {}
     for saved in sorted(records, key=lambda each: each.id):

@@ -7,7 +7,7 @@ from sexton.model import resources
 
 
 def on_event_logged(cluster: ClusterState, event: EventLogged) -> None:
-    cluster.unsaved.entries.append(event.entry)
+    cluster.log(event.entry)
 
 
 def on_recounted(cluster: ClusterState, event: NodeRecounted) -> None:

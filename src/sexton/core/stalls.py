@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from sexton.core import autoscale, explain, pilots, prospects, queues
 from sexton.core.state import ClusterState, NodeState
+from sexton.model.pilots import PilotRecord
 from sexton.model.resources import Requirements
 from sexton.protocol.client import Stalled
 
@@ -13,9 +14,7 @@ def _may_grow(cluster: ClusterState) -> bool:
         autoscale.demand(cluster, pilot)[0] > 0
         if pilot.request.auto
         else pilot.stop_mode
-        or (
-            _may_help(cluster) if pilots.nodes_to_come(pilot) else not _has_agent(cluster, pilot.id)
-        )
+        or (_may_help(cluster) if pilots.nodes_to_come(pilot) else not _has_agent(cluster, pilot))
         for pilot in cluster.live_pilots.values()
     )
 
@@ -29,11 +28,9 @@ def _unschedulable(cluster: ClusterState) -> Iterator[Requirements]:
     return (bucket.need for bucket in cluster.unschedulable if queues.has_jobs(cluster, bucket))
 
 
-def _has_agent(cluster: ClusterState, pilot: int) -> bool:
+def _has_agent(cluster: ClusterState, pilot: PilotRecord) -> bool:
     """If not, the engine is about to say why."""
-    return any(
-        node.info.pilot == pilot and not _is_leaving(node) for node in cluster.nodes.values()
-    )
+    return not all(map(_is_leaving, pilots.nodes_of(cluster, pilot)))
 
 
 def _is_leaving(node: NodeState) -> bool:
@@ -45,12 +42,8 @@ def find(cluster: ClusterState) -> Stalled:
         return Stalled("")
     if any(node.local and _is_leaving(node) for node in cluster.nodes.values()):
         return Stalled("")  # its agent is being replaced
-    why = next(
-        filter(
-            None, (explain.why_unschedulable(cluster, need) for need in _unschedulable(cluster))
-        ),
-        "",
-    )
+    reasons = (explain.why_unschedulable(cluster, need) for need in _unschedulable(cluster))
+    why = next(filter(None, reasons), "")
     asked = [pilot for pilot in cluster.pilots.values() if pilot.parent is None]
     if not why or not asked:
         return Stalled(why)

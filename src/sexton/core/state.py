@@ -8,7 +8,6 @@ A job on several nodes has a gang: one attempt for each rank, each alone in its 
 """
 
 from collections import Counter, deque
-from typing import Any
 
 from msgspec import Struct, field
 
@@ -16,7 +15,7 @@ from sexton.core.events import Effect, ToAgentEffect
 from sexton.model.jobs import Context, Final, Options, Outcome, Reason, State
 from sexton.model.nodes import NodeInfo
 from sexton.model.pilots import PilotRecord
-from sexton.model.records import DrainedBy, EventRecord, Phase, Presence
+from sexton.model.records import Detail, DrainedBy, EventRecord, Phase, Presence
 from sexton.model.resources import Requirements, Resources
 from sexton.model.tasks import Task
 from sexton.protocol.agent import Instruction
@@ -49,6 +48,11 @@ class NodeState(Struct, eq=False):
     open: bool = False  # it takes new attempts
     owes_cpus: bool = False  # a job waits to get its CPUs back, so no other gets any
     grants: int = 0  # since this controller started
+
+    @property
+    def is_present(self) -> bool:
+        """It has neither left nor been lost, though it may be out of touch."""
+        return self.presence in ("connected", "away")
 
 
 class Lane(Struct, eq=False):
@@ -189,18 +193,17 @@ class ClusterState(Struct):
     def send(self, node: NodeState, message: Instruction, context: Context | None = None) -> None:
         self.effects.append(ToAgentEffect(node.name, message, context))
 
-    def record_event(
-        self, kind: str, attempt: Attempt, detail: dict[str, Any] | None = None
-    ) -> None:
+    def log(self, event: EventRecord) -> None:
+        self.unsaved.entries.append(event)
+
+    def record_event(self, kind: str, attempt: Attempt, detail: Detail = None) -> None:
         """Also has the attempt's record saved."""
-        node, known_as = attempt.lane.node.name, attempt.gang.id if attempt.gang else attempt.id
-        self.unsaved.entries.append(EventRecord(kind, attempt.job_id, known_as, node, detail))
+        node, shown_id = attempt.lane.node.name, attempt.gang.id if attempt.gang else attempt.id
+        self.unsaved.entries.append(EventRecord(kind, attempt.job_id, shown_id, node, detail))
         self.unsaved.attempts[attempt.id] = attempt
 
-    def record_node_event(
-        self, kind: str, node: NodeState, detail: dict[str, Any] | None = None
-    ) -> None:
-        self.unsaved.entries.append(EventRecord(kind, None, None, node.name, detail))
+    def record_node_event(self, kind: str, node: NodeState, detail: Detail = None) -> None:
+        self.log(EventRecord(kind, None, None, node.name, detail))
         self.unsaved.nodes[node.name] = node
         self.node_changes += 1
 

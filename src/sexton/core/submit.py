@@ -49,22 +49,20 @@ class JobFactory:
 
 def on_submitted(cluster: ClusterState, event: Submitted) -> None:
     make = JobFactory().make
-    failed_dependencies = set(event.failed_dependencies)
+    not_done = set(event.failed_dependencies)
     for serial, submit in enumerate(event.submits, event.serial):
         cluster.last_job += 1
         what = (submit.name, event.context, submit.task, submit.options, event.private)
         job = make(cluster.last_job, event.owner, serial, *what)
         cluster.unsaved.new_jobs.append(job)
-        cluster.unsaved.entries.append(EventRecord("submit", job.id))
+        cluster.log(EventRecord("submit", job.id))
         jobs.add(cluster, job)
         if type(job.task) is Unsendable:
-            failed_dependencies.add(job.id)
+            not_done.add(job.id)
             outcome = Outcome(reason="exception", error=job.task.error, is_unpicklable=True)
             jobs.end(cluster, job, "fail", "exception", outcome)
-        elif failed_dependencies and (
-            causes := failed_dependencies.intersection(job.options.after)
-        ):
-            failed_dependencies.add(job.id)
+        elif not_done and (causes := not_done.intersection(job.options.after)):
+            not_done.add(job.id)
             jobs.end(cluster, job, "fail", "dependency", jobs.failed_dependency(min(causes)))
         elif job.waits:
             jobs.notify_owner(cluster, job)

@@ -17,11 +17,7 @@ from sexton.model.jobs import State
 Move = Literal["ready", "start", "stop", "stick", "unstick", "requeue", "succeed", "fail", "cancel"]
 
 TABLE: dict[State, dict[Move, State]] = {
-    "waiting": {
-        "ready": "queued",
-        "fail": "failed",
-        "cancel": "cancelled",
-    },
+    "waiting": {"ready": "queued", "fail": "failed", "cancel": "cancelled"},
     "queued": {
         "start": "running",
         "stop": "stopping",  # it was sent to a node, and may have begun
@@ -43,10 +39,7 @@ TABLE: dict[State, dict[Move, State]] = {
         "fail": "failed",
         "cancel": "cancelled",
     },
-    "stuck": {
-        "stick": "stuck",
-        "unstick": "stopping",
-    },
+    "stuck": {"stick": "stuck", "unstick": "stopping"},
 }
 
 

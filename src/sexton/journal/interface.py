@@ -1,4 +1,7 @@
-"""What the controller asks of a journal, whether that is a database or only memory."""
+"""What the controller asks of a journal, whether that is a database or only memory.
+
+A method's default is the answer of a journal that does not keep such things.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -30,34 +33,42 @@ class History(Protocol):
     def are_done(self, ids: Collection[int]) -> dict[int, bool]:
         """For each of these jobs that is final, whether it is `done`."""
 
-    def finals(self, ids: Collection[int]) -> dict[int, Final]: ...
+    def finals(self, ids: Collection[int]) -> dict[int, Final]:
+        return {}
 
     def retried(self, ids: Collection[int]) -> dict[int, int]:
         """For each of these jobs that was retried, the id of the new job."""
+        return {}
 
-    def done_with_key(self, key: str) -> int | None: ...
+    def done_with_key(self, key: str) -> int | None:
+        return None
 
     def submitted(self, owner: int, serial: int, since: int) -> dict[int, int]:
         """The ids above `since` of an owner's submits, by their serials from this one on."""
+        return {}
 
     def pages(self, first: int, last: int, states: list[State] | None) -> Iterator[list[JobRow]]:
         """The jobs with ids in this range. Live ones come if any live state is asked for."""
 
-    def job(self, job_id: int) -> JobRecord | None: ...
+    def job(self, job_id: int) -> JobRecord | None:
+        return None
 
     def why_missing(self, job_id: int) -> str:
         """For a job that once existed."""
 
-    def events(self, job: int | None, after: int) -> list[tuple[int, float, EventRecord]]: ...
+    def events(self, job: int | None, after: int) -> list[tuple[int, float, EventRecord]]:
+        return []
 
     def event_times(self, job_id: int) -> dict[str, float]:
         """When the job last had an event of each type."""
+        return {}
 
     def timeline_events(self, after: int, last: int, limit: int, newest: bool) -> list[Any]:
         """The first or the newest of the events that name a node, in order and as stored."""
 
     def grant_events(self, after: int, last: int, job: int | None = None) -> list[Any]:
         """Grants and releases as they are stored, for the audit."""
+        return []
 
 
 class Journal(History, Protocol):
@@ -84,6 +95,8 @@ class Journal(History, Protocol):
 
     def has_file(self, name: str) -> bool:
         """Whether some job still needs this value."""
+        return False
 
     def shrink(self) -> Iterator[None]:
         """Gives back the disk space of what was forgotten, a step at a time."""
+        return iter(())

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from sexton.journal.interface import PAGE, JobRow, Journal, JournalError
 from sexton.model.jobs import Final, State
-from sexton.model.records import Changes, EventRecord, JobRecord
+from sexton.model.records import Changes
 
 
 class _Named(Protocol):
@@ -49,33 +49,3 @@ class MemoryJournal(Journal):
 
     def timeline_events(self, after: int, last: int, limit: int, newest: bool) -> list[Any]:
         raise JournalError("only a pool with a state directory keeps a timeline")
-
-    def finals(self, ids: Collection[int]) -> dict[int, Final]:
-        return {}
-
-    def retried(self, ids: Collection[int]) -> dict[int, int]:
-        return {}
-
-    def done_with_key(self, key: str) -> int | None:
-        return None
-
-    def submitted(self, owner: int, serial: int, since: int) -> dict[int, int]:
-        return {}
-
-    def job(self, job_id: int) -> JobRecord | None:
-        return None
-
-    def events(self, job: int | None, after: int) -> list[tuple[int, float, EventRecord]]:
-        return []
-
-    def event_times(self, job_id: int) -> dict[str, float]:
-        return {}
-
-    def grant_events(self, after: int, last: int, job: int | None = None) -> list[Any]:
-        return []
-
-    def has_file(self, name: str) -> bool:
-        return False
-
-    def shrink(self) -> Iterator[None]:
-        return iter(())

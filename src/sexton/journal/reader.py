@@ -84,16 +84,12 @@ class JournalReader(History):
                     yield self._job_record(row, contexts)
             schema.mark_undamaged(self._db)
 
-        nodes, attempts = (
-            every("nodes", records.NodeRecord),
-            every("attempts", records.AttemptRecord),
-        )
         return records.Snapshot(
             self.last_job,
             self._counters.get("last_attempt", 0),
-            list(map(released.node, nodes)),
+            list(map(released.node, every("nodes", records.NodeRecord))),
             live_jobs(),
-            attempts,
+            every("attempts", records.AttemptRecord),
             list(map(released.pilot, every("pilots", PilotRecord))),
         )
 
@@ -107,25 +103,21 @@ class JournalReader(History):
             job_id, owner, serial, name, contexts[context], self._decode(spec, _SPEC), counts
         )
 
-    def _rows_with_ids(self, query: str, ids: Collection[int]) -> Iterator[Any]:
+    def _by_ids(self, query: str, ids: Collection[int]) -> Iterator[Any]:
         ordered = list(ids)
         for start in range(0, len(ordered), 500):
             some = ordered[start : start + 500]
             yield from self._rows(f"{query} AND id IN ({_placeholders(some)})", *some)
 
     def are_done(self, ids: Collection[int]) -> dict[int, bool]:
-        return dict(
-            self._rows_with_ids("SELECT id, state = 'done' FROM jobs WHERE state NOTNULL", ids)
-        )
+        return dict(self._by_ids("SELECT id, state = 'done' FROM jobs WHERE state NOTNULL", ids))
 
     def finals(self, ids: Collection[int]) -> dict[int, Final]:
-        rows = self._rows_with_ids("SELECT id, record FROM jobs WHERE state NOTNULL", ids)
+        rows = self._by_ids("SELECT id, record FROM jobs WHERE state NOTNULL", ids)
         return {job_id: self._decode(record, _FINAL) for job_id, record in rows}
 
     def retried(self, ids: Collection[int]) -> dict[int, int]:
-        return dict(
-            self._rows_with_ids("SELECT id, retried_as FROM jobs WHERE retried_as NOTNULL", ids)
-        )
+        return dict(self._by_ids("SELECT id, retried_as FROM jobs WHERE retried_as NOTNULL", ids))
 
     def done_with_key(self, key: str) -> int | None:
         query = "SELECT max(id) FROM jobs WHERE key = ? AND state = 'done'"

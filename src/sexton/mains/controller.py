@@ -203,16 +203,10 @@ class _JournaledProcess(ControllerProcess):
             os._exit(1)
         if not self.is_ready and self._supervisor.is_ready():
             # Until the dead pool's jobs have ended, their keys would find them.
-            ranks = (
-                cluster.ranks(cluster.jobs[each])
-                for each in self._of_dead_pools
-                if each in cluster.jobs
-            )
-            nodes = [rank.lane.node for each in ranks for rank in each]
-            if not any(
-                (node.local or node.info.pilot in cluster.live_pilots) and not node.stuck
-                for node in nodes
-            ):
+            jobs = filter(None, map(cluster.jobs.get, self._of_dead_pools))
+            nodes = (rank.lane.node for job in jobs for rank in cluster.ranks(job))
+            ours = (node for node in nodes if node.local or node.info.pilot in cluster.live_pilots)
+            if all(node.stuck for node in ours):
                 self.is_ready = True
                 self.controller.outbox.resume_clients()
         if self.has_closed and not self._supervisor.has_agents:

@@ -37,6 +37,7 @@ class AgentSupervisor:
     ):
         self._lifecycle = lifecycle
         self._controller = controller = lifecycle.controller
+        self._connected = controller.outbox.agents
         self._directory = directory
         self._settings = settings
         self._agents: dict[str, Process] = {}  # those that live
@@ -94,9 +95,7 @@ class AgentSupervisor:
     def _replace_if_leaving(self) -> None:
         """An agent that stays only for its housekeeping hands that on, or `up` would wait."""
         node = self._controller.cluster.nodes.get(self._name or "")
-        agent = (
-            node and node.local and node.leaving and self._controller.outbox.agents.get(node.name)
-        )
+        agent = node and node.local and node.leaving and self._connected.get(node.name)
         phases = {each.phase for each in node.attempts.values()} if node else set()
         if agent and agent is not self._replaced and phases - {"clean"} == {"housekeeping"}:
             self._replaced = agent
@@ -126,7 +125,7 @@ class AgentSupervisor:
 
     def _on_death(self, name: str, process: Process | None) -> None:
         controller = self._controller
-        if name in controller.outbox.agents:  # its last messages are yet to be read
+        if name in self._connected:  # its last messages are yet to be read
             agent = controller.cluster.nodes[name].info.agent
             if process and agent.pid != process.pid:
                 self._watch(name, Process(agent.pid, agent.start))
@@ -179,7 +178,7 @@ class AgentSupervisor:
         absent = [
             process
             for name, process in self._inherited.items()
-            if name not in self._controller.outbox.agents and is_alive(process)
+            if name not in self._connected and is_alive(process)
         ]
         for process in absent:
             send(process, signal.SIGINT)

@@ -24,9 +24,7 @@ Name = Annotated[str, Meta(pattern=r"\A\w[\w.@:+-]{0,99}\Z")]  # of a node or a 
 # The bytes themselves, or the name and size of a file in the directory of large values.
 File = tuple[FileName, Id]
 Value = bytes | File
-SentFile = tuple[
-    bytes, File, bool
-]  # its name in the scratch directory, and whether it is a program
+SentFile = tuple[bytes, File, bool]  # its name in the scratch directory; whether it is executable
 # Of one job, in each direction.
 MAX_FILES = 10_000
 MAX_FILES_BYTES = 4 << 30

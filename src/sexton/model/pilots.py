@@ -21,9 +21,7 @@ class PilotSpec(ArrayRecord):
     engine: str
     nodes: int
     time_s: float | None
-    agent: (
-        NodeSetup  # its CPUs, memory and GPUs are also what the engine is asked for, on each node
-    )
+    agent: NodeSetup  # its CPUs, memory and GPUs are also asked of the engine, for each node
     hosts: list[str]
     address: str | None
     arguments: list[bytes]  # for the engine

@@ -14,6 +14,7 @@ from sexton.model.tasks import Task
 # running ─► housekeeping ─► clean ─► released. Only the last has let go of its grant.
 Phase = Literal["running", "housekeeping", "clean", "released"]
 DrainedBy = Literal["user", "prolog", "housekeeping"]
+Detail = dict[str, Any] | None  # of an event
 Presence = Literal["connected", "away", "lost", "left"]
 
 
@@ -84,7 +85,7 @@ class EventRecord(ArrayRecord):
     job: int | None = None
     attempt: int | None = None
     node: str | None = None
-    detail: dict[str, Any] | None = None
+    detail: Detail = None
 
 
 class Snapshot(Struct):

@@ -41,43 +41,41 @@ def offered(info: NodeInfo) -> Resources:
     return Resources(info.cpus, [UNIT] * info.gpus, dict(info.counts))
 
 
-def copy(available: Resources) -> Resources:
-    return Resources(available.cpus, available.devices[:], dict(available.counts))
+def copy(supply: Resources) -> Resources:
+    return Resources(supply.cpus, supply.devices[:], dict(supply.counts))
 
 
-def fits(need: Requirements, available: Resources) -> bool:
+def fits(need: Requirements, supply: Resources) -> bool:
     return (
-        need.cpus <= available.cpus
-        and (not need.gpus or bool(choose_devices(need, available)))
-        and (not need.counts or all(available.counts.get(name, 0) >= n for name, n in need.counts))
+        need.cpus <= supply.cpus
+        and (not need.gpus or bool(choose_devices(need, supply)))
+        and (not need.counts or all(supply.counts.get(name, 0) >= n for name, n in need.counts))
     )
 
 
-def choose_devices(need: Requirements, available: Resources) -> tuple[int, ...]:
+def choose_devices(need: Requirements, supply: Resources) -> tuple[int, ...]:
     """A fraction goes to the fullest device that has room, which keeps whole ones whole."""
     share, count = min(need.gpus, UNIT), -(-need.gpus // UNIT)
-    with_room = sorted(
-        (free, index) for index, free in enumerate(available.devices) if free >= share
-    )
+    with_room = sorted((free, index) for index, free in enumerate(supply.devices) if free >= share)
     return tuple(sorted(index for _, index in with_room[:count])) if len(with_room) >= count else ()
 
 
-def add(available: Resources, need: Requirements, devices: tuple[int, ...], sign: int) -> None:
-    available.cpus += sign * need.cpus
+def add(supply: Resources, need: Requirements, devices: tuple[int, ...], sign: int) -> None:
+    supply.cpus += sign * need.cpus
     for index in devices:
-        available.devices[index] += sign * min(need.gpus, UNIT)
+        supply.devices[index] += sign * min(need.gpus, UNIT)
     for name, amount in need.counts:
-        available.counts[name] = available.counts.get(name, 0) + sign * amount
+        supply.counts[name] = supply.counts.get(name, 0) + sign * amount
 
 
-def is_nonnegative(available: Resources) -> bool:
-    return min([available.cpus, *available.devices, *available.counts.values()]) >= 0
+def is_nonnegative(supply: Resources) -> bool:
+    return min([supply.cpus, *supply.devices, *supply.counts.values()]) >= 0
 
 
-def show(available: Resources) -> dict[str, float]:
+def show(supply: Resources) -> dict[str, float]:
     """In users' units."""
-    counts = {name: n if name == "memory" else _number(n) for name, n in available.counts.items()}
-    return {"cpus": _number(available.cpus), "gpus": _number(sum(available.devices)), **counts}
+    counts = {name: n if name == "memory" else _number(n) for name, n in supply.counts.items()}
+    return {"cpus": _number(supply.cpus), "gpus": _number(sum(supply.devices)), **counts}
 
 
 def show_need(need: Requirements) -> dict[str, float]:
@@ -88,10 +86,8 @@ def amounts(need: Requirements) -> list[tuple[str, int]]:
     return [("CPUs", need.cpus), *([("GPUs", need.gpus)] if need.gpus else []), *need.counts]
 
 
-def amount(available: Resources, name: str) -> int:
-    return {"CPUs": available.cpus, "GPUs": sum(available.devices)}.get(
-        name, available.counts.get(name, 0)
-    )
+def amount(supply: Resources, name: str) -> int:
+    return {"CPUs": supply.cpus, "GPUs": sum(supply.devices)}.get(name, supply.counts.get(name, 0))
 
 
 def show_amount_of(name: str, amount: int) -> str:

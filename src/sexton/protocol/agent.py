@@ -289,28 +289,14 @@ class Exited(ArrayRecord, tag=72):
 
 
 NodeRequest = (
-    TailOutput
-    | ScanProcesses
-    | KillStrays
-    | WarmWorkers
-    | RetireWorkers
-    | SetCpus
-    | QueryWorkers
-    | QueryProcesses
-)
+    TailOutput | ScanProcesses | KillStrays | WarmWorkers | RetireWorkers | SetCpus
+    | QueryWorkers | QueryProcesses
+)  # fmt: skip
 Instruction = Assign | StopAttempt | SignalAttempt | StopHousekeeping | Leave
 ToAgent = (
-    Instruction
-    | NodeRequest
-    | DefineContext
-    | Acknowledge
-    | Welcome
-    | Refuse
-    | Ping
-    | ReadFile
-    | FileChunk
-    | Tunnel
-)
+    Instruction | NodeRequest | DefineContext | Acknowledge | Welcome | Refuse | Ping | ReadFile
+    | FileChunk | Tunnel
+)  # fmt: skip
 FromAgent = (
     Report | Returned | Join | Leaving | Left | Ping | ReadFile | FileChunk | OutputTail
     | ScanResult | Resized | WorkerList | Progress | Tunnel | ProcessList | Exited | Relayed

@@ -250,20 +250,9 @@ class RestartWorkers(ArrayRecord, tag=81):
 MAX_NESTED_BYTES = 256 << 20
 
 FromClient = (
-    Hello
-    | UseContext
-    | Prepare
-    | Subscribe
-    | Lend
-    | NestedFileChunk
-    | Submit
-    | Stop
-    | StopPilot
-    | Quit
-    | RestartWorkers
-    | Watch
-    | Request
-)
+    Hello | UseContext | Prepare | Subscribe | Lend | NestedFileChunk | Submit | Stop
+    | StopPilot | Quit | RestartWorkers | Watch | Request
+)  # fmt: skip
 
 
 class HelloAccepted(ArrayRecord, tag=13):
@@ -341,19 +330,7 @@ class KeyTaken(ArrayRecord, tag=27):
 
 
 ToClient = (
-    HelloAccepted
-    | Accepted
-    | Refused
-    | Changed
-    | Final
-    | Response
-    | Stalled
-    | ShuttingDown
-    | PilotsChanged
-    | Progressed
-    | EventBatch
-    | Relayed
-    | NestedFileChunk
-    | Unrunnable
+    HelloAccepted | Accepted | Refused | Changed | Final | Response | Stalled | ShuttingDown
+    | PilotsChanged | Progressed | EventBatch | Relayed | NestedFileChunk | Unrunnable
     | KeyTaken
-)
+)  # fmt: skip

@@ -58,7 +58,8 @@ class PilotManager:
     ) -> None:
         self._controller = controller
         self._cluster = controller.cluster
-        self._loop = controller.loop
+        self._loop, self._apply = controller.loop, controller.apply
+        self._operations = controller.operations
         self.files = files
         self._host = EngineHost(self._loop, on_child)
         self._engines: dict[str, _Poller] = {}
@@ -83,7 +84,7 @@ class PilotManager:
 
     def _scale(self) -> None:
         if not self._controller.journal_error:
-            self._controller.apply(Scale())
+            self._apply(Scale())
         self._timer.set(0, self._review)
 
     def _review(self) -> None:
@@ -93,7 +94,7 @@ class PilotManager:
             self._scaler.set(_SCALE_S, self._scale)
         with_agents: dict[int | None, list[str]] = {}
         for node in self._cluster.nodes.values():
-            if node.presence in ("connected", "away"):
+            if node.is_present:
                 with_agents.setdefault(node.info.pilot, []).append(node.presence)
         by_engine: dict[str, list[PilotRecord]] = {}
         for pilot in live:
@@ -121,9 +122,8 @@ class PilotManager:
     def _call(
         self, action: Any, chosen: list[PilotRecord], then: Callable[[EngineReply | None], None]
     ) -> None:
-        self._host.call(
-            EngineCall(0, action, self.files.prefix, list(map(self._allocation, chosen))), then
-        )
+        allocations = list(map(self._allocation, chosen))
+        self._host.call(EngineCall(0, action, self.files.prefix, allocations), then)
 
     def _submit(self, pilot: PilotRecord) -> None:
         controller = self._controller
@@ -146,11 +146,9 @@ class PilotManager:
         if reply:
             self._learn_intervals(pilot.request.engine, reply)
         if reply and reply.error:
-            self._controller.apply(PilotRefused(pilot.id, printable(reply.error)))
+            self._apply(PilotRefused(pilot.id, printable(reply.error)))
         elif reply and reply.engine_id:
-            self._controller.apply(
-                PilotPolled(pilot.id, AllocationStatus(reply.engine_id, "pending"))
-            )
+            self._apply(PilotPolled(pilot.id, AllocationStatus(reply.engine_id, "pending")))
         self._timer.set(0, self._review)
 
     def _learn_intervals(self, name: str, reply: EngineReply) -> None:
@@ -169,17 +167,13 @@ class PilotManager:
                 pilot.stop_mode or pilot.joined >= pilot.request.nodes
             )
             tracking.agentless_at = (tracking.agentless_at or now) if agentless else None
-            lingered = tracking.agentless_at and now >= tracking.agentless_at + _LINGER_S * bool(
-                pilot.joined
-            )
+            linger_s = _LINGER_S if pilot.joined else 0
+            lingered = tracking.agentless_at and now >= tracking.agentless_at + linger_s
             stop_mode = "kill" if pilot.stop_mode == "kill" else "cancel" if lingered else None
             if waiting and stop_mode == "cancel":
                 continue
-            if (
-                stop_mode
-                and pilot.engine_id
-                and (stop_mode != tracking.last_stop[0] or now > tracking.last_stop[1] + _REPEAT_S)
-            ):
+            sent, sent_at = tracking.last_stop
+            if stop_mode and pilot.engine_id and (stop_mode != sent or now > sent_at + _REPEAT_S):
                 tracking.last_stop = stop_mode, now
                 due.setdefault(stop_mode, []).append(pilot)
         for stop_mode, some in due.items():
@@ -233,7 +227,7 @@ class PilotManager:
                     words = self.files.log_tail(pilot)
                     polled.words += f": {words}" if words else ""
                 polled.words = printable(polled.words)
-                self._controller.apply(PilotPolled(pilot.id, polled))
+                self._apply(PilotPolled(pilot.id, polled))
 
     def _lacks_a_node(self, pilot: PilotRecord, polled: AllocationStatus) -> bool:
         """More of its nodes have ended than have joined and gone."""
@@ -264,21 +258,17 @@ class PilotManager:
 
         def on_reply(name: str, reply: EngineReply | None) -> None:
             replies[name] = reply
-            self._controller.operations.wake()
+            self._operations.wake()
 
         for name, chosen in known.items():
             self._call("poll", chosen[::-1], partial(on_reply, name))
-        yield from self._controller.operations.until(
-            lambda: len(replies) == len(known), _AUDIT_TIMEOUT_S
-        )
+        yield from self._operations.until(lambda: len(replies) == len(known), _AUDIT_TIMEOUT_S)
         findings = []
         for name, chosen in known.items():
             reply = replies.get(name)
             if reply is None or reply.error:
-                why = reply.error if reply else "no answer"
-                findings.append(
-                    ("unreachable", name, f"the engine could not be asked: {why}", False)
-                )
+                text = f"the engine could not be asked: {reply.error if reply else 'no answer'}"
+                findings.append(("unreachable", name, text, False))
                 continue
             live |= {f"{self.files.prefix}{each}" for each in cluster.pilots if each >= newest}
             for tag, polled in reply.statuses.items():

@@ -122,11 +122,7 @@ def run(ctx: RequestContext, *, fix: bool, balance: GrantBalance | None = None) 
     balance = balance or GrantBalance()
     ledger, last_event = _ledger(cluster), ctx.journal.last_event
     findings = list(_within_ledger(cluster))
-    names = [
-        node.name
-        for node in cluster.nodes.values()
-        if node.presence in ("connected", "away") or node.attempts
-    ]
+    names = [node.name for node in cluster.nodes.values() if node.is_present or node.attempts]
     scan = _scan(ctx, set(names))
 
     while balance.seq < last_event:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from sexton.controller import views
 from sexton.controller.lifecycle import Lifecycle
 from sexton.core.state import ClusterState
-from sexton.journal.interface import History, Journal
+from sexton.journal.interface import History, JobRow, Journal
 
 if TYPE_CHECKING:  # a pool with no pilots does not pay for importing it
     from sexton.controller.pilots.manager import PilotManager
@@ -28,6 +28,9 @@ class ReadContext:
     @property
     def journal_error(self) -> str:
         return ""
+
+    def job_in_full(self, row: JobRow) -> views.View:
+        return views.job_in_full(self.cluster, self.journal, row, self.journal_error)
 
     def status(self) -> views.View:
         controller = {"pid": None, "private": False, "closing": False, "trouble": None}

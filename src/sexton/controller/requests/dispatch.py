@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from sexton.controller.operations import Operation
-from sexton.controller.requests import finished, jobs, nodes, overview, pilots, selections, timeline
+from sexton.controller.requests import finished, jobs, nodes, overview, pilots, selections
 from sexton.controller.requests.context import BadRequest, ReadContext, RequestContext
 from sexton.core import explain
 from sexton.core.events import PilotStopRequested, StopRequested
@@ -40,14 +40,14 @@ def _audit(ctx: RequestContext, query: cp.Audit) -> Operation:
 _READS: dict[type, Callable[[ReadContext, Any], Any]] = {
     cp.Status: lambda ctx, _: ctx.status(),
     cp.ListJobs: jobs.list_jobs,
-    cp.ListTimelineEvents: timeline.answer,
+    cp.ListTimelineEvents: overview.timeline,
 }
 _OTHERS: dict[type, Callable[[RequestContext, Any], Any]] = {
     cp.EnsureAgent: _ensure_agent,
     cp.Down: lambda ctx, query: ctx.lifecycle.close_within(query.timeout_s),
     cp.Explain: _explain,
     cp.Audit: _audit,
-    cp.Overview: overview.answer,
+    cp.Overview: overview.overview,
     cp.ShowJob: jobs.show,
     cp.AwaitJobs: jobs.wait,
     cp.SignalJobs: jobs.signal,

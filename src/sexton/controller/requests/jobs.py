@@ -23,19 +23,14 @@ def list_jobs(ctx: ReadContext, query: cp.ListJobs) -> Operation:
     for page in selections.pages(ctx, query.selection, query.after):
         if page:
             if query.in_full:
-                return [
-                    views.job_in_full(ctx.cluster, ctx.journal, row, ctx.journal_error)
-                    for row in page
-                ]
+                return list(map(ctx.job_in_full, page))
             return [views.job(ctx.cluster, row) for row in page]
         yield True
     return []
 
 
 def show(ctx: RequestContext, query: cp.ShowJob) -> views.View:
-    return views.job_in_full(
-        ctx.cluster, ctx.journal, selections.one(ctx, query.job), ctx.journal_error
-    )
+    return ctx.job_in_full(selections.one(ctx, query.job))
 
 
 def wait(ctx: RequestContext, query: cp.AwaitJobs) -> Operation:

@@ -1,6 +1,6 @@
-"""The service at a glance, for `sexton top` and the web page.
+"""The service at a glance and its timeline, for `sexton top`, the web page and the report.
 
-It reads counters, the attempts that nodes hold and a bounded part of the journal, never the queue
+Each reads counters, the attempts that nodes hold and a bounded part of the journal, never the queue
 or the history, so that its cost does not grow with the number of jobs.
 """
 
@@ -8,20 +8,23 @@ import time
 from heapq import nsmallest
 from itertools import chain, islice
 
-from sexton.controller.requests.context import RequestContext
+from sexton.controller.requests.context import ReadContext, RequestContext
 from sexton.controller.views import View
 from sexton.core import explain, pilots, queues
 from sexton.core.state import Attempt, ClusterState, JobState, NodeState
 from sexton.journal.interface import PAGE
 from sexton.model import resources
 from sexton.model.jobs import FINAL
+from sexton.protocol.client import ListTimelineEvents
 
 MAX_ROWS = 100
+MAX_EVENTS = 4000
+_SCANNED = 10 * MAX_EVENTS
 _WINDOW_S = 30.0
 _ENOUGH_ENDS = 50
 
 
-def answer(ctx: RequestContext, query: object) -> View:
+def overview(ctx: RequestContext, query: object) -> View:
     """Each list is cut at MAX_ROWS, and `totals` has their full lengths."""
     cluster, now = ctx.cluster, time.time()
     view = ctx.status()
@@ -170,3 +173,45 @@ def _rate_by_journal(ctx: RequestContext, now: float) -> float | None:
         if not live:
             break
     return ends / (now - since) if ends and now > since else None
+
+
+def timeline(ctx: ReadContext, query: ListTimelineEvents) -> View:
+    """Events as they are stored, which the client draws.
+
+    `upto` is the last event that it covers. After a skip, `held` has the grants of now.
+    """
+    journal, after = ctx.journal, query.after
+    last = journal.last_event
+    if query.recent:
+        first, upto = max(after, last - _SCANNED), last
+    else:
+        first, upto = after, min(last, after + _SCANNED)
+    rows = journal.timeline_events(first, upto, MAX_EVENTS, query.recent)
+    full = len(rows) == MAX_EVENTS
+    skipped = query.recent and (full or first > after)
+    attempts = ctx.cluster.attempts.values() if skipped else ()
+    return {
+        "time": time.time(),
+        "upto": rows[-1][0] if full and not query.recent else upto,
+        "last": last,
+        "moments": rows,
+        "held": [_held(each) for each in attempts if each.granted] if skipped else None,
+        "sizes": {
+            node.name: resources.show(node.total)["cpus"]
+            for node in ctx.cluster.nodes.values()
+            if skipped and node.is_present
+        },
+    }
+
+
+def _held(attempt: Attempt) -> tuple[int, str, int, str, str, float]:
+    node = attempt.lane.node
+    if attempt.id in node.stuck:
+        kind = "stuck"
+    elif attempt.phase == "running" and attempt.began:
+        kind = "stopping" if attempt.stopping else "running"
+    else:
+        kind = "housekeeping" if attempt.phase == "housekeeping" else "held"
+    name = attempt.job.name[:200] if attempt.job else ""
+    cpus = resources.show_need(attempt.need)["cpus"]
+    return attempt.shown_id, node.name, attempt.job_id, name, kind, cpus
