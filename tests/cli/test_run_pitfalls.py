@@ -256,3 +256,18 @@ def test_ctrl_c_during_imports_is_a_quiet_exit(module):
     command = [sys.executable, "-c", INTERRUPTED, module, "run", "true"]
     done = subprocess.run(command, capture_output=True, preexec_fn=reset_signals)
     assert (done.returncode, done.stderr) == (128 + signal.SIGINT, b"")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("--bash -- 'echo out.$PARALLEL_SEQ {}' ::: a", "write {#}"),
+        ("--bash -- 'echo $GPU{}' ::: 1", "no part of its name"),
+        ("-- echo {0} ::: a", "write {} for the value"),
+        ('-- echo ::: "$(seq 3)"', "is one value"),
+    ],
+)
+def test_what_parallel_would_read_otherwise_runs_with_a_warning(line, words):
+    result = typed(f"sexton run {line}")
+    (message,) = complaints(result)
+    assert result.returncode == 0 and words in message

@@ -41,6 +41,8 @@ class Lists:
             is_files = separator.startswith("::::")
             if is_files and not words:
                 raise InputError(f"{separator} names no file; give one, or - for stdin")
+            if not (is_files or null) and (found := [each for each in words if "\n" in each]):
+                warn(f"{show(found[0])} is one value, though GNU parallel makes one of each line")
             for member in map(open_file, words) if is_files else [words]:
                 if not (groups and separator.endswith("+")):
                     groups.append([])

@@ -19,7 +19,7 @@ _MAYBE_PLUS = re.compile(
     r"(?<![$\\{])\{(?:\d*\.{2,3}|\d*:-[^{}\s]+|:\d+(?::\d+)?|\d*[#%^][^{}\s]+|,,[^{}\s,]+"
     r"|\d*/[^{}\s]+/[^{}\s;]*|slot|uniq)\}"
 )
-_POSITION = re.compile(r"(?<![$@\\\])}])\{(-?[1-9]\d?)\}")
+_POSITION = re.compile(r"(?<![$@\\\])}])\{(0|-?[1-9]\d?)\}")
 _OWN_BRACES = re.compile(
     r"\bfind\b.*\s-(?:exec|ok)(?:dir)?\s[^;+|]*(?<!\\)\{\}|\bxargs\s[^|;]*-I\s*'?\{\}", re.DOTALL
 )
@@ -50,8 +50,13 @@ def check_braces(
     for found in _POSITION.finditer(text) if has_input and ".format" not in text else ():
         repeats = found[1] != "1" and re.match(r"[\w.]", text[: found.start()][-1:])
         if not repeats and not is_placeholder(found[1]):
-            advice = "write {} for the value" if found[1] in ("1", "-1") else "check its number"
+            advice = "write {} for the value" if abs(int(found[1])) <= 1 else "check its number"
             warn(f"{found[0]} names no list or column, and stays as it is written; {advice}")
+    if variable := re.search(r"\$\{?(PARALLEL_(SEQ|JOBSLOT))\b", text):
+        instead = "{#}" if variable[2] == "SEQ" else "{%}"
+        warn(f"{variable[1]} is set only by GNU parallel; write {instead}")
+    if has_input and (variable := re.search(r"\$\{?[A-Za-z_]\w*\{\d*\}", text)):
+        warn(f"in {show(variable[0])}, the value follows the variable, and is no part of its name")
     if has_input and _OWN_BRACES.search(text):
         warn(
             "every {} is filled in, also one that is meant for find -exec or xargs -I; "

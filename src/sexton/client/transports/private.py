@@ -1,9 +1,12 @@
 """The processes of a pool that has a controller to itself."""
 
+import io
 import os
 import shutil
 import socket
 import subprocess
+import sys
+from contextlib import suppress
 
 import msgspec
 
@@ -19,14 +22,16 @@ class PrivateTransport(base.Transport):
 
     is_private = True
 
-    def __init__(self, settings: ControllerSettings, output: tuple[int, int] | None) -> None:
+    def __init__(
+        self, settings: ControllerSettings, output: tuple[int, int] | None, for_commands: bool
+    ) -> None:
         owner = launch.make_private(settings)
         self._directory, lock = rundir.create()
         self._lock = base.above_stdio(lock)
         ours, theirs = map(base.blocking_socket, socket.socketpair())
         super().__init__(owner, TemporaryClientStore(self._directory), ours)
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        likely = settings.setup and ("commands" if output else flags)  # which fork server to start
+        likely = settings.setup and ("commands" if for_commands else flags)  # the first fork server
         fds, encoded = (theirs.fileno(), self._lock), msgspec.json.encode(settings)
         try:
             with theirs:
@@ -55,14 +60,24 @@ class PrivateTransport(base.Transport):
         os.close(self._lock)
 
 
+def _file_of(stream: object, standard: int) -> int:
+    """The descriptor that a fork would print to, also under `contextlib.redirect_stdout`."""
+    file = getattr(stream, "file", stream)  # tempfile wraps its files
+    with suppress(OSError, ValueError):
+        return file.fileno() if isinstance(file, io.TextIOWrapper) else standard
+    return standard
+
+
 def start_private(
     settings: ControllerSettings,
     state: str | os.PathLike[str] | None,
     output: tuple[int, int] | None = None,
 ) -> base.Transport:
     """`output` replaces the stdout and stderr that workers and uncaptured commands get."""
+    for_commands, redirected = bool(output), (_file_of(sys.stdout, 1), _file_of(sys.stderr, 2))
+    output = output or (redirected if redirected != (1, 2) else None)
     if state is None:
-        return PrivateTransport(settings, output)
+        return PrivateTransport(settings, output, for_commands)
     from sexton.client.transports.service import JournaledTransport
     from sexton.store.state_dir import StateDirectory
 
