@@ -30,7 +30,7 @@ def test_nothing_survives_when_ray_kills_the_actor(ray, pool):
     pilot = pool.add_pilot("ray", **ray.options())
     job = pool.options(grace="1h").command(WITH_DAEMON)
     await_sleepers(2)
-    (actor,) = procs.running("ray::Node")
+    (actor,) = procs.running("ray::PilotActor")
     os.kill(actor, signal.SIGKILL)
     assert pilot.wait(30) == "failed"
     assert "Ray says" in pilot.reason
