@@ -54,16 +54,16 @@ bench: $(VENV)/with-bench
 
 $(VENV)/base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q -e .
+	$(BIN)/python -m pip install -q --no-compile -e .
 	touch $@
 
 $(VENV)/with-%: $(VENV)/base
-	$(BIN)/python -m pip install -q -e '.[$*]'
+	$(BIN)/python -m pip install -q --no-compile -e '.[$*]'
 	touch $@
 
 $(NEWEST)/ready: pyproject.toml
 	@command -v micromamba >/dev/null || { echo "install micromamba, to get the newest Python" >&2; exit 1; }
 	rm -rf $(NEWEST)
 	micromamba create -q -y -p $(CURDIR)/$(NEWEST) --override-channels -c conda-forge 'python>=3.15' pip
-	$(NEWEST)/bin/python -m pip install -q --root-user-action ignore -e '.[test-core]'
+	$(NEWEST)/bin/python -m pip install -q --no-compile --root-user-action ignore -e '.[test-core]'
 	touch $@
