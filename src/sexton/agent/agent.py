@@ -25,8 +25,7 @@ from sexton.contain.process import Process, identify, send
 from sexton.model.jobs import UNIT, Context, Outcome
 from sexton.model.nodes import AgentId, NodeInfo, NodeSetup
 from sexton.protocol import agent as ap
-from sexton.store.node_cache import NodeCache
-from sexton.store.transfer import Fetcher, read_piece, read_values
+from sexton.store.transfer import Fetcher, NodeCache, read_piece, read_values
 from sexton.wire.connection import Peer
 from sexton.wire.loop import Callback, Loop
 

@@ -15,7 +15,7 @@ from sexton.model.nodes import NodeSetup
 from sexton.model.tasks import Command, inputs
 from sexton.model.units import show_returncode
 from sexton.protocol import agent as ap
-from sexton.store.node_cache import NodeCache
+from sexton.store.transfer import NodeCache
 from sexton.wire.loop import Callback
 
 # Prologs and housekeeping are run as attempts with ids from here on, which no controller reaches.

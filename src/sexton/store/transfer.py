@@ -5,7 +5,7 @@ waits behind more than those.
 """
 
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
@@ -19,6 +19,8 @@ PIECE_BYTES = 128 << 10
 _UNASKED_BYTES = 1 << 20
 _WINDOW = 4
 _RETRY_S = 1.0
+_MAX_UNUSED_BYTES = 1 << 30
+_MAX_UNUSED = 64
 
 
 def _read(path: str, offset: int, size: int = PIECE_BYTES) -> bytes:
@@ -185,3 +187,36 @@ class Fetcher:
             self._turns.remove(download)
         for waiter in download.waiters:
             waiter(error)
+
+
+class NodeCache:
+    """The files that a remote node has fetched. Jobs may share one, so a few are kept a while."""
+
+    def __init__(self, fetcher: Fetcher, directory: str) -> None:
+        self._fetcher = fetcher
+        self._directory = directory
+        self._users: Counter[str] = Counter()
+        self._unused: dict[str, int] = {}  # the longest unused first
+
+    def get(self, files: list[File], then: Callable[[str], None]) -> None:
+        for name, _ in files:
+            self._users[name] += 1
+            self._unused.pop(name, None)
+        self._fetcher.fetch(files, then)
+
+    def release(self, files: list[File]) -> None:
+        for name, size in files:
+            self._users[name] -= 1
+            if not self._users[name]:
+                del self._users[name]
+                self._fetcher.abandon(name)
+                self._unused[name] = size
+        # The newest stays whatever its size: the next job is likely to want it.
+        while len(self._unused) > 1 and (
+            len(self._unused) > _MAX_UNUSED or sum(self._unused.values()) > _MAX_UNUSED_BYTES
+        ):
+            name = next(iter(self._unused))
+            del self._unused[name]
+            for suffix in ("", ".part"):
+                with suppress(FileNotFoundError):
+                    os.unlink(f"{self._directory}/{name}{suffix}")
