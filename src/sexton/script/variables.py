@@ -23,8 +23,8 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from sexton.script import modules
+from sexton.script.copies import setup_check
 from sexton.script.reducers import digest_or_id
-from sexton.script.setup_check import setup_check
 from sexton.wire.values import ATOMS
 
 _CONTAINERS = frozenset(

@@ -16,7 +16,7 @@ from functools import partial
 from operator import call
 from typing import Any
 
-from sexton.script.setup_check import setup_check
+from sexton.script.copies import setup_check
 
 _SIGNALS = [number for number in range(1, 32) if number not in (_signal.SIGKILL, _signal.SIGSTOP)]
 _LIMITS = ("AS", "CPU", "DATA", "FSIZE", "NOFILE", "NPROC", "STACK")
