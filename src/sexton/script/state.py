@@ -17,8 +17,7 @@ from operator import call
 from typing import Any, NamedTuple
 
 from sexton.script import modules, source
-from sexton.script.assignments import find_changes
-from sexton.script.configuring import configuring_calls
+from sexton.script.assignments import configuring_calls, find_changes
 from sexton.script.places import AttrPath, Change, Result
 from sexton.script.settings import SETTINGS
 from sexton.script.sources import Sources
