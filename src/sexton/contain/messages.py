@@ -10,6 +10,7 @@ the function that takes each: `WorkerProcess._serve` for a call, and `WorkerSlot
 result.
 """
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from sexton.contain.channel import Frame, Payload
@@ -149,6 +150,7 @@ class CallProgress(NamedTuple):
 
 
 RelayKind = Literal["record", "register", "unregister"]
+RelayFunction = Callable[[RelayKind, bytes], None]
 
 
 class RelayToClient(NamedTuple):

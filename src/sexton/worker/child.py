@@ -10,9 +10,9 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
+from sexton.contain.messages import RelayFunction
 from sexton.script import modules, rebuild
 from sexton.script.reducers import BasePickler, Reduced
-from sexton.worker.channel import RelayFunction
 
 # Runs in a spawned child, before multiprocessing has given it its import path.
 _LOAD_SCRIPT = """

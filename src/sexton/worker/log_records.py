@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from logging import Handler, LogRecord
 from typing import Any
 
+from sexton.contain.messages import RelayFunction
 from sexton.script.settings import applied_logging, destination, handlers_of
-from sexton.worker.channel import RelayFunction
 
 MAX_CHARACTERS = 1 << 18
 _plain = logging.Formatter()

@@ -11,11 +11,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from threading import get_ident
+from threading import RLock, get_ident
 from typing import Any, NamedTuple, NoReturn
 
 from sexton.contain import forkserver, messages, rundir, scratch
-from sexton.contain.channel import ClaimPipe, Frame
+from sexton.contain.channel import Channel, ClaimPipe, Frame, pack, write_all
 from sexton.contain.containment import marks
 from sexton.contain.keeper import KeeperConfig
 from sexton.contain.messages import RESULT, WorkerSetup
@@ -27,12 +27,13 @@ from sexton.script.variables import variables
 from sexton.wire.values import Stored
 from sexton.worker import current, namespace, output, shared, shutdown
 from sexton.worker.cancelled import Cancelled
-from sexton.worker.channel import SharedChannel
 from sexton.worker.outcomes import Failure, Outcomes, describe, refuse_breakpoint
 from sexton.worker.reset import Baseline
 from sexton.worker.usage import UsageMeter
 
 _SIGTERM_WAIT_S = 1.0
+# Linux writes this much to a socket in one piece, whoever else is writing.
+_MAX_FROM_FORKS = 32 << 10
 
 
 def serve_forks(
@@ -49,6 +50,44 @@ def serve_forks(
         output.flush()
     gc.freeze()  # or each worker's first collection would copy every page
     forkserver.serve(*settings, lambda *arguments: WorkerProcess(*arguments).run())
+
+
+class SharedChannel(Channel):
+    """To the agent. Any thread of the worker, and any process that it forks, may log on it."""
+
+    def __init__(self, fd: int) -> None:
+        super().__init__(fd)
+        self._pid = os.getpid()
+        self._lock = RLock()
+        self._sender: int | None = None
+        self._deferred: type[BaseException] | None = None
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        self._lock, self._sender, self._deferred = RLock(), None, None
+
+    def send(self, frame: Frame) -> None:
+        with self._lock:
+            self._sender = get_ident()
+            try:
+                write_all(self.fd, pack(frame))
+            except ConnectionError:
+                pass  # the agent is gone, which the next read shows
+            finally:
+                self._sender, deferred, self._deferred = None, self._deferred, None
+        if deferred:
+            raise deferred
+
+    def relay(self, kind: messages.RelayKind, data: bytes) -> None:
+        if os.getpid() != self._pid and len(data) > _MAX_FROM_FORKS:
+            raise ValueError(f"a forked process may log {_MAX_FROM_FORKS:,} bytes at once")
+        self.send(messages.encode(messages.RelayToClient(kind, data)))
+
+    def raise_between_frames(self, error: type[BaseException]) -> None:
+        """For a signal handler, which must not cut a frame in two."""
+        if self._sender != get_ident():
+            raise error
+        self._deferred = error
 
 
 class WorkerProcess:

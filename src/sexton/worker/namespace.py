@@ -12,14 +12,13 @@ from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
-from sexton.contain.messages import WorkerSetup
+from sexton.contain.messages import RelayFunction, WorkerSetup
 from sexton.script import modules, rebuild
 from sexton.script.copies import watch
 from sexton.script.reducers import is_random
 from sexton.script.variables import variables
 from sexton.wire import values
 from sexton.worker import current, imports
-from sexton.worker.channel import RelayFunction
 from sexton.worker.child import Child
 from sexton.worker.log_records import RelayHandler
 from sexton.worker.reset import Baseline
