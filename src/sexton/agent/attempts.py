@@ -142,7 +142,7 @@ class AttemptRunner:
         # After a prolog it cannot be handed back, and would be offered to keeper after keeper.
         if self._setup.prolog and self._runner.is_past_fence(state.assign):
             lost = Outcome(reason="lost", error="its node was cut off during the prolog")
-            self._finish(state.assign.attempt, state, lost)
+            self._finish(ap.Finished(state.assign.attempt, lost))
         else:
             self._runner.start(state.assign, state.context)
 
@@ -161,7 +161,7 @@ class AttemptRunner:
             self._start_housekeeping(attempt, state)
         else:
             lost = Outcome(reason="lost", error="its agent was killed")
-            self._finish(attempt, state, self._runner.partial_output(attempt, lost))
+            self._finish(ap.Finished(attempt, self._runner.partial_output(attempt, lost)))
 
     def stop(self, attempt: int, stop_mode: ap.StopMode) -> None:
         state = self._states.get(attempt)
@@ -200,7 +200,7 @@ class AttemptRunner:
         elif report.attempt in self._hooks:
             self._on_hook_report(self._hooks[report.attempt], report)
         elif type(report) is ap.Finished:
-            self._finish(report.attempt, self._states[report.attempt], report.outcome, report)
+            self._finish(report)
         else:
             self._states[report.attempt].stuck |= type(report) is ap.Stuck
             self._report(report)
@@ -219,7 +219,7 @@ class AttemptRunner:
                 self._drop(attempt)
                 returned.append(attempt)
             elif (state := self._states[attempt]).stopped:
-                self._finish(attempt, state, Outcome(reason=state.stopped))
+                self._finish(ap.Finished(attempt, Outcome(reason=state.stopped)))
             else:
                 self._run(state)
         if returned:
@@ -257,25 +257,20 @@ class AttemptRunner:
             self._drop(attempt)
             if not (state.stopped and self._killing):
                 self._report(ap.Cleaned(attempt, "" if state.stopped else error))
-        elif state.stopped or error:
-            cause = "" if state.stopped else error
-            self._finish(attempt, state, Outcome(reason=state.stopped or "prolog", error=cause))
+        elif state.stopped:
+            self._finish(ap.Finished(attempt, Outcome(reason=state.stopped)))
+        elif error:
+            self._finish(ap.Finished(attempt, Outcome(reason="prolog", error=error)))
         else:
             self._run(state)
 
-    def _finish(
-        self,
-        attempt: int,
-        state: _NodeAttempt,
-        outcome: Outcome,
-        report: ap.Finished | None = None,
-    ) -> None:
+    def _finish(self, report: ap.Finished) -> None:
         if self._setup.housekeeping:
-            self._report(ap.Finished(attempt, outcome, housekeeping=True))
-            self._start_housekeeping(attempt, state)
+            self._report(ap.Finished(report.attempt, report.outcome, housekeeping=True))
+            self._start_housekeeping(report.attempt, self._states[report.attempt])
         else:
-            self._drop(attempt)
-            self._report(report or ap.Finished(attempt, outcome))
+            self._drop(report.attempt)
+            self._report(report)
 
     def _start_housekeeping(self, attempt: int, state: _NodeAttempt) -> None:
         state.stage = "housekeeping"
