@@ -186,7 +186,7 @@ class NodeAgent:
 
     def _on_scanned(self, query_id: int, found: list[diagnostics.MarkedProcess]) -> None:
         held = self.session.held
-        busy = {slot.mark for slot in self._slots.all if slot.may_have_processes}
+        busy = {slot.mark for slot in self._slots.all if slot.has_worker or slot.attempts}
         jobs = {each.job for each in held.values() if not each.is_over}
         strays = diagnostics.strays(found, busy, self.config.servers.spared(), jobs)
         self.session.send(ap.ScanResult(query_id, list(held), strays))

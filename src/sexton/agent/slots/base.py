@@ -16,6 +16,7 @@ from sexton.agent.slots.queue import SlotQueue
 from sexton.contain import messages
 from sexton.contain.channel import Frame
 from sexton.contain.containment import MARK_WIDTH
+from sexton.contain.messages import WORKER
 from sexton.model.jobs import Context, Outcome, OutputStream, Reason
 from sexton.model.units import printable
 from sexton.protocol import agent as ap
@@ -64,6 +65,8 @@ class SlotHost(Protocol):
 
 
 class Slot(ABC):
+    has_worker = False  # one process for all of its attempts, which also runs between them
+
     def __init__(self, host: SlotHost, key: Hashable, fenced: bool) -> None:
         self.key = key  # what it can run
         self.mark = os.urandom(MARK_WIDTH // 2).hex()
@@ -83,6 +86,7 @@ class Slot(ABC):
         self._ready: ByteStream | None = None  # where attempts go, once they can be claimed
         self._announced = 0  # the last attempt that was reported as started
         self._is_interrupted = False
+        self._sent_context: object = None  # stands for what frames need not carry again
         self._timeout = Timer(self._loop)
         self._wait_timer = Timer(self._loop)
 
@@ -91,12 +95,6 @@ class Slot(ABC):
 
     @abstractmethod
     def _frame(self, assign: ap.Assign, context: Context) -> Frame: ...
-
-    @abstractmethod
-    def _interrupt(self, attempt: int, grace_s: float) -> None: ...
-
-    @abstractmethod
-    def _signal(self, attempt: int, signum: int) -> None: ...
 
     @abstractmethod
     def output_path(self, stream: OutputStream) -> str | None:
@@ -113,10 +111,6 @@ class Slot(ABC):
     @property
     def stuck(self) -> bool:
         return self.keeper is not None and self.keeper.stuck
-
-    @property
-    def may_have_processes(self) -> bool:
-        return bool(self.attempts)
 
     def renew_fence(self) -> None:
         if self._fenced and self.keeper and self._host.deadline is not None:
@@ -162,15 +156,21 @@ class Slot(ABC):
         self._listener.on_report(ap.Stopping(attempt, cause))
         self._interrupt(attempt, grace_s)
 
+    def _interrupt(self, attempt: int, grace_s: float) -> None:
+        assert self.keeper
+        self.keeper.stop(attempt, grace_s)
+
     def signal(self, attempt: int, signum: int) -> None:
         if self._may_be_running(attempt):
-            self._signal(attempt, signum)
+            assert self.keeper
+            self.retiring |= self.has_worker  # so that a signal that comes late hits no other job
+            self.keeper.send(messages.SignalMain(WORKER if self.has_worker else attempt, signum))
 
     def on_keeper_message(self, message: object) -> None:
         """Each kind of slot handles `KeeperHello`, `SweepingLeftovers` and `TreeEnded` itself."""
         match message:
             case messages.SignalSent(_, signum, pids) if self.attempts:
-                attempt = self._signal_target().attempt
+                attempt = self.attempts[-1 if self.has_worker else 0].attempt
                 self._listener.on_report(ap.Signalled(attempt, signum, tuple(pids)))
             case messages.SignalCaught(stops_worker=True):
                 self._is_interrupted = True
@@ -183,9 +183,6 @@ class Slot(ABC):
                 if self.attempts:
                     self._listener.on_report(ap.Stuck(self.attempts[0].attempt, tuple(pids)))
                 self._host.on_slot_changed(self)
-
-    def _signal_target(self) -> ap.Assign:
-        return self.attempts[0]
 
     def _plan_sample(self) -> None:
         has_limit = self.attempts[0].options.memory
@@ -240,6 +237,7 @@ class Slot(ABC):
 
     def _return(self, unclaimed: list[ap.Assign]) -> None:
         if unclaimed:
+            self._sent_context = None  # the frame that carried it may never be claimed
             if not self.attempts:
                 self._timeout.clear()
                 self._host.on_slot_changed(self)

@@ -7,16 +7,19 @@ import math
 import os
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from itertools import count
+
+from msgspec import structs
 
 from sexton.agent import environment
 from sexton.agent.attempts import FIRST_HOOK
 from sexton.agent.keeper_handle import NodeConfig
 from sexton.agent.slots.base import Slot, SlotListener
-from sexton.agent.slots.command import CommandSlot, SlotNumbers
+from sexton.agent.slots.command import CommandSlot
 from sexton.agent.slots.external import ExternalSlot, ExternalWorker
 from sexton.agent.slots.worker import WorkerSlot
 from sexton.model.jobs import UNIT, Context, Options, Outcome
-from sexton.model.tasks import Call, Command
+from sexton.model.tasks import SLOT_NUMBER, Call, Command
 from sexton.model.units import printable
 from sexton.protocol.agent import Assign, StopMode
 from sexton.store.transfer import read_values
@@ -38,7 +41,7 @@ class SlotPool:
         self.all: set[Slot] = set()
         self._max_workers = math.ceil(cpus / UNIT)
         self._lanes: dict[int, Slot] = {}
-        self._numbers = SlotNumbers()
+        self._numbers: dict[Slot, int] = {}
         self._idle: dict[Slot, float] = {}  # and since when; the longest first
         self._externals: set[ExternalSlot] = set()
         self._idle_timer = Timer(node.loop)
@@ -50,9 +53,17 @@ class SlotPool:
         if assign.devices or assign.hosts:
             assign = environment.with_grant(assign, self.node.devices)
         slot = self._lanes.get(assign.lane) or self._take_slot(assign, context)
-        if type(assign.task) is Command:
-            assign = self._numbers.fill(assign, assign.task, slot)
+        if type(task := assign.task) is Command and SLOT_NUMBER in b"".join(task.argv):
+            argv = [word.replace(SLOT_NUMBER, b"%d" % self._number_of(slot)) for word in task.argv]
+            assign = structs.replace(assign, task=structs.replace(task, argv=argv))
         slot.add(assign, context)
+
+    def _number_of(self, slot: Slot) -> int:
+        """What {%} stands for. A slot takes the lowest that is free, and keeps it until idle."""
+        if slot not in self._numbers:
+            taken = set(self._numbers.values())
+            self._numbers[slot] = next(number for number in count(1) if number not in taken)
+        return self._numbers[slot]
 
     def _slot_of(self, assign: Assign) -> Slot | None:
         slot = self._lanes.get(assign.lane)
@@ -136,8 +147,8 @@ class SlotPool:
             if slot.key is None:
                 slot.bind(key, fenced, assign, context)
                 return slot
-        for slot in idle[:1]:
-            slot.retire(force=False)  # it comes back unbound
+        if idle:
+            idle[0].retire(force=False)  # it comes back unbound
         return None
 
     def add_external(self, worker: ExternalWorker) -> None:
@@ -197,7 +208,7 @@ class SlotPool:
         if not slot.attempts and slot.lane is not None:
             del self._lanes[slot.lane]
             slot.lane = None
-            self._numbers.release(slot)
+            self._numbers.pop(slot, None)
         if slot.retiring:
             self._idle.pop(slot, None)
         elif not slot.attempts:

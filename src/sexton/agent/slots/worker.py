@@ -28,6 +28,7 @@ _numbers = count(1)
 
 
 class WorkerSlot(Slot):
+    has_worker = True
     external = False
 
     def __init__(self, host: SlotHost, key: Hashable, fenced: bool) -> None:
@@ -41,7 +42,6 @@ class WorkerSlot(Slot):
         self._worker: ByteStream | None = None
         self._held_outcome: Outcome | None = None  # not final until the tree is empty
         self._crash_file = f"{host.node.run_dir}/crash-{self.mark}"
-        self._context: int | None = None  # whose settings the worker has, or has been sent
         self._began_at = 0.0
         self._output_relay: OutputRelay | None = None  # for a client that follows its jobs' output
         self._relay_timer = Timer(host.node.loop)
@@ -100,7 +100,7 @@ class WorkerSlot(Slot):
             is_remote=node.remote,
             workers=context.workers,
         )
-        self._context = context.id
+        self._sent_context = context.id
         if node.logs and context.private:
             self._output_relay = OutputRelay(self.pool, self._log_path, self._listener.on_relay)
         self._worker.write(channel.pack(tuple(setup)))
@@ -124,9 +124,9 @@ class WorkerSlot(Slot):
         named = (assign.attempt, assign.job, assign.number)
         in_scratch = bool(options.files or options.fetch)
         frame = (*named, call.function, call.arguments, call.reusable, options.cwd, in_scratch)
-        if context.id == self._context or not self.keeper:
+        if context.id == self._sent_context or not self.keeper:
             return frame
-        self._context = context.id
+        self._sent_context = context.id
         return (*frame, (context.settings, context.sources))
 
     def add(self, assign: Assign, context: Context) -> None:
@@ -134,11 +134,6 @@ class WorkerSlot(Slot):
             self._listener.on_report(Returned([assign.attempt]))
         else:
             super().add(assign, context)
-
-    def _return(self, unclaimed: list[Assign]) -> None:
-        if unclaimed:
-            self._context = None  # the frame that carried it may never be claimed
-        super()._return(unclaimed)
 
     def _on_begun(self) -> None:
         super()._on_begun()
@@ -181,18 +176,6 @@ class WorkerSlot(Slot):
 
     def _interrupt(self, attempt: int, grace_s: float) -> None:
         self._stop_worker(grace_s)
-
-    def _signal(self, attempt: int, signum: int) -> None:
-        assert self.keeper
-        self.retiring = True  # so that a signal that comes late hits no other job
-        self.keeper.send(messages.SignalMain(WORKER, signum))
-
-    def _signal_target(self) -> Assign:
-        return self.attempts[-1]
-
-    @property
-    def may_have_processes(self) -> bool:
-        return True
 
     def output_path(self, stream: OutputStream) -> str | None:
         return self._node.logs and self._log_path(stream)
