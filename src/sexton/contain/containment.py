@@ -32,12 +32,10 @@ class Containment(ABC):
         self._keeper = keeper
 
     @staticmethod
-    @abstractmethod
     def set_up_process() -> None:
         """Every agent, keeper and worker calls this before it starts another process."""
 
-    @abstractmethod
-    def add_main(self, process: Process) -> None:
+    def add_main(self, process: Process) -> None:  # noqa: B027 (a kind may need nothing)
         """The keeper has started this command or worker, in a process group of its own."""
 
     @abstractmethod
@@ -56,9 +54,9 @@ class Containment(ABC):
     def count_leftovers(self) -> int:
         """For the worker, after each call."""
 
-    @abstractmethod
     def snapshot(self) -> list[ProcessEntry]:
         """For the agent, while the keeper lives: the members, to be shown."""
+        return list(self.members())
 
     @abstractmethod
     def orphans(self, recorded: list[Process], spared: set[int]) -> list[ProcessEntry]:
@@ -72,9 +70,9 @@ class Containment(ABC):
         """For the agent, once the keeper is dead and reaped. False is the proof of death."""
 
     @staticmethod
-    @abstractmethod
     def is_outside(pid: int) -> bool:
         """For the agent: whether the process is provably in none of its trees, mark or no mark."""
+        return False
 
 
 class Subreaper(Containment):
@@ -91,9 +89,6 @@ class Subreaper(Containment):
         if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, *arguments):
             hint = "cannot become a subreaper; set SEXTON_CONTAINMENT=group"
             raise OSError(ctypes.get_errno(), hint)
-
-    def add_main(self, process: Process) -> None:
-        pass
 
     def members(self) -> Iterable[ProcessEntry]:
         return descendants(self._keeper.pid)
@@ -124,9 +119,6 @@ class Subreaper(Containment):
                 with suppress(ChildProcessError):
                     os.waitpid(pid, os.WNOHANG | _WALL)
         return 1  # one that keeps forking and exiting
-
-    def snapshot(self) -> list[ProcessEntry]:
-        return list(self.members())
 
     def orphans(self, recorded: list[Process], spared: set[int]) -> list[ProcessEntry]:
         # Orphans do not say whose they were. If two keepers die, each waits for the trees of both.
@@ -162,10 +154,6 @@ class ProcessGroup(Containment):
         self._orphans = Marked(mark, since=keeper.start)
         self._spared: set[Process] = set()
 
-    @staticmethod
-    def set_up_process() -> None:
-        pass
-
     def add_main(self, process: Process) -> None:
         self._members.group, self._members.known = process.pid, {process}
 
@@ -200,16 +188,10 @@ class ProcessGroup(Containment):
     def has_orphans(self, recorded: list[Process], spared: set[int]) -> bool:
         return bool(self.orphans(recorded, spared))
 
-    @staticmethod
-    def is_outside(pid: int) -> bool:
-        return False
 
-
-# By name. The first is the default.
-KINDS: dict[str, type[Containment]] = {
-    kind.name: kind
-    for kind in ((Subreaper, ProcessGroup) if sys.platform == "linux" else (ProcessGroup,))
-}
+# The first is the default.
+_AVAILABLE = (Subreaper, ProcessGroup) if sys.platform == "linux" else (ProcessGroup,)
+KINDS: dict[str, type[Containment]] = {kind.name: kind for kind in _AVAILABLE}
 
 
 def containment() -> type[Containment]:
@@ -318,12 +300,8 @@ class Marked:
     def _members(self, entries: Iterable[ProcessEntry]) -> list[ProcessEntry]:
         members: dict[int, ProcessEntry] = {}
         for entry in sorted(entries, key=lambda entry: (entry.process.start, entry.process.pid)):
-            if (
-                entry.process in self.known
-                or entry.parent in members
-                or entry.group in members
-                or entry.group == self.group
-            ):
+            is_in_group = entry.group in members or entry.group == self.group
+            if is_in_group or entry.process in self.known or entry.parent in members:
                 members[entry.process.pid] = entry
         self.known = {entry.process for entry in members.values()}
         return [entry for entry in members.values() if not entry.dead]
