@@ -9,9 +9,9 @@ from contextlib import suppress
 from itertools import takewhile
 
 
-def _words(path: str) -> list[str]:
-    with open(path) as file:
-        return file.read().split()
+def _numbers(directory: str, name: str) -> list[int]:
+    with open(f"{directory}/{name}") as file:
+        return list(map(int, file.read().split()))
 
 
 def _cgroups(controller: str, root: str) -> Iterator[str]:
@@ -30,9 +30,7 @@ def _quotas(root: str) -> Iterator[float]:
     for directory in _cgroups("cpu", root):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(OSError, ValueError):  # no such file, or "max"
-                quota, period = (
-                    int(word) for name in names for word in _words(f"{directory}/{name}")
-                )
+                quota, period = (number for name in names for number in _numbers(directory, name))
                 if quota > 0:
                     yield quota / period
 
@@ -47,7 +45,7 @@ def memory(root: str = "") -> int:
     for directory in _cgroups("memory", root):
         for name in ("memory.max", "memory.limit_in_bytes"):
             with suppress(OSError, ValueError):  # no such file, or "max"
-                limits += map(int, _words(f"{directory}/{name}"))
+                limits += _numbers(directory, name)
     return min(limits)
 
 

@@ -22,10 +22,6 @@ def clock() -> int | None:
     return None
 
 
-def pids() -> list[int]:
-    return psutil.pids()
-
-
 def everyone() -> list[ProcessEntry]:
     return [entry for pid in pids() if (entry := read(pid))]
 
@@ -52,6 +48,7 @@ def resident_bytes(pid: int) -> int:
 
 
 own_bytes = resident_bytes
+pids = psutil.pids
 
 
 def boot() -> str:

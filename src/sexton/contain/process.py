@@ -16,16 +16,7 @@ if sys.platform == "linux":
 else:
     from sexton.contain import portable as table
 
-__all__ = [
-    "Process",
-    "ProcessEntry",
-    "find",
-    "identify",
-    "is_alive",
-    "open_handle",
-    "send",
-    "table",
-]
+__all__ = ["Process", "ProcessEntry", "table"]  # beside what is defined here
 
 
 def identify(pid: int, not_before: int | None = None) -> Process:

@@ -71,18 +71,15 @@ def write_record(fd: int, processes: Iterable[Process]) -> None:
 
 
 def read_record(path: str) -> list[Process]:
-    try:
-        with open(path, "rb") as file:
-            return [Process(*map(int, line.split())) for line in file if line.endswith(b"\n")]
-    except FileNotFoundError:
-        return []
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        return [Process(*map(int, line.split())) for line in file if line.endswith(b"\n")]
+    return []
 
 
 def records(path: str) -> list[str]:
-    try:
+    with suppress(FileNotFoundError):
         return [f"{path}/{name}" for name in os.listdir(path) if name.startswith(_RECORD)]
-    except FileNotFoundError:
-        return []
+    return []
 
 
 def clear(path: str) -> list[int]:
@@ -127,9 +124,8 @@ def remove(path: str) -> None:
 def _is_private(path: str) -> bool:
     """If not, somebody else chose this name, and their records prove nothing."""
     found = os.lstat(path)
-    return (
-        stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o077
-    )
+    is_ours = found.st_uid == os.geteuid()
+    return is_ours and stat.S_ISDIR(found.st_mode) and not found.st_mode & 0o077
 
 
 def clear_abandoned() -> None:

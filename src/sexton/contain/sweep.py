@@ -15,14 +15,12 @@ _FIRST_GAP_S = 0.001
 _MAX_GAP_S = 0.05
 _MAX_STUCK_GAP_S = 5.0
 
+Members = Callable[[], Iterable[ProcessEntry]]
+OnSent = Callable[[int, list[int]], None]  # takes the signal and the pids
+
 
 class Sweep:
-    def __init__(
-        self,
-        members: Callable[[], Iterable[ProcessEntry]],
-        grace_s: float,
-        on_sent: Callable[[int, list[int]], None] | None = None,
-    ) -> None:
+    def __init__(self, members: Members, grace_s: float, on_sent: OnSent | None = None) -> None:
         """`on_sent` learns of each signal that a process gets for the first time."""
         self._members = members
         self._on_sent = on_sent
