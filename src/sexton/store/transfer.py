@@ -23,14 +23,11 @@ _MAX_UNUSED_BYTES = 1 << 30
 _MAX_UNUSED = 64
 
 
-def _read(path: str, offset: int, size: int = PIECE_BYTES) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return os.pread(file.fileno(), size, offset)
-
-
 def read_piece(directory: str, read: ReadFile) -> FileChunk:
     try:
-        return FileChunk(read.name, read.offset, _read(f"{directory}/{read.name}", read.offset))
+        with open(f"{directory}/{read.name}", "rb", buffering=0) as file:
+            data = os.pread(file.fileno(), PIECE_BYTES, read.offset)
+        return FileChunk(read.name, read.offset, data)
     except OSError as error:
         return FileChunk(read.name, read.offset, b"", error.strerror or "cannot be read")
 
@@ -118,12 +115,9 @@ class Fetcher:
         for download in ended:
             self._end(download, "")
 
-    def lacks(self, files: list[File]) -> list[File]:
-        return [file for file in files if not os.path.exists(f"{self._directory}/{file[0]}")]
-
     def fetch(self, files: list[File], then: Callable[[str], None]) -> None:
         """`then` gets an error, or nothing once all the files are here."""
-        missing = dict(self.lacks(files))
+        missing = dict(each for each in files if not os.path.exists(f"{self._directory}/{each[0]}"))
         errors: list[str] = []
 
         def arrived(error: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from sexton.model.jobs import ArrayRecord
 from sexton.wire import frames, greetings
 from sexton.wire.loop import Callback
-from sexton.wire.stream import ByteStream
+from sexton.wire.stream import ByteStream, Sink
 
 _FINISH_S = 5.0
 
@@ -24,10 +24,11 @@ class Peer(Protocol):
         """Writes what is left, for a while, once the loop has stopped."""
 
 
+Deliver = Callable[[list[Any]], None]
 # What a connection's messages may be, who takes them, and who learns of its end.
-Handlers = tuple[Any, Callable[[list[Any]], None], Callback]
+Handlers = tuple[Any, Deliver, Callback]
 # Makes a ByteStream, given its `received` and `ended`.
-StreamOpener = Callable[[Callable[[bytearray], None], Callback], ByteStream]
+StreamOpener = Callable[[Sink, Callback], ByteStream]
 
 
 class MessageStream:
@@ -90,9 +91,7 @@ class Direct:
 
     backlog = 0
 
-    def __init__(
-        self, soon: Callable[[Callback], None], deliver: Callable[[list[Any]], None]
-    ) -> None:
+    def __init__(self, soon: Callable[[Callback], None], deliver: Deliver) -> None:
         self._soon = soon
         self._queue: list[Any] = []
         self._deliver = deliver

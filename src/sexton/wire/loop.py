@@ -19,7 +19,7 @@ from typing import TypeVar
 from sexton.contain.startup import signal_pipe
 
 T = TypeVar("T")
-Callback = Callable[[], None]
+Callback = Callable[[], object]
 _MAX_SLEEP_S = 86400.0  # the system calls take no more than a few weeks
 
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 from sexton.wire.loop import Callback, Loop, Timer
 
+Sink = Callable[[bytearray], None]  # consumes what it can of the buffer
 _read_buffer = memoryview(bytearray(1 << 18))
 
 
@@ -62,15 +63,9 @@ def serve(loop: Loop, listener: socket.socket, take: Callable[[socket.socket], o
 
 
 class ByteStream:
-    """`received` consumes what it can of the buffer. `ended` is called once, unless we close."""
+    """`ended` is called once, unless we close."""
 
-    def __init__(
-        self,
-        loop: Loop,
-        sock: socket.socket,
-        received: Callable[[bytearray], None],
-        ended: Callback,
-    ) -> None:
+    def __init__(self, loop: Loop, sock: socket.socket, received: Sink, ended: Callback) -> None:
         sock.setblocking(False)
         self._loop = loop
         self._socket = sock
@@ -81,7 +76,7 @@ class ByteStream:
         self._waits_to_write = False
         self.closed = False
         self.error: Exception | None = None
-        loop.watch(sock.fileno(), self._readable)
+        loop.watch(sock.fileno(), self._read)
 
     @property
     def backlog(self) -> int:
@@ -103,16 +98,13 @@ class ByteStream:
         if self._waits_to_write != bool(self._outgoing):
             self._waits_to_write = not self._waits_to_write
             writable = self.flush if self._waits_to_write else None
-            self._loop.watch(self._socket.fileno(), self._readable, writable)
+            self._loop.watch(self._socket.fileno(), self._read, writable)
 
     def stop_writing(self) -> None:
         """The peer reads the end, and may still write."""
         self._outgoing.clear()
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
-
-    def _readable(self) -> None:
-        self._read()
 
     def drain(self) -> None:
         """Reads all that has arrived. For a peer that is known to write no more."""

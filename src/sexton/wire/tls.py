@@ -8,13 +8,12 @@ import os
 import socket
 import ssl
 import tempfile
-from collections.abc import Callable
 from typing import Annotated
 
 import msgspec
 
 from sexton.wire.loop import Callback, Loop
-from sexton.wire.stream import ByteStream, TlsRejected
+from sexton.wire.stream import ByteStream, Sink, TlsRejected
 
 
 class TlsIdentity(msgspec.Struct):
@@ -47,11 +46,10 @@ def _new_identity(name: str) -> TlsIdentity:
     key = ec.generate_private_key(ec.SECP256R1())
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
     # Valid for good, so that no clock matters. To revoke it, remove the keys.
-    times = datetime(1970, 1, 2), datetime(9999, 12, 31)
     certificate = (
         x509.CertificateBuilder(subject, subject, key.public_key(), x509.random_serial_number())
-        .not_valid_before(times[0])
-        .not_valid_after(times[1])
+        .not_valid_before(datetime(1970, 1, 2))
+        .not_valid_after(datetime(9999, 12, 31))
         .sign(key, hashes.SHA256())
     )
     pem, pkcs8 = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
@@ -96,12 +94,7 @@ def read_access(path: str) -> Access:
 
 class TlsStream(ByteStream):
     def __init__(
-        self,
-        loop: Loop,
-        sock: socket.socket,
-        tls: ssl.SSLContext,
-        received: Callable[[bytearray], None],
-        ended: Callback,
+        self, loop: Loop, sock: socket.socket, tls: ssl.SSLContext, received: Sink, ended: Callback
     ) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         super().__init__(loop, sock, self._decrypt, ended)

@@ -31,10 +31,7 @@ _ALIGNMENT = 64
 _COMPARED_BYTES = 1 << 18
 
 # Reduce functions by exact type, for the calls that are pickled in this context.
-reducers: ContextVar[Mapping[type, Callable[[Any], Any]]] = ContextVar(
-    "reducers", default=MappingProxyType({})
-)
-
+reducers = ContextVar[Mapping[type, Callable[[Any], Any]]]("reducers", default=MappingProxyType({}))
 
 # Takes cloudpickle's own function, the object and its state.
 Setter = Callable[[Callable[[Any, Any], Any], Any, Any], Any]
@@ -131,13 +128,9 @@ def write(directory: str, name: str, segments: list[Any]) -> tuple[str, int]:
                 file.writelines(segment)
             return name, file.tell()
     except BaseException:
-        remove(directory, name)
+        with suppress(FileNotFoundError):
+            os.unlink(path)
         raise
-
-
-def remove(directory: str, name: str) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(f"{directory}/{name}")
 
 
 def load(stored: Stored, directory: str, hook: StateHook, *, copy: bool = False) -> Any:
