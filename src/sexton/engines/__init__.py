@@ -5,7 +5,7 @@ It is made with no arguments, in a process of its own, and its methods may block
 """
 
 from importlib import import_module
-from typing import Protocol
+from typing import Protocol, cast
 
 from sexton.model.pilots import Allocation, AllocationStatus
 
@@ -56,11 +56,9 @@ def is_known(name: str) -> bool:
 
 def load(name: str) -> Engine:
     if name in _BUILT_IN:
-        engine: Engine = getattr(import_module(f"sexton.engines.{name}"), name.capitalize())()
-        return engine
+        return cast(Engine, getattr(import_module(f"sexton.engines.{name}"), name.capitalize())())
     from importlib.metadata import entry_points
 
     for entry in entry_points(group=_GROUP, name=name):
-        added: Engine = entry.load()()
-        return added
+        return cast(Engine, entry.load()())
     raise EngineError(f"there is no engine {name!r}; there are {', '.join(names())}")

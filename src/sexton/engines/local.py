@@ -10,6 +10,5 @@ class Local(ProcessEngine):
         request = allocation.request
         if request.arguments:
             raise EngineError("the local engine takes no arguments")
-        return [
-            ["/bin/sh", "-c", with_ticket_on_stdin(request, rank)] for rank in range(request.nodes)
-        ]
+        scripts = (with_ticket_on_stdin(request, rank) for rank in range(request.nodes))
+        return [["/bin/sh", "-c", script] for script in scripts]

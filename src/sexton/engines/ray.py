@@ -7,10 +7,13 @@ the command is always asked to end before the actor is.
 
 import os
 import re
+import select
 import socket
+import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from importlib.util import find_spec
 from queue import SimpleQueue
 from typing import Any
@@ -47,10 +50,6 @@ def _actor_class() -> type:
 
     class PilotActor:
         def start(self, text: str, env: dict[str, str], ticket: bytes) -> None:
-            import os
-            import subprocess
-            import sys
-
             self.status, status_end = os.pipe()
             # The outer shell exits at once. The inner one waits, to pass the status on. The text
             # is told their process group, which it does not lead.
@@ -71,20 +70,14 @@ def _actor_class() -> type:
             self.write(ticket)
 
         def write(self, data: bytes) -> None:
-            from contextlib import suppress
-
             with suppress(OSError):
                 self.shell.stdin.write(data)  # type: ignore[union-attr]
 
         def read(self) -> bytes | int:
             """More of its output, or in the end its status."""
-            import os
-            import select
-
             output = self.shell.stdout.fileno()  # type: ignore[union-attr]
             ready = select.select([output, self.status], [], [])[0]
-            data = os.read(output, 1 << 16) if output in ready else b""
-            if data:
+            if output in ready and (data := os.read(output, 1 << 16)):
                 return data
             status = int(os.read(self.status, 16) or 255)
             # After set-up lines a `cat` passes our lines on. The next one ends it, by SIGPIPE.
@@ -136,41 +129,37 @@ def drive(
     try:
         ray.init(address=address, log_to_driver=False, logging_level="ERROR")
         watchdog.cancel()
-        status = _run(ray, name, directory, bundle, scripts, ticket, requests, placed)
+        group, actors = _place(ray, name, bundle, len(scripts))
+        env = {"SEXTON_PILOT_CPUS": str(bundle["CPU"])}
+        if "GPU" not in bundle:  # Ray then hides none, but they belong to others
+            env["CUDA_VISIBLE_DEVICES"] = ""
+        placed.set()
+        ray.get([a.start.remote(s, env, ticket) for a, s in zip(actors, scripts, strict=True)])
+        status = _follow(ray, actors, requests, directory)
+        ray.util.remove_placement_group(group)
+        while ray.util.placement_group_table(group)["state"] != "REMOVED":
+            time.sleep(0.02)
     except Exception as error:
         _exit(_LOST if placed.is_set() else 1, f"Ray says: {' '.join(str(error).split())}")
     _exit(status)
 
 
-def _run(
-    ray: Any,
-    name: str,
-    directory: str,
-    bundle: dict[str, int],
-    scripts: list[str],
-    ticket: bytes,
-    requests: SimpleQueue[bytes],
-    placed: threading.Event,
-) -> int:
+def _place(ray: Any, name: str, bundle: dict[str, int], count: int) -> tuple[Any, list[Any]]:
     offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     room = [min(offer.get(key, 0) // amount for key, amount in bundle.items()) for offer in offers]
-    if sum(room) < len(scripts):
-        raise EngineError(f"the cluster could hold {sum(room):g} of {bundle}, not {len(scripts)}")
-    spread = "STRICT_SPREAD" if sum(map(bool, room)) >= len(scripts) else "SPREAD"
-    group = ray.util.placement_group([bundle] * len(scripts), spread, name)
+    if sum(room) < count:
+        raise EngineError(f"the cluster could hold {sum(room):g} of {bundle}, not {count}")
+    spread = "STRICT_SPREAD" if sum(map(bool, room)) >= count else "SPREAD"
+    group = ray.util.placement_group([bundle] * count, spread, name)
     ray.get(group.ready())
     strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
     kind = ray.remote(_actor_class())
     needs = {"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0), "max_concurrency": 2}
-    actors = [
-        kind.options(scheduling_strategy=strategy(group, rank), **needs).remote()
-        for rank in range(len(scripts))
-    ]
-    env = {"SEXTON_PILOT_CPUS": str(bundle["CPU"])}
-    if "GPU" not in bundle:  # Ray then hides none, but they belong to others
-        env["CUDA_VISIBLE_DEVICES"] = ""
-    placed.set()
-    ray.get([a.start.remote(s, env, ticket) for a, s in zip(actors, scripts, strict=True)])
+    strategies = (strategy(group, rank) for rank in range(count))
+    return group, [kind.options(scheduling_strategy=each, **needs).remote() for each in strategies]
+
+
+def _follow(ray: Any, actors: list[Any], requests: SimpleQueue[bytes], directory: str) -> int:
     reading = {actor.read.remote(): actor for actor in actors}
     statuses = [0]
     while reading:
@@ -192,7 +181,4 @@ def _run(
                 statuses.append(got)
                 if reading:
                     note_ends(directory, len(actors) - len(reading))
-    ray.util.remove_placement_group(group)
-    while ray.util.placement_group_table(group)["state"] != "REMOVED":
-        time.sleep(0.02)
     return max(statuses)

@@ -89,10 +89,9 @@ def note_ends(directory: str, count: int) -> None:
 
 
 def _count_ends(allocation: Allocation) -> int:
-    try:
+    with suppress(OSError):
         return os.path.getsize(f"{allocation.directory}/ended")
-    except OSError:
-        return 0
+    return 0
 
 
 def _end_of(allocation: Allocation, pid: str) -> AllocationStatus:
@@ -110,10 +109,8 @@ def _send(allocations: list[Allocation], line: bytes) -> None:
     for each in allocations:
         with suppress(OSError):  # nobody reads it any more
             fd = os.open(f"{each.directory}/control", os.O_WRONLY | os.O_NONBLOCK)
-            try:
-                os.write(fd, line)
-            finally:
-                os.close(fd)
+            with open(fd, "wb", buffering=0) as control:
+                control.write(line)
 
 
 def tend(directory: str, commands: list[list[str]]) -> None:
@@ -124,9 +121,8 @@ def tend(directory: str, commands: list[list[str]]) -> None:
     statuses = []
     for argv in commands:
         try:
-            children.append(
-                subprocess.Popen(argv, bufsize=0, stdin=subprocess.PIPE, process_group=0)
-            )
+            started = subprocess.Popen(argv, bufsize=0, stdin=subprocess.PIPE, process_group=0)
+            children.append(started)
         except OSError as error:
             print(f"cannot run {argv[0]}: {error.strerror}", flush=True)
             statuses.append(127)
