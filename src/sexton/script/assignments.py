@@ -27,9 +27,7 @@ _MAX_DEFINITIONS = 2000
 _MAX_SCANNED_BYTES = 256 << 10
 _MAX_GUESSED_BYTES = 256 << 10
 # These describe the process, and reach a worker in other ways or must not.
-_NOT_CARRIED = frozenset(
-    {"sys", "os", "posix", "warnings", "multiprocessing", "sexton", "__main__"}
-)
+_NOT_CARRIED = {"sys", "os", "posix", "warnings", "multiprocessing", "sexton", "__main__"}
 _MUTATORS = frozenset(
     {"append", "appendleft", "extend", "insert", "remove", "pop", "popitem", "clear", "sort"}
     | {"reverse", "add", "discard", "update", "setdefault", "__setitem__"}
@@ -42,18 +40,19 @@ _CONFIGURES = re.compile(rf"({_VERBS})(_.*)?|pandas")
 _CARRIED = {each.module for each in SETTINGS.values()} - {"pandas"}
 _CARRIED |= {"seaborn", "sexton", "joblib"}
 
+Position = tuple[int, int]  # a cell and a line of the script
+
 
 class Scope:
     """What the names in one function, or at the top of a script, stand for."""
 
     def __init__(self, module: str, imports: dict[str, AttrPath], node: ast.AST) -> None:
         self.module = module
-        self.position = (0, 0)  # the cell and line of the script that lead here
+        self.position: Position = (0, 0)  # that leads here
         self.is_script = module in modules.SCRIPT_NAMES
         self.names = dict(imports)
-        self.declared = {
-            n for each in ast.walk(node) if isinstance(each, ast.Global) for n in each.names
-        }
+        declarations = (each for each in ast.walk(node) if isinstance(each, ast.Global))
+        self.declared = {name for each in declarations for name in each.names}
         self._local = {
             each.arg if isinstance(each, ast.arg) else each.id
             for each in ast.walk(node)
@@ -77,11 +76,8 @@ class Scope:
             return getter.then(Result()) if is_getter(getter.value()) else None
         if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
             owner = self.place(node.value)
-            return (
-                owner.then(Key(node.slice.value))
-                if owner and hasattr(owner.value(), "keys")
-                else None
-            )
+            if owner and hasattr(owner.value(), "keys"):
+                return owner.then(Key(node.slice.value))
         return None
 
     def container(self, node: ast.AST) -> AttrPath | None:
@@ -119,20 +115,13 @@ def imports_in(module: str, tree: ast.AST) -> dict[str, AttrPath]:
             base = package.split(".")[: package.count(".") + 2 - node.level] if node.level else []
             origin = AttrPath(".".join(filter(None, [*base, node.module])))
             for alias in node.names:
-                names = [alias.name] if alias.name != "*" else data_names(origin.value(), all_=True)
+                names = [alias.name] if alias.name != "*" else _public_names(origin.value())
                 found |= {alias.asname or name: origin.then(name) for name in names}
     return found
 
 
-def data_names(owner: object, *, all_: bool = False) -> list[str]:
-    return [
-        name
-        for name, value in getattr(owner, "__dict__", {}).items()
-        if not name.startswith("_")
-        and (
-            all_ or not (callable(value) or isinstance(value, ModuleType | classmethod | property))
-        )
-    ]
+def _public_names(owner: object) -> list[str]:
+    return [name for name in getattr(owner, "__dict__", {}) if not name.startswith("_")]
 
 
 def _lazy_names(function: ast.AST, declared: set[str]) -> set[str]:
@@ -142,18 +131,17 @@ def _lazy_names(function: ast.AST, declared: set[str]) -> set[str]:
     """
     if not isinstance(function, _FUNCTIONS):
         return set()
-    uses = [
-        each for each in ast.walk(function) if isinstance(each, ast.Name) and each.id in declared
-    ]
+    nodes = list(ast.walk(function))
+    uses = [each for each in nodes if isinstance(each, ast.Name) and each.id in declared]
     first = {each.id: each for each in sorted(uses, key=lambda each: -each.lineno)}
-    counted = {each.target for each in ast.walk(function) if isinstance(each, ast.AugAssign)}
+    counted = {each.target for each in nodes if isinstance(each, ast.AugAssign)}
     if not any(isinstance(each.ctx, ast.Load) or each in counted for each in first.values()):
         return set()
     if not any(isinstance(each, ast.arg) for each in ast.walk(function.args)):
         return declared
     return {
         target.id
-        for each in ast.walk(function)
+        for each in nodes
         if isinstance(each, ast.Assign) and getattr(each.value, "value", None) is True
         for target in each.targets
         if isinstance(target, ast.Name) and isinstance(first.get(target.id, target).ctx, ast.Load)
@@ -188,8 +176,8 @@ class _Scan:
         self._imports: dict[str, dict[str, AttrPath]] = {}
         self._seen: set[object] = set()
         self._waiting: list[tuple[ast.AST, Scope]] = []
-        self._imported_at: dict[str, tuple[int, int]] = {}
-        self._changed_at: dict[AttrPath, tuple[int, int]] = {}
+        self._imported_at: dict[str, Position] = {}
+        self._changed_at: dict[AttrPath, Position] = {}
         self.changes: dict[AttrPath, Change] = {}
 
     def run(self, running: list[tuple[str, str]]) -> list[Change]:
@@ -225,9 +213,8 @@ class _Scan:
             for name, text in self._sources.items()
             if name != place.module and word in text and place.module in self._imported_by(name)
         ]
-        is_early = any(
-            self._imported_at.get(name, (0, 0)) > self._changed_at[place] for name in found
-        )
+        changed_at = self._changed_at[place]
+        is_early = any(self._imported_at.get(name, (0, 0)) > changed_at for name in found)
         return None if is_early else tuple(found) * (place.module in self._sources)
 
     def _imported_by(self, module: str) -> set[str]:
@@ -238,30 +225,27 @@ class _Scan:
             self._imports[module] = imports_in(module, source.parse(self._sources[module]))
         return self._imports[module]
 
-    def _follow(
-        self, module: str, qualified_name: str, instance: AttrPath | None, position: tuple[int, int]
-    ) -> None:
+    def _follow(self, module: str, qualname: str, instance: AttrPath | None, at: Position) -> None:
         """Queues an own function, or each method of an own class."""
-        key = module, qualified_name, instance
+        key = module, qualname, instance
         if module not in self._sources or key in self._seen or len(self._seen) > _MAX_DEFINITIONS:
             return
         self._seen.add(key)
         tree = source.parse(self._sources[module])
-        name, _, method = qualified_name.partition(".")
+        name, _, method = qualname.partition(".")
         for node in _definitions(tree, name):
             for each in _definitions(node, method) if isinstance(node, ast.ClassDef) else [node]:
                 scope = Scope(module, self._imports_of(module), each)
-                scope.position = position
-                parameters = (
-                    each.args.args if each is not node and isinstance(each, _FUNCTIONS) else []
-                )
+                scope.position = at
+                is_method = each is not node and isinstance(each, _FUNCTIONS)
+                parameters = each.args.args if is_method else []
                 if parameters and parameters[0].arg in ("cls", "mcs", "mcls"):
                     scope.names[parameters[0].arg] = AttrPath(module, (name,))
                 elif parameters and instance:
                     scope.names[parameters[0].arg] = instance
                 self._waiting.append((each, scope))
 
-    def _refer(self, place: AttrPath, position: tuple[int, int]) -> None:
+    def _refer(self, place: AttrPath, position: Position) -> None:
         value = place.value()
         function = getattr(value, "__func__", value)
         module = getattr(function, "__module__", None)
@@ -319,8 +303,10 @@ class _Scan:
 
     def _add_all(self, owner: AttrPath | None, scope: Scope) -> None:
         if owner and owner.module in self._sources:
-            for name in data_names(owner.value()):
-                self._add(owner.then(name), False, scope, is_certain=False)
+            for name in _public_names(found := owner.value()):
+                value = vars(found)[name]
+                if not (callable(value) or isinstance(value, ModuleType | classmethod | property)):
+                    self._add(owner.then(name), False, scope, is_certain=False)
 
     def _add(
         self, place: AttrPath | None, in_place: bool, scope: Scope, is_certain: bool = True
@@ -362,13 +348,12 @@ def find_changes(sources: dict[str, bytes], running: list[tuple[str, str]]) -> l
             break
         for changed in scan.changed_by_import(module) & sources.keys():
             importers.setdefault(changed, []).insert(0, module)
-    return changes + [
-        Change(AttrPath(name), False, False, tuple(by)) for name, by in importers.items()
-    ]
+    changes += (Change(AttrPath(name), False, False, tuple(by)) for name, by in importers.items())
+    return changes
 
 
 def configuring_calls() -> dict[str, str]:
-    """Each library's first top-level call that configures it in a way that nothing here carries."""
+    """Each library's first top-level call that configures it, if nothing carries its effect."""
     nodes = list(source.top_level_statements())
     tree = ast.Module([each for each in nodes if isinstance(each, ast.Import | ast.ImportFrom)], [])
     scope, found = Scope("__main__", imports_in("__main__", tree), tree), dict[str, str]()

@@ -48,8 +48,7 @@ def make(wrapped: Any, settings: dict[str, Any]) -> Any:
     made = lru_cache(**settings)(wrapped)
     if is_getter(made):
         result: list[object] = []
-        made = lru_cache(**settings)(
-            update_wrapper(lambda: result.pop() if result else wrapped(), wrapped)
-        )
+        getter = update_wrapper(lambda: result.pop() if result else wrapped(), wrapped)
+        made = lru_cache(**settings)(getter)
         vars(made).update(__wrapped__=wrapped, cache_result=result)
     return made

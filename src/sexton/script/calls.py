@@ -133,16 +133,11 @@ class CallPickler:
                 for key, held in met.items()
                 if not _MACHINERY.fullmatch(key)
             }
-            versions |= pickler.cache_versions | dict.fromkeys(
-                [TOUCHES_PROCESS] * pickler.touches_process, 0
-            )
-        imported = [
-            held.name
-            for held in pickler.imported.values()
-            if held.name
-            and not self._by_name
-            and held.name.rpartition(".")[2] not in pickler.assigned
-        ]
+            versions |= pickler.cache_versions
+            if pickler.touches_process:
+                versions[TOUCHES_PROCESS] = 0
+        names = [] if self._by_name else [held.name for held in pickler.imported.values()]
+        imported = [n for n in names if n and n.rpartition(".")[2] not in pickler.assigned]
         return Parts(pickled, large, versions, imported, [key for key in met if "." not in key])
 
     def _find_large(self, met: dict[str, Held]) -> None:

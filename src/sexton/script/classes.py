@@ -47,16 +47,15 @@ def members_of(cls: type) -> dict[str, dict[str, Any]]:
 
 @contextmanager
 def _without_hooks(classes: list[type]) -> Iterator[None]:
-    hooks = {
-        cls: vars(cls)["__init_subclass__"] for cls in classes if "__init_subclass__" in vars(cls)
-    }
+    name = "__init_subclass__"
+    hooks = {cls: vars(cls)[name] for cls in classes if name in vars(cls)}
     for cls in hooks:
-        type.__delattr__(cls, "__init_subclass__")
+        type.__delattr__(cls, name)
     try:
         yield
     finally:
         for cls, hook in hooks.items():
-            type.__setattr__(cls, "__init_subclass__", hook)
+            type.__setattr__(cls, name, hook)
 
 
 def _make(shell: ClassShell, is_passed_over: Callable[[type], bool]) -> type:

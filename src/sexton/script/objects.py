@@ -79,7 +79,8 @@ class Objects:
         if _is_named_object(obj):
             return rebuild.named_object, (self._kept.of(obj), pickler.copy_of(obj))
         is_random = reducers.is_random(cls)
-        if not (is_random or cls is object or hasattr(cls, "__next__")) or _is_stream(obj):
+        is_stream = obj is sys.stdout or obj is sys.stderr
+        if is_stream or not (is_random or cls is object or hasattr(cls, "__next__")):
             return None
         described = f"the {cls.__name__} in {label}" if is_random and not reseeds else None
         version = reducers.digest_or_id(obj)
@@ -155,10 +156,6 @@ def _view(array: Any) -> Reduction | None:
         return None
     layout = array.shape, array.dtype, array.strides
     return rebuild.array_view, (base, array.ctypes.data - base.ctypes.data, layout)
-
-
-def _is_stream(obj: object) -> bool:
-    return obj is sys.stdout or obj is sys.stderr
 
 
 def _first_array(array: Any) -> Any:

@@ -21,11 +21,12 @@ from sexton.script import caches, classes, modules, rebuild
 from sexton.script.bytecode import names_of
 from sexton.script.objects import Objects, is_memoizer
 from sexton.script.reducers import BasePickler, CachedFunction, Reduced, travels_by_name
-from sexton.script.variables import ABSENT, is_empty_container, simple
+from sexton.script.variables import ABSENT, contents_of, is_empty_container, simple
 from sexton.wire import values
 
 _MAX_CELL_CHARACTERS = 16 << 10
 _NOTHING = bool, ()
+_PLAIN_SLOTS = ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__")
 _PYTHONS_OWN = re.compile(r"__.*|_i*\d*|_oh|Out")  # and IPython's history
 
 
@@ -38,6 +39,10 @@ class Held(NamedTuple):
     name: str | None = None  # under which an import of the script would make it
     home: str = ""  # the module whose global it is, if that is not the script
     is_optional: bool = False  # only a guess that the call needs it
+
+
+def _global(name: str, value: Any, is_optional: bool = False) -> Held:
+    return Held(name, f"the global {name!r}", value, name, "", is_optional)
 
 
 class _Mark:
@@ -118,9 +123,8 @@ class ScriptPickler(BasePickler):
                 continue
             if held.is_optional and _is_imported(value):  # which a node may lack
                 with suppress(Exception):
-                    items.append(
-                        (name, Reduced(rebuild.if_importable, (cloudpickle.dumps(value),)))
-                    )
+                    pickled = cloudpickle.dumps(value)
+                    items.append((name, Reduced(rebuild.if_importable, (pickled,))))
                 continue
             is_plain = type(value) in values.ATOMS or type(value) is ModuleType or value is ABSENT
             items.append((name, value) if is_plain else (name, *self.marked(held)))
@@ -155,7 +159,7 @@ class ScriptPickler(BasePickler):
 
     def _reduce_named(self, obj: Any, name: str) -> Any:
         """For an object that pickles as its name in the script, which a worker's lacks."""
-        held = self.met[name] = Held(name, f"the global {name!r}", obj, name)
+        held = self.met[name] = _global(name, obj)
         if self._choices.imports(held):
             return rebuild.script_global, (name,)
         if type(obj).__module__ in modules.SCRIPT_NAMES and hasattr(obj, "__dict__"):
@@ -167,7 +171,7 @@ class ScriptPickler(BasePickler):
         name = getattr(definition, "__qualname__", "")
         if modules.in_script(name) is not definition:
             return None
-        self.met[name] = Held(name, f"the global {name!r}", definition, name)
+        self.met[name] = _global(name, definition)
         return name
 
     def _token(self, definition: object) -> str:
@@ -184,15 +188,8 @@ class ScriptPickler(BasePickler):
             self.cache_versions[cache], result = caches.state_of(function)
             what: tuple[Any, ...] = (cache, name, function.__wrapped__, function.cache_parameters())
             own_attributes = {k: v for k, v in vars(function).items() if k not in caches.OWN_NAMES}
-            attributes: Any = own_attributes, result
-            return (
-                rebuild.cached_function,
-                what,
-                attributes,
-                None,
-                None,
-                rebuild.set_cached_function,
-            )
+            state: tuple[Any, ...] = own_attributes, result
+            return rebuild.cached_function, what, state, None, None, rebuild.set_cached_function
         # One that the script holds lives on in the worker. A lambda that is submitted does not.
         token = self._token(function) if name or self.inside else None
         _, (code, namespace, *_), (attributes, slots), *_ = super().reduce_function(function)
@@ -213,7 +210,7 @@ class ScriptPickler(BasePickler):
             token,
             name,
             self._globals(function),
-            own("variable", zip(code.co_freevars, map(_contents, cells), strict=True)),
+            own("variable", zip(code.co_freevars, map(contents_of, cells), strict=True)),
             own("default", enumerate(function.__defaults__ or ())),
             own("keyword", (function.__kwdefaults__ or {}).items()),
             own("attribute", attributes.items()),
@@ -249,12 +246,10 @@ class ScriptPickler(BasePickler):
             guessed += [name for name, value in list(found.items()) if _is_light(name, value)]
         if names.unpickles:
             guessed += [name for name, value in list(found.items()) if _is_own_class(value)]
+        is_optional = dict.fromkeys(guessed, True) | dict.fromkeys(needed, False)
+        is_optional.pop("__builtins__", None)
         return self._items(
-            (name, Held(name, f"the global {name!r}", found.get(name, ABSENT), name, "", optional))
-            for name, optional in (
-                dict.fromkeys(guessed, True) | dict.fromkeys(needed, False)
-            ).items()
-            if name != "__builtins__"
+            (at, _global(at, found.get(at, ABSENT), is_optional[at])) for at in is_optional
         )
 
     def reduce_class(self, cls: type) -> Any:
@@ -264,21 +259,13 @@ class ScriptPickler(BasePickler):
         _, _, (attributes, _), *_ = super().reduce_class(cls)
         token, registered = self._token(cls), attributes.pop("_abc_impl", [])
         self._classes.append(cls)
+        pairs = []
         # Setting `__module__` removes `__firstlineno__`.
-        ordered = sorted(attributes.items(), key=lambda pair: pair[0] != "__module__")
-        items = self._items(
-            (
-                at,
-                Held(
-                    f"{token}.{at}",
-                    f"{cls.__name__}'s attribute {at!r}",
-                    value,
-                    name and f"{name}.{at}",
-                ),
-            )
-            for at, value in ordered
-            if getattr(value, "__objclass__", None) is not cls  # the shell has its own slots
-        )
+        for at, value in sorted(attributes.items(), key=lambda pair: pair[0] != "__module__"):
+            if getattr(value, "__objclass__", None) is not cls:  # the shell has its own slots
+                label = f"{cls.__name__}'s attribute {at!r}"
+                pairs.append((at, Held(f"{token}.{at}", label, value, name and f"{name}.{at}")))
+        items = self._items(pairs)
         what = token, name, classes.shell_of(cls)
         state = token, name, items, classes.members_of(cls), registered
         return rebuild.a_class, what, state, None, None, rebuild.set_class
@@ -293,9 +280,6 @@ class ScriptPickler(BasePickler):
         return found
 
 
-_PLAIN_SLOTS = ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__")
-
-
 def _name_in_script(obj: Any) -> str | None:
     """Some objects pickle as their name, as functions do: sentinels, type aliases, ufuncs."""
     cls: Any = type(obj)
@@ -306,12 +290,6 @@ def _name_in_script(obj: Any) -> str | None:
             name = obj.__reduce_ex__(5)
             return name if isinstance(name, str) and modules.in_script(name) is obj else None
     return None
-
-
-def _contents(cell: CellType) -> Any:
-    with suppress(ValueError):
-        return cell.cell_contents
-    return ABSENT
 
 
 def _is_own_class(value: object) -> bool:

@@ -39,8 +39,7 @@ directory = ""  # of a worker's large values
 
 
 def token_of(definition: object) -> str:
-    token: str = cloudpickle._get_or_create_tracker_id(definition)
-    return token
+    return str(cloudpickle._get_or_create_tracker_id(definition))
 
 
 def _track(token: str, definition: Any) -> Any:
@@ -100,10 +99,8 @@ def function(
 
 
 def set_function(made: FunctionType, state: tuple[Any, ...]) -> None:
-    _, token, name, global_items, closure, defaults, keywords, attributes, slots, _, source, _ = (
-        state
-    )
-    set_globals(made.__globals__, global_items)
+    _, token, name, globals_, closure, defaults, keywords, attributes, slots, _, source, _ = state
+    set_globals(made.__globals__, globals_)
     for slot, value in slots.items():
         setattr(made, slot, value)
     if source:
@@ -148,15 +145,12 @@ def set_cached_function(made: Any, state: tuple[dict[str, Any], tuple[object, ..
     vars(made).get("cache_result", [])[:] = result
 
 
-def a_class(token: str, name: str | None, shell: classes.ClassShell) -> type:
+def a_class(token: str, name: str | None, shell: classes.ClassShell) -> Any:
     found = _by_token.get(token)
     if found is None and name and has_imported_script():
         imported = modules.in_script(name)
         found = imported if isinstance(imported, type) and imported not in received else None
-    made: type = _track(
-        token, classes.make(shell, received.__contains__) if found is None else found
-    )
-    return made
+    return _track(token, classes.make(shell, received.__contains__) if found is None else found)
 
 
 def set_class(made: Any, state: tuple[Any, ...]) -> None:

@@ -45,16 +45,14 @@ _REFUSED = {
     "sexton.Pool": "stays in its process; inside a job, use sexton.current_pool()",
     "sexton.Job": "stays in its process; pass its result()",
 }
-_GENERATORS = frozenset(
-    {
-        "random.Random",
-        "numpy.random.mtrand.RandomState",
-        "numpy.random._generator.Generator",
-        "numpy.random.bit_generator.BitGenerator",
-        "numpy.random.bit_generator.SeedSequence",
-        "torch._C.Generator",
-    }
-)
+_GENERATORS = {
+    "random.Random",
+    "numpy.random.mtrand.RandomState",
+    "numpy.random._generator.Generator",
+    "numpy.random.bit_generator.BitGenerator",
+    "numpy.random.bit_generator.SeedSequence",
+    "torch._C.Generator",
+}
 
 
 class NotSendable(pickle.PicklingError):
@@ -93,19 +91,14 @@ def _code(code: CodeType) -> Reduction:
 
 
 def _file(file: Any) -> Any:
-    is_standard = file in (sys.stdout, sys.stderr)
-    if (
-        not (is_standard or file.closed)
-        and file.writable()
-        and "a" not in getattr(file, "mode", "")
-    ):
-        raise NotSendable(
-            f"{getattr(file, 'name', 'a file')!r} is open for writing, and a worker cannot share "
-            "that; pass its path, or return what is to be written"
-        )
-    if not (is_standard or file.closed) and file.writable():
+    if file in (sys.stdout, sys.stderr) or file.closed or not file.writable():
+        return NotImplemented
+    if "a" in getattr(file, "mode", ""):
         raise pickle.PicklingError(f"cannot pickle {file.name!r}, which is open for appending")
-    return NotImplemented
+    raise NotSendable(
+        f"{getattr(file, 'name', 'a file')!r} is open for writing, and a worker cannot share "
+        "that; pass its path, or return what is to be written"
+    )
 
 
 def _view(view: memoryview) -> Any:

@@ -27,17 +27,7 @@ class Setting(NamedTuple):
 
 
 def _by_functions(module: str, getter: str, setter: str) -> Setting:
-    def apply(found: Any, value: object) -> None:
-        getattr(found, setter)(value)
-
-    return Setting(module, methodcaller(getter), apply)
-
-
-def _by_keywords(module: str, getter: str, setter: str, probe: Any = None) -> Setting:
-    def apply(found: Any, value: dict[str, object]) -> None:
-        getattr(found, setter)(**value)
-
-    return Setting(module, lambda found: getattr(found, getter)(), apply, probe)
+    return Setting(module, methodcaller(getter), lambda found, value: getattr(found, setter)(value))
 
 
 def _filters(found: Any) -> Any:
@@ -105,12 +95,9 @@ def _read_logging(_: object) -> Logging:
         style = {logging.StrFormatStyle: "{", logging.StringTemplateStyle: "$"}
         words = formatter._fmt, formatter.datefmt, style.get(type(formatter._style), "%")
         console = (shown.level, *words)
+    changed = (each for each in loggers if each.level or each.disabled or each is logging.root)
     return Logging(
-        {
-            each.name: (each.level, each.disabled)
-            for each in loggers
-            if each.level or each.disabled or each is logging.root
-        },
+        {each.name: (each.level, each.disabled) for each in changed},
         logging.root.manager.disable,
         logging.getLevelNamesMapping(),
         any(not isinstance(each, logging.NullHandler) for each in handlers),
@@ -137,8 +124,7 @@ def _probe_logging(found: Any) -> object:
 class _AppliedLogging:
     """In a worker. Only what the client has changed, or an import has undone, is set again."""
 
-    def __init__(self) -> None:
-        self.now: Logging | None = None
+    now: Logging | None = None
 
     def __call__(self, _: object, wanted: Logging) -> None:
         was, self.now = self.now, wanted
@@ -289,10 +275,7 @@ SETTINGS = {
         lambda found: repr(found.getcontext()),
     ),
     "the locale": Setting(
-        "_locale",
-        _read_locale,
-        _apply_locale,
-        lambda found: found.setlocale(found.LC_ALL),
+        "_locale", _read_locale, _apply_locale, lambda found: found.setlocale(found.LC_ALL)
     ),
     "the timeout of sockets": _by_functions("socket", "getdefaulttimeout", "setdefaulttimeout"),
     "copyreg's reducers": Setting(
@@ -325,7 +308,9 @@ SETTINGS = {
     "pandas' options": Setting(
         "pandas", _read_pandas, _apply_pandas, lambda found: found._config.config._global_config
     ),
-    "scikit-learn's configuration": _by_keywords("sklearn", "get_config", "set_config"),
+    "scikit-learn's configuration": Setting(
+        "sklearn", lambda found: found.get_config(), lambda found, given: found.set_config(**given)
+    ),
     "matplotlib's rcParams": Setting(
         "matplotlib", _read_matplotlib, _apply_matplotlib, lambda found: dict.copy(found.rcParams)
     ),

@@ -30,7 +30,7 @@ from sexton.wire.values import ATOMS
 Settings = dict[str, dict[str, tuple[Change | None, bytes]]]
 
 _MAX_COMPARED = 1000
-MAX_BYTES = 16 << 20
+_MAX_SOURCE_BYTES = 16 << 20
 _IMPORTED_AT = time.time() - time.process_time() - 1
 
 
@@ -41,7 +41,7 @@ class ModuleSource(NamedTuple):
 
 def _read(path: str) -> ModuleSource | None:
     with suppress(OSError), open(path, "rb") as file:
-        return ModuleSource(os.path.abspath(path), file.read(MAX_BYTES + 1))
+        return ModuleSource(os.path.abspath(path), file.read(_MAX_SOURCE_BYTES + 1))
     return None
 
 
@@ -50,16 +50,13 @@ def _functions(name: str) -> list[CodeType]:
     found = modules.globals_of(sys.modules.get(name))
     held = list(found.values())
     held += [each for cls in held if issubclass(type(cls), type) for each in vars(cls).values()]
-    return [
-        each.__code__ for each in held if type(each) is FunctionType and each.__globals__ is found
-    ]
+    functions = (each for each in held if type(each) is FunctionType)
+    return [each.__code__ for each in functions if each.__globals__ is found]
 
 
 def _behaviour(code: CodeType) -> tuple[Any, ...]:
-    constants = [
-        _behaviour(each) if isinstance(each, CodeType) else each for each in code.co_consts
-    ]
-    return code.co_name, code.co_code, code.co_names, constants
+    consts = [_behaviour(each) if isinstance(each, CodeType) else each for each in code.co_consts]
+    return code.co_name, code.co_code, code.co_names, consts
 
 
 def _defines(read: ModuleSource, functions: list[CodeType]) -> bool:
@@ -127,7 +124,7 @@ class Sources:
     def _take(self, name: str, path: str) -> None:
         self._size -= len(self.of.pop(name, ModuleSource("", b"")).text)
         read = _read(path)
-        if read is None or self._size + len(read.text) > MAX_BYTES:
+        if read is None or self._size + len(read.text) > _MAX_SOURCE_BYTES:
             return
         self.of[name], self._functions[name] = read, _functions(name)
         self._size += len(read.text)

@@ -27,19 +27,8 @@ from sexton.script.copies import setup_check
 from sexton.script.reducers import digest_or_id
 from sexton.wire.values import ATOMS
 
-_CONTAINERS = frozenset(
-    {
-        dict,
-        list,
-        set,
-        OrderedDict,
-        defaultdict,
-        deque,
-        Counter,
-        WeakKeyDictionary,
-        WeakValueDictionary,
-    }
-)
+_MAPPINGS = {dict, OrderedDict, defaultdict, Counter, WeakKeyDictionary, WeakValueDictionary}
+_CONTAINERS = _MAPPINGS | {list, set, deque}
 
 # Among a call's versions, it says that its code may change the environment or the directory.
 TOUCHES_PROCESS = "<process>"
@@ -88,17 +77,18 @@ def attribute(key: str, owner: object, name: str) -> Variable:
     return Variable(key, partial(vars(owner).get, name, ABSENT), partial(setattr, owner, name))
 
 
-def cell(key: str, held: CellType) -> Variable:
-    def get() -> Any:
-        with suppress(ValueError):
-            return held.cell_contents
-        return ABSENT
+def contents_of(held: CellType) -> Any:
+    with suppress(ValueError):
+        return held.cell_contents
+    return ABSENT
 
+
+def cell(key: str, held: CellType) -> Variable:
     def put(value: object) -> None:
         if value is not ABSENT:
             held.cell_contents = value
 
-    return Variable(key, get, put)
+    return Variable(key, partial(contents_of, held), put)
 
 
 def default(key: str, function: FunctionType, index: int) -> Variable:
