@@ -5,6 +5,7 @@ Each part is put in place when its module is imported, so a worker that uses non
 
 import io
 import os
+import pickle
 import sys
 from contextlib import suppress
 from types import SimpleNamespace
@@ -109,6 +110,4 @@ def _dump_script() -> bytes:
 
 
 def load_script(pickled: bytes, package: str | None) -> None:
-    import pickle
-
     modules.script_globals().update(pickle.loads(pickled), __package__=package)

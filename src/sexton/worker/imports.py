@@ -74,9 +74,8 @@ class SourceFinder:
             return importlib.util.spec_from_file_location(name, file)
         if found and found.origin and found.origin.endswith(".py") and not os.path.exists(file):
             file = found.origin  # so that it finds the files beside it
-        return importlib.util.spec_from_file_location(
-            name, file, loader=_ClientsLoader(name, file, text)
-        )
+        loader = _ClientsLoader(name, file, text)
+        return importlib.util.spec_from_file_location(name, file, loader=loader)
 
     def import_script(self) -> None:
         """As `spawn` does, but into the worker's own `__main__`."""
@@ -106,7 +105,6 @@ def observe(
         return module
 
     # Tracebacks and warnings pass over the frames that have this for the name of their file.
-    load_and_report.__code__ = load_and_report.__code__.replace(
-        co_filename=load.__code__.co_filename
-    )
+    filename = load.__code__.co_filename
+    load_and_report.__code__ = load_and_report.__code__.replace(co_filename=filename)
     bootstrap._load_unlocked = load_and_report

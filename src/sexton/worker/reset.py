@@ -138,9 +138,8 @@ class Baseline:
                 _signal.setitimer(timer, 0)
             values = list(map(call, self._settings))
             if values != self._values:
-                for put, now, was in zip(
-                    self._settings.values(), values, self._values, strict=True
-                ):
+                setters = self._settings.values()
+                for put, now, was in zip(setters, values, self._values, strict=True):
                     if now != was:
                         put(was)
             _signal.pthread_sigmask(_signal.SIG_SETMASK, self._mask)

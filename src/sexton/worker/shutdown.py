@@ -46,13 +46,8 @@ def _join_threads() -> None:
 
 def _outermost_first(file: object) -> int:
     """Text may lie over a compressor, which lies over a buffer, which lies over the file."""
-    order: dict[type, int] = {
-        io.TextIOWrapper: 0,
-        io.BufferedWriter: 2,
-        io.BufferedRandom: 2,
-        io.FileIO: 3,
-    }
-    return order.get(type(file), 2 if hasattr(file, "raw") else 1)
+    order: dict[type, int] = {io.TextIOWrapper: 0, io.FileIO: 3}
+    return order.get(type(file), 2 if hasattr(file, "raw") else 1)  # a buffer has `raw`
 
 
 def _close_files() -> None:
