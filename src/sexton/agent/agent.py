@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 
 from sexton.agent import diagnostics, interruptions
-from sexton.agent.attempts import AttemptReport, AttemptRunner
+from sexton.agent.attempts import AttemptRunner
 from sexton.agent.forkservers import ForkServers
 from sexton.agent.keeper_handle import NodeConfig
 from sexton.agent.scratch import ScratchRunner
@@ -22,7 +22,7 @@ from sexton.agent.spool import Spool, SpoolRecord
 from sexton.contain import capacity, rundir
 from sexton.contain.containment import MARK_PREFIX, containment
 from sexton.contain.process import Process, identify, send
-from sexton.model.jobs import UNIT, Context, Outcome
+from sexton.model.jobs import UNIT, Context
 from sexton.model.nodes import AgentId, NodeInfo, NodeSetup
 from sexton.protocol import agent as ap
 from sexton.store.transfer import Fetcher, NodeCache, read_piece, read_values
@@ -104,6 +104,9 @@ class NodeAgent:
         self.interruptions = interruptions.Interruptions(
             loop, self._attempts.running, runner.on_report, self.session.send, shares
         )
+        self.on_report = self.interruptions.report
+        self.on_keeper_signalled = self.interruptions.warn
+        self.on_fetched = self._slots.discard
         if "SLURM_JOB_ID" in os.environ:
             self.interruptions.expect_slurm()
 
@@ -118,12 +121,6 @@ class NodeAgent:
         self._fetcher.connect(None)
         self._socket.disconnect()
 
-    def on_report(self, report: AttemptReport) -> None:
-        self.interruptions.report(report)
-
-    def on_keeper_signalled(self) -> None:
-        self.interruptions.warn()
-
     def on_relay(self, message: ap.Relayed) -> None:
         """Output that is dropped here still comes when its job ends."""
         peer = self.session.peer
@@ -136,9 +133,6 @@ class NodeAgent:
             self._progress = {k: v for k, v in self._progress.items() if self._attempts.running(k)}
         self._progress[progress.attempt] = progress
         self.session.send(progress)
-
-    def on_fetched(self, outcome: Outcome) -> None:
-        self._slots.discard(outcome)
 
     def on_request(self, message: ap.ToAgent) -> None:
         reply, in_thread = self.session.send, self.config.loop.in_thread

@@ -27,16 +27,12 @@ class ForkServer:
 
     def __init__(self, loop: Loop, started: StartedServer) -> None:
         self.pid, self._socket = started.pid, started.socket
-        self._stream = ByteStream(loop, self._socket, self._on_answers, self.close)
+        self.stream = ByteStream(loop, self._socket, self._on_answers, self.close)
         self._waiting: deque[tuple[bytes, list[int]]] = deque()
         self._unanswered = 0
         self.containment = containment()
         self.keepers = 0
         self.process: Process | None = None
-
-    @property
-    def closed(self) -> bool:
-        return self._stream.closed
 
     def fork(self, mark: str, grace_s: float, fds: list[int]) -> None:
         self._waiting.append((marshal.dumps((mark, grace_s), 4), list(map(os.dup, fds))))
@@ -48,7 +44,7 @@ class ForkServer:
         self._send_requests()
 
     def _send_requests(self) -> None:
-        while self._waiting and (self._unanswered < _MAX_UNANSWERED or self.closed):
+        while self._waiting and (self._unanswered < _MAX_UNANSWERED or self.stream.closed):
             request, fds = self._waiting.popleft()
             with suppress(OSError):
                 socket.send_fds(self._socket, [request.ljust(FORK_REQUEST_BYTES)], fds)
@@ -57,7 +53,7 @@ class ForkServer:
                 os.close(fd)
 
     def close(self) -> None:
-        self._stream.close()
+        self.stream.close()
         self._send_requests()
 
 
@@ -82,14 +78,13 @@ class ForkServers:
 
     def for_workers(self, context: Context, env: dict[bytes, bytes]) -> ForkServer:
         flags, path = (list(map(os.fsdecode, each)) for each in (context.flags, context.path))
-        preload = (context.preload, context.cwd, context.path, context.pool + context.generation)
-        spec = self._specs.for_workers(
-            os.fsdecode(context.python), flags, path, env, preload if context.preload else None
-        )
+        imports = (context.preload, context.cwd, context.path, context.pool + context.generation)
+        preload = imports if context.preload else None
+        spec = self._specs.for_workers(os.fsdecode(context.python), flags, path, env, preload)
         return self._server(spec)
 
     def _server(self, spec: ServerSpec) -> ForkServer:
-        if spec.key in self._servers and not self._servers[spec.key].closed:
+        if spec.key in self._servers and not self._servers[spec.key].stream.closed:
             return self._servers[spec.key]
         for unused in [key for key, server in self._servers.items() if not server.keepers]:
             self._servers.pop(unused).close()

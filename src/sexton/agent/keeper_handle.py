@@ -36,6 +36,7 @@ class NodeConfig(NamedTuple):
 
 
 class KeeperListener(Protocol):
+    node: NodeConfig
     mark: str
 
     def on_keeper_message(self, message: object) -> None:
@@ -60,15 +61,10 @@ class KeeperSource(Protocol):
 
 class KeeperHandle:
     def __init__(
-        self,
-        node: NodeConfig,
-        listener: KeeperListener,
-        source: KeeperSource,
-        grace_s: float,
-        fds: list[int],
+        self, listener: KeeperListener, source: KeeperSource, grace_s: float, fds: list[int]
     ) -> None:
         """The keeper gets copies of the descriptors."""
-        self._node = node
+        self._node = node = listener.node
         self._listener = listener
         self._source = source
         self._config = KeeperConfig(node.run_dir, node.blobs, listener.mark, source.containment)

@@ -55,15 +55,13 @@ class AgentSocket:
 
         stream = ByteStream(self._loop, sock, received, ended)
 
-    def _greet(
-        self, number: int, stream: ByteStream, sock: socket.socket, buffer: bytearray
-    ) -> int:
+    def _greet(self, number: int, stream: ByteStream, sock: socket.socket, data: bytearray) -> int:
         """The second line is a client's attempt, which is returned, or a worker's Python."""
         try:
-            role, refusal = greetings.take(buffer), ""
+            role, refusal = greetings.take(data), ""
         except BadFrame as error:
             role, refusal = None, str(error)
-        line, _, buffer[:] = bytes(buffer).partition(b"\n")
+        line, _, data[:] = bytes(data).partition(b"\n")
         text = line[:_MAX_LINE].decode("latin-1")
         session, attempt = self._session, int(text) if line.isdigit() else 0
         if role == "worker" and not session.leaving:

@@ -3,7 +3,7 @@
 import os
 import resource
 import socket
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from sexton.contain import rundir, spawn
@@ -12,12 +12,13 @@ from sexton.contain.containment import MARK_WIDTH, containment, marks
 
 # Read only while an interpreter starts, so a worker needs a fork server that started with them.
 _AT_STARTUP = (b"PYTHON", b"LD_", b"DYLD_", b"LC_", b"LANG", b"MALLOC_", b"GLIBC_", b"HOME")
+_Env = dict[bytes, bytes]
 
 
 class ServerSpec(NamedTuple):
     key: Hashable  # servers with the same one are interchangeable
     argv: list[str]
-    env: dict[bytes, bytes]
+    env: _Env
 
 
 class StartedServer(NamedTuple):
@@ -38,12 +39,7 @@ class ServerSpecs:
         return ServerSpec(None, argv, dict(os.environb))
 
     def for_workers(
-        self,
-        python: str,
-        flags: Sequence[str],
-        path: Sequence[str],
-        env: dict[bytes, bytes],
-        preload: tuple[object, ...] | None = None,
+        self, python: str, flags: list[str], path: list[str], env: _Env, preload: object = None
     ) -> ServerSpec:
         # What is preloaded may read any variable, such as the number of its threads.
         used = frozenset(item for item in env.items() if preload or item[0].startswith(_AT_STARTUP))

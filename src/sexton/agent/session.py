@@ -32,6 +32,7 @@ _MAX_RETURNED_LANES = 4096
 # How long an agent that is leaving waits for a sign that its last reports are being taken.
 _LEAVE_TIMEOUT_S = 10.0
 _LOCAL_LEAVE_TIMEOUT_S = 0.3  # with no controller; the spool is at hand for the next one
+_LeaveMode = Literal["drain", "cancel", "kill"]
 
 
 class SessionListener(Protocol):
@@ -278,11 +279,7 @@ class Session:
         self._check_leaving()
 
     def leave(
-        self,
-        stop_mode: Literal["drain", "cancel", "kill"],
-        why: str,
-        orderly: bool = True,
-        is_time_up: bool = False,
+        self, stop_mode: _LeaveMode, why: str, orderly: bool = True, is_time_up: bool = False
     ) -> None:
         """A later call may be harsher. It is not `orderly` if it only cleans up after a death."""
         if not self.leaving:

@@ -31,7 +31,7 @@ class Containment(ABC):
         """`mark` is the NAME=value that the members inherit in their environment."""
         self._keeper = keeper
 
-    @staticmethod
+    @staticmethod  # noqa: B027 (a kind may need nothing)
     def set_up_process() -> None:
         """Every agent, keeper and worker calls this before it starts another process."""
 

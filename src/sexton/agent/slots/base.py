@@ -78,7 +78,7 @@ class Slot(ABC):
         self.retiring = False  # it takes no more
         self.closed = self.has_initializer = False
         self._host = host
-        self._node, self._listener = host.node, host.listener
+        self.node, self._listener = host.node, host.listener
         self._loop = host.node.loop
         self._queue = SlotQueue()
         self.attempts = self._queue.attempts
@@ -310,7 +310,7 @@ class Slot(ABC):
             attempt = self.attempts[0].attempt
             if outcome.value is None:
                 with suppress(FileNotFoundError):
-                    os.unlink(f"{self._node.blobs}/{attempt}.result")
+                    os.unlink(f"{self.node.blobs}/{attempt}.result")
             self._finish(self._with_partial_output(attempt, outcome))
         self.close()
 

@@ -15,11 +15,11 @@ from sexton.protocol.agent import Assign, Stopping
 
 class CommandSlot(Slot):
     def _open(self, assign: Assign, context: Context) -> KeeperHandle:
-        server = self._node.servers.for_commands()
-        return KeeperHandle(self._node, self, server, 0, [self._queue.open()])
+        server = self.node.servers.for_commands()
+        return KeeperHandle(self, server, 0, [self._queue.open()])
 
     def _frame(self, assign: Assign, context: Context) -> Frame:
-        task, options, node = assign.task, assign.options, self._node
+        task, options, node = assign.task, assign.options, self.node
         assert isinstance(task, Command)
         base = None
         if (key := (context.id, options.cpus, options.env)) != self._sent_context:
@@ -35,7 +35,7 @@ class CommandSlot(Slot):
         return messages.encode(messages.RunCommand(*what, options.grace_s, task.capture, node.live))
 
     def output_path(self, stream: OutputStream) -> str | None:
-        return f"{self._node.blobs}/{self.attempts[0].attempt}.{stream}"
+        return f"{self.node.blobs}/{self.attempts[0].attempt}.{stream}"
 
     def _read_pending(self) -> None:
         if self.keeper:

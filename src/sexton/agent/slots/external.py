@@ -48,17 +48,12 @@ class ExternalSlot(WorkerSlot):
     def __init__(self, host: SlotHost, source: ExternalWorker) -> None:
         super().__init__(host, None, fenced=False)
         self._source, self.python = source, source.python
-        self._was_stopped = False
         self.keeper = self._fork(source, DEFAULT_GRACE_S)
 
     def bind(self, key: Hashable, fenced: bool, assign: Assign, context: Context) -> None:
         self.key, self._fenced = key, fenced
         self.renew_fence()
         self._set_up(assign, *self._environment(assign, context))
-
-    def _stop_worker(self, grace_s: float) -> None:
-        self._was_stopped = True
-        super()._stop_worker(grace_s)
 
     def close(self) -> None:
         """One that we retired may offer a fresh worker. One that died is over."""

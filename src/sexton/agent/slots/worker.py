@@ -45,17 +45,17 @@ class WorkerSlot(Slot):
         self._began_at = 0.0
         self._output_relay: OutputRelay | None = None  # for a client that follows its jobs' output
         self._relay_timer = Timer(host.node.loop)
-        self._is_last_call = self._calls_closed = False
+        self._is_last_call = self._calls_closed = self._was_stopped = False
 
     def _open(self, assign: Assign, context: Context) -> KeeperHandle:
         env, context = self._environment(assign, context)
-        server = self._node.servers.for_workers(context, env)
+        server = self.node.servers.for_workers(context, env)
         keeper = self._fork(server, assign.options.grace_s)
         self._set_up(assign, env, context)
         return keeper
 
     def _environment(self, assign: Assign, context: Context) -> tuple[dict[bytes, bytes], Context]:
-        node = self._node
+        node = self.node
         env = environment.for_jobs(context, assign.options, node.name, node.remote)
         if node.remote or self.external:
             context = environment.remote_context(context, node.run_dir, own_path=not self.external)
@@ -68,11 +68,11 @@ class WorkerSlot(Slot):
             self._worker = ByteStream(self._loop, ours, self._on_frames, lambda: None)
             self._start_timer.set(_START_TIMEOUT_S, partial(self._on_start_timeout, source))
             fds = [self._queue.open(), theirs.fileno()]
-            return KeeperHandle(self._node, self, source, grace_s, fds)
+            return KeeperHandle(self, source, grace_s, fds)
 
     def _set_up(self, assign: Assign, env: dict[bytes, bytes], context: Context) -> None:
         assert self._worker
-        node, path = self._node, context.path
+        node, path = self.node, context.path
         self.pool, self.has_initializer = context.pool, bool(context.initializer)
         if node.remote and context.code:  # a name of its own, as the cache may drop the file
             with suppress(OSError):
@@ -109,7 +109,7 @@ class WorkerSlot(Slot):
         """It, its keeper or its fork server hangs. Its jobs go to the next one."""
         assert self.keeper
         if not self.keeper.process:
-            self._node.servers.kill(source)
+            self.node.servers.kill(source)
         self.keeper.give_up()
 
     def view(self) -> tuple[int, int | None, str, int | None, bool]:
@@ -155,7 +155,7 @@ class WorkerSlot(Slot):
 
     def _finish(self, outcome: Outcome) -> None:
         if self._output_relay and (outcome.stdout or outcome.stderr):
-            self._output_relay.relay_rest(self.attempts[0], outcome, self._node.blobs)
+            self._output_relay.relay_rest(self.attempts[0], outcome, self.node.blobs)
         super()._finish(outcome)
 
     def _on_timeout(self) -> None:
@@ -178,17 +178,17 @@ class WorkerSlot(Slot):
         self._stop_worker(grace_s)
 
     def output_path(self, stream: OutputStream) -> str | None:
-        return self._node.logs and self._log_path(stream)
+        return self.node.logs and self._log_path(stream)
 
     def _log_path(self, stream: OutputStream) -> str:
-        return f"{self._node.logs}/{self.mark}.{stream}"
+        return f"{self.node.logs}/{self.mark}.{stream}"
 
     def _with_partial_output(self, attempt: int, outcome: Outcome) -> Outcome:
         for stream in STREAMS:
             with suppress(OSError):
                 path = self.output_path(stream)
                 if path and not getattr(outcome, stream) and (size := os.path.getsize(path)):
-                    os.rename(path, f"{self._node.blobs}/{attempt}.{stream}")
+                    os.rename(path, f"{self.node.blobs}/{attempt}.{stream}")
                     setattr(outcome, stream, (f"{attempt}.{stream}", size))
         line, outcome.stack = read_crash_file(self._crash_file)
         outcome.stdout = outcome.stdout or line
@@ -206,7 +206,7 @@ class WorkerSlot(Slot):
     def _stop_worker(self, grace_s: float) -> None:
         """The one way to stop a worker, busy or idle."""
         assert self.keeper and self._worker
-        self.retiring = True
+        self.retiring = self._was_stopped = True
         self._timeout.clear()
         if self._held_outcome or not self.attempts:
             self._close_calls()  # its own handler may have swallowed the signal
@@ -320,15 +320,11 @@ class WorkerSlot(Slot):
         if self._held_outcome and self._held_outcome.broken:
             self._fail_start(self._held_outcome, for_good=True)
             return
-        crash = Outcome(
-            self._loop.time() - self._began_at if self._began_at else ended.wall_s,
-            None,
-            max(0.0, ended.cpu_s - self._cpu_s),
-            0 if self._cpu_s else ended.peak_bytes,
-            reason_for(ended.returncode),
-            ended.returncode,
-            leftovers=ended.leftovers,
-        )
+        wall_s = self._loop.time() - self._began_at if self._began_at else ended.wall_s
+        cpu_s = max(0.0, ended.cpu_s - self._cpu_s)
+        peak_bytes = 0 if self._cpu_s else ended.peak_bytes
+        crash = Outcome(wall_s, None, cpu_s, peak_bytes, reason_for(ended.returncode))
+        crash.returncode, crash.leftovers = ended.returncode, ended.leftovers
         if self._ready or self._held_outcome:
             self._end(self._held_outcome or crash)
         else:
