@@ -64,8 +64,7 @@ def gpus() -> tuple[str, ...]:
 
     # By UUID, as nvidia-smi and CUDA need not number the devices alike.
     query = [program, "--query-gpu=uuid", "--format=csv,noheader"]
-    try:
+    with suppress(OSError, ValueError, subprocess.SubprocessError):
         done = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True)
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return ()
-    return tuple(filter(_is_device, map(str.strip, done.stdout.splitlines())))
+        return tuple(filter(_is_device, map(str.strip, done.stdout.splitlines())))
+    return ()

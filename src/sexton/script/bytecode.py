@@ -47,6 +47,7 @@ def names_of(code: CodeType) -> Names:
     reads_any = not _BY_TEXT.isdisjoint({*read, *used - {"eval", "exec"}})
     word = r"[^\W\d]\w*" if reads_any else r"(?<=@)\w+" if used & {"query", "eval"} else None
     texts = [text for each in codes for text in each.co_consts if isinstance(text, str)]
+    attributes = [(was[1], now[1]) for was, now in pairwise(steps) if now[0] in _READS_ATTRIBUTE]
     found = _known[code] = Names(
         tuple(dict.fromkeys(read)),
         frozenset(name for step, name in steps if step in stores),
@@ -55,10 +56,7 @@ def names_of(code: CodeType) -> Names:
         not _SETS_BY_TEXT.isdisjoint(read),
         "__subclasses__" in used,
         "read_pickle" in used or bool(used & _UNPICKLERS and used & {"load", "loads", "open"}),
-        any(
-            now[1] in _SEEDERS and was[1] != "random" and now[0] in _READS_ATTRIBUTE
-            for was, now in pairwise(steps)
-        ),
+        any(owner != "random" and name in _SEEDERS for owner, name in attributes),
         not used.isdisjoint({"environ", "chdir", "load_dotenv"}),
     )
     return found

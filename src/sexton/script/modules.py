@@ -74,11 +74,8 @@ class _Owners:
 
     def find(self, value: object) -> tuple[str, str] | None:
         found = self._names.get(id(value))
-        return found if found and self._holds(found, value) else None
-
-    @staticmethod
-    def _holds(owner: tuple[str, str], value: object) -> bool:
-        return globals_of(sys.modules.get(owner[0])).get(owner[1]) is value
+        still_holds = found and globals_of(sys.modules.get(found[0])).get(found[1]) is value
+        return found if still_holds else None
 
     def refresh(self) -> None:
         with self._lock:

@@ -1,6 +1,7 @@
 """Learns of the death of a process on this machine: by its handle, where the system has those."""
 
 import os
+from contextlib import suppress
 
 from sexton.contain.process import Process, is_alive, open_handle
 from sexton.wire.loop import Callback, Loop, Timer
@@ -20,11 +21,8 @@ def watch(loop: Loop, process: Process, died: Callback) -> None:
         else:
             died()
 
-    try:
-        handle = open_handle(process)
-    except ProcessLookupError:
-        handle = None
-    if handle is None:
-        loop.soon(poll)
-    else:
-        loop.watch(handle, lambda: on_handle(handle))
+    with suppress(ProcessLookupError):
+        if (handle := open_handle(process)) is not None:
+            loop.watch(handle, lambda: on_handle(handle))
+            return
+    loop.soon(poll)

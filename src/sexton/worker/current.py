@@ -13,12 +13,10 @@ REPORT_EVERY_S = 0.1
 class Running:
     """A report goes at once if the last one is old enough. Otherwise the newest goes when it is."""
 
-    def __init__(
-        self, send: Callable[[int, bytes], None], agent_socket: str, directory: str
-    ) -> None:
+    def __init__(self, send: Callable[[int, bytes], None], agent_socket: str, scratch: str) -> None:
         self.pid = os.getpid()
         self.door = agent_socket
-        self.directory = directory
+        self.directory = scratch
         self.attempt = 0  # between calls
         self.pool: Any = None
         self.at_end: list[Callable[[], None]] = []

@@ -40,14 +40,6 @@ class RelayHandler(Handler):
             (logging.root.addHandler if self._is_wanted else logging.root.removeHandler)(self)
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
-        logging.root.addHandler(self)
-        try:
-            yield
-        finally:
-            logging.root.removeHandler(self)
-
-    @contextmanager
     def replaceable(self) -> Iterator[None]:
         """An initializer may set up logging of its own, or send records to the client itself."""
         configure = logging.basicConfig

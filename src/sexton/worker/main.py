@@ -27,7 +27,7 @@ from sexton.script.variables import variables
 from sexton.wire.values import Stored
 from sexton.worker import current, namespace, output, shared, shutdown
 from sexton.worker.cancelled import Cancelled
-from sexton.worker.outcomes import Failure, Outcomes, describe, refuse_breakpoint
+from sexton.worker.outcomes import Failure, describe, refuse_breakpoint, store
 from sexton.worker.reset import Baseline
 from sexton.worker.usage import UsageMeter
 
@@ -219,7 +219,7 @@ class WorkerProcess:
     def _set_up(self, setup: WorkerSetup) -> bool:
         self._calls_left, memory = setup.max_tasks, setup.memory
         self._logs = output.Logs(setup.logs, self._blobs) if setup.logs else None
-        self._outcomes = Outcomes(self._blobs, has_other_readers=setup.durable)
+        self._is_durable = setup.durable
         self._has_notes = bool(setup.number)  # an agent of version 0.1.0 takes none
         if not self._external:
             shutdown.forget_inherited()
@@ -270,7 +270,7 @@ class WorkerProcess:
         running.attempt = 0
         output.flush()
         restored = self._baseline.restore()
-        ok, stored, error = self._outcomes.store(attempt, ok, value)
+        ok, stored, error = store(attempt, ok, value, self._blobs, self._is_durable)
         is_unpicklable = stored is None and not isinstance(value, Failure)
         del value  # a destructor may end a process
         leftovers = self._tree.count_leftovers()

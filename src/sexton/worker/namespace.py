@@ -3,6 +3,7 @@
 It also holds what else the worker has from its client: settings, sources and log handlers.
 """
 
+import logging
 import os
 import sys
 import zlib
@@ -124,9 +125,10 @@ class Namespace:
     def _import_script(self) -> None:
         """Its own `basicConfig` must find handlers, or it might empty the client's log."""
         current.is_importing_script = True
+        logging.root.addHandler(self._records)
         try:
-            with self._records.installed():
-                self._sources.import_script()
+            self._sources.import_script()
         finally:
+            logging.root.removeHandler(self._records)
             current.is_importing_script = False
         self._watch_generators("__main__")

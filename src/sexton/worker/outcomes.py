@@ -81,30 +81,27 @@ class ResultPickler(BasePickler):
         return self._by_name(cls) or super().reduce_class(cls)
 
 
-class Outcomes:
-    def __init__(self, blobs: str, has_other_readers: bool) -> None:
-        self._blobs = blobs
-        self._has_other_readers = has_other_readers
-
-    def store(self, attempt: int, ok: bool, value: Any) -> tuple[bool, values.Stored | None, str]:
-        """A failure comes with its traceback. One of ours has no value, and a sentence first."""
-        if ok and value is None:
-            return True, _NONE, ""
-        if ok and values.are_plain(value if type(value) is tuple else [value]):
-            return True, pickle.dumps(value), ""
-        if not ok and isinstance(value, Failure) and value.__cause__:
-            return False, None, _explain(str(value), value.__cause__)
-        if not ok and isinstance(value, ImportError):
-            value.add_note(f"(on node {os.environ.get('SEXTON_NODE')})")
-        if not ok and type(value).__name__ == "BdbQuit":
-            value.args = (_NO_TERMINAL,)
-        trace = "" if ok else describe(value)
-        try:
-            writer = values.Writer()
-            pickler = ResultPickler(writer, self._has_other_readers)
-            pickler.dump(value)
-            return ok, values.store(writer.take(), self._blobs, lambda: f"{attempt}.result"), trace
-        except BaseException as error:
-            what = "its result" if ok else f"its exception, a {type(value).__name__},"
-            text = _explain(f"{what} could not be pickled", error) + trace
-            return False, None, text.encode(errors="backslashreplace").decode()
+def store(
+    attempt: int, ok: bool, value: Any, blobs: str, has_other_readers: bool
+) -> tuple[bool, values.Stored | None, str]:
+    """A failure comes with its traceback. One of ours has no value, and a sentence first."""
+    if ok and value is None:
+        return True, _NONE, ""
+    if ok and values.are_plain(value if type(value) is tuple else [value]):
+        return True, pickle.dumps(value), ""
+    if not ok and isinstance(value, Failure) and value.__cause__:
+        return False, None, _explain(str(value), value.__cause__)
+    if not ok and isinstance(value, ImportError):
+        value.add_note(f"(on node {os.environ.get('SEXTON_NODE')})")
+    if not ok and type(value).__name__ == "BdbQuit":
+        value.args = (_NO_TERMINAL,)
+    trace = "" if ok else describe(value)
+    try:
+        writer = values.Writer()
+        pickler = ResultPickler(writer, has_other_readers)
+        pickler.dump(value)
+        return ok, values.store(writer.take(), blobs, lambda: f"{attempt}.result"), trace
+    except BaseException as error:
+        what = "its result" if ok else f"its exception, a {type(value).__name__},"
+        text = _explain(f"{what} could not be pickled", error) + trace
+        return False, None, text.encode(errors="backslashreplace").decode()
