@@ -10,12 +10,8 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from sexton.agent import diagnostics, interruptions
+from sexton.agent import diagnostics, forkservers, interruptions, keeper_handle, scratch, server
 from sexton.agent.attempts import AttemptRunner
-from sexton.agent.forkservers import ForkServers
-from sexton.agent.keeper_handle import NodeConfig
-from sexton.agent.scratch import ScratchRunner
-from sexton.agent.server import AgentSocket
 from sexton.agent.session import Session
 from sexton.agent.slots.pool import SlotPool
 from sexton.agent.spool import Spool, SpoolRecord
@@ -77,10 +73,10 @@ class NodeAgent:
             bool(setup.prolog or setup.housekeeping),
             pilot,
         )
-        servers = ForkServers(loop, run_dir, blobs)
+        servers = forkservers.ForkServers(loop, run_dir, blobs)
         self.spare, self.adopt = servers.spare, servers.adopt
         logs = (spool.directory if spool else run_dir) if captures else None
-        self.config = NodeConfig(
+        self.config = keeper_handle.NodeConfig(
             loop, servers, info.name, run_dir, blobs, devices, remote, bool(spool), logs
         )
         self._progress: dict[int, ap.Progress] = {}
@@ -90,13 +86,13 @@ class NodeAgent:
         hook_context = Context(0, setup.cwd, env, b"", [], [], [])
 
         self._slots = SlotPool(self.config, info.cpus, self)
-        runner = ScratchRunner(self._slots, lambda report: self._attempts.on_report(report))
+        runner = scratch.ScratchRunner(self._slots, lambda report: self._attempts.on_report(report))
         make_attempts = partial(AttemptRunner, runner, cache, setup, hook_context)
         self.session: Session = Session(
             loop, info, spool, earlier or [], replaces, make_attempts, self
         )
         self._attempts: AttemptRunner = self.session.attempts
-        self._socket = AgentSocket(self._slots, self.session)
+        self._socket = server.AgentSocket(self._slots, self.session)
 
         shares = interruptions.REMOTE if remote else interruptions.LOCAL
         if info.hooks:

@@ -10,10 +10,8 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 
 from sexton.agent.server_specs import ServerSpec, ServerSpecs, StartedServer
-from sexton.contain.channel import FORK_REQUEST_BYTES
+from sexton.contain import channel, process, sweep
 from sexton.contain.containment import containment
-from sexton.contain.process import Process, table
-from sexton.contain.sweep import STUCK_AFTER_S
 from sexton.model.jobs import Context
 from sexton.wire.loop import Callback, Loop, Timer
 from sexton.wire.stream import ByteStream
@@ -32,7 +30,7 @@ class ForkServer:
         self._unanswered = 0
         self.containment = containment()
         self.keepers = 0
-        self.process: Process | None = None
+        self.process: process.Process | None = None
 
     def fork(self, mark: str, grace_s: float, fds: list[int]) -> None:
         self._waiting.append((marshal.dumps((mark, grace_s), 4), list(map(os.dup, fds))))
@@ -47,7 +45,7 @@ class ForkServer:
         while self._waiting and (self._unanswered < _MAX_UNANSWERED or self.stream.closed):
             request, fds = self._waiting.popleft()
             with suppress(OSError):
-                socket.send_fds(self._socket, [request.ljust(FORK_REQUEST_BYTES)], fds)
+                socket.send_fds(self._socket, [request.ljust(channel.FORK_REQUEST_BYTES)], fds)
                 self._unanswered += 1
             for fd in fds:
                 os.close(fd)
@@ -68,7 +66,7 @@ class ForkServers:
         self._server_pids: set[int] = set()
         self.keeper_pids: set[int] = set()
         # A shell that execs the agent leaves it children that belong to no job.
-        self._unrelated = set(table.children(os.getpid()))
+        self._unrelated = set(process.table.children(os.getpid()))
         self.on_sigchld: dict[Callback, None] = {}  # called in order, after the reaping
         containment().set_up_process()
         loop.on_signal(signal.SIGCHLD, self._on_sigchld)
@@ -138,7 +136,7 @@ class ForkServers:
             then(False)
 
         self.on_sigchld[check] = None
-        timeout.set(STUCK_AFTER_S, give_up)
+        timeout.set(sweep.STUCK_AFTER_S, give_up)
         check()
 
     def _signal_servers(self, signum: int) -> None:

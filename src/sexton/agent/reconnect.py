@@ -8,10 +8,9 @@ from sexton.agent.agent import NodeAgent
 from sexton.contain import rundir
 from sexton.contain.startup import say
 from sexton.protocol.agent import Refuse, ToAgent, Welcome
+from sexton.wire import greetings, stream
 from sexton.wire.connection import Handlers, MessageStream, StreamOpener
-from sexton.wire.greetings import Mismatch
 from sexton.wire.loop import Timer
-from sexton.wire.stream import TlsRejected
 
 _FIRST_PAUSE_S = 0.02
 _MAX_LOCAL_PAUSE_S = 0.2
@@ -83,9 +82,9 @@ class Reconnector:
     def _on_failed(self, error: Exception | None) -> None:
         if self.session.peer:
             return  # its end is reported next
-        if isinstance(error, Mismatch):
+        if isinstance(error, greetings.Mismatch):
             self._give_up(str(error))
-        elif isinstance(error, TlsRejected) and not self.session.has_joined:
+        elif isinstance(error, stream.TlsRejected) and not self.session.has_joined:
             self._give_up(f"the access file is not for the service that answered ({error})")
         else:
             self._retry("the connection closed")

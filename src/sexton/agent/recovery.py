@@ -7,8 +7,7 @@ from contextlib import suppress
 
 from sexton.agent.agent import this_agent
 from sexton.agent.spool import FORMAT, WORKER_LOG, Header, Spool, SpoolRecord
-from sexton.contain import rundir
-from sexton.contain.process import Process, is_alive
+from sexton.contain import process, rundir
 from sexton.model.nodes import AgentId, NodeSetup
 
 _RETRY_S = 2.0
@@ -17,7 +16,7 @@ _RETRY_S = 2.0
 def is_dead(agent: AgentId) -> bool:
     """Only if that can be proven from here."""
     is_here = list(agent.machine) == rundir.machine()
-    return is_here and not is_alive(Process(agent.pid, agent.start))
+    return is_here and not process.is_alive(process.Process(agent.pid, agent.start))
 
 
 def may_predate_boot(agent: AgentId) -> bool:

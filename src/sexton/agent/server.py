@@ -14,8 +14,7 @@ from sexton.agent.slots.external import ExternalWorker
 from sexton.agent.slots.pool import SlotPool
 from sexton.contain.rundir import AGENT_SOCKET
 from sexton.protocol.agent import Tunnel
-from sexton.wire import greetings
-from sexton.wire.frames import BadFrame
+from sexton.wire import frames, greetings
 from sexton.wire.stream import ByteStream, peer_is_us, serve, short_path
 
 _MAX_LINE = 100
@@ -59,7 +58,7 @@ class AgentSocket:
         """The second line is a client's attempt, which is returned, or a worker's Python."""
         try:
             role, refusal = greetings.take(data), ""
-        except BadFrame as error:
+        except frames.BadFrame as error:
             role, refusal = None, str(error)
         line, _, data[:] = bytes(data).partition(b"\n")
         text = line[:_MAX_LINE].decode("latin-1")

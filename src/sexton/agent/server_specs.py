@@ -6,8 +6,7 @@ import socket
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from sexton.contain import rundir, spawn
-from sexton.contain.channel import FORK_SERVER_FD
+from sexton.contain import channel, rundir, spawn
 from sexton.contain.containment import MARK_WIDTH, containment, marks
 
 # Read only while an interpreter starts, so a worker needs a fork server that started with them.
@@ -53,7 +52,7 @@ class ServerSpecs:
         env |= self._marks
         ours, theirs = socket.socketpair()
         with theirs:
-            assert theirs.fileno() != FORK_SERVER_FD
-            handed = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), FORK_SERVER_FD)]
+            assert theirs.fileno() != channel.FORK_SERVER_FD
+            handed = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), channel.FORK_SERVER_FD)]
             pid = os.posix_spawn(spec.argv[0], spec.argv, env, file_actions=handed, setpgroup=0)
         return StartedServer(spec.key, pid, ours)

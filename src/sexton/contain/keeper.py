@@ -15,12 +15,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from sexton.contain import messages, rundir, scratch
+from sexton.contain import messages, rundir, scratch, startup
 from sexton.contain.channel import Channel, ClaimPipe
 from sexton.contain.command import CommandOutput, start_command
 from sexton.contain.containment import Containment, marks, set_mark
 from sexton.contain.process import Process, identify, send, table
-from sexton.contain.startup import signal_pipe
 from sexton.contain.sweep import Sweep
 
 MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
@@ -117,7 +116,7 @@ class Keeper:
         os.close(worker_channel)
 
     def serve(self) -> None:
-        wakeup, _ = self._wakeup = signal_pipe()
+        wakeup, _ = self._wakeup = startup.signal_pipe()
         for signum in _HANDLED:
             signal.signal(signum, lambda *_: None)  # not SIG_IGN, which commands would inherit
         self._poll.register(wakeup, select.POLLIN)

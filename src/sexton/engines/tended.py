@@ -15,8 +15,7 @@ from contextlib import suppress
 
 import msgspec
 
-from sexton.contain import spawn
-from sexton.contain.startup import signal_pipe
+from sexton.contain import spawn, startup
 from sexton.engines import Allocation, AllocationStatus
 from sexton.model.units import show_returncode
 
@@ -115,7 +114,7 @@ def _send(allocations: list[Allocation], line: bytes) -> None:
 
 def tend(directory: str, commands: list[list[str]]) -> None:
     """The launcher's main function."""
-    wakeup, _ = signal_pipe()
+    wakeup, _ = startup.signal_pipe()
     signal.signal(signal.SIGCHLD, lambda *_: None)
     children: list[subprocess.Popen[bytes]] = []
     statuses = []

@@ -14,16 +14,15 @@ from typing import NoReturn
 from sexton.contain import rundir
 from sexton.contain.containment import MARK_WIDTH, containment
 from sexton.contain.keeper import Keeper, KeeperConfig
-from sexton.wire import greetings
-from sexton.wire.stream import peer_is_us, short_path
+from sexton.wire import greetings, stream
 from sexton.worker.main import WorkerProcess
 
 
 def _offer(agent_socket: str) -> tuple[socket.socket, bytes, list[int]]:
     sock = socket.socket(socket.AF_UNIX)
-    with short_path(agent_socket) as path:
+    with stream.short_path(agent_socket) as path:
         sock.connect(path)
-    if not peer_is_us(sock):
+    if not stream.peer_is_us(sock):
         raise ConnectionRefusedError("its socket belongs to another user")
     sock.sendall(greetings.line("worker") + b"%d.%d\n" % sys.version_info[:2])
     data, fds, _, _ = socket.recv_fds(sock, 1 << 14, 3)

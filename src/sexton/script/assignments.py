@@ -16,10 +16,8 @@ from enum import Enum
 from types import ModuleType
 from typing import Any
 
-from sexton.script import modules, source
-from sexton.script.caches import is_getter
+from sexton.script import caches, modules, reducers, source
 from sexton.script.places import AttrPath, Change, Key, Result, is_container
-from sexton.script.reducers import digest, is_random
 from sexton.script.settings import SETTINGS
 from sexton.script.variables import ABSENT
 
@@ -73,7 +71,7 @@ class Scope:
             owner = self.place(node.value)
             return owner and owner.then(node.attr)
         if isinstance(node, ast.Call) and (getter := self.place(node.func)):
-            return getter.then(Result()) if is_getter(getter.value()) else None
+            return getter.then(Result()) if caches.is_getter(getter.value()) else None
         if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
             owner = self.place(node.value)
             if owner and hasattr(owner.value(), "keys"):
@@ -163,10 +161,10 @@ def _handed_on(node: ast.AST) -> list[ast.expr]:
 def _is_small_data(value: object) -> bool:
     """And of a kind that can be changed in place."""
     is_object = hasattr(value, "__dict__") and not isinstance(value, ModuleType | Enum)
-    if callable(value) or is_random(type(value)) or not (is_object or is_container(value)):
+    if callable(value) or reducers.is_random(type(value)) or not (is_object or is_container(value)):
         return False
     with suppress(Exception):
-        return digest(value, _MAX_GUESSED_BYTES) is not None
+        return reducers.digest(value, _MAX_GUESSED_BYTES) is not None
     return False
 
 

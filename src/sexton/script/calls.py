@@ -10,8 +10,7 @@ import warnings
 import zlib
 from typing import NamedTuple
 
-from sexton.script import modules, rebuild, source
-from sexton.script.objects import Objects
+from sexton.script import modules, objects, rebuild, source
 from sexton.script.pickler import Held, ScriptPickler
 from sexton.script.reducers import CachedFunction, NotSendable, TooLarge, digest, digest_or_id
 from sexton.script.variables import TOUCHES_PROCESS, is_empty_container, simple, variables
@@ -60,7 +59,7 @@ def _warn_if_changed(held: Held, met: dict[str, Held]) -> None:
 
 class CallPickler:
     def __init__(self, import_main: bool) -> None:
-        self.objects = Objects()
+        self.objects = objects.Objects()
         self.large: dict[str, None] = {}
         self.needs_script = import_main
         self._by_name = import_main

@@ -17,8 +17,7 @@ from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
 
-from sexton.script import caches, classes, modules, rebuild
-from sexton.script.bytecode import names_of
+from sexton.script import bytecode, caches, classes, modules, rebuild
 from sexton.script.objects import Objects, is_memoizer
 from sexton.script.reducers import BasePickler, CachedFunction, Reduced, travels_by_name
 from sexton.script.variables import ABSENT, contents_of, is_empty_container, simple
@@ -227,7 +226,7 @@ class ScriptPickler(BasePickler):
         return self._cells.setdefault(id(cell), (cell, Reduced(CellType, ())))[1]
 
     def _globals(self, function: FunctionType) -> rebuild.Items:
-        names, found = names_of(function.__code__), function.__globals__
+        names, found = bytecode.names_of(function.__code__), function.__globals__
         self.assigned |= names.assigned
         self._assigns_any |= names.assigns_any
         self._lists_subclasses |= names.lists_subclasses

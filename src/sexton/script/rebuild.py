@@ -17,10 +17,9 @@ from typing import Any
 
 from cloudpickle import cloudpickle
 
-from sexton.script import caches, classes, modules
+from sexton.script import caches, classes, modules, reducers
 from sexton.script import variables as v
 from sexton.script.copies import watch
-from sexton.script.reducers import digest
 from sexton.script.variables import variables
 from sexton.wire import values
 
@@ -189,7 +188,7 @@ def module_global_or_copy(module: str, name: str, version: int, copy: Any) -> An
     try:
         own = module_global(module, name)
         if (module, name) not in _accepted:
-            _accepted[module, name] = digest(own, values.INLINE_BYTES)
+            _accepted[module, name] = reducers.digest(own, values.INLINE_BYTES)
     except Exception:  # this node lacks the module, or makes something else under that name
         return copy
     return own if _accepted[module, name] == version else copy

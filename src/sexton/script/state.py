@@ -18,8 +18,7 @@ from operator import call
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from sexton.script import modules, source
-from sexton.script.assignments import configuring_calls, find_changes
+from sexton.script import assignments, modules, source
 from sexton.script.places import AttrPath, Change, Result
 from sexton.script.settings import SETTINGS
 from sexton.script.variables import ABSENT, simple
@@ -232,8 +231,8 @@ class ClientState:
             if self._sources.refresh() or not self.sources:
                 self.sources = self._pack_sources()
             own = {name: each.text for name, each in self._sources.of.items()}
-            self._changes = find_changes(own, list(_running()))
-            self._configuring = configuring_calls()
+            self._changes = assignments.find_changes(own, list(_running()))
+            self._configuring = assignments.configuring_calls()
         earlier = self._readings if generation == self.generation else {}
         readings: dict[str, _Reading] = {}
         for label, module, change, probe, read in self._readers():

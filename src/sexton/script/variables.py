@@ -22,9 +22,8 @@ from types import CellType, FunctionType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from sexton.script import modules
+from sexton.script import modules, reducers
 from sexton.script.copies import setup_check
-from sexton.script.reducers import digest_or_id
 from sexton.wire.values import ATOMS
 
 _MAPPINGS = {dict, OrderedDict, defaultdict, Counter, WeakKeyDictionary, WeakValueDictionary}
@@ -101,7 +100,7 @@ def default(key: str, function: FunctionType, index: int) -> Variable:
 
 def _state(value: object) -> tuple[int, int]:
     is_data = type(value) not in ATOMS and not isinstance(value, modules.DEFINITIONS)
-    return id(value), digest_or_id(value) if is_data else 0
+    return id(value), reducers.digest_or_id(value) if is_data else 0
 
 
 def _size_or_self(variable: Variable) -> object:

@@ -6,8 +6,7 @@ import shutil
 import tarfile
 from collections.abc import Iterator
 
-from sexton.model.jobs import MAX_FILES, MAX_FILES_BYTES
-from sexton.model.units import show_size
+from sexton.model import jobs, units
 
 
 class ArchiveError(Exception):
@@ -48,8 +47,8 @@ def pack(directory: str, patterns: list[str], path: str) -> list[str]:
             if os.path.isfile(f"{directory}/{name}"):
                 size += 0 if name in names else os.path.getsize(f"{directory}/{name}")
                 names[name], matched = None, True
-            if size > MAX_FILES_BYTES or len(names) > MAX_FILES:
-                limit = f"{MAX_FILES:,} files and {show_size(MAX_FILES_BYTES)}"
+            if size > jobs.MAX_FILES_BYTES or len(names) > jobs.MAX_FILES:
+                limit = f"{jobs.MAX_FILES:,} files and {units.show_size(jobs.MAX_FILES_BYTES)}"
                 raise ArchiveError(f"with {name!r}, they pass the limit of {limit}")
         unmatched += [] if matched else [pattern]
     with tarfile.open(path, "w", dereference=True) as archive:

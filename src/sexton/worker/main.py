@@ -14,21 +14,17 @@ from functools import partial
 from threading import RLock, get_ident
 from typing import Any, NamedTuple, NoReturn
 
-from sexton.contain import forkserver, messages, rundir, scratch
+from sexton.contain import containment, forkserver, keeper, messages, process, rundir, scratch
 from sexton.contain.channel import Channel, ClaimPipe, Frame, pack, write_all
-from sexton.contain.containment import marks
-from sexton.contain.keeper import KeeperConfig
 from sexton.contain.messages import RESULT, WorkerSetup
-from sexton.contain.process import identify
 from sexton.contain.startup import say
 from sexton.script import rebuild
 from sexton.script.copies import watch
 from sexton.script.variables import variables
 from sexton.wire.values import Stored
-from sexton.worker import current, namespace, output, shared, shutdown
+from sexton.worker import current, namespace, output, reset, shared, shutdown
 from sexton.worker.cancelled import Cancelled
 from sexton.worker.outcomes import Failure, describe, refuse_breakpoint, store
-from sexton.worker.reset import Baseline
 from sexton.worker.usage import UsageMeter
 
 _SIGTERM_WAIT_S = 1.0
@@ -92,7 +88,7 @@ class SharedChannel(Channel):
 
 class WorkerProcess:
     def __init__(
-        self, config: KeeperConfig, claims: int, channel: int, external: bool = False
+        self, config: keeper.KeeperConfig, claims: int, channel: int, external: bool = False
     ) -> None:
         self._pid = os.getpid()
         self._external = external
@@ -102,8 +98,8 @@ class WorkerProcess:
         self._channel = SharedChannel(channel)
         self._claims = ClaimPipe(claims)
         config.containment.set_up_process()
-        self._tree = config.tree_of(identify(os.getppid()))
-        self._tree.add_main(identify(self._pid))
+        self._tree = config.tree_of(process.identify(os.getppid()))
+        self._tree.add_main(process.identify(self._pid))
         rebuild.directory, shared.loader = config.blobs, namespace.load
         agent_socket = f"{config.run_dir}/{rundir.AGENT_SOCKET}"
         running = current.Running(self._send_progress, agent_socket, config.scratch)
@@ -236,7 +232,7 @@ class WorkerProcess:
         return ok
 
     def _initialize(self, setup: WorkerSetup) -> None:
-        env = setup.env | marks() | {b"SEXTON_SCRATCH": os.fsencode(self._scratch)}
+        env = setup.env | containment.marks() | {b"SEXTON_SCRATCH": os.fsencode(self._scratch)}
         os.environb.clear()
         os.environb.update(env)
         time.tzset()
@@ -249,7 +245,7 @@ class WorkerProcess:
         if random := sys.modules.get("numpy.random"):
             random.seed()  # or every fork would draw the same numbers
         sys.breakpointhook = refuse_breakpoint
-        self._baseline = Baseline()
+        self._baseline = reset.Baseline()
         relay = self._channel.relay if setup.number else lambda *_: None
         self._namespace = namespace.Namespace(setup, self._baseline, relay, self._external)
         self._finalizer = self._namespace.initialize()

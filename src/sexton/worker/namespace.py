@@ -14,15 +14,12 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from sexton.contain.messages import RelayFunction, WorkerSetup
-from sexton.script import modules, rebuild
+from sexton.script import modules, rebuild, reducers
 from sexton.script.copies import watch
-from sexton.script.reducers import is_random
 from sexton.script.variables import variables
 from sexton.wire import values
-from sexton.worker import current, imports
+from sexton.worker import current, imports, log_records, reset
 from sexton.worker.child import Child
-from sexton.worker.log_records import RelayHandler
-from sexton.worker.reset import Baseline
 from sexton.worker.settings import SettingsApplier
 
 
@@ -49,7 +46,7 @@ def _read(stored: values.Stored) -> bytes:
 
 class Namespace:
     def __init__(
-        self, setup: WorkerSetup, baseline: Baseline, relay: RelayFunction, external: bool
+        self, setup: WorkerSetup, baseline: reset.Baseline, relay: RelayFunction, external: bool
     ) -> None:
         sys.modules["__main__"] = ModuleType("__main__")
         self._setup = setup
@@ -58,7 +55,7 @@ class Namespace:
         self.child = Child(setup.number, setup.authkey, relay if shares_memory else lambda *_: None)
         self._sources = imports.SourceFinder(prefers_files=external or setup.is_retry)
         self._settings = SettingsApplier(load, setup.imports_script or bool(setup.initializer))
-        self._records = RelayHandler(relay, self.child.name, setup.private)
+        self._records = log_records.RelayHandler(relay, self.child.name, setup.private)
         self._imported: list[str] = []
         imports.observe(self._after_import, self._around_import)
 
@@ -89,7 +86,7 @@ class Namespace:
 
     def _watch_generators(self, module: str) -> None:
         for name, value in list(modules.globals_of(sys.modules.get(module)).items()):
-            if is_random(type(value)) and not self._is_reseeded(module, name):
+            if reducers.is_random(type(value)) and not self._is_reseeded(module, name):
                 label = f"the {type(value).__name__} in {module}.{name}"
                 watch.add("drew", value, label, f"{self._setup.workers}/{label}", lasts=True)
 

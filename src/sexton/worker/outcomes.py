@@ -9,8 +9,7 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
-from sexton.script import modules, rebuild
-from sexton.script.reducers import BasePickler
+from sexton.script import modules, rebuild, reducers
 from sexton.wire import values
 
 _NONE = pickle.dumps(None)
@@ -49,12 +48,12 @@ def _by_value(definition: object) -> bytes | None:
     if definition not in _pickles:
         _pickles[definition], file = None, io.BytesIO()
         with suppress(Exception):  # a reader that has the script needs none
-            BasePickler(file, 5).dump(definition)
+            reducers.BasePickler(file, 5).dump(definition)
             _pickles[definition] = file.getvalue()
     return _pickles[definition]
 
 
-class ResultPickler(BasePickler):
+class ResultPickler(reducers.BasePickler):
     def __init__(self, writer: values.Writer, has_other_readers: bool) -> None:
         """Readers other than the client that submitted the call may lack its script."""
         super().__init__(writer, 5, writer.in_band)

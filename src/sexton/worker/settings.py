@@ -10,7 +10,6 @@ from typing import Any
 from sexton.contain.startup import say
 from sexton.script import places
 from sexton.script.copies import watch
-from sexton.script.places import Change
 from sexton.script.settings import SETTINGS
 
 
@@ -19,10 +18,10 @@ class SettingsApplier:
         """`runs_own_setup`: an initializer or an import of the script may configure libraries."""
         self._load = load
         self._runs_own_setup = runs_own_setup
-        self._wanted: dict[str, dict[str, tuple[Change | None, bytes]]] = {}
+        self._wanted: dict[str, dict[str, tuple[places.Change | None, bytes]]] = {}
         self._applied: dict[str, bytes] = {}
         self._values: dict[str, Any] = {}  # of the rows of SETTINGS that have been applied
-        self._later: dict[str, tuple[Change, bytes]] = {}
+        self._later: dict[str, tuple[places.Change, bytes]] = {}
 
     def update(self, pickled: bytes) -> None:
         """Only what the client has changed is applied, so what the initializer set may stay."""

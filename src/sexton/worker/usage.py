@@ -5,8 +5,7 @@ import resource
 import time
 from contextlib import suppress
 
-from sexton.contain.keeper import MAXRSS_BYTES
-from sexton.contain.process import table
+from sexton.contain import keeper, process
 
 # A shorter call cannot have waited for a child, or touched much memory.
 _SHORT_S = 0.0005
@@ -14,7 +13,7 @@ _SHORT_S = 0.0005
 
 class UsageMeter:
     def __init__(self, limit: int) -> None:
-        self._most_kept = limit and (limit + table.resident_bytes(os.getpid())) // 2
+        self._most_kept = limit and (limit + process.table.resident_bytes(os.getpid())) // 2
         self._child_peak = 0
         self._cpu_s = time.process_time()
         self._children_s = 0.0
@@ -37,13 +36,13 @@ class UsageMeter:
             self._resident = _peak()
         if children.ru_maxrss > self._child_peak:  # or else it may be an earlier call's
             self._child_peak = children.ru_maxrss
-            peak = max(peak, children.ru_maxrss * MAXRSS_BYTES)
+            peak = max(peak, children.ru_maxrss * keeper.MAXRSS_BYTES)
         return wall_s, self._cpu_s - was + self._children_s - before, peak
 
     def is_bloated(self) -> bool:
         """Calls have kept half of the room under the limit, which the next would be blamed for."""
-        return bool(self._most_kept) and table.resident_bytes(os.getpid()) > self._most_kept
+        return bool(self._most_kept) and process.table.resident_bytes(os.getpid()) > self._most_kept
 
 
 def _peak() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * MAXRSS_BYTES
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * keeper.MAXRSS_BYTES

@@ -13,9 +13,7 @@ from typing import Protocol
 from sexton.agent.attempts import AttemptReport
 from sexton.agent.keeper_handle import KeeperHandle, NodeConfig
 from sexton.agent.slots.queue import SlotQueue
-from sexton.contain import messages
-from sexton.contain.channel import Frame
-from sexton.contain.containment import MARK_WIDTH
+from sexton.contain import channel, containment, messages
 from sexton.contain.messages import WORKER
 from sexton.model.jobs import Context, Outcome, OutputStream, Reason
 from sexton.model.units import printable
@@ -69,7 +67,7 @@ class Slot(ABC):
 
     def __init__(self, host: SlotHost, key: Hashable, fenced: bool) -> None:
         self.key = key  # what it can run
-        self.mark = os.urandom(MARK_WIDTH // 2).hex()
+        self.mark = os.urandom(containment.MARK_WIDTH // 2).hex()
         self.newest = 0  # of the attempts that it was ever given
         self._fenced = fenced
         self._peak_bytes = 0
@@ -94,7 +92,7 @@ class Slot(ABC):
     def _open(self, assign: ap.Assign, context: Context) -> KeeperHandle: ...
 
     @abstractmethod
-    def _frame(self, assign: ap.Assign, context: Context) -> Frame: ...
+    def _frame(self, assign: ap.Assign, context: Context) -> channel.Frame: ...
 
     @abstractmethod
     def output_path(self, stream: OutputStream) -> str | None:

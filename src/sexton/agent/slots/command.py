@@ -5,8 +5,7 @@ import os
 from sexton.agent import environment
 from sexton.agent.keeper_handle import KeeperHandle
 from sexton.agent.slots.base import Slot, reason_for
-from sexton.contain import messages
-from sexton.contain.channel import Frame
+from sexton.contain import channel, messages
 from sexton.model.jobs import Context, Outcome, OutputStream
 from sexton.model.tasks import Command
 from sexton.model.units import printable
@@ -18,7 +17,7 @@ class CommandSlot(Slot):
         server = self.node.servers.for_commands()
         return KeeperHandle(self, server, 0, [self._queue.open()])
 
-    def _frame(self, assign: Assign, context: Context) -> Frame:
+    def _frame(self, assign: Assign, context: Context) -> channel.Frame:
         task, options, node = assign.task, assign.options, self.node
         assert isinstance(task, Command)
         base = None

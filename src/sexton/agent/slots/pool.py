@@ -11,9 +11,7 @@ from itertools import count
 
 from msgspec import structs
 
-from sexton.agent import environment
-from sexton.agent.attempts import FIRST_HOOK
-from sexton.agent.keeper_handle import NodeConfig
+from sexton.agent import attempts, environment, keeper_handle
 from sexton.agent.slots.base import Slot, SlotListener
 from sexton.agent.slots.command import CommandSlot
 from sexton.agent.slots.external import ExternalSlot, ExternalWorker
@@ -33,7 +31,7 @@ _INITIALIZER_FACTOR = 30  # a worker that ran an initializer may be idle this mu
 
 
 class SlotPool:
-    def __init__(self, node: NodeConfig, cpus: int, listener: SlotListener) -> None:
+    def __init__(self, node: keeper_handle.NodeConfig, cpus: int, listener: SlotListener) -> None:
         self.node = node
         self.listener = listener
         self.failed_starts: dict[Hashable, int] = {}
@@ -115,7 +113,7 @@ class SlotPool:
         options = assign.options
         fenced = self.deadline is not None and options.may_rerun
         if isinstance(assign.task, Command):
-            return (fenced, assign.attempt >= FIRST_HOOK), fenced
+            return (fenced, assign.attempt >= attempts.FIRST_HOOK), fenced
         workers = context.workers or context.id
         return (fenced, workers, options.cpus, options.env, options.memory), fenced
 

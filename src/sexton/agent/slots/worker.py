@@ -13,7 +13,6 @@ from sexton.agent.keeper_handle import KeeperHandle, KeeperSource
 from sexton.agent.slots.base import Slot, SlotHost, reason_for
 from sexton.agent.slots.output_relay import FOLLOW_S, STREAMS, OutputRelay, read_crash_file
 from sexton.contain import channel, messages
-from sexton.contain.channel import Frame
 from sexton.contain.messages import RESULT, WORKER
 from sexton.model.jobs import DEFAULT_GRACE_S, Context, Outcome, OutputStream, Reason, Value
 from sexton.model.tasks import Call
@@ -117,7 +116,7 @@ class WorkerSlot(Slot):
         state = "busy" if busy else "idle" if self._ready or is_unbound else "starting"
         return self._number, self.pid, state, self.attempts[0].job if busy else None, self.external
 
-    def _frame(self, assign: Assign, context: Context) -> Frame:
+    def _frame(self, assign: Assign, context: Context) -> channel.Frame:
         """The arguments of `WorkerProcess._serve`."""
         call, options = assign.task, assign.options
         assert isinstance(call, Call)
