@@ -14,7 +14,6 @@ from sexton.agent.attempts import AttemptReport
 from sexton.agent.keeper_handle import KeeperHandle, NodeConfig
 from sexton.agent.slots.queue import SlotQueue
 from sexton.contain import channel, containment, messages
-from sexton.contain.messages import WORKER
 from sexton.model.jobs import Context, Outcome, OutputStream, Reason
 from sexton.model.units import printable
 from sexton.protocol import agent as ap
@@ -63,7 +62,7 @@ class SlotHost(Protocol):
 
 
 class Slot(ABC):
-    has_worker = False  # one process for all of its attempts, which also runs between them
+    has_worker = False  # which runs between attempts too
 
     def __init__(self, host: SlotHost, key: Hashable, fenced: bool) -> None:
         self.key = key  # what it can run
@@ -84,7 +83,7 @@ class Slot(ABC):
         self._ready: ByteStream | None = None  # where attempts go, once they can be claimed
         self._announced = 0  # the last attempt that was reported as started
         self._is_interrupted = False
-        self._sent_context: object = None  # stands for what frames need not carry again
+        self._sent_context: object = None  # identifies the one that frames need not carry again
         self._timeout = Timer(self._loop)
         self._wait_timer = Timer(self._loop)
 
@@ -160,15 +159,17 @@ class Slot(ABC):
 
     def signal(self, attempt: int, signum: int) -> None:
         if self._may_be_running(attempt):
-            assert self.keeper
-            self.retiring |= self.has_worker  # so that a signal that comes late hits no other job
-            self.keeper.send(messages.SignalMain(WORKER if self.has_worker else attempt, signum))
+            self._signal(attempt, signum)
+
+    def _signal(self, attempt: int, signum: int) -> None:
+        assert self.keeper
+        self.keeper.send(messages.SignalMain(attempt, signum))
 
     def on_keeper_message(self, message: object) -> None:
         """Each kind of slot handles `KeeperHello`, `SweepingLeftovers` and `TreeEnded` itself."""
         match message:
             case messages.SignalSent(_, signum, pids) if self.attempts:
-                attempt = self.attempts[-1 if self.has_worker else 0].attempt
+                attempt = self._signal_target().attempt
                 self._listener.on_report(ap.Signalled(attempt, signum, tuple(pids)))
             case messages.SignalCaught(stops_worker=True):
                 self._is_interrupted = True
@@ -181,6 +182,9 @@ class Slot(ABC):
                 if self.attempts:
                     self._listener.on_report(ap.Stuck(self.attempts[0].attempt, tuple(pids)))
                 self._host.on_slot_changed(self)
+
+    def _signal_target(self) -> ap.Assign:
+        return self.attempts[0]
 
     def _plan_sample(self) -> None:
         has_limit = self.attempts[0].options.memory

@@ -176,6 +176,13 @@ class WorkerSlot(Slot):
     def _interrupt(self, attempt: int, grace_s: float) -> None:
         self._stop_worker(grace_s)
 
+    def _signal(self, attempt: int, signum: int) -> None:
+        self.retiring = True  # so that a signal that comes late hits no other job
+        super()._signal(WORKER, signum)
+
+    def _signal_target(self) -> Assign:
+        return self.attempts[-1]
+
     def output_path(self, stream: OutputStream) -> str | None:
         return self.node.logs and self._log_path(stream)
 
