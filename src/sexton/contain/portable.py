@@ -1,6 +1,7 @@
 """The process table of macOS and the BSDs, read through psutil. It mirrors `linux`."""
 
 import os
+from contextlib import suppress
 
 import psutil
 
@@ -8,13 +9,12 @@ from sexton.contain.entry import Process, ProcessEntry
 
 
 def read(pid: int) -> ProcessEntry | None:
-    try:
+    with suppress(psutil.Error, OSError):
         found = psutil.Process(pid)
         process = Process(pid, round(found.create_time() * 1000))
         dead = found.status() == psutil.STATUS_ZOMBIE
         return ProcessEntry(process, found.ppid(), os.getpgid(pid), dead)
-    except (psutil.Error, OSError):
-        return None
+    return None
 
 
 def clock() -> int | None:
@@ -41,10 +41,9 @@ def environment(pid: int) -> list[bytes] | None:
 
 
 def resident_bytes(pid: int) -> int:
-    try:
+    with suppress(psutil.Error, OSError):
         return psutil.Process(pid).memory_info().rss
-    except (psutil.Error, OSError):
-        return 0
+    return 0
 
 
 own_bytes = resident_bytes

@@ -26,12 +26,11 @@ _MAX_SCANNED_BYTES = 256 << 10
 _MAX_GUESSED_BYTES = 256 << 10
 # These describe the process, and reach a worker in other ways or must not.
 _NOT_CARRIED = {"sys", "os", "posix", "warnings", "multiprocessing", "sexton", "__main__"}
-_MUTATORS = frozenset(
-    {"append", "appendleft", "extend", "insert", "remove", "pop", "popitem", "clear", "sort"}
-    | {"reverse", "add", "discard", "update", "setdefault", "__setitem__"}
-    | {"read", "read_dict", "read_string", "read_file", "set"}  # of configparser
-)
+_MUTATORS = {"append", "appendleft", "extend", "insert", "remove", "pop", "popitem", "clear"}
+_MUTATORS |= {"sort", "reverse", "add", "discard", "update", "setdefault", "__setitem__"}
+_MUTATORS |= {"read", "read_dict", "read_string", "read_file", "set"}  # of configparser
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+# Calls that configure a library.
 _VERBS = "add|register|configure|setup|install|enable|disable|patch"
 _CONFIGURES = re.compile(rf"({_VERBS})(_.*)?|pandas")
 # Workers get the settings of these, or of the library that they build on.
@@ -46,7 +45,7 @@ class Scope:
 
     def __init__(self, module: str, imports: dict[str, AttrPath], node: ast.AST) -> None:
         self.module = module
-        self.position: Position = (0, 0)  # that leads here
+        self.position: Position = (0, 0)  # from which the script reaches it
         self.is_script = module in modules.SCRIPT_NAMES
         self.names = dict(imports)
         declarations = (each for each in ast.walk(node) if isinstance(each, ast.Global))
