@@ -10,23 +10,18 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from sexton.agent import diagnostics, interruptions
-from sexton.agent.attempts import AttemptReport, AttemptRunner
-from sexton.agent.forkservers import ForkServers
-from sexton.agent.keeper_handle import NodeConfig
-from sexton.agent.scratch import ScratchRunner
-from sexton.agent.server import AgentSocket
+from sexton.agent import diagnostics, forkservers, interruptions, keeper_handle, scratch, server
+from sexton.agent.attempts import AttemptRunner
 from sexton.agent.session import Session
 from sexton.agent.slots.pool import SlotPool
 from sexton.agent.spool import Spool, SpoolRecord
 from sexton.contain import capacity, rundir
 from sexton.contain.containment import MARK_PREFIX, containment
 from sexton.contain.process import Process, identify, send
-from sexton.model.jobs import UNIT, Context, Outcome
+from sexton.model.jobs import UNIT, Context
 from sexton.model.nodes import AgentId, NodeInfo, NodeSetup
 from sexton.protocol import agent as ap
-from sexton.store.node_cache import NodeCache
-from sexton.store.transfer import Fetcher, read_piece, read_values
+from sexton.store.transfer import Fetcher, NodeCache, read_piece, read_values
 from sexton.wire.connection import Peer
 from sexton.wire.loop import Callback, Loop
 
@@ -78,10 +73,10 @@ class NodeAgent:
             bool(setup.prolog or setup.housekeeping),
             pilot,
         )
-        servers = ForkServers(loop, run_dir, blobs)
+        servers = forkservers.ForkServers(loop, run_dir, blobs)
         self.spare, self.adopt = servers.spare, servers.adopt
         logs = (spool.directory if spool else run_dir) if captures else None
-        self.config = NodeConfig(
+        self.config = keeper_handle.NodeConfig(
             loop, servers, info.name, run_dir, blobs, devices, remote, bool(spool), logs
         )
         self._progress: dict[int, ap.Progress] = {}
@@ -91,13 +86,13 @@ class NodeAgent:
         hook_context = Context(0, setup.cwd, env, b"", [], [], [])
 
         self._slots = SlotPool(self.config, info.cpus, self)
-        runner = ScratchRunner(self._slots, lambda report: self._attempts.on_report(report))
+        runner = scratch.ScratchRunner(self._slots, lambda report: self._attempts.on_report(report))
         make_attempts = partial(AttemptRunner, runner, cache, setup, hook_context)
         self.session: Session = Session(
             loop, info, spool, earlier or [], replaces, make_attempts, self
         )
         self._attempts: AttemptRunner = self.session.attempts
-        self._socket = AgentSocket(self._slots, self.session)
+        self._socket = server.AgentSocket(self._slots, self.session)
 
         shares = interruptions.REMOTE if remote else interruptions.LOCAL
         if info.hooks:
@@ -105,6 +100,9 @@ class NodeAgent:
         self.interruptions = interruptions.Interruptions(
             loop, self._attempts.running, runner.on_report, self.session.send, shares
         )
+        self.on_report = self.interruptions.report
+        self.on_keeper_signalled = self.interruptions.warn
+        self.on_fetched = self._slots.discard
         if "SLURM_JOB_ID" in os.environ:
             self.interruptions.expect_slurm()
 
@@ -119,12 +117,6 @@ class NodeAgent:
         self._fetcher.connect(None)
         self._socket.disconnect()
 
-    def on_report(self, report: AttemptReport) -> None:
-        self.interruptions.report(report)
-
-    def on_keeper_signalled(self) -> None:
-        self.interruptions.warn()
-
     def on_relay(self, message: ap.Relayed) -> None:
         """Output that is dropped here still comes when its job ends."""
         peer = self.session.peer
@@ -137,9 +129,6 @@ class NodeAgent:
             self._progress = {k: v for k, v in self._progress.items() if self._attempts.running(k)}
         self._progress[progress.attempt] = progress
         self.session.send(progress)
-
-    def on_fetched(self, outcome: Outcome) -> None:
-        self._slots.discard(outcome)
 
     def on_request(self, message: ap.ToAgent) -> None:
         reply, in_thread = self.session.send, self.config.loop.in_thread
@@ -187,7 +176,7 @@ class NodeAgent:
 
     def _on_scanned(self, query_id: int, found: list[diagnostics.MarkedProcess]) -> None:
         held = self.session.held
-        busy = {slot.mark for slot in self._slots.all if slot.may_have_processes}
+        busy = {slot.mark for slot in self._slots.all if slot.has_worker or slot.attempts}
         jobs = {each.job for each in held.values() if not each.is_over}
         strays = diagnostics.strays(found, busy, self.config.servers.spared(), jobs)
         self.session.send(ap.ScanResult(query_id, list(held), strays))

@@ -10,10 +10,8 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 
 from sexton.agent.server_specs import ServerSpec, ServerSpecs, StartedServer
-from sexton.contain.channel import FORK_REQUEST_BYTES
+from sexton.contain import channel, process, sweep
 from sexton.contain.containment import containment
-from sexton.contain.process import Process, table
-from sexton.contain.sweep import STUCK_AFTER_S
 from sexton.model.jobs import Context
 from sexton.wire.loop import Callback, Loop, Timer
 from sexton.wire.stream import ByteStream
@@ -27,16 +25,12 @@ class ForkServer:
 
     def __init__(self, loop: Loop, started: StartedServer) -> None:
         self.pid, self._socket = started.pid, started.socket
-        self._stream = ByteStream(loop, self._socket, self._on_answers, self.close)
+        self.stream = ByteStream(loop, self._socket, self._on_answers, self.close)
         self._waiting: deque[tuple[bytes, list[int]]] = deque()
         self._unanswered = 0
         self.containment = containment()
         self.keepers = 0
-        self.process: Process | None = None
-
-    @property
-    def closed(self) -> bool:
-        return self._stream.closed
+        self.process: process.Process | None = None
 
     def fork(self, mark: str, grace_s: float, fds: list[int]) -> None:
         self._waiting.append((marshal.dumps((mark, grace_s), 4), list(map(os.dup, fds))))
@@ -48,16 +42,16 @@ class ForkServer:
         self._send_requests()
 
     def _send_requests(self) -> None:
-        while self._waiting and (self._unanswered < _MAX_UNANSWERED or self.closed):
+        while self._waiting and (self._unanswered < _MAX_UNANSWERED or self.stream.closed):
             request, fds = self._waiting.popleft()
             with suppress(OSError):
-                socket.send_fds(self._socket, [request.ljust(FORK_REQUEST_BYTES)], fds)
+                socket.send_fds(self._socket, [request.ljust(channel.FORK_REQUEST_BYTES)], fds)
                 self._unanswered += 1
             for fd in fds:
                 os.close(fd)
 
     def close(self) -> None:
-        self._stream.close()
+        self.stream.close()
         self._send_requests()
 
 
@@ -72,7 +66,7 @@ class ForkServers:
         self._server_pids: set[int] = set()
         self.keeper_pids: set[int] = set()
         # A shell that execs the agent leaves it children that belong to no job.
-        self._unrelated = set(table.children(os.getpid()))
+        self._unrelated = set(process.table.children(os.getpid()))
         self.on_sigchld: dict[Callback, None] = {}  # called in order, after the reaping
         containment().set_up_process()
         loop.on_signal(signal.SIGCHLD, self._on_sigchld)
@@ -82,14 +76,13 @@ class ForkServers:
 
     def for_workers(self, context: Context, env: dict[bytes, bytes]) -> ForkServer:
         flags, path = (list(map(os.fsdecode, each)) for each in (context.flags, context.path))
-        preload = (context.preload, context.cwd, context.path, context.pool + context.generation)
-        spec = self._specs.for_workers(
-            os.fsdecode(context.python), flags, path, env, preload if context.preload else None
-        )
+        imports = (context.preload, context.cwd, context.path, context.pool + context.generation)
+        preload = imports if context.preload else None
+        spec = self._specs.for_workers(os.fsdecode(context.python), flags, path, env, preload)
         return self._server(spec)
 
     def _server(self, spec: ServerSpec) -> ForkServer:
-        if spec.key in self._servers and not self._servers[spec.key].closed:
+        if spec.key in self._servers and not self._servers[spec.key].stream.closed:
             return self._servers[spec.key]
         for unused in [key for key, server in self._servers.items() if not server.keepers]:
             self._servers.pop(unused).close()
@@ -143,7 +136,7 @@ class ForkServers:
             then(False)
 
         self.on_sigchld[check] = None
-        timeout.set(STUCK_AFTER_S, give_up)
+        timeout.set(sweep.STUCK_AFTER_S, give_up)
         check()
 
     def _signal_servers(self, signum: int) -> None:

@@ -14,8 +14,7 @@ from sexton.agent.slots.external import ExternalWorker
 from sexton.agent.slots.pool import SlotPool
 from sexton.contain.rundir import AGENT_SOCKET
 from sexton.protocol.agent import Tunnel
-from sexton.wire import greetings
-from sexton.wire.frames import BadFrame
+from sexton.wire import frames, greetings
 from sexton.wire.stream import ByteStream, peer_is_us, serve, short_path
 
 _MAX_LINE = 100
@@ -55,15 +54,13 @@ class AgentSocket:
 
         stream = ByteStream(self._loop, sock, received, ended)
 
-    def _greet(
-        self, number: int, stream: ByteStream, sock: socket.socket, buffer: bytearray
-    ) -> int:
+    def _greet(self, number: int, stream: ByteStream, sock: socket.socket, data: bytearray) -> int:
         """The second line is a client's attempt, which is returned, or a worker's Python."""
         try:
-            role, refusal = greetings.take(buffer), ""
-        except BadFrame as error:
+            role, refusal = greetings.take(data), ""
+        except frames.BadFrame as error:
             role, refusal = None, str(error)
-        line, _, buffer[:] = bytes(buffer).partition(b"\n")
+        line, _, data[:] = bytes(data).partition(b"\n")
         text = line[:_MAX_LINE].decode("latin-1")
         session, attempt = self._session, int(text) if line.isdigit() else 0
         if role == "worker" and not session.leaving:

@@ -3,21 +3,21 @@
 import os
 import resource
 import socket
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import NamedTuple
 
-from sexton.contain import rundir, spawn
-from sexton.contain.channel import FORK_SERVER_FD
+from sexton.contain import channel, rundir, spawn
 from sexton.contain.containment import MARK_WIDTH, containment, marks
 
 # Read only while an interpreter starts, so a worker needs a fork server that started with them.
 _AT_STARTUP = (b"PYTHON", b"LD_", b"DYLD_", b"LC_", b"LANG", b"MALLOC_", b"GLIBC_", b"HOME")
+_Env = dict[bytes, bytes]
 
 
 class ServerSpec(NamedTuple):
     key: Hashable  # servers with the same one are interchangeable
     argv: list[str]
-    env: dict[bytes, bytes]
+    env: _Env
 
 
 class StartedServer(NamedTuple):
@@ -38,12 +38,7 @@ class ServerSpecs:
         return ServerSpec(None, argv, dict(os.environb))
 
     def for_workers(
-        self,
-        python: str,
-        flags: Sequence[str],
-        path: Sequence[str],
-        env: dict[bytes, bytes],
-        preload: tuple[object, ...] | None = None,
+        self, python: str, flags: list[str], path: list[str], env: _Env, preload: object = None
     ) -> ServerSpec:
         # What is preloaded may read any variable, such as the number of its threads.
         used = frozenset(item for item in env.items() if preload or item[0].startswith(_AT_STARTUP))
@@ -57,7 +52,7 @@ class ServerSpecs:
         env |= self._marks
         ours, theirs = socket.socketpair()
         with theirs:
-            assert theirs.fileno() != FORK_SERVER_FD
-            handed = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), FORK_SERVER_FD)]
+            assert theirs.fileno() != channel.FORK_SERVER_FD
+            handed = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), channel.FORK_SERVER_FD)]
             pid = os.posix_spawn(spec.argv[0], spec.argv, env, file_actions=handed, setpgroup=0)
         return StartedServer(spec.key, pid, ours)

@@ -10,8 +10,7 @@ import warnings
 import zlib
 from typing import NamedTuple
 
-from sexton.script import modules, rebuild, source
-from sexton.script.objects import Objects
+from sexton.script import modules, objects, rebuild, source
 from sexton.script.pickler import Held, ScriptPickler
 from sexton.script.reducers import CachedFunction, NotSendable, TooLarge, digest, digest_or_id
 from sexton.script.variables import TOUCHES_PROCESS, is_empty_container, simple, variables
@@ -60,7 +59,7 @@ def _warn_if_changed(held: Held, met: dict[str, Held]) -> None:
 
 class CallPickler:
     def __init__(self, import_main: bool) -> None:
-        self.objects = Objects()
+        self.objects = objects.Objects()
         self.large: dict[str, None] = {}
         self.needs_script = import_main
         self._by_name = import_main
@@ -133,16 +132,11 @@ class CallPickler:
                 for key, held in met.items()
                 if not _MACHINERY.fullmatch(key)
             }
-            versions |= pickler.cache_versions | dict.fromkeys(
-                [TOUCHES_PROCESS] * pickler.touches_process, 0
-            )
-        imported = [
-            held.name
-            for held in pickler.imported.values()
-            if held.name
-            and not self._by_name
-            and held.name.rpartition(".")[2] not in pickler.assigned
-        ]
+            versions |= pickler.cache_versions
+            if pickler.touches_process:
+                versions[TOUCHES_PROCESS] = 0
+        names = [] if self._by_name else [held.name for held in pickler.imported.values()]
+        imported = [n for n in names if n and n.rpartition(".")[2] not in pickler.assigned]
         return Parts(pickled, large, versions, imported, [key for key in met if "." not in key])
 
     def _find_large(self, met: dict[str, Held]) -> None:

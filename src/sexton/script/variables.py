@@ -22,24 +22,12 @@ from types import CellType, FunctionType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from sexton.script import modules
-from sexton.script.reducers import digest_or_id
-from sexton.script.setup_check import setup_check
+from sexton.script import modules, reducers
+from sexton.script.copies import setup_check
 from sexton.wire.values import ATOMS
 
-_CONTAINERS = frozenset(
-    {
-        dict,
-        list,
-        set,
-        OrderedDict,
-        defaultdict,
-        deque,
-        Counter,
-        WeakKeyDictionary,
-        WeakValueDictionary,
-    }
-)
+_MAPPINGS = {dict, OrderedDict, defaultdict, Counter, WeakKeyDictionary, WeakValueDictionary}
+_CONTAINERS = _MAPPINGS | {list, set, deque}
 
 # Among a call's versions, it says that its code may change the environment or the directory.
 TOUCHES_PROCESS = "<process>"
@@ -88,17 +76,18 @@ def attribute(key: str, owner: object, name: str) -> Variable:
     return Variable(key, partial(vars(owner).get, name, ABSENT), partial(setattr, owner, name))
 
 
-def cell(key: str, held: CellType) -> Variable:
-    def get() -> Any:
-        with suppress(ValueError):
-            return held.cell_contents
-        return ABSENT
+def contents_of(held: CellType) -> Any:
+    with suppress(ValueError):
+        return held.cell_contents
+    return ABSENT
 
+
+def cell(key: str, held: CellType) -> Variable:
     def put(value: object) -> None:
         if value is not ABSENT:
             held.cell_contents = value
 
-    return Variable(key, get, put)
+    return Variable(key, partial(contents_of, held), put)
 
 
 def default(key: str, function: FunctionType, index: int) -> Variable:
@@ -111,7 +100,7 @@ def default(key: str, function: FunctionType, index: int) -> Variable:
 
 def _state(value: object) -> tuple[int, int]:
     is_data = type(value) not in ATOMS and not isinstance(value, modules.DEFINITIONS)
-    return id(value), digest_or_id(value) if is_data else 0
+    return id(value), reducers.digest_or_id(value) if is_data else 0
 
 
 def _size_or_self(variable: Variable) -> object:

@@ -5,14 +5,15 @@ Each part is put in place when its module is imported, so a worker that uses non
 
 import io
 import os
+import pickle
 import sys
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
+from sexton.contain.messages import RelayFunction
 from sexton.script import modules, rebuild
 from sexton.script.reducers import BasePickler, Reduced
-from sexton.worker.channel import RelayFunction
 
 # Runs in a spawned child, before multiprocessing has given it its import path.
 _LOAD_SCRIPT = """
@@ -109,6 +110,4 @@ def _dump_script() -> bytes:
 
 
 def load_script(pickled: bytes, package: str | None) -> None:
-    import pickle
-
     modules.script_globals().update(pickle.loads(pickled), __package__=package)

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from logging import Handler, LogRecord
 from typing import Any
 
+from sexton.contain.messages import RelayFunction
 from sexton.script.settings import applied_logging, destination, handlers_of
-from sexton.worker.channel import RelayFunction
 
 MAX_CHARACTERS = 1 << 18
 _plain = logging.Formatter()
@@ -38,14 +38,6 @@ class RelayHandler(Handler):
         if self._is_wanted != bool(wanted and wanted.has_handlers):
             self._is_wanted = not self._is_wanted
             (logging.root.addHandler if self._is_wanted else logging.root.removeHandler)(self)
-
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        logging.root.addHandler(self)
-        try:
-            yield
-        finally:
-            logging.root.removeHandler(self)
 
     @contextmanager
     def replaceable(self) -> Iterator[None]:

@@ -11,28 +11,25 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from threading import get_ident
+from threading import RLock, get_ident
 from typing import Any, NamedTuple, NoReturn
 
-from sexton.contain import forkserver, messages, rundir, scratch
-from sexton.contain.channel import ClaimPipe, Frame
-from sexton.contain.containment import marks
-from sexton.contain.keeper import KeeperConfig
+from sexton.contain import containment, forkserver, keeper, messages, process, rundir, scratch
+from sexton.contain.channel import Channel, ClaimPipe, Frame, pack, write_all
 from sexton.contain.messages import RESULT, WorkerSetup
-from sexton.contain.process import identify
 from sexton.contain.startup import say
 from sexton.script import rebuild
 from sexton.script.copies import watch
 from sexton.script.variables import variables
 from sexton.wire.values import Stored
-from sexton.worker import current, namespace, output, shared, shutdown
+from sexton.worker import current, namespace, output, reset, shared, shutdown
 from sexton.worker.cancelled import Cancelled
-from sexton.worker.channel import SharedChannel
-from sexton.worker.outcomes import Failure, Outcomes, describe, refuse_breakpoint
-from sexton.worker.reset import Baseline
+from sexton.worker.outcomes import Failure, describe, refuse_breakpoint, store
 from sexton.worker.usage import UsageMeter
 
 _SIGTERM_WAIT_S = 1.0
+# Linux writes this much to a socket in one piece, whoever else is writing.
+_MAX_FROM_FORKS = 32 << 10
 
 
 def serve_forks(
@@ -51,9 +48,47 @@ def serve_forks(
     forkserver.serve(*settings, lambda *arguments: WorkerProcess(*arguments).run())
 
 
+class SharedChannel(Channel):
+    """To the agent. Any thread of the worker, and any process that it forks, may log on it."""
+
+    def __init__(self, fd: int) -> None:
+        super().__init__(fd)
+        self._pid = os.getpid()
+        self._lock = RLock()
+        self._sender: int | None = None
+        self._deferred: type[BaseException] | None = None
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        self._lock, self._sender, self._deferred = RLock(), None, None
+
+    def send(self, frame: Frame) -> None:
+        with self._lock:
+            self._sender = get_ident()
+            try:
+                write_all(self.fd, pack(frame))
+            except ConnectionError:
+                pass  # the agent is gone, which the next read shows
+            finally:
+                self._sender, deferred, self._deferred = None, self._deferred, None
+        if deferred:
+            raise deferred
+
+    def relay(self, kind: messages.RelayKind, data: bytes) -> None:
+        if os.getpid() != self._pid and len(data) > _MAX_FROM_FORKS:
+            raise ValueError(f"a forked process may log {_MAX_FROM_FORKS:,} bytes at once")
+        self.send(messages.encode(messages.RelayToClient(kind, data)))
+
+    def raise_between_frames(self, error: type[BaseException]) -> None:
+        """For a signal handler, which must not cut a frame in two."""
+        if self._sender != get_ident():
+            raise error
+        self._deferred = error
+
+
 class WorkerProcess:
     def __init__(
-        self, config: KeeperConfig, claims: int, channel: int, external: bool = False
+        self, config: keeper.KeeperConfig, claims: int, channel: int, external: bool = False
     ) -> None:
         self._pid = os.getpid()
         self._external = external
@@ -63,8 +98,8 @@ class WorkerProcess:
         self._channel = SharedChannel(channel)
         self._claims = ClaimPipe(claims)
         config.containment.set_up_process()
-        self._tree = config.tree_of(identify(os.getppid()))
-        self._tree.add_main(identify(self._pid))
+        self._tree = config.tree_of(process.identify(os.getppid()))
+        self._tree.add_main(process.identify(self._pid))
         rebuild.directory, shared.loader = config.blobs, namespace.load
         agent_socket = f"{config.run_dir}/{rundir.AGENT_SOCKET}"
         running = current.Running(self._send_progress, agent_socket, config.scratch)
@@ -180,7 +215,7 @@ class WorkerProcess:
     def _set_up(self, setup: WorkerSetup) -> bool:
         self._calls_left, memory = setup.max_tasks, setup.memory
         self._logs = output.Logs(setup.logs, self._blobs) if setup.logs else None
-        self._outcomes = Outcomes(self._blobs, has_other_readers=setup.durable)
+        self._is_durable = setup.durable
         self._has_notes = bool(setup.number)  # an agent of version 0.1.0 takes none
         if not self._external:
             shutdown.forget_inherited()
@@ -197,7 +232,7 @@ class WorkerProcess:
         return ok
 
     def _initialize(self, setup: WorkerSetup) -> None:
-        env = setup.env | marks() | {b"SEXTON_SCRATCH": os.fsencode(self._scratch)}
+        env = setup.env | containment.marks() | {b"SEXTON_SCRATCH": os.fsencode(self._scratch)}
         os.environb.clear()
         os.environb.update(env)
         time.tzset()
@@ -210,7 +245,7 @@ class WorkerProcess:
         if random := sys.modules.get("numpy.random"):
             random.seed()  # or every fork would draw the same numbers
         sys.breakpointhook = refuse_breakpoint
-        self._baseline = Baseline()
+        self._baseline = reset.Baseline()
         relay = self._channel.relay if setup.number else lambda *_: None
         self._namespace = namespace.Namespace(setup, self._baseline, relay, self._external)
         self._finalizer = self._namespace.initialize()
@@ -231,7 +266,7 @@ class WorkerProcess:
         running.attempt = 0
         output.flush()
         restored = self._baseline.restore()
-        ok, stored, error = self._outcomes.store(attempt, ok, value)
+        ok, stored, error = store(attempt, ok, value, self._blobs, self._is_durable)
         is_unpicklable = stored is None and not isinstance(value, Failure)
         del value  # a destructor may end a process
         leftovers = self._tree.count_leftovers()

@@ -1,17 +1,21 @@
-"""Stores what a call returned or raised."""
+"""Stores a call's result or exception. The script's definitions arrive as the client's own."""
 
+import io
 import os
 import pickle
 import sys
 import traceback
+import weakref
+from contextlib import suppress
 from typing import Any
 
-from sexton.script.results import ResultPickler
+from sexton.script import modules, rebuild, reducers
 from sexton.wire import values
 
 _NONE = pickle.dumps(None)
 _MAX_CHARACTERS = 64 << 10
 _NO_TERMINAL = "a worker has no terminal for a debugger; debug with sexton.Pool(inline=True)"
+_pickles = weakref.WeakKeyDictionary[Any, bytes | None]()
 
 
 class Failure(Exception):
@@ -40,30 +44,63 @@ def _explain(sentence: str, cause: BaseException) -> str:
     return f"{sentence}: {summary}\n{describe(cause)}"
 
 
-class Outcomes:
-    def __init__(self, blobs: str, has_other_readers: bool) -> None:
-        self._blobs = blobs
-        self._has_other_readers = has_other_readers
+def _by_value(definition: object) -> bytes | None:
+    if definition not in _pickles:
+        _pickles[definition], file = None, io.BytesIO()
+        with suppress(Exception):  # a reader that has the script needs none
+            reducers.BasePickler(file, 5).dump(definition)
+            _pickles[definition] = file.getvalue()
+    return _pickles[definition]
 
-    def store(self, attempt: int, ok: bool, value: Any) -> tuple[bool, values.Stored | None, str]:
-        """A failure comes with its traceback. One of ours has no value, and a sentence first."""
-        if ok and value is None:
-            return True, _NONE, ""
-        if ok and values.are_plain(value if type(value) is tuple else [value]):
-            return True, pickle.dumps(value), ""
-        if not ok and isinstance(value, Failure) and value.__cause__:
-            return False, None, _explain(str(value), value.__cause__)
-        if not ok and isinstance(value, ImportError):
-            value.add_note(f"(on node {os.environ.get('SEXTON_NODE')})")
-        if not ok and type(value).__name__ == "BdbQuit":
-            value.args = (_NO_TERMINAL,)
-        trace = "" if ok else describe(value)
-        try:
-            writer = values.Writer()
-            pickler = ResultPickler(writer, self._has_other_readers)
-            pickler.dump(value)
-            return ok, values.store(writer.take(), self._blobs, lambda: f"{attempt}.result"), trace
-        except BaseException as error:
-            what = "its result" if ok else f"its exception, a {type(value).__name__},"
-            text = _explain(f"{what} could not be pickled", error) + trace
-            return False, None, text.encode(errors="backslashreplace").decode()
+
+class ResultPickler(reducers.BasePickler):
+    def __init__(self, writer: values.Writer, has_other_readers: bool) -> None:
+        """Readers other than the client that submitted the call may lack its script."""
+        super().__init__(writer, 5, writer.in_band)
+        self._has_other_readers = has_other_readers
+        self._reducers = values.reducers.get()
+
+    def reduce_object(self, obj: Any) -> Any:
+        reduce = self._reducers.get(type(obj))
+        return reduce(obj) if reduce else super().reduce_object(obj)
+
+    def _by_name(self, definition: Any) -> Any:
+        name = getattr(definition, "__qualname__", "")
+        was_imported = definition.__module__ == "__mp_main__"
+        is_the_clients = was_imported or definition in rebuild.received
+        if not is_the_clients or modules.in_script(name) is not definition:
+            return None
+        pickled = _by_value(definition) if self._has_other_readers else None
+        return rebuild.own_definition, (rebuild.token_of(definition), name, pickled)
+
+    def reduce_function(self, function: Any) -> Any:
+        return self._by_name(function) or super().reduce_function(function)
+
+    def reduce_class(self, cls: type) -> Any:
+        return self._by_name(cls) or super().reduce_class(cls)
+
+
+def store(
+    attempt: int, ok: bool, value: Any, blobs: str, has_other_readers: bool
+) -> tuple[bool, values.Stored | None, str]:
+    """A failure comes with its traceback. One of ours has no value, and a sentence first."""
+    if ok and value is None:
+        return True, _NONE, ""
+    if ok and values.are_plain(value if type(value) is tuple else [value]):
+        return True, pickle.dumps(value), ""
+    if not ok and isinstance(value, Failure) and value.__cause__:
+        return False, None, _explain(str(value), value.__cause__)
+    if not ok and isinstance(value, ImportError):
+        value.add_note(f"(on node {os.environ.get('SEXTON_NODE')})")
+    if not ok and type(value).__name__ == "BdbQuit":
+        value.args = (_NO_TERMINAL,)
+    trace = "" if ok else describe(value)
+    try:
+        writer = values.Writer()
+        pickler = ResultPickler(writer, has_other_readers)
+        pickler.dump(value)
+        return ok, values.store(writer.take(), blobs, lambda: f"{attempt}.result"), trace
+    except BaseException as error:
+        what = "its result" if ok else f"its exception, a {type(value).__name__},"
+        text = _explain(f"{what} could not be pickled", error) + trace
+        return False, None, text.encode(errors="backslashreplace").decode()

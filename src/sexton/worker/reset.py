@@ -16,7 +16,7 @@ from functools import partial
 from operator import call
 from typing import Any
 
-from sexton.script.setup_check import setup_check
+from sexton.script.copies import setup_check
 
 _SIGNALS = [number for number in range(1, 32) if number not in (_signal.SIGKILL, _signal.SIGSTOP)]
 _LIMITS = ("AS", "CPU", "DATA", "FSIZE", "NOFILE", "NPROC", "STACK")
@@ -138,9 +138,8 @@ class Baseline:
                 _signal.setitimer(timer, 0)
             values = list(map(call, self._settings))
             if values != self._values:
-                for put, now, was in zip(
-                    self._settings.values(), values, self._values, strict=True
-                ):
+                setters = self._settings.values()
+                for put, now, was in zip(setters, values, self._values, strict=True):
                     if now != was:
                         put(was)
             _signal.pthread_sigmask(_signal.SIG_SETMASK, self._mask)

@@ -6,16 +6,14 @@ else `Finished` when its tree is proven empty, by the keeper or, if that was kil
 
 import os
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Hashable
 from contextlib import suppress
 from typing import Protocol
 
 from sexton.agent.attempts import AttemptReport
 from sexton.agent.keeper_handle import KeeperHandle, NodeConfig
-from sexton.agent.slots.queue import SlotQueue
-from sexton.contain import messages
-from sexton.contain.channel import Frame
-from sexton.contain.containment import MARK_WIDTH
+from sexton.contain import channel, containment, messages
 from sexton.model.jobs import Context, Outcome, OutputStream, Reason
 from sexton.model.units import printable
 from sexton.protocol import agent as ap
@@ -63,10 +61,52 @@ class SlotHost(Protocol):
         """The slot has fallen idle, is retiring, is stuck or is closed."""
 
 
+class SlotQueue:
+    """The attempts that a slot was given, in order, and the pipe from which it claims them."""
+
+    def __init__(self) -> None:
+        self.attempts: deque[ap.Assign] = deque()
+        self._unsent: list[tuple[int, bytes]] = []  # the last so many of the attempts
+        self._fds: list[int] = []
+
+    def open(self) -> int:
+        """Returns the end from which attempts are claimed."""
+        self._fds += os.pipe()
+        os.set_blocking(self._fds[0], False)
+        return self._fds[0]
+
+    def add(self, assign: ap.Assign, frame: channel.Frame) -> None:
+        self.attempts.append(assign)
+        self._unsent.append((assign.attempt, channel.pack(frame)))
+
+    def send(self, stream: ByteStream) -> None:
+        if self._unsent:
+            # A lane's ids fit the smallest pipe, so this neither blocks nor splits.
+            ids = [attempt.to_bytes(channel.CLAIM_BYTES) for attempt, _ in self._unsent]
+            os.write(self._fds[1], b"".join(ids))
+            stream.write(b"".join([frame for _, frame in self._unsent]))
+            self._unsent.clear()
+
+    def take_back(self, keep: int = 0) -> list[ap.Assign]:
+        """Removes those that have not begun. `keep` spares some, while none has been sent."""
+        count = len(self._unsent) - keep
+        del self._unsent[keep:]
+        if self._fds:
+            with suppress(BlockingIOError):
+                count += len(os.read(self._fds[0], 1 << 16)) // channel.CLAIM_BYTES
+        return [self.attempts.pop() for _ in range(count)][::-1]
+
+    def close(self) -> None:
+        while self._fds:
+            os.close(self._fds.pop())
+
+
 class Slot(ABC):
+    has_worker = False  # which runs between attempts too
+
     def __init__(self, host: SlotHost, key: Hashable, fenced: bool) -> None:
         self.key = key  # what it can run
-        self.mark = os.urandom(MARK_WIDTH // 2).hex()
+        self.mark = os.urandom(containment.MARK_WIDTH // 2).hex()
         self.newest = 0  # of the attempts that it was ever given
         self._fenced = fenced
         self._peak_bytes = 0
@@ -75,7 +115,7 @@ class Slot(ABC):
         self.retiring = False  # it takes no more
         self.closed = self.has_initializer = False
         self._host = host
-        self._node, self._listener = host.node, host.listener
+        self.node, self._listener = host.node, host.listener
         self._loop = host.node.loop
         self._queue = SlotQueue()
         self.attempts = self._queue.attempts
@@ -83,6 +123,7 @@ class Slot(ABC):
         self._ready: ByteStream | None = None  # where attempts go, once they can be claimed
         self._announced = 0  # the last attempt that was reported as started
         self._is_interrupted = False
+        self._sent_context: object = None  # identifies the one that frames need not carry again
         self._timeout = Timer(self._loop)
         self._wait_timer = Timer(self._loop)
 
@@ -90,13 +131,7 @@ class Slot(ABC):
     def _open(self, assign: ap.Assign, context: Context) -> KeeperHandle: ...
 
     @abstractmethod
-    def _frame(self, assign: ap.Assign, context: Context) -> Frame: ...
-
-    @abstractmethod
-    def _interrupt(self, attempt: int, grace_s: float) -> None: ...
-
-    @abstractmethod
-    def _signal(self, attempt: int, signum: int) -> None: ...
+    def _frame(self, assign: ap.Assign, context: Context) -> channel.Frame: ...
 
     @abstractmethod
     def output_path(self, stream: OutputStream) -> str | None:
@@ -113,10 +148,6 @@ class Slot(ABC):
     @property
     def stuck(self) -> bool:
         return self.keeper is not None and self.keeper.stuck
-
-    @property
-    def may_have_processes(self) -> bool:
-        return bool(self.attempts)
 
     def renew_fence(self) -> None:
         if self._fenced and self.keeper and self._host.deadline is not None:
@@ -162,9 +193,17 @@ class Slot(ABC):
         self._listener.on_report(ap.Stopping(attempt, cause))
         self._interrupt(attempt, grace_s)
 
+    def _interrupt(self, attempt: int, grace_s: float) -> None:
+        assert self.keeper
+        self.keeper.stop(attempt, grace_s)
+
     def signal(self, attempt: int, signum: int) -> None:
         if self._may_be_running(attempt):
             self._signal(attempt, signum)
+
+    def _signal(self, attempt: int, signum: int) -> None:
+        assert self.keeper
+        self.keeper.send(messages.SignalMain(attempt, signum))
 
     def on_keeper_message(self, message: object) -> None:
         """Each kind of slot handles `KeeperHello`, `SweepingLeftovers` and `TreeEnded` itself."""
@@ -240,6 +279,7 @@ class Slot(ABC):
 
     def _return(self, unclaimed: list[ap.Assign]) -> None:
         if unclaimed:
+            self._sent_context = None  # the frame that carried it may never be claimed
             if not self.attempts:
                 self._timeout.clear()
                 self._host.on_slot_changed(self)
@@ -312,7 +352,7 @@ class Slot(ABC):
             attempt = self.attempts[0].attempt
             if outcome.value is None:
                 with suppress(FileNotFoundError):
-                    os.unlink(f"{self._node.blobs}/{attempt}.result")
+                    os.unlink(f"{self.node.blobs}/{attempt}.result")
             self._finish(self._with_partial_output(attempt, outcome))
         self.close()
 
