@@ -5,10 +5,12 @@ sends whatever is queued in one write, one receives, and one runs callbacks, whi
 block, submit, or wait for another job.
 """
 
+import atexit
 import math
 import os
 import selectors
 import socket
+import sys
 import threading
 import time
 import warnings
@@ -18,10 +20,8 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from sexton.client import exits
-from sexton.client.events import Events
 from sexton.client.job import Job
-from sexton.client.job_updates import Breakage, JobUpdater
+from sexton.client.job_updates import Breakage, Events, JobUpdater
 from sexton.client.session import ClientSession
 from sexton.client.transports.base import Transport, send_all
 from sexton.contain.sweep import STUCK_AFTER_S
@@ -73,7 +73,7 @@ class Connection:
             for target in (self._send, self._receive, self._updater.run_callbacks)
         ]
         self._outbox.put(transport.socket)
-        exits.register(self, waits=transport.is_private)
+        _register(self)
         for thread in self._threads:
             thread.start()
 
@@ -392,7 +392,50 @@ class Connection:
             reader.end()
         for queue in list(self._responses.values()):
             queue.put(cp.Response(0, None))
-        exits.forget(self)
+        _open.pop(self, None)
         self.transport.close_fds()
         self._processes_gone.set()
         self._updater.end_callbacks()
+
+
+_open: dict[Connection, None] = {}  # in the order in which they were made
+
+
+def _register(connection: Connection) -> None:
+    _open[connection] = None
+    # A process that multiprocessing forked runs its finalizers, but nothing from `atexit`.
+    util = sys.modules.get("multiprocessing.util")
+    if util and sys.modules["multiprocessing"].parent_process():
+        util.Finalize(None, _finish_all, exitpriority=0)
+
+
+@atexit.register
+def _finish_all() -> None:
+    """As in the standard library, exit waits for pending jobs; but not after a Ctrl-C.
+
+    Jobs on a service belong to it, and are neither waited for nor cancelled.
+    """
+    at_prompt = hasattr(sys, "ps1")
+    interrupted = not at_prompt and isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    private = [each for each in _open.copy() if each.transport.is_private]
+    with suppress(KeyboardInterrupt):
+        for connection in _open.copy().keys() - private:
+            connection.flush()
+        if not interrupted:
+            for connection in private:
+                connection.shutdown()
+            for connection in private:
+                connection.join()
+    for connection in private:
+        connection.quit(force=False)
+    with suppress(KeyboardInterrupt):
+        for connection in private:
+            connection.close(None)
+
+
+def _after_fork() -> None:
+    while _open:
+        _open.popitem()[0].after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

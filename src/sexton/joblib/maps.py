@@ -130,7 +130,9 @@ def view_in(root: Any, array: Any) -> ArrayView | None:
     if array is root and array.flags.writeable:
         return None
     offset = _address(array) - _address(root)
-    return ArrayView(type(array), array.shape, array.dtype, offset, array.strides, array.flags.writeable)
+    return ArrayView(
+        type(array), array.shape, array.dtype, offset, array.strides, array.flags.writeable
+    )
 
 
 class Copy(NamedTuple):
