@@ -2,25 +2,32 @@
 
 import os
 import signal
+import socket
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from sexton.client import any_protocol
+import msgspec
+
 from sexton.client.blocking import BlockingClient, OtherProtocol
-from sexton.client.transports import service
+from sexton.client.transports import base, service
 from sexton.contain import rundir
 from sexton.contain.containment import containment
 from sexton.contain.process import Process, is_alive, send
 from sexton.model.nodes import ControllerSettings
 from sexton.protocol.client import Down, EnsureAgent
 from sexton.store.state_dir import InUse, NoService, StateDirectory, StateError
+from sexton.wire import frames, greetings
 
 _TRIES = 5
 _MAX_LOG = 10 << 20
 # A controller that has not ended this long after it was to kill its jobs is frozen.
 _FROZEN_S = 30.0
+# No protocol may change these messages. They are spelt out here, apart from the structs, so that a
+# change to those fails a test.
+_HELLO, _REQUEST, _DOWN, _SHUTTING_DOWN = 5, 7, 12, 17
 
 
 def last_settings(directory: StateDirectory) -> ControllerSettings | None:
@@ -164,14 +171,43 @@ def _ask_down(client: BlockingClient, controller: list[Process], deadline: float
     except OtherProtocol as other:
         client.close()
         left_s = max(0, deadline - time.monotonic())
-        limit = time.monotonic() + left_s + _FROZEN_S
-        unfinished = any_protocol.ask_down(client.directory, other.protocol, left_s, limit)
+        unfinished = _ask_down_in(other.protocol, client.directory, left_s)
         if unfinished is None:  # if it lives, it did not understand
             _end_by_signals(controller, deadline)
         return unfinished
     except StateError:
         pass
     return client.unfinished
+
+
+def _ask_down_in(protocol: int, directory: StateDirectory, timeout_s: float) -> str | None:
+    """As `_ask_down`, for a controller of another protocol, older or newer."""
+    deadline = time.monotonic() + timeout_s + _FROZEN_S
+    hello = [_HELLO, base.new_owner(), 0, None]
+    body = msgspec.msgpack.encode([hello, [_REQUEST, 1, [_DOWN, float(timeout_s)]]])
+    greeting = f"sexton {protocol} {greetings.VERSION} client\n".encode()
+    unfinished = None
+    with suppress(NoService, ConnectionError, frames.BadFrame), directory.dial() as sock:
+        base.send_all(sock, greeting + len(body).to_bytes(4) + body)
+        for message in _messages(sock, deadline):
+            match message:
+                case [tag, str(text), *_] if tag == _SHUTTING_DOWN:
+                    unfinished = text
+    return unfinished
+
+
+def _messages(sock: socket.socket, deadline: float) -> Iterator[Any]:
+    decoder, buffer, greeted = frames.Decoder[Any](Any), bytearray(), False
+    while True:
+        sock.settimeout(max(0.2, deadline - time.monotonic()))
+        if not (data := sock.recv(1 << 16)):
+            return
+        buffer += data
+        if not greeted and (end := buffer.find(b"\n")) >= 0:
+            del buffer[: end + 1]
+            greeted = True
+        if greeted:
+            yield from decoder.take(buffer)
 
 
 def _end_by_signals(processes: list[Process], deadline: float) -> None:
