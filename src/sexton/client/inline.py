@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 
 from sexton.client import errors, options, results
 from sexton.client.job import Job
-from sexton.client.serialize.pool_context import WorkerOptions
+from sexton.client.serialize.serializer import WorkerOptions
 from sexton.contain import rundir
 from sexton.model import units
 from sexton.model.jobs import Final, Options, Outcome, Reason

@@ -15,7 +15,7 @@ from sexton.client.connection import Connection
 from sexton.client.job import Job
 from sexton.client.pool import Pool
 from sexton.client.runner import ConnectedRunner
-from sexton.client.serialize.pool_context import WorkerOptions
+from sexton.client.serialize.serializer import WorkerOptions
 from sexton.client.transports import base
 from sexton.model.jobs import ArrayRecord, Context
 from sexton.model.tasks import inputs

@@ -18,7 +18,7 @@ from sexton.client.job import Job
 from sexton.client.options import HookCommand, JobKeywords, PilotKeywords, function_name
 from sexton.client.pilot import Pilot
 from sexton.client.runner import ConnectedRunner
-from sexton.client.serialize.pool_context import WorkerOptions
+from sexton.client.serialize.serializer import WorkerOptions
 from sexton.client.transports.base import new_owner
 from sexton.client.transports.private import start_private
 from sexton.contain import capacity

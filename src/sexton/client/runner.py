@@ -18,8 +18,7 @@ from sexton.client.connection import Connection
 from sexton.client.dask import DaskWindow, offered_cpus
 from sexton.client.job import Job, ResultReader, StoredJob, WatchedJob
 from sexton.client.pilot import Pilot, end_all
-from sexton.client.serialize.pool_context import WorkerOptions
-from sexton.client.serialize.serializer import Function, Serializer
+from sexton.client.serialize.serializer import Function, Serializer, WorkerOptions
 from sexton.contain import spawn
 from sexton.model.jobs import UNIT, Options
 from sexton.model.tasks import Command, Task, Unsendable

@@ -1,23 +1,151 @@
 """Turns a pool's calls and commands into submits, with all that must travel with them."""
 
 import os
+import threading
 import traceback
-from collections.abc import Callable
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
+from sexton.client.serialize.context import ContextCache
 from sexton.client.serialize.pickler import Pickler, Shared
-from sexton.client.serialize.pool_context import PoolContext, WorkerOptions
 from sexton.client.transports.base import Transport
 from sexton.client.uploads import Uploader
 from sexton.model import units
 from sexton.model.jobs import Options, Value
 from sexton.model.tasks import Call, Task, Unsendable
+from sexton.script import source
+from sexton.script.state import ClientState
 from sexton.store.client_store import ValueRef, files_within
 from sexton.worker import current
 
 Function = tuple[Value, bool, ValueRef | None] | Unsendable
+# A context is sent and stored once for many jobs, so it may hold this much itself.
+_INLINE = 256 << 10
+
+
+class WorkerOptions(NamedTuple):
+    """How a pool's workers are set up."""
+
+    initializer: Callable[..., object] | None = None
+    initargs: Iterable[Any] = ()
+    finalizer: Callable[[], object] | None = None
+    max_tasks: int | None = None
+    preload: Iterable[str] | str | None = None
+    import_main: bool = False
+
+    def checked(self) -> "WorkerOptions":
+        for name in ("initializer", "finalizer"):
+            if getattr(self, name) is not None and not callable(getattr(self, name)):
+                raise TypeError(f"{name} must be a callable")
+        if self.max_tasks is not None:
+            if not isinstance(self.max_tasks, int):
+                raise TypeError("max_tasks_per_child must be an integer")
+            units.count("max_tasks_per_child", self.max_tasks, least=1, most=2**53)
+        names = (self.preload,) if isinstance(self.preload, str) else tuple(self.preload or ())
+        for name in names:
+            if not isinstance(name, str) or not all(map(str.isidentifier, name.split("."))):
+                raise ValueError(f"preload has {name!r}, but must have the names of modules")
+        if self.import_main and not source.path():
+            raise ValueError("import_main needs a script in a file, and this program has none")
+        return self._replace(preload=names, initargs=tuple(self.initargs))
+
+
+class PoolContext:
+    """How a pool's workers are set up, and what they need of the client."""
+
+    def __init__(
+        self, transport: Transport, workers: WorkerOptions, pickler: Pickler, *, is_nested: bool
+    ) -> None:
+        """Nested jobs get the context of their parent, so nothing is read for them."""
+        self._store = transport.store
+        self._workers = workers
+        self._pickler = pickler
+        self._state = None if is_nested else ClientState(pickler.setting)
+        self._lock = threading.RLock()
+        self._held: dict[str, ValueRef | None] = {}  # by the fields of the context that name them
+        self._stored: dict[str, bytes] = {}
+        self._code_generation: int | None = None
+        self._imports_script = False
+        self._contexts = ContextCache(
+            max_tasks=workers.max_tasks,
+            pool=transport.owner,
+            preload=workers.preload or (),
+            private=transport.is_private,
+            durable=transport.has_journal,
+        )
+        self.now = self._contexts.now
+        self.holds: tuple[object, ...] = ()  # what keeps the files that every call needs
+        self.refresh()
+        self._pickle_initializer()
+
+    def _pickle_initializer(self) -> None:
+        workers = self._workers
+        if workers.initializer or workers.finalizer:
+            hooks = workers.initializer, workers.initargs, workers.finalizer
+            try:
+                self._hold("initializer", self._pickler.dump(hooks, role="initializer"))
+            except Exception as error:
+                error.add_note("sexton could not pickle the pool's initializer or finalizer")
+                raise
+        self.note_import()
+
+    def _hold(self, field: str, ref: ValueRef | None) -> None:
+        self._held[field] = ref
+        settings: list[Any] = self._state.holders() if self._state else []
+        self.holds = (*self._held.values(), *settings)
+        files = files_within(self._held.get("initializer"), *settings)
+        self._contexts.add(**{field: ref and ref.value}, shared=files)
+
+    def refresh(self) -> None:
+        """Brings the context up to date with the client's settings and code."""
+        state = self._state
+        if state is None or state.is_current():
+            return
+        with self._lock, suppress(OSError):  # on a full disk the submit is refused too, and says so
+            state.refresh()
+            self._pickler.forget_function()
+            self._pickler.calls.objects.assigned = state.assigned
+            for field, data in (("sources", state.sources), ("settings", state.settings)):
+                if self._stored.get(field) != data:
+                    self._hold(field, self._store.put_bytes(memoryview(data), _INLINE))
+                    self._stored[field] = data
+            self._contexts.add(generation=state.generation)
+            self.note_import()
+
+    def note_import(self) -> None:
+        """Once a call needs the script imported, all later ones get workers that have done so."""
+        if self._pickler.calls.needs_script and not self._imports_script:
+            self._contexts.add(imports_script=True)
+            self._imports_script = True
+
+    def restart(self) -> None:
+        """Later calls get new workers, which import the files as they are now."""
+        assert self._state
+        with self._lock:
+            self._state.reread_sources()
+            self.refresh()
+            self._pickle_initializer()
+
+    def send_own_code(self, stacklevel: int) -> None:
+        """For a pool whose calls may run on other machines. `stacklevel` is for its warnings."""
+        if self._state and self._code_generation != self._state.generation:
+            from sexton.client import own_code
+
+            with self._lock, suppress(OSError):
+                archive, limits = own_code.archive()
+                if archive:
+                    self._hold("code", self._store.put_bytes(memoryview(archive), 0))
+                self._code_generation = self._state.generation
+                for text in limits:
+                    warnings.warn(text, RuntimeWarning, stacklevel=stacklevel)
+
+    @property
+    def has_sent_code(self) -> bool:
+        return self._code_generation is not None
 
 
 def _unsendable(what: str, error: Exception, hint: str = "") -> Unsendable:
