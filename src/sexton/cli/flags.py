@@ -1,4 +1,4 @@
-"""The flags that say what to run, and how."""
+"""The flags that say what to run, how, and on which nodes and pilots."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -56,9 +56,26 @@ _NODE = [
     click.option("--gpus", metavar="N", help="GPUs to offer: a count, or devices as in 0,2."),
     click.option("--resource", metavar="NAME=N", multiple=True, help="A named resource to offer."),
 ]
+_PILOT = {
+    "nodes": ("N", "The number of nodes.  [default: 1]"),
+    "cpus": ("N", "CPUs on each node."),
+    "time": ("TIME", "The pilot's time limit."),
+    "memory": ("SIZE", "Memory on each node."),
+    "gpus": ("N", "GPUs on each node."),
+    "resource": ("NAME=N", "A named resource that each node offers."),
+    "host": ("HOST", "For ssh: a host, once for each node."),
+    "address": ("RAY", "For ray: the cluster's address.  [default: auto]"),
+    "setup": ("LINE", "A shell line to run before the agent, such as 'module load x'."),
+    "python": ("PATH", "The nodes' Python, if it is not where this one is."),
+    "arg": ("ARG", "An argument for sbatch or ssh."),
+    "auto": (None, "Request such pilots while jobs wait, and give them back when idle."),
+    "max": ("N", "The most automatic pilots at a time.  [default: 1]"),
+    "idle": ("TIME", "How long an automatic pilot may be idle.  [default: 60s]"),
+}
+_REPEATED = ("resource", "host", "setup", "arg")
 
 
-def _all_of(flags: list[Any]) -> Callable[[F], F]:
+def all_of(flags: list[Any]) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         for flag in reversed(flags):
             function = flag(function)
@@ -67,9 +84,9 @@ def _all_of(flags: list[Any]) -> Callable[[F], F]:
     return decorate
 
 
-job_flags = _all_of([*_INPUTS, *_OPTIONS])
-hook_flags = _all_of(_HOOKS)
-node_flags = _all_of([*_NODE, *_HOOKS])
+job_flags = all_of([*_INPUTS, *_OPTIONS])
+hook_flags = all_of(_HOOKS)
+node_flags = all_of([*_NODE, *_HOOKS])
 
 
 def pairs(flag: str, texts: tuple[str, ...]) -> dict[str, str]:
@@ -100,6 +117,23 @@ def options(flags: dict[str, Any]) -> dict[str, Any]:
         spans = ids.ranges(given["after"])
         given["after"] = (each for first, last in spans for each in range(first, last + 1))
     return given | {"env": pairs("--env", flags["env"])}
+
+
+def pilot_flags(prefix: str) -> Callable[[F], F]:
+    """On `run`, each begins with --pilot-."""
+    flags = []
+    for name, (metavar, text) in _PILOT.items():
+        kind: dict[str, Any] = {"metavar": metavar} if metavar else {"is_flag": True}
+        names = f"--{prefix}{name}", f"pilot_{name}"
+        flags.append(click.option(*names, multiple=name in _REPEATED, help=text, **kind))
+    return all_of(flags)
+
+
+def take_pilot(flags: dict[str, Any]) -> dict[str, Any]:
+    """Removes the pilot flags, and returns those that were given, as `Pool.add_pilot` takes them."""
+    given = {name: flags.pop(f"pilot_{name}") for name in _PILOT}
+    given["resources"], given["args"] = pairs("--resource", given.pop("resource")), given.pop("arg")
+    return {name: value for name, value in given.items() if value or value == ""}
 
 
 def cpus(text: str | None, least: int, name: str = "-j") -> int | None:

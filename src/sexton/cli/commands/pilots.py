@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from sexton.cli import common, flags, pilot_flags
+from sexton.cli import common, flags
 from sexton.cli.output import printer, status
 from sexton.cli.output.words import JsonView
 from sexton.client import options
@@ -22,7 +22,7 @@ def pilot_command() -> None:
 @pilot_command.command("add")
 @click.argument("engine")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ENGINE ARGS]")
-@pilot_flags.pilot_flags("")
+@flags.pilot_flags("")
 @flags.hook_flags
 @common.with_client
 def _add(
@@ -36,7 +36,7 @@ def _add(
       sexton pilot add slurm --cpus 8 --time 1h --auto --max 10
       sexton pilot add ssh --host lab1 --host lab2
     """
-    given = pilot_flags.take(rest)
+    given = flags.take_pilot(rest)
     given["args"] = [*given.get("args", ()), *arguments]
     view = client.ask(cp.AddPilot(options.pilot_spec(engine, given | rest)))
     if as_json:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from sexton.cli import flags, parallel_flags, pilot_flags
+from sexton.cli import flags, parallel_flags
 from sexton.cli.dry_run import print_commands
 from sexton.cli.feeder import Feeder
 from sexton.cli.inputs import InputError, Plan
@@ -53,7 +53,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 @click.option("--state", metavar="DIR", help="Keep a journal, and run only what is not done.")
 @click.option("--offer", metavar="NAME=N", multiple=True, help="Offer memory, gpus or a resource.")
 @click.option("--pilot", metavar="ENGINE", help="Run on slurm, ray or ssh, and with -j here too.")
-@pilot_flags.pilot_flags("pilot-")
+@flags.pilot_flags("pilot-")
 @flags.hook_flags
 @flags.job_flags
 def run_command(
@@ -85,7 +85,7 @@ def run_command(
         max_failures = None if max_fails is None else units.count("--max-fails", max_fails, least=1)
         plan = flags.take_plan(job_flags, elsewhere=pilot not in (None, "local"))
         hooks = {name: job_flags.pop(name) for name in ("prolog", "housekeeping", "hook_timeout")}
-        request = _pilot(pilot, pilot_flags.take(job_flags), hooks)
+        request = _pilot(pilot, flags.take_pilot(job_flags), hooks)
         jobs = parallel_flags.jobs(jobs)
         cpus = flags.cpus(jobs, least=0 if pilot else 1) or (0 if pilot else capacity.cpus())
         named = flags.pairs("--offer", offer)
