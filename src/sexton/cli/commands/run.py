@@ -4,6 +4,7 @@ import os
 import select
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
 from contextlib import suppress
@@ -14,12 +15,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from sexton.cli import flags, parallel_flags
-from sexton.cli.dry_run import print_commands
+from sexton.cli import flags, submitting
 from sexton.cli.feeder import Feeder
 from sexton.cli.inputs import InputError, Plan
 from sexton.cli.output import printer, status
-from sexton.cli.output.summary import Summary
+from sexton.cli.output.status import plural, say
 from sexton.client import options
 from sexton.client.commands import SubmitMaker
 from sexton.client.run import CommandPool, CommandReport, start_thread
@@ -39,10 +39,11 @@ _STALLED_S = 1.0
 # How long a run that was told to end waits for whoever reads its output.
 _LINGER_S = 1.0
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_MAX_LINES = 10
 
 
 @click.command(
-    "run", cls=parallel_flags.AdvisingCommand, context_settings={"allow_interspersed_args": False}
+    "run", cls=submitting.AdvisingCommand, context_settings={"allow_interspersed_args": False}
 )
 @click.option(
     "-j", "--jobs", metavar="N", help="CPUs to use, or 50%, +2, -1.  [default: all allowed]"
@@ -86,7 +87,7 @@ def run_command(
         plan = flags.take_plan(job_flags, elsewhere=pilot not in (None, "local"))
         hooks = {name: job_flags.pop(name) for name in ("prolog", "housekeeping", "hook_timeout")}
         request = _pilot(pilot, flags.take_pilot(job_flags), hooks)
-        jobs = parallel_flags.jobs(jobs)
+        jobs = submitting.jobs(jobs)
         cpus = flags.cpus(jobs, least=0 if pilot else 1) or (0 if pilot else capacity.cpus())
         named = flags.pairs("--offer", offer)
         offered = {name: named.pop(name, None) for name in ("memory", "gpus")}
@@ -96,7 +97,7 @@ def run_command(
         given = flags.options(job_flags)
         maker = SubmitMaker(given, several=not plan.once, resumable=state is not None)
         if dry_run:
-            print_commands(plan, maker)
+            submitting.print_commands(plan, maker)
             return status.OK
         if request is None or (pilot == "local" and not request.setup):
             # Another machine, or a set-up line, may bring what this one lacks.
@@ -114,6 +115,57 @@ def _pilot(engine: str | None, given: dict[str, Any], hooks: dict[str, Any]) -> 
     return None if engine is None else options.pilot_spec(engine, given | hooks)
 
 
+class _Summary:
+    """The last lines of a run: what failed, and what was swept. Silent if there is neither."""
+
+    def __init__(self) -> None:
+        self.states: Counter[str] = Counter()
+        self.ended = 0
+        self._found = 0
+        self._problems: list[str] = []
+        self._leftovers = 0
+        self._jobs_with_leftovers = 0
+        self._leftover_lines: list[str] = []
+
+    @property
+    def failed(self) -> int:
+        return self.states["failed"] + self.states["stuck"]
+
+    def add(self, report: CommandReport) -> None:
+        self.ended += 1
+        self._found += report.found
+        self.states[report.state] += 1
+        if report.state in ("failed", "stuck") and len(self._problems) < _MAX_LINES:
+            self._problems.append(f"{report.title}: {report.problem}")
+        if report.leftovers:
+            self._leftovers += report.leftovers
+            self._jobs_with_leftovers += 1
+            if len(self._leftover_lines) < _MAX_LINES:
+                self._leftover_lines.append(f"{report.title}: left {report.leftovers:,}")
+
+    def show(self, total: int | None) -> None:
+        if self._found:
+            say(f"{self._found:,} of {plural(total or self.ended, 'job')} had been done before")
+        unstarted = max(0, (total or 0) - self.ended)
+        if unstarted or self.states["done"] < self.ended:
+            counts = {state: self.states[state] for state in ("failed", "stuck", "cancelled")}
+            counts["not started"] = unstarted
+            rest = "".join(f", {count:,} {state}" for state, count in counts.items() if count)
+            say(f"{self.states['done']:,} of {plural(self.ended + unstarted, 'job')} done{rest}")
+            _list(self._problems, self.failed)
+        if self._leftovers:
+            processes = plural(self._leftovers, "leftover process")
+            say(f"swept {processes} of {plural(self._jobs_with_leftovers, 'job')}")
+            _list(self._leftover_lines, self._jobs_with_leftovers)
+
+
+def _list(lines: list[str], count: int) -> None:
+    for line in lines:
+        say(line, "  ")
+    if count > len(lines):
+        say(f"and {count - len(lines):,} more", "  ")
+
+
 class _ForegroundRun:
     def __init__(
         self,
@@ -127,7 +179,7 @@ class _ForegroundRun:
         self._tag = tag
         self._max_failures = max_failures
         self._reports: SimpleQueue[CommandReport | None] = SimpleQueue()
-        self._summary = Summary()
+        self._summary = _Summary()
         self._held: dict[int, CommandReport] = {}
         self._printed = 0
         self._status: int | None = None  # set once the run is cut short
@@ -166,7 +218,7 @@ class _ForegroundRun:
         else:
             self._interrupted = True
             if os.isatty(2):
-                status.say("cancelling; Ctrl-C again kills", "\r\x1b[Ksexton: ")
+                say("cancelling; Ctrl-C again kills", "\r\x1b[Ksexton: ")
 
     def _leave_at_deadline(self) -> None:
         """Ends a run that a stalled reader or a frozen controller holds up after a signal."""
@@ -289,12 +341,12 @@ class _ForegroundRun:
             return self._status
         summary.show(feeder.total)
         for fd, error in self._unwritable.items():
-            status.say(f"cannot write to {'stdout' if fd == 1 else 'stderr'}: {error.strerror}")
+            say(f"cannot write to {'stdout' if fd == 1 else 'stderr'}: {error.strerror}")
         breakage = self._pool.breakage()
         if feeder.error and not isinstance(feeder.error, BrokenExecutor):  # that is the breakage
-            status.say(str(feeder.error))
+            say(str(feeder.error))
         if breakage:
-            status.say(breakage)
+            say(breakage)
         if self._status:
             return self._status
         if feeder.error and not isinstance(feeder.error, RuntimeError):

@@ -7,8 +7,7 @@ from typing import Any
 
 import click
 
-from sexton.cli import common, flags, parallel_flags
-from sexton.cli.dry_run import print_commands
+from sexton.cli import common, flags, submitting
 from sexton.cli.inputs import InputError, Plan
 from sexton.cli.output import status
 from sexton.client.blocking import BlockingClient
@@ -22,7 +21,7 @@ _BATCH = 1000
 
 @click.command(
     "submit",
-    cls=parallel_flags.AdvisingCommand,
+    cls=submitting.AdvisingCommand,
     context_settings={"allow_interspersed_args": False},
 )
 @common.state_flag
@@ -42,7 +41,7 @@ def submit_command(state: str | None, as_json: bool, dry_run: bool, **job_flags:
         with status.bad_input(InputError), common.plain_errors():
             if as_json:
                 raise ValueError("--dry-run prints lines for a shell, not JSON; drop --json")
-            print_commands(*_prepare(job_flags, StateDirectory(state).has("keys.json")))
+            submitting.print_commands(*_prepare(job_flags, StateDirectory(state).has("keys.json")))
         return
     with status.bad_input(InputError), common.service(state) as client:
         nodes_elsewhere = client.directory.has("keys.json")

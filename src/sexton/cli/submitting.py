@@ -1,12 +1,18 @@
-"""Tells a user of GNU parallel what to type in place of a flag that sexton lacks."""
+"""What `run` and `submit` share: advice on the flags of GNU parallel, and `--dry-run`."""
 
 import math
+import os
 import re
 
 import click
 
+from sexton.cli.inputs import Plan
+from sexton.cli.output import printer, status
+from sexton.client.commands import SubmitMaker
 from sexton.contain import capacity
+from sexton.model.units import printable
 
+# What to type in place of a flag that sexton lacks.
 _ADVICE = {
     "--pipe --pipepart --pipe-part --block --round-robin": (
         "jobs get no stdin; cut the input into files with split, and give those as values"
@@ -62,3 +68,18 @@ def jobs(text: str | None) -> str | None:
     return str(
         max(1, cpus + int(found[1]) if found[1] else math.ceil(cpus * float(found[2]) / 100))
     )
+
+
+def print_commands(plan: Plan, maker: SubmitMaker) -> None:
+    """Each as a line that a shell would run to the same effect. Raises InputError."""
+    try:
+        maker.check_program(plan.program)
+    except ValueError as error:  # the real run may be on another machine
+        status.say(str(error))
+    on_terminal = os.isatty(1)
+    for item in plan.items:
+        line = item.quoted()
+        try:
+            printer.write(1, os.fsencode(printable(line) if on_terminal else line) + b"\n")
+        except BrokenPipeError:
+            os._exit(status.CLOSED_PIPE)
