@@ -16,9 +16,8 @@ from typing import NamedTuple
 from sexton.cli.output import status
 
 from . import descriptors, pitfalls
-from .errors import InputError, show
 from .lists import Lists, split
-from .sources import InputSource
+from .sources import InputError, InputSource, show
 from .template import Item, ShellName, Template, column_names, script_item
 
 __all__ = ["InputError", "Item", "Plan", "plan"]

@@ -12,7 +12,7 @@ import termios
 from collections.abc import Iterable
 from contextlib import suppress
 
-from .errors import InputError
+from .sources import InputError
 
 _DESCRIPTOR = re.compile(r"(?<![\w/.])/(?:dev|proc/self)/fd/([0-9]{1,7})\b")
 _STDIN = re.compile(r"(?<![\w/.])/(?:dev/stdin|(?:dev|proc/self)/fd/0)\b")

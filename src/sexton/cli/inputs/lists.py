@@ -7,8 +7,7 @@ are needed. The others repeat, so they are held in memory.
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product, zip_longest
 
-from .errors import InputError, Warn, show
-from .sources import InputSource
+from .sources import InputError, InputSource, Warn, show
 
 _SEPARATORS = (":::", ":::+", "::::", "::::+")
 

@@ -10,7 +10,7 @@ from functools import partial
 
 from sexton.contain.command import find_program, missing_interpreter
 
-from .errors import InputError, Warn, show
+from .sources import InputError, Warn, show
 
 _PERL = re.compile(r"(?<!\$)\{(?:-?\d+\s*)?=.*?=\}", re.DOTALL)
 _PLUS = re.compile(r"(?<!\$)\{(?:-?\d+)?(?:\+/|\+\.{1,3}|/\.{2,3}|##|0[%#]|choose_k)\}")

@@ -8,16 +8,26 @@ import io
 import os
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-
-from .errors import InputError, show
 
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1  # Linux's MAX_ARG_STRLEN counts the closing NUL
 _CHUNK_BYTES = 64 * 1024
 _UTF16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")
 _WORKBOOK_MARKS = ("PK\x03\x04", "\udcd0\udccf\x11\udce0")  # .xlsx and .ods; .xls
+
+# Tells the user of something that may be a mistake, and goes on.
+Warn = Callable[[str], None]
+
+
+class InputError(Exception):
+    """Names the value, the cause and the next step, in one printable line."""
+
+
+def show(value: str, limit: int = 200) -> str:
+    """Quote a value for a message, with control characters and undecodable bytes escaped."""
+    return repr(value[:limit]).replace("\\udc", "\\x") + ("..." if len(value) > limit else "")
 
 
 def too_long(value: str) -> InputError:

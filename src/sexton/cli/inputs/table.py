@@ -11,8 +11,7 @@ from copy import copy
 from itertools import chain, islice, tee
 from typing import NamedTuple
 
-from .errors import InputError, Warn, show
-from .sources import InputSource
+from .sources import InputError, InputSource, Warn, show
 from .template import MODIFIERS
 
 _DELIMITERS = "\t;,"  # the first wins a tie, being the least likely inside a name

@@ -11,8 +11,7 @@ from typing import Literal, NamedTuple
 
 from sexton.model.tasks import SLOT_NUMBER
 
-from .errors import InputError, show
-from .sources import MAX_ARGUMENT_BYTES, too_long
+from .sources import MAX_ARGUMENT_BYTES, InputError, show, too_long
 
 _BRACES = re.compile(r"(?<!\$)\{([^{}]*)\}")
 _WORD = re.compile(r"[^\W\d]\w*(?:[.-]\w+)*")
