@@ -8,10 +8,10 @@ with joblib.parallel_config(backend="sexton"):  # or backend="sexton", pool=sext
 
 import joblib
 
-from sexton.joblib import hooks
+from sexton.joblib import backend
 from sexton.joblib.backend import _Backend as _Backend
 
 __all__: list[str] = []
 
 joblib.register_parallel_backend("sexton", _Backend)
-hooks.install()
+backend.install_hooks()

@@ -20,12 +20,16 @@ from sexton.client.job import Job
 from sexton.client.pool import Pool
 from sexton.contain import rundir
 from sexton.joblib import maps
-from sexton.joblib.hooks import DefaultMode
 from sexton.joblib.pools import runner_of
 from sexton.store.client_store import remove_with
 from sexton.wire import values
 
 _MODES = {"readonly": "r", "readwrite": "r+", "write": "w+", "copyonwrite": "c"}
+
+
+class DefaultMode(str):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
 
 
 class BatchSubmit:

@@ -6,6 +6,7 @@ it calls `terminate`. So each `Parallel` is handed a backend of its own, which s
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import wraps
 from typing import Any
 
 import joblib
@@ -17,6 +18,7 @@ from sexton.client.dask import without_key
 from sexton.client.inline import InlineRunner
 from sexton.client.pool import Pool
 from sexton.contain import capacity
+from sexton.joblib.arrays import DefaultMode
 from sexton.joblib.batches import Batches
 from sexton.joblib.pools import PoolInUse, Pools, WorkerSpec
 from sexton.model import units
@@ -154,3 +156,29 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             if pool:
                 self._pools.release(pool, self._idle_s)
             self.reset_batch_stats()
+
+
+def install_hooks() -> None:
+    """joblib does not tell a backend when a `parallel_config` block begins and ends, nor whether
+    the user chose `mmap_mode`. These hooks find out, and its other backends work as before.
+    """
+    default = joblib.parallel.default_parallel_config["mmap_mode"]
+    if isinstance(default.default_value, DefaultMode):
+        return
+    object.__setattr__(default, "default_value", DefaultMode(default.default_value))
+    block = joblib.parallel.parallel_config
+    begin, end = block.__init__, block.unregister
+
+    @wraps(begin)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        begin(self, *args, **kwargs)
+        if hold := getattr(self.parallel_config["backend"], "_hold_sexton_workers", None):
+            self._release_sexton_workers = hold()
+
+    @wraps(end)
+    def unregister(self: Any) -> None:
+        end(self)
+        if release := vars(self).pop("_release_sexton_workers", None):
+            release()
+
+    block.__init__, block.unregister = __init__, unregister
