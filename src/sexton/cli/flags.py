@@ -130,7 +130,7 @@ def pilot_flags(prefix: str) -> Callable[[F], F]:
 
 
 def take_pilot(flags: dict[str, Any]) -> dict[str, Any]:
-    """Removes the pilot flags, and returns those that were given, as `Pool.add_pilot` takes them."""
+    """Removes the pilot flags. Returns those that were given, as `Pool.add_pilot` takes them."""
     given = {name: flags.pop(f"pilot_{name}") for name in _PILOT}
     given["resources"], given["args"] = pairs("--resource", given.pop("resource")), given.pop("arg")
     return {name: value for name, value in given.items() if value or value == ""}

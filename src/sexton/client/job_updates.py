@@ -1,4 +1,4 @@
-"""What the controller's messages, or the end of the connection, do to a client's Jobs and events."""
+"""What the controller's messages, or the end of the connection, do to a client's handles."""
 
 import threading
 import warnings
