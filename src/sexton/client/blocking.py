@@ -13,7 +13,7 @@ from sexton.contain.startup import say
 from sexton.model.jobs import Context, OutputStream
 from sexton.model.units import printable
 from sexton.protocol import client as cp
-from sexton.store.client_store import PersistentClientStore
+from sexton.store.client_store import ClientStore
 from sexton.store.state_dir import NoService, StateDirectory, StateError
 from sexton.wire import frames, greetings
 
@@ -37,7 +37,7 @@ class BlockingClient:
     ) -> None:
         """With `persists`, it waits for a controller that died, however long that takes."""
         self.directory = directory
-        self.store = PersistentClientStore(directory.blobs, directory.incoming)
+        self.store = ClientStore(directory.blobs, directory.incoming)
         self.deadline = None if timeout_s is None else time.monotonic() + timeout_s
         self._persists = persists
         self._session = ClientSession[None](base.new_owner(), follows_jobs=False)

@@ -6,7 +6,6 @@ A small value is its own bytes. A large one is a file, and no other code of a cl
 import os
 import weakref
 from _blake2 import blake2b
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -60,8 +59,11 @@ def _new_name() -> str:
     return f"{pid}-{start}-{os.urandom(12).hex()}.argument"
 
 
-class ClientStore(ABC):
-    """`wire.values` is imported only where it is used, as the command line needs no cloudpickle."""
+class ClientStore:
+    """The journal owns the files that it names, so each is on the disk before it is submitted.
+
+    `wire.values` is imported only where it is used, as the command line needs no cloudpickle.
+    """
 
     swept_directory: str | None = None  # one that is removed even if this client is killed
 
@@ -136,26 +138,26 @@ class ClientStore(ABC):
             with suppress(FileNotFoundError), self._open_kept(value) as file:
                 yield from iter(partial(file.read, _PIECE_BYTES), b"")
 
-    @abstractmethod
     def find_file(self, file: File) -> ValueRef | None:
         """One that `put_file` made, if it is still there."""
+        places = (self.directory, self._incoming)
+        return ValueRef(file) if any(os.path.exists(f"{at}/{file[0]}") for at in places) else None
 
-    @abstractmethod
     def keep_output(self, outcome: Outcome) -> None:
-        """Makes a job's files outlast `release`, for `take_output`."""
+        """Makes a job's files outlast `release`, for `take_output`. A journal does so anyway."""
 
-    @abstractmethod
     def release(self, outcome: Outcome) -> None:
-        """The client has read what it wants of a job's files."""
+        """The client has read a job's files. A journal keeps them until the job is forgotten."""
 
-    @abstractmethod
-    def _sync(self, path: str) -> None: ...
+    def _sync(self, path: str) -> None:
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
 
-    @abstractmethod
-    def _file_ref(self, file: File) -> ValueRef: ...
+    def _file_ref(self, file: File) -> ValueRef:
+        return ValueRef(file)  # other clients may send the same one, so the controller removes it
 
-    @abstractmethod
-    def _open_kept(self, file: File) -> BinaryIO: ...
+    def _open_kept(self, file: File) -> BinaryIO:
+        return self.open(file)
 
 
 class TemporaryClientStore(ClientStore):
@@ -193,27 +195,3 @@ class TemporaryClientStore(ClientStore):
         opened = self.open((f"{file[0]}.kept", file[1]))
         os.unlink(opened.name)
         return opened
-
-
-class PersistentClientStore(ClientStore):
-    """The journal owns the files that it names, so each is on the disk before it is submitted."""
-
-    def find_file(self, file: File) -> ValueRef | None:
-        places = (self.directory, self._incoming)
-        return ValueRef(file) if any(os.path.exists(f"{at}/{file[0]}") for at in places) else None
-
-    def keep_output(self, outcome: Outcome) -> None:
-        """The journal keeps it."""
-
-    def release(self, outcome: Outcome) -> None:
-        """The files stay until their job is forgotten."""
-
-    def _sync(self, path: str) -> None:
-        with open(path, "rb") as file:
-            os.fsync(file.fileno())
-
-    def _file_ref(self, file: File) -> ValueRef:
-        return ValueRef(file)  # other clients may send the same one, so the controller removes it
-
-    def _open_kept(self, file: File) -> BinaryIO:
-        return self.open(file)

@@ -14,7 +14,7 @@ from sexton.contain import rundir, spawn
 from sexton.contain.process import Process, is_alive, send
 from sexton.model.nodes import ControllerSettings
 from sexton.model.units import show_returncode
-from sexton.store.client_store import PersistentClientStore
+from sexton.store.client_store import ClientStore
 from sexton.store.state_dir import IN_USE, InUse, NoService, StateDirectory, StateError
 
 _MAX_PAUSE_S = 0.25
@@ -62,7 +62,7 @@ class ServiceTransport(base.Transport):
     has_journal = True
 
     def __init__(self, directory: StateDirectory, owner: int) -> None:
-        store = PersistentClientStore(directory.blobs, directory.incoming)
+        store = ClientStore(directory.blobs, directory.incoming)
         super().__init__(owner, store, base.blocking_socket(directory.dial()))
         self._directory = directory
         self._why = ""  # there will be no new connection
