@@ -4,6 +4,7 @@ import select
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from sexton.client.reused_keys import ReusedKeys
@@ -21,6 +22,8 @@ from sexton.wire import frames, greetings
 _ABSENT_S = 10.0
 _PROBE_S = 1.0
 _FOLLOW_S = 0.1
+
+Ask = Callable[[cp.Query], Any]
 
 
 class OtherProtocol(StateError):
@@ -168,14 +171,13 @@ class BlockingClient:
 
     def wait_for_end(self) -> None:
         """Returns when the controller has closed the connection."""
-        try:
+        with suppress(ConnectionError):
             while True:
                 self._receive()
-        except ConnectionError:
-            self._socket.close()
+        self._socket.close()
 
 
-def list_jobs(ask: Callable[[cp.Query], Any], selection: cp.Selection) -> Iterator[dict[str, Any]]:
+def list_jobs(ask: Ask, selection: cp.Selection) -> Iterator[dict[str, Any]]:
     after = 0
     while page := ask(cp.ListJobs(selection, after)):
         yield from page
@@ -183,11 +185,7 @@ def list_jobs(ask: Callable[[cp.Query], Any], selection: cp.Selection) -> Iterat
 
 
 def follow_output(
-    ask: Callable[[cp.Query], Any],
-    job: int,
-    places: dict[OutputStream, tuple[int, int]],
-    *,
-    wait: bool,
+    ask: Ask, job: int, places: dict[OutputStream, tuple[int, int]], *, wait: bool
 ) -> Iterator[tuple[OutputStream, bytes]]:
     """Reads a job's output; with `wait`, until it is final. One attempt's follows another's.
 

@@ -3,18 +3,16 @@
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from sexton.client.blocking import BlockingClient
+from sexton.client.blocking import Ask, BlockingClient
 from sexton.client.transports import base, launch
 from sexton.contain import spawn
 from sexton.protocol import client as cp
 from sexton.store.state_dir import IN_USE, NoService, StateDirectory, StateError
 from sexton.wire import frames
-
-Ask = Callable[[cp.Query], Any]
 
 # How long to wait for a controller that is starting or ending, or for another reader.
 _IN_USE_TIMEOUT_S = 60.0

@@ -1,5 +1,6 @@
 """Brings a service up and down."""
 
+import math
 import os
 import signal
 import socket
@@ -68,9 +69,8 @@ def _connect_or_start(
 def _refuse_private(directory: StateDirectory) -> None:
     address = directory.address()
     if address and address.client and is_alive(Process(*address.client)):
-        raise StateError(
-            f"the state directory {directory.path} is in use by the pool of pid {address.client[0]}"
-        )
+        user = f"the pool of pid {address.client[0]}"
+        raise StateError(f"the state directory {directory.path} is in use by {user}")
 
 
 def up(directory: StateDirectory, settings: ControllerSettings) -> dict[str, Any]:
@@ -100,11 +100,11 @@ def _is_running(directory: StateDirectory) -> bool:
 
 
 def up_in_foreground(
-    directory: StateDirectory, settings: ControllerSettings, as_json: bool = False
+    directory: StateDirectory, settings: ControllerSettings, as_json: bool
 ) -> NoReturn:
     containment()
     directory.prepare()
-    argv = service.controller_argv(directory, settings, None, as_json=as_json)
+    argv = service.controller_argv(directory.path, settings, None, closing=0, as_json=as_json)
     sys.stdout.flush()
     os.execv(argv[0], argv)
 
@@ -113,8 +113,7 @@ def _wait_until_down(client: BlockingClient) -> None:
     address = client.directory.address()
     client.wait_for_end()
     if address and address.machine == rundir.machine() and client.unfinished is not None:
-        while is_alive(Process(address.pid, address.start)):
-            time.sleep(0.002)
+        _wait_for_exit([Process(address.pid, address.start)], math.inf)
 
 
 def down(directory: StateDirectory, timeout_s: float) -> str:
@@ -131,11 +130,10 @@ def down(directory: StateDirectory, timeout_s: float) -> str:
             settings = ControllerSettings()  # damaged, and an end needs none of them
         try:
             closing = max(1, deadline - time.monotonic())
-            client = (
-                _connect_or_start(directory, settings, closing=closing)
-                if settings
-                else BlockingClient(directory)
-            )
+            if settings:
+                client = _connect_or_start(directory, settings, closing=closing)
+            else:
+                client = BlockingClient(directory)
         except NoService:
             if (settings or client) and directory.address() is None:
                 return ""
@@ -212,14 +210,11 @@ def _messages(sock: socket.socket, deadline: float) -> Iterator[Any]:
 
 def _end_by_signals(processes: list[Process], deadline: float) -> None:
     """To a controller or an agent, SIGTERM means cancel, and SIGINT after it means kill."""
-    for signum, until in (
-        (signal.SIGTERM, deadline),
-        (signal.SIGINT, None),
-        (signal.SIGKILL, None),
-    ):
+    _send(processes, signal.SIGTERM)
+    _wait_for_exit(processes, max(deadline, time.monotonic() + 0.1))
+    for signum in (signal.SIGINT, signal.SIGKILL):
         _send(processes, signum)
-        now = time.monotonic()
-        _wait_for_exit(processes, max(until or now + _FROZEN_S, now + 0.1))
+        _wait_for_exit(processes, time.monotonic() + _FROZEN_S)
 
 
 def _send(processes: list[Process], signum: int) -> None:

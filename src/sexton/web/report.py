@@ -9,8 +9,7 @@ from importlib.resources import files
 from itertools import pairwise
 from typing import Any
 
-from sexton.client.blocking import list_jobs
-from sexton.client.offline import Ask
+from sexton.client.blocking import Ask, list_jobs
 from sexton.model.units import show_returncode, show_size
 from sexton.protocol import client as cp
 from sexton.web import drawing

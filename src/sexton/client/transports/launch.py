@@ -10,6 +10,8 @@ from sexton.contain.containment import containment
 from sexton.contain.process import identify
 from sexton.model.nodes import ControllerSettings
 
+Output = tuple[int, int] | None  # in place of this process's stdout and stderr
+
 
 def make_private(settings: ControllerSettings) -> int:
     """Ties the controller that gets these settings to this process. Returns the owner's id."""
@@ -20,9 +22,7 @@ def make_private(settings: ControllerSettings) -> int:
     return settings.owner
 
 
-def start(
-    argv: list[str], fds: Sequence[int], output: tuple[int, int] | None
-) -> subprocess.Popen[bytes]:
+def start(argv: list[str], fds: Sequence[int], output: Output) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         argv,
         stdin=subprocess.DEVNULL,

@@ -19,7 +19,7 @@ class PrivateTransport(base.Transport):
 
     is_private = True
 
-    def __init__(self, settings: ControllerSettings, output: tuple[int, int] | None) -> None:
+    def __init__(self, settings: ControllerSettings, output: launch.Output) -> None:
         owner = launch.make_private(settings)
         self._directory, lock = rundir.create()
         self._lock = base.above_stdio(lock)
@@ -56,9 +56,7 @@ class PrivateTransport(base.Transport):
 
 
 def start_private(
-    settings: ControllerSettings,
-    state: str | os.PathLike[str] | None,
-    output: tuple[int, int] | None = None,
+    settings: ControllerSettings, state: str | os.PathLike[str] | None, output: launch.Output = None
 ) -> base.Transport:
     """`output` replaces the stdout and stderr that workers and uncaptured commands get."""
     if state is None:

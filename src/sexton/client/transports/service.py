@@ -11,7 +11,7 @@ import msgspec
 
 from sexton.client.transports import base, launch
 from sexton.contain import rundir, spawn
-from sexton.contain.process import Process, is_alive, send
+from sexton.contain.process import is_alive, send
 from sexton.model.nodes import ControllerSettings
 from sexton.model.units import show_returncode
 from sexton.store.client_store import ClientStore
@@ -24,21 +24,16 @@ _DEATHS_S = 10.0
 
 
 def controller_argv(
-    directory: StateDirectory,
-    settings: ControllerSettings,
-    error_fd: int | None,
-    closing: float = 0,
-    as_json: bool = False,
+    path: str, settings: ControllerSettings, error_fd: int | None, closing: float, as_json: bool
 ) -> list[str]:
     encoded = msgspec.json.encode(settings)
-    return spawn.argv(spawn.CONTROLLER, directory.path, encoded, error_fd, closing, as_json)
+    return spawn.argv(spawn.CONTROLLER, path, encoded, error_fd, closing, as_json)
 
 
 def start_controller(
     directory: StateDirectory,
     settings: ControllerSettings,
-    output: tuple[int, int] | None,
-    *,
+    output: launch.Output,
     closing: float = 0,
 ) -> subprocess.Popen[bytes]:
     """Returns once it listens, or has died without giving a reason. Raises StateError.
@@ -48,7 +43,7 @@ def start_controller(
     ours, theirs = map(base.above_stdio, os.pipe())
     with open(ours, "rb") as pipe:
         try:
-            argv = controller_argv(directory, settings, theirs, closing)
+            argv = controller_argv(directory.path, settings, theirs, closing, as_json=False)
             process = launch.start(argv, [theirs], output)
         finally:
             os.close(theirs)
@@ -104,10 +99,7 @@ class JournaledTransport(ServiceTransport):
     is_private = True
 
     def __init__(
-        self,
-        directory: StateDirectory,
-        settings: ControllerSettings,
-        output: tuple[int, int] | None,
+        self, directory: StateDirectory, settings: ControllerSettings, output: launch.Output
     ) -> None:
         owner = launch.make_private(settings)
         self._settings = settings
@@ -152,18 +144,14 @@ class JournaledTransport(ServiceTransport):
         if address and address.client == self._settings.client:
             setup = self._settings.setup
             name = (setup and setup.name) or rundir.node_name()
-            self._kill_agent(self._directory.local_agent(name))
+            agent, deadline = self._directory.local_agent(name), time.monotonic() + 2
+            while agent and is_alive(agent) and time.monotonic() < deadline:
+                send(agent, signal.SIGKILL)
+                time.sleep(0.002)
             for path in [*self._directory.instances(name), os.path.dirname(address.socket)]:
                 rundir.clear_own(path)
         crashed = f"its controller ended, with {show_returncode(returncode)}"
         return self._why or (crashed if returncode else "")
-
-    @staticmethod
-    def _kill_agent(agent: Process | None) -> None:
-        deadline = time.monotonic() + 2
-        while agent and is_alive(agent) and time.monotonic() < deadline:
-            send(agent, signal.SIGKILL)
-            time.sleep(0.002)
 
     def close_fds(self) -> None:
         super().close_fds()
