@@ -8,7 +8,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import threading
 import traceback
 import warnings
 import weakref
@@ -16,9 +15,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from itertools import count
+from threading import RLock
 from typing import Any, NoReturn
 
-from sexton.client import errors, options, results
+from sexton.client import options, results
+from sexton.client.errors import JobError, NoSuchJob, broken
 from sexton.client.job import Job
 from sexton.client.serialize.serializer import WorkerOptions
 from sexton.contain import rundir
@@ -27,8 +28,10 @@ from sexton.model.jobs import Final, Options, Outcome, Reason
 from sexton.protocol import client as cp
 from sexton.worker import current
 
+_MakePool = Callable[["InlineRunner"], object]
+
 # Held while a job runs. A job's directory and environment are the whole process's.
-_process_lock = threading.RLock()
+_process_lock = RLock()
 
 
 def _warn_unused(given: Mapping[str, object]) -> None:
@@ -63,7 +66,7 @@ class _InlineWorker:
             raise RuntimeError("cannot schedule new futures after shutdown")
 
     def _broken(self) -> BaseException:
-        error = errors.broken(f"the pool cannot go on: its initializer raised {self.failure!r}")
+        error = broken(f"the pool cannot go on: its initializer raised {self.failure!r}")
         error.__cause__ = self.failure
         return error
 
@@ -99,9 +102,8 @@ def _run_finalizer(finalizer: Callable[[], object], pid: int) -> None:
 def _ends_the_program(error: BaseException) -> bool:
     """Ctrl-C and a debugger's `quit` are meant for the program, not for one job."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    return isinstance(error, KeyboardInterrupt) or (
-        frame.f_globals.get("__name__") in ("bdb", "pdb")
-    )
+    in_debugger = frame.f_globals.get("__name__") in ("bdb", "pdb")
+    return in_debugger or isinstance(error, KeyboardInterrupt)
 
 
 @contextmanager
@@ -132,7 +134,7 @@ def _job_environment(job_id: int, attempt: int, given: Options) -> Iterator[None
 class _InlineCall(current.Running):
     """What `report` and `current_pool` find while a call runs."""
 
-    def __init__(self, job: Job[Any], pool: object, children_lock: threading.RLock) -> None:
+    def __init__(self, job: Job[Any], pool: object, children_lock: RLock) -> None:
         super().__init__(lambda *report: job._on_progress(report[-1]), "", "")
         self.attempt, self.pool, self.children_lock = job.id, pool, children_lock
 
@@ -143,12 +145,7 @@ class InlineRunner:
     cpus = dask = None
 
     def __init__(
-        self,
-        worker: _InlineWorker,
-        lock: threading.RLock,
-        make_pool: Callable[["InlineRunner"], object],
-        *,
-        is_nested: bool = False,
+        self, worker: _InlineWorker, lock: RLock, make_pool: _MakePool, *, is_nested: bool = False
     ) -> None:
         self.origin, self.check = worker.origin, worker.check
         self._worker = worker
@@ -177,7 +174,7 @@ class InlineRunner:
         def attempt(job: Job[Any], number: int) -> Any:
             self._worker.start()
             # Its jobs have a lock of their own, as it may wait for a thread that submits them.
-            lock = threading.RLock()
+            lock = RLock()
             children = InlineRunner(self._worker, lock, self._make_pool, is_nested=True)
             with _job_environment(job.id, number, given):
                 running = _InlineCall(job, self._make_pool(children), lock)
@@ -203,9 +200,8 @@ class InlineRunner:
             status = done.returncode
             reason: Reason | None = "signal" if status < 0 else "exit" if status else None
             job._reason = reason
-            final = Final(
-                job.id, "failed" if reason else "done", reason, 1, Outcome(returncode=status)
-            )
+            outcome = Outcome(returncode=status)
+            final = Final(job.id, "failed" if reason else "done", reason, 1, outcome)
             return results.command_result(args, job, final, done.stdout, done.stderr)
 
         return self._run(name, given, attempt)
@@ -218,7 +214,7 @@ class InlineRunner:
             job._on_accepted(next(worker.ids))
             worker.not_done.add(job.id)
             if failed := worker.not_done.intersection(given.after):
-                error = errors.JobError(f"{job._title()}: job {min(failed)} is not done")
+                error = JobError(f"{job._title()}: job {min(failed)} is not done")
                 job._set_final("failed", "dependency", error)
                 return job
             for number in count(1):
@@ -250,9 +246,7 @@ class InlineRunner:
         return "inline"
 
     def job(self, job_id: int) -> NoReturn:
-        raise errors.NoSuchJob(
-            f"there is no job {job_id}: an inline pool keeps none that has ended"
-        )
+        raise NoSuchJob(f"there is no job {job_id}: an inline pool keeps none that has ended")
 
     def jobs(self) -> list[Any]:
         return []  # as without a state directory, only those that have not ended
@@ -273,9 +267,7 @@ class InlineRunner:
 
 
 def start_inline(
-    workers: WorkerOptions,
-    make_pool: Callable[[InlineRunner], object],
-    unused: Mapping[str, object],
+    workers: WorkerOptions, make_pool: _MakePool, unused: dict[str, Any]
 ) -> InlineRunner:
     _warn_unused(unused)
     # A pool that a job makes must not wait for that job to end.

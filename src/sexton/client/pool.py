@@ -7,7 +7,6 @@ import subprocess
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import partial
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack, cast
 
 from sexton.client import map as mapping
@@ -15,7 +14,7 @@ from sexton.client import options
 from sexton.client.connection import Connection
 from sexton.client.dask import is_dask_batch, without_key
 from sexton.client.job import Job
-from sexton.client.options import HookCommand, JobKeywords, PilotKeywords, function_name
+from sexton.client.options import HookCommand, JobKeywords, PilotKeywords, function_name, short_name
 from sexton.client.pilot import Pilot
 from sexton.client.runner import ConnectedRunner
 from sexton.client.serialize.serializer import WorkerOptions
@@ -193,11 +192,9 @@ class Pool(Executor):
         self._runner.check()
         argv = options.argv_of("the command", argv_or_text)
         is_text = isinstance(argv_or_text, str | bytes)
-        name = os.fsdecode(argv[2]) if is_text else shlex.join(map(os.fsdecode, argv))
+        name = short_name(os.fsdecode(argv[2]) if is_text else shlex.join(map(os.fsdecode, argv)))
         stdin = input.encode() if isinstance(input, str) else input
-        return self._runner.command(
-            options.short_name(name), argv, argv_or_text, stdin, self._options, self._files
-        )
+        return self._runner.command(name, argv, argv_or_text, stdin, self._options, self._files)
 
     def share(self, value: T) -> T:
         """Returns a stand-in to pass to jobs. They get `value`, sent once to each node."""
@@ -235,7 +232,7 @@ class Pool(Executor):
 
     def drain(self, node: str, reason: str = "drained by its user") -> None:
         """Lets the node's jobs finish, and starts no more there."""
-        self._runner.ask(cp.Drain(units.label("node", node), options.short_name(str(reason))))
+        self._runner.ask(cp.Drain(units.label("node", node), short_name(str(reason))))
 
     def undrain(self, node: str) -> None:
         """Lets a drained node take jobs again."""
@@ -281,12 +278,7 @@ class Pool(Executor):
         """Cancels its jobs and pilots, kills them at the timeout, and returns once all is gone."""
         self._runner.close(None if timeout is None else units.seconds("timeout", timeout))
 
-    def __exit__(
-        self,
-        exc_type: type[BaseException] | None,
-        exc_val: BaseException | None,
-        exc_tb: TracebackType | None,
-    ) -> None:
+    def __exit__(self, exc_type: object, exc_val: object, exc_tb: object) -> None:
         if isinstance(exc_val, KeyboardInterrupt | Cancelled):
             self.close()
             return

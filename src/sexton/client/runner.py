@@ -27,6 +27,9 @@ from sexton.protocol import client as cp
 _MAX_NEEDS = 1000
 _OVERVIEW_TIMEOUT_S = 2.0
 
+Argv = list[bytes]
+Paths = tuple[bytes, ...]
+
 
 class ConnectedRunner:
     is_nested = False  # it is a job's `current_pool()`
@@ -81,7 +84,7 @@ class ConnectedRunner:
     def function(self, fn: Callable[..., Any]) -> Function:
         context = self._serializer.context
         context.refresh()
-        if context.has_sent_code or not (self._transport.is_private and self.cpus):
+        if context.sent_generation is not None or not (self._transport.is_private and self.cpus):
             spawn.check_interpreter()  # a service starts workers with it
             context.send_own_code(stacklevel=4)
         return self._serializer.function(fn)
@@ -96,7 +99,7 @@ class ConnectedRunner:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         given: Options,
-        files: tuple[bytes, ...],
+        files: Paths,
         on_pickled: Callable[[Task], None] | None = None,
     ) -> Job[Any]:
         """`function` is what the method of that name returned."""
@@ -106,13 +109,7 @@ class ConnectedRunner:
         return self._submit(given.name or name, task, given, files, results.read_call, holds)
 
     def command(
-        self,
-        name: str,
-        argv: list[bytes],
-        args: object,
-        stdin: bytes | None,
-        given: Options,
-        files: tuple[bytes, ...],
+        self, name: str, argv: Argv, args: Any, stdin: bytes | None, given: Options, files: Paths
     ) -> Job[Any]:
         """`args` is the command as its user wrote it."""
         ref = None if stdin is None else self.store.put_bytes(memoryview(stdin))
@@ -121,13 +118,7 @@ class ConnectedRunner:
         return self._submit(given.name or name, task, given, files, reader, ref)
 
     def _submit(
-        self,
-        name: str,
-        task: Task,
-        given: Options,
-        files: tuple[bytes, ...],
-        reader: ResultReader,
-        holds: object,
+        self, name: str, task: Task, given: Options, files: Paths, reader: ResultReader, holds: Any
     ) -> Job[Any]:
         if files:
             given, held_files = self._serializer.with_files(given, files)
@@ -184,10 +175,8 @@ class ConnectedRunner:
         if found := self._handles([view]):
             return found[0]
         if self._transport.is_private:
-            raise errors.NoSuchJob(
-                f"job {job_id} was submitted by a job, and only a pool with a state directory "
-                "shares it"
-            )
+            why = "only a pool with a state directory shares it"
+            raise errors.NoSuchJob(f"job {job_id} was submitted by a job, and {why}")
         # In a job's own pool, files come with the job's end and do not stay, so it reads at once.
         self.connection.watch([job := self._look_up(WatchedJob, view)])
         return job

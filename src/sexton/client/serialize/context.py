@@ -50,9 +50,7 @@ class ContextCache:
             id=0,
             cwd=cwd,
             # A mark says whose descendant a process is. It is the agent's to pass on.
-            env={
-                key: value for key, value in env.items() if not key.startswith(MARK_PREFIX.encode())
-            },
+            env={k: v for k, v in env.items() if not k.startswith(MARK_PREFIX.encode())},
             python=os.fsencode(sys.executable),
             flags=list(map(os.fsencode, flags)),
             path=[os.path.abspath(os.fsencode(entry)) for entry in path if isinstance(entry, str)],
@@ -61,9 +59,8 @@ class ContextCache:
             **self._fixed,
         )
         if context.sources:
-            context.workers = _hash(
-                structs.replace(context, settings=None, sources=None, shared=())
-            )
+            fixed_in_a_worker = structs.replace(context, settings=None, sources=None, shared=())
+            context.workers = _hash(fixed_in_a_worker)
         context.id = _hash(context)
         return context
 

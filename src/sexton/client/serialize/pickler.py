@@ -31,6 +31,10 @@ _SHARED_BYTES = 4 << 10
 _NO_ARGUMENTS = pickle.dumps(((), {}))
 _ABSENT = object()
 
+Args = tuple[Any, ...]
+Keywords = dict[str, Any]
+_FileKey = tuple[str, ...]
+
 
 def _global_names(code: CodeType) -> list[str]:
     """Attribute names come along, which does no harm."""
@@ -123,11 +127,9 @@ class Pickler:
         self.calls = CallPickler(import_main)
         self._cached: _ReusablePickle | None = None
         # The last file of each large variable, and of the function, which later calls may share.
-        self._files: dict[tuple[str, ...], ValueRef] = {}
+        self._files: dict[_FileKey, ValueRef] = {}
 
-    def _put(
-        self, pickled: values.Pickled, inline_bytes: int, key: tuple[str, ...] | None
-    ) -> ValueRef:
+    def _put(self, pickled: values.Pickled, inline_bytes: int, key: _FileKey | None) -> ValueRef:
         last = self._files.get(key) if key else None
         ref = self._store.put_pickle(pickled, inline_bytes, last)
         if key and ref is not last and isinstance(ref.value, tuple):
@@ -164,9 +166,7 @@ class Pickler:
         ref.globals = parts.globals
         return ref
 
-    def _join(
-        self, parts: Parts, key: tuple[str, ...] | None
-    ) -> tuple[values.Pickled, list[ValueRef]]:
+    def _join(self, parts: Parts, key: _FileKey | None) -> tuple[values.Pickled, list[ValueRef]]:
         large, held = parts.large, []
         for at, pickled in enumerate(parts.pickled):
             own = tuple(large[: at + 1]) if at < len(large) else key if at == len(large) else None
@@ -204,9 +204,7 @@ class Pickler:
         """After a reload, a function that travelled by name may be its module's no longer."""
         self._cached = None
 
-    def arguments(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Value, ValueRef | None]:
+    def arguments(self, args: Args, kwargs: Keywords) -> tuple[Value, ValueRef | None]:
         if not (args or kwargs):
             return _NO_ARGUMENTS, None
         if values.are_plain((*args, *kwargs, *kwargs.values()) if kwargs else args):

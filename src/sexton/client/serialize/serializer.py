@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from sexton.client.serialize.context import ContextCache
-from sexton.client.serialize.pickler import Pickler, Shared
+from sexton.client.serialize.pickler import Args, Keywords, Pickler, Shared
 from sexton.client.transports.base import Transport
 from sexton.client.uploads import Uploader
 from sexton.model import units
@@ -68,7 +68,7 @@ class PoolContext:
         self._lock = threading.RLock()
         self._held: dict[str, ValueRef | None] = {}  # by the fields of the context that name them
         self._stored: dict[str, bytes] = {}
-        self._code_generation: int | None = None
+        self.sent_generation: int | None = None  # of the user's modules, once they have been sent
         self._imports_script = False
         self._contexts = ContextCache(
             max_tasks=workers.max_tasks,
@@ -132,20 +132,16 @@ class PoolContext:
 
     def send_own_code(self, stacklevel: int) -> None:
         """For a pool whose calls may run on other machines. `stacklevel` is for its warnings."""
-        if self._state and self._code_generation != self._state.generation:
+        if self._state and self.sent_generation != self._state.generation:
             from sexton.client import own_code
 
             with self._lock, suppress(OSError):
                 archive, limits = own_code.archive()
                 if archive:
                     self._hold("code", self._store.put_bytes(memoryview(archive), 0))
-                self._code_generation = self._state.generation
+                self.sent_generation = self._state.generation
                 for text in limits:
                     warnings.warn(text, RuntimeWarning, stacklevel=stacklevel)
-
-    @property
-    def has_sent_code(self) -> bool:
-        return self._code_generation is not None
 
 
 def _unsendable(what: str, error: Exception, hint: str = "") -> Unsendable:
@@ -179,7 +175,7 @@ class Serializer:
         except Exception as error:
             return _unsendable("function", error)
 
-    def _blame_argument(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    def _blame_argument(self, args: Args, kwargs: Keywords) -> str:
         for name, value in (*enumerate(args, 1), *kwargs.items()):
             try:
                 self._pickler.dump(value)
@@ -187,9 +183,7 @@ class Serializer:
                 return f"see argument {name!r}, a {type(value).__name__}"
         return ""
 
-    def call(
-        self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Task, object]:
+    def call(self, function: Function, args: Args, kwargs: Keywords) -> tuple[Task, object]:
         """Also returns what keeps its files."""
         if isinstance(function, Unsendable):
             return function, None
