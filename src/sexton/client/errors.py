@@ -2,7 +2,6 @@
 
 import pickle
 import subprocess
-from typing import Any
 
 
 class JobError(Exception):
@@ -41,11 +40,8 @@ class CommandFailed(JobError, subprocess.CalledProcessError):
     __module__ = "sexton"
     message = ""
 
-    def __init__(self, returncode: int, cmd: Any, output: Any = None, stderr: Any = None) -> None:
-        subprocess.CalledProcessError.__init__(self, returncode, cmd, output, stderr)
-
     def __str__(self) -> str:
-        return self.message or subprocess.CalledProcessError.__str__(self)
+        return self.message or super().__str__()
 
 
 class CommandCrashed(CommandFailed, JobCrashed):

@@ -206,10 +206,9 @@ class Job(Future[T]):
         """Returns the final state once all the job's processes are gone, or raises TimeoutError."""
         control = self._control
         if not (control.wait(self._wait, timeout) if control else self._wait(timeout)):
-            is_queued = self._job_state == "queued"
-            why = (
-                control.why_queued(self._id, timeout) if control and self._id and is_queued else ""
-            )
+            why = ""
+            if control and self._id and self._job_state == "queued":
+                why = control.why_queued(self._id, timeout)
             raise TimeoutError(f"{self._title()} is still {self._job_state}{why}")
         return self._job_state
 
@@ -304,16 +303,10 @@ class Job(Future[T]):
         self._problem = f"stuck: SIGKILL did not end pid {', '.join(map(str, self._pids))}"
         self._set_final("stuck", None, JobError(f"{self._title()} is {self._problem}"))
 
-    def _fail_future(
-        self,
-        error: BaseException,
-        state: State,
-        reason: Reason | None = None,
-        outcome: Outcome | None = None,
-    ) -> None:
+    def _fail_future(self, error: BaseException, state: State, final: Final | None = None) -> None:
         """As a Future it fails, although the job itself is in `state`."""
         with self._condition:
-            self._set_final("failed", reason, error, outcome)
+            self._set_final("failed", final and final.reason, error, final and final.outcome)
             self._job_state = state
 
     def _set_final(

@@ -106,7 +106,7 @@ class JobUpdater:
                 job._set_final("failed", reason, broken.error(), outcome)
             elif stopped_by and is_own and final.state == "cancelled" and final.attempts:
                 error = errors.broken(f"{job._title()} was stopped by {stopped_by}()")
-                job._fail_future(error, final.state, final.reason, outcome)
+                job._fail_future(error, final.state, final)
             else:
                 job._on_final(final, self._store)
             self._after_end(job)

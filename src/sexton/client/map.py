@@ -28,6 +28,7 @@ Arguments = tuple[Any, ...]
 _SMALL_BYTES = 2048
 
 Label = Arguments | Outline
+SubmitItem = Callable[[Arguments], Job[Any]]
 
 
 class _ChunkLabel(NamedTuple):
@@ -119,14 +120,12 @@ def check(chunksize: int, buffersize: int | None) -> None:
         raise ValueError("buffersize must be None or > 0")
 
 
-def chunks(items: Iterator[tuple[Any, ...]], size: int) -> Iterator[tuple[Any, ...]]:
+def chunks(items: Iterator[Arguments], size: int) -> Iterator[Arguments]:
     while some := tuple(islice(items, size)):
         yield (some,)
 
 
-def keyed(
-    submit: Callable[..., Job[Any]], options: Options, chunksize: int
-) -> Callable[[tuple[Any, ...]], Job[Any]]:
+def keyed(submit: Callable[..., Job[Any]], options: Options, chunksize: int) -> SubmitItem:
     """Each job's key names its place in the input."""
     size = f"+{chunksize}" if chunksize > 1 else ""
     keys = (f"{options.key}/{start}{size}" for start in count(0, chunksize))
@@ -134,8 +133,8 @@ def keyed(
 
 
 def results(
-    submit: Callable[[tuple[Any, ...]], Job[Any]],
-    items: Iterator[tuple[Any, ...]],
+    submit: SubmitItem,
+    items: Iterator[Arguments],
     timeout: float | None,
     buffersize: int | None,
     labels: Labels,
@@ -156,10 +155,9 @@ def results(
     def collect() -> Iterator[Any]:
         try:
             while jobs:
+                left_s = None if deadline is None else deadline - time.monotonic()
                 try:
-                    failure = jobs[0].exception(
-                        None if deadline is None else deadline - time.monotonic()
-                    )
+                    failure = jobs[0].exception(left_s)
                 except (TimeoutError, CancelledError) as error:
                     labels.name_first(error)
                     raise

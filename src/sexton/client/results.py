@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import traceback
+from itertools import chain, repeat
 from typing import Any
 
 from sexton.client import errors
@@ -58,20 +59,10 @@ def _threads(dump: str, *, crashed: bool) -> list[traceback.StackSummary]:
     return [stack for _, stack in sorted(found, key=lambda pair: pair[0])]
 
 
-def _place(dump: str, *, crashed: bool) -> str:
-    """Where the function was, to be added to the message on how it ended."""
-    for stack in _threads(dump, crashed=crashed):
-        frame = stack[-1]
-        return f", in {frame.name} at {os.path.basename(frame.filename)}:{frame.lineno}"
-    return ""
-
-
-def _as_traceback(dump: str, *, crashed: bool) -> str:
-    texts = ["".join(stack.format()) for stack in _threads(dump, crashed=crashed)]
-    heads = ["Stack", *["Another thread"] * len(texts)]
-    return "".join(
-        f"{head} (most recent call last):\n{text}" for head, text in zip(heads, texts, strict=False)
-    )
+def _as_traceback(stacks: list[traceback.StackSummary]) -> str:
+    heads = chain(["Stack"], repeat("Another thread"))
+    pairs = zip(heads, ("".join(stack.format()) for stack in stacks), strict=False)
+    return "".join(f"{head} (most recent call last):\n{text}" for head, text in pairs)
 
 
 def _error(job: Job[Any], final: Final) -> BaseException:
@@ -85,11 +76,12 @@ def _error(job: Job[Any], final: Final) -> BaseException:
     if final.reason == "exception":
         kind = errors.PicklingFailed if final.outcome.is_unpicklable else errors.JobError
         return with_traceback(kind(message), final.outcome.error.partition("\n")[2])
-    dump, crashed = final.outcome.stack, final.reason != "timeout"
-    error = (errors.JobCrashed if crashed else errors.JobTimeout)(
-        message + _place(dump, crashed=crashed)
-    )
-    return with_traceback(error, _as_traceback(dump, crashed=crashed))
+    crashed = final.reason != "timeout"
+    if stacks := _threads(final.outcome.stack, crashed=crashed):
+        frame = stacks[0][-1]
+        message += f", in {frame.name} at {os.path.basename(frame.filename)}:{frame.lineno}"
+    error = errors.JobCrashed(message) if crashed else errors.JobTimeout(message)
+    return with_traceback(error, _as_traceback(stacks))
 
 
 def _last_exception(trace: str) -> str:

@@ -78,11 +78,10 @@ class _ReportingJob(Job[None]):
         # Where the pool is broken, `breakage` says why, once for all its jobs.
         problem = "lost" if isinstance(self._exception, BrokenExecutor) else self._problem
         outcome = self._outcome if with_output else Outcome()
-        leftovers = 0 if self._found else self.leftovers
+        found = self._found
+        leftovers = 0 if found else self.leftovers
         output = outcome.output("stdout"), outcome.output("stderr")
-        return CommandReport(
-            item, self._title(), self.state, problem, leftovers, *output, self._found
-        )
+        return CommandReport(item, self._title(), self.state, problem, leftovers, *output, found)
 
 
 class CommandPool:
@@ -175,8 +174,9 @@ class CommandPool:
             for stream, data in follow_output(self._connection.ask, job.id, places, wait=True):
                 write_all(fds[stream], data)
         job.wait()
-        for stream, (offset, attempt) in places.items() if job.final else ():
-            assert job.final
+        if job.final is None:
+            return
+        for stream, (offset, attempt) in places.items():
             skip = offset if attempt == job.final.attempts else 0
             with suppress(OSError):
                 for piece in self.read(job.final.outcome.output(stream)):
