@@ -16,6 +16,8 @@ from typing import NamedTuple
 
 from sexton.client.shell import Simple, Syntax, outline
 
+Env = Mapping[str, str]
+
 
 class Bashism(NamedTuple):
     what: str  # as in "... is bash's"
@@ -95,14 +97,12 @@ _WORDS = frozenset(
 _WORD = re.compile(r"[\w-]+")
 
 
-def exported_functions(env: Mapping[str, str]) -> frozenset[str]:
+def exported_functions(env: Env) -> frozenset[str]:
     found = (re.fullmatch(r"BASH_FUNC_(.+)(%%|\(\))", name) for name in env)
     return frozenset(each[1] for each in found if each)
 
 
-def find(
-    script: str, env: Mapping[str, str], functions: frozenset[str] = frozenset()
-) -> Bashism | None:
+def find(script: str, env: Env, functions: frozenset[str] = frozenset()) -> Bashism | None:
     """The first that is certain, or else the first. `functions` are those that bash exported."""
     words = _WORD.findall(script)
     if _WORDS.isdisjoint(words) and functions.isdisjoint(words) and not _SIGNS.search(script):
@@ -124,11 +124,8 @@ def warn(what: str, script: str) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("sexton."):
         frame, level = frame.f_back, level + 1
-    warnings.warn(
-        f"{found.what} is bash's, but {what} is run by /bin/sh; run it with bash -c",
-        RuntimeWarning,
-        stacklevel=level,
-    )
+    text = f"{found.what} is bash's, but {what} is run by /bin/sh; run it with bash -c"
+    warnings.warn(text, RuntimeWarning, stacklevel=level)
 
 
 @cache
@@ -147,9 +144,7 @@ def _works(probe: str) -> bool:
     return done.stdout.endswith(b"works\n")
 
 
-def _all(
-    script: str, syntax: Syntax, env: Mapping[str, str], functions: frozenset[str]
-) -> Iterator[Bashism]:
+def _all(script: str, syntax: Syntax, env: Env, functions: frozenset[str]) -> Iterator[Bashism]:
     # A file that the script reads may define any name.
     is_whole = not any(each.name in (".", "eval") for each in syntax.commands)
     for text in syntax.constructs:

@@ -62,6 +62,7 @@ class SubmitMaker:
         if file and os.access(file, os.X_OK):
             return
         cause = "no such file" if "/" in program else "it is not on PATH"
+        cause = "it is not executable" if file else cause
         hint = ""
         if b"BASH_FUNC_%s%%%%" % name in env:
             hint = "; to run bash's exported function, add --bash"
@@ -69,9 +70,7 @@ class SubmitMaker:
             hint = "; for a command of bash, add --bash"
         elif program in _OF_A_SHELL or not set(program).isdisjoint(" =;|<>($"):
             hint = "; for a shell command, add --shell"
-        raise ValueError(
-            f"cannot run {program!r}: {'it is not executable' if file else cause}{hint}"
-        )
+        raise ValueError(f"cannot run {program!r}: {cause}{hint}")
 
     def make(
         self, item: CommandInput, uploader: Uploader, capture: bool = True

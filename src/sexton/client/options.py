@@ -166,11 +166,10 @@ def _after(given: Any, origin: str) -> tuple[int, ...]:
     several = isinstance(given, Iterable) and not isinstance(given, str | bytes)
     ids = set()
     for each in given if several else () if given is None else [given]:
-        if isinstance(each, Job) and each._origin != origin:
+        is_job = isinstance(each, Job)
+        if is_job and each._origin != origin:
             raise ValueError(f"after has {each._title()}, which is of another pool")
-        ids.add(
-            each.id if isinstance(each, Job) else units.count("after", each, least=1, most=2**53)
-        )
+        ids.add(each.id if is_job else units.count("after", each, least=1, most=2**53))
         if len(ids) > MAX_AFTER:
             raise ValueError(f"after has too many jobs; the limit is {MAX_AFTER:,}")
     return tuple(sorted(ids))
@@ -179,9 +178,8 @@ def _after(given: Any, origin: str) -> tuple[int, ...]:
 def paths(what: str, given: Any) -> tuple[bytes, ...]:
     single = isinstance(given, str | bytes | os.PathLike)
     if isinstance(given, Mapping) or not (single or given is None or isinstance(given, Iterable)):
-        raise TypeError(
-            f"{what} is {short_name(repr(given))}, but must be a path or a list of paths"
-        )
+        shown = short_name(repr(given))
+        raise TypeError(f"{what} is {shown}, but must be a path or a list of paths")
     found = [os_text(f"a path in {what}", each) for each in ([given] if single else given or ())]
     if not all(found):
         raise ValueError(f"a path in {what} is empty")
@@ -336,9 +334,8 @@ def pilot_spec(engine: str, given: Mapping[str, Any]) -> PilotSpec:
     hosts = _hosts(engine, given)
     nodes = units.count("nodes", given.get("nodes", len(hosts) or 1), least=1, most=MAX_WORKERS)
     if engine == "ssh" and nodes != len(hosts):
-        raise ValueError(
-            f"nodes is {nodes}, but an ssh pilot has one for each of its {len(hosts)} hosts"
-        )
+        rule = f"an ssh pilot has one for each of its {len(hosts)} hosts"
+        raise ValueError(f"nodes is {nodes}, but {rule}")
     if "address" in given and engine in ("local", "slurm", "ssh"):
         raise ValueError(f"a {engine} pilot takes no address")
     if not given.get("auto") and given.keys() & {"max", "idle"}:

@@ -205,9 +205,7 @@ class _Comparison:
         if one.origin is None or one.origin != other.origin:
             return False
         if one.origin in _TRANSPARENT:
-            return self.differ(one.arguments, other.arguments) or self.differ(
-                one.state, other.state
-            )
+            return any(map(self.differ, (one.arguments, one.state), (other.arguments, other.state)))
         if one.origin[0].startswith("numpy.") and one.origin[1] in _ARRAY_MAKERS:
             ours, theirs = _array(one), _array(other)
             return ours["layout"] == theirs["layout"] and self._values(ours, theirs)

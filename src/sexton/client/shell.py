@@ -27,9 +27,7 @@ class ScriptPlaceholder(NamedTuple):
 
 class Script(NamedTuple):
     text: str
-    parameters: list[
-        tuple[ScriptPlaceholder, bool]
-    ]  # True: one integer for arithmetic; False: every value
+    parameters: list[tuple[ScriptPlaceholder, bool]]  # and whether it is a number for arithmetic
     expanded: set[int]  # indexes of the parts that are neither commented out nor escaped
     ends_in_argument: bool  # the last placeholder is an argument of a command, all by itself
 
@@ -105,18 +103,14 @@ class _Placeholders:
     """The placeholders, handed out in the order of their marks."""
 
     def __init__(self, parts: Sequence[str | ScriptPlaceholder]) -> None:
-        self._waiting = deque(
-            pair for pair in enumerate(parts) if isinstance(pair[1], ScriptPlaceholder)
-        )
+        self._waiting = deque((at, p) for at, p in enumerate(parts) if not isinstance(p, str))
         self.variables: dict[tuple[ScriptPlaceholder, bool], list[str]] = {}
         self.expanded: set[int] = set()
         self.last_is_argument = False
 
     def _next(self) -> tuple[int, ScriptPlaceholder]:
-        index, slot = self._waiting.popleft()
-        assert isinstance(slot, ScriptPlaceholder)
         self.last_is_argument = False
-        return index, slot
+        return self._waiting.popleft()
 
     def expand(self, between: str = " ", *, arithmetic: bool = False) -> str:
         index, slot = self._next()
@@ -321,7 +315,6 @@ class _Scanner:
         if delimiter == word:
             body = self._within(body).text("", _In.HERE_DOCUMENT)
         else:
-            self._slots.refuse(
-                body, "inside a quoted here-document", f"remove the quotes from {word!r}"
-            )
+            remedy = f"remove the quotes from {word!r}"
+            self._slots.refuse(body, "inside a quoted here-document", remedy)
         return body + self._take(last_line)
