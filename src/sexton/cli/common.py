@@ -13,6 +13,7 @@ import msgspec
 from sexton.cli.output import printer, status
 from sexton.cli.output.words import JsonView, cell
 from sexton.client.blocking import BlockingClient
+from sexton.model import units
 from sexton.store.state_dir import StateDirectory, StateError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -21,6 +22,7 @@ state_flag = click.option(
     "--state", metavar="DIR", help="The state directory.  [default: SEXTON_STATE, or the user's]"
 )
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+timeout_flag = click.option("--timeout", metavar="TIME", help="Exit with 124 after TIME.")
 
 _ROWS = 1000
 
@@ -44,9 +46,10 @@ def plain_errors() -> Iterator[None]:
 
 @contextmanager
 def service(
-    state: str | None, timeout_s: float | None = None, *, persists: bool = False
+    state: str | None, timeout: str | None = None, *, persists: bool = False
 ) -> Iterator[BlockingClient]:
     with plain_errors():
+        timeout_s = None if timeout is None else units.seconds("--timeout", timeout)
         yield BlockingClient(StateDirectory(state), timeout_s, persists=persists)
 
 
@@ -97,9 +100,7 @@ def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         out("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
 
 
-def show(
-    as_json: bool, items: Iterable[JsonView], heads: str, row: Callable[[JsonView], Any]
-) -> None:
+def show(as_json: bool, items: Iterable[JsonView], heads: str, row: Callable[..., Any]) -> None:
     if as_json:
         print_array(items)
     else:

@@ -3,9 +3,6 @@
 import re
 from collections.abc import Iterable
 
-from sexton.model.jobs import State
-from sexton.protocol.client import Selection
-
 
 def ranges(words: Iterable[str]) -> list[tuple[int, int]]:
     """Takes 7, 10-20 and 1,3. Raises ValueError."""
@@ -26,12 +23,3 @@ def one(word: str) -> int:
     if len(found) > 1 or found[0][0] != found[0][1]:
         raise ValueError(f"{word!r} names several jobs, but one is needed")
     return found[0][0]
-
-
-def selection(words: tuple[str, ...], every: bool, failed: bool) -> Selection:
-    if words and every:
-        raise ValueError("give ids or --all, not both")
-    if not (words or every or failed):
-        raise ValueError("name the jobs: ids, ranges such as 10-20, --all or --failed")
-    states: list[State] | None = ["failed"] if failed else None
-    return Selection(ranges(words) if words else None, states)

@@ -46,16 +46,16 @@ _ADVICE = {
 
 
 class AdvisingCommand(click.Command):
+    allow_interspersed_args = False  # the flags after the command are its own
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
             for flags, advice in _ADVICE.items():
                 if error.option_name in flags.split():
-                    flag = error.option_name
-                    raise click.UsageError(
-                        f"this command lacks GNU parallel's {flag}; {advice}"
-                    ) from None
+                    problem = f"this command lacks GNU parallel's {error.option_name}"
+                    raise click.UsageError(f"{problem}; {advice}") from None
             raise
 
 
@@ -65,9 +65,8 @@ def jobs(text: str | None) -> str | None:
     if not found:
         return text
     cpus = capacity.cpus()
-    return str(
-        max(1, cpus + int(found[1]) if found[1] else math.ceil(cpus * float(found[2]) / 100))
-    )
+    count = cpus + int(found[1]) if found[1] else math.ceil(cpus * float(found[2]) / 100)
+    return str(max(1, count))
 
 
 def print_commands(plan: Plan, maker: SubmitMaker) -> None:

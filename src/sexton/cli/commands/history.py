@@ -34,9 +34,7 @@ def status_command(client: BlockingClient, as_json: bool) -> None:
     def counts(of: dict[str, int]) -> str:
         return ", ".join(f"{count:,} {name}" for name, count in of.items() if count) or "none"
 
-    found = audit and (
-        status.plural(audit["findings"], "finding") if audit["findings"] else "clean"
-    )
+    found = status.plural(audit["findings"], "finding") if audit and audit["findings"] else "clean"
     _print_fields({
         "service": f"{client.directory.path}, pid {controller['pid']}",
         "trouble": controller["trouble"],
@@ -60,15 +58,10 @@ def _job_row(job: JsonView) -> list[object]:
 @click.argument("jobs", nargs=-1, metavar="[ID|RANGE]...")
 @click.option("--only", metavar="STATE,...", help="Only jobs in these states.")
 @click.option("--failed", is_flag=True, help="The same as --only failed.")
-@click.option("--all", "every", is_flag=True, hidden=True)
+@click.option("--all", "every", is_flag=True, hidden=True, expose_value=False)
 @common.with_client
 def list_command(
-    client: BlockingClient,
-    jobs: tuple[str, ...],
-    only: str | None,
-    failed: bool,
-    every: bool,
-    as_json: bool,
+    client: BlockingClient, jobs: tuple[str, ...], only: str | None, failed: bool, as_json: bool
 ) -> None:
     """List jobs, by id.
 
@@ -140,17 +133,15 @@ def logs_command(job: str, wait: bool, state: str | None, as_json: bool) -> None
       sexton logs -f 7
     """
     with common.service(state, persists=wait) as client:
-        kept: dict[OutputStream, list[bytes]] = {"stdout": [], "stderr": []}
+        kept: dict[OutputStream, bytearray] = {"stdout": bytearray(), "stderr": bytearray()}
         places = dict.fromkeys(kept, (0, 0))
         for stream, data in follow_output(client.ask, ids.one(job), places, wait=wait):
             if as_json:
-                kept[stream].append(data)
+                kept[stream] += data
             else:
                 printer.write(1 if stream == "stdout" else 2, data)
         if as_json:
-            texts = {
-                str(key): b"".join(data).decode(errors="replace") for key, data in kept.items()
-            }
+            texts = {str(name): data.decode(errors="replace") for name, data in kept.items()}
             common.print_json({"id": ids.one(job), **texts})
 
 

@@ -15,8 +15,6 @@ from sexton.protocol.agent import StopMode
 
 _MAX_LINES = 10
 
-timeout_flag = click.option("--timeout", metavar="TIME", help="Exit with 124 after TIME.")
-
 
 def _on_jobs(name: str) -> Callable[[Callable[..., Any]], click.Command]:
     def decorate(function: Callable[..., Any]) -> click.Command:
@@ -33,14 +31,18 @@ def _on_jobs(name: str) -> Callable[[Callable[..., Any]], click.Command]:
 
 
 def _selection(flags: dict[str, Any]) -> cp.Selection:
-    return ids.selection(flags["jobs"], flags["every"], flags["failed"])
+    named, every, failed = flags["jobs"], flags["every"], flags["failed"]
+    if named and every:
+        raise ValueError("give ids or --all, not both")
+    if not (named or every or failed):
+        raise ValueError("name the jobs: ids, ranges such as 10-20, --all or --failed")
+    return cp.Selection(ids.ranges(named) if named else None, ["failed"] if failed else None)
 
 
 def _await(stop_mode: StopMode | None, timeout: str | None, flags: dict[str, Any]) -> int:
     with common.plain_errors():
         selection = _selection(flags)
-        timeout_s = None if timeout is None else units.seconds("--timeout", timeout)
-    with common.service(flags["state"], timeout_s, persists=True) as client:
+    with common.service(flags["state"], timeout, persists=True) as client:
         # While the journal cannot be written, jobs die but do not become final.
         probe = cp.AwaitJobs(cp.Selection([]), stop_mode) if stop_mode else None
         answer = client.ask(cp.AwaitJobs(selection, stop_mode, timeout is not None), probe=probe)
@@ -50,9 +52,8 @@ def _await(stop_mode: StopMode | None, timeout: str | None, flags: dict[str, Any
             selection.lenient = True
         if flags["as_json"]:
             touched = cp.Selection(answer["live"], lenient=True)
-            common.print_array(
-                client.jobs(touched if stop_mode and not flags["jobs"] else selection)
-            )
+            shown = touched if stop_mode and not flags["jobs"] else selection
+            common.print_array(client.jobs(shown))
         for job_id in answer["stuck"][:_MAX_LINES]:
             pids = ", ".join(map(str, client.ask(cp.ShowJob(job_id))["pids"]))
             status.say(f"job {job_id} is stuck: SIGKILL did not end pid {pids}")
@@ -72,7 +73,7 @@ def _report_failures(client: BlockingClient, selection: cp.Selection) -> bool:
 
 
 @_on_jobs("wait")
-@timeout_flag
+@common.timeout_flag
 def wait_command(timeout: str | None, **flags: Any) -> int:
     """Wait until jobs have ended. The status is 1 unless all are done.
 
@@ -84,7 +85,7 @@ def wait_command(timeout: str | None, **flags: Any) -> int:
 
 
 @_on_jobs("cancel")
-@timeout_flag
+@common.timeout_flag
 def cancel_command(timeout: str | None, **flags: Any) -> int:
     """Stop jobs with SIGTERM, then SIGKILL after their grace, and wait until they are gone.
 
@@ -96,7 +97,7 @@ def cancel_command(timeout: str | None, **flags: Any) -> int:
 
 
 @_on_jobs("kill")
-@timeout_flag
+@common.timeout_flag
 def kill_command(timeout: str | None, **flags: Any) -> int:
     """Stop jobs with SIGKILL at once, and wait until they are gone.
 

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from sexton.cli import common, flags
-from sexton.cli.output import printer, status
+from sexton.cli.output import printer
 from sexton.cli.output.words import JsonView
 from sexton.client import options
 from sexton.client.blocking import BlockingClient
@@ -60,9 +60,8 @@ def _list(client: BlockingClient, as_json: bool) -> None:
     Example:
       sexton pilot list
     """
-    common.show(
-        as_json, client.ask(cp.ListPilots()), "ID ENGINE ENGINE_ID STATE NODES REASON", _row
-    )
+    views = client.ask(cp.ListPilots())
+    common.show(as_json, views, "ID ENGINE ENGINE_ID STATE NODES REASON", _row)
 
 
 def _id(text: str) -> int:
@@ -86,52 +85,40 @@ def _logs(client: BlockingClient, which: str, as_json: bool) -> None:
         printer.write(1, log)
 
 
-def _stop(
-    stop_mode: PilotStopMode,
-    ids: tuple[str, ...],
-    every: bool,
-    timeout: str | None,
-    state: str | None,
-    as_json: bool,
-) -> int:
-    with common.plain_errors():
-        if every == bool(ids):
-            raise ValueError("name the pilots by their ids, or give --all")
-        timeout_s = None if timeout is None else units.seconds("--timeout", timeout)
-    with common.service(state, timeout_s, persists=True) as client:
-        views = client.ask(cp.AwaitPilots(stop_mode, list(map(_id, ids)) or None))
-        if as_json:
+def _stop(stop_mode: PilotStopMode, given: dict[str, Any]) -> None:
+    if given["every"] == bool(given["ids"]):
+        raise click.ClickException("name the pilots by their ids, or give --all")
+    with common.service(given["state"], given["timeout"], persists=True) as client:
+        views = client.ask(cp.AwaitPilots(stop_mode, list(map(_id, given["ids"])) or None))
+        if given["as_json"]:
             common.print_array(views)
-    return status.OK
 
 
-def _stop_flags(function: flags.F) -> flags.F:
-    function = common.service_flags(function)
-    function = click.option("--timeout", metavar="TIME", help="Exit with 124 after TIME.")(function)
-    function = click.option("--all", "every", is_flag=True, help="Every live pilot.")(function)
-    return click.argument("ids", nargs=-1, metavar="ID...")(function)
+_ids_argument = click.argument("ids", nargs=-1, metavar="ID...")
+_all_flag = click.option("--all", "every", is_flag=True, help="Every live pilot.")
+_stop_flags = flags.all_of([_ids_argument, _all_flag, common.timeout_flag, common.service_flags])
 
 
 @pilot_command.command("cancel")
 @click.option("--drain", is_flag=True, help="Let running jobs finish first.")
 @_stop_flags
-def _cancel(drain: bool, **rest: Any) -> int:
+def _cancel(drain: bool, **rest: Any) -> None:
     """Ask a pilot's agents to cancel their jobs and leave, and wait until it is gone.
 
     \b
     Example:
       sexton pilot cancel --drain 1
     """
-    return _stop("drain" if drain else "cancel", **rest)
+    _stop("drain" if drain else "cancel", rest)
 
 
 @pilot_command.command("kill")
 @_stop_flags
-def _kill(**rest: Any) -> int:
+def _kill(**rest: Any) -> None:
     """End a pilot by force, also during a cancel, and wait until it is gone.
 
     \b
     Example:
       sexton pilot kill 1
     """
-    return _stop("kill", **rest)
+    _stop("kill", rest)

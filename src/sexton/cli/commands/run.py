@@ -42,9 +42,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _MAX_LINES = 10
 
 
-@click.command(
-    "run", cls=submitting.AdvisingCommand, context_settings={"allow_interspersed_args": False}
-)
+@click.command("run", cls=submitting.AdvisingCommand)
 @click.option(
     "-j", "--jobs", metavar="N", help="CPUs to use, or 50%, +2, -1.  [default: all allowed]"
 )

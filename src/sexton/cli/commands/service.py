@@ -26,31 +26,28 @@ def _address(text: str) -> tuple[str, int]:
     return found[1] or found[2], int(found[3])
 
 
-def _settings(
-    earlier: ControllerSettings | None, node_flags: dict[str, Any], **texts: str | None
-) -> ControllerSettings:
+def _settings(earlier: ControllerSettings | None, **node_flags: Any) -> ControllerSettings:
     """Whatever is not given stays as it was, if the service was never taken down."""
+    listen, lease, release_after = map(node_flags.pop, ("listen", "lease", "release_after"))
     settings = structs.replace(earlier or ControllerSettings(NodeSetup()))
     given = flags.setup(node_flags, least=0)
     names = {"jobs": "cpus", "resource": "resources", "hook_timeout": "hook_timeout_s"}
-    fields = [
-        names.get(flag, flag) for flag, value in node_flags.items() if value not in (None, ())
-    ]
+    fields = [names.get(key, key) for key, value in node_flags.items() if value not in (None, ())]
     if fields:
         fields += ["cwd"] * bool(given.prolog or given.housekeeping)
         changes = {field: getattr(given, field) for field in fields}
         setup = structs.replace(settings.setup or NodeSetup(cpus=0), **changes)
         settings.setup = None if setup.cpus == 0 else setup
-    if texts["listen"] is not None:
-        host, port = _address(texts["listen"])
+    if listen is not None:
+        host, port = _address(listen)
         same = settings.listen and settings.listen[0] == host and not port
         settings.listen = settings.listen if same else (host, port)
-    if texts["lease"] is not None:
-        settings.lease_s = units.seconds("--lease", texts["lease"])
+    if lease is not None:
+        settings.lease_s = units.seconds("--lease", lease)
         if settings.lease_s < _SHORTEST_LEASE_S:
-            raise ValueError(f"--lease is {texts['lease']!r}, but must be at least 0.5s")
-    if texts["release_after"] is not None:
-        settings.release_after_s = units.seconds("--release-after", texts["release_after"])
+            raise ValueError(f"--lease is {lease!r}, but must be at least 0.5s")
+    if release_after is not None:
+        settings.release_after_s = units.seconds("--release-after", release_after)
     return settings
 
 
@@ -64,9 +61,8 @@ def _check_unchanged(
         return
     has_agent = any(node["local"] and node["connected"] for node in nodes)
     if earlier != structs.replace(settings, setup=settings.setup if has_agent else earlier.setup):
-        raise ValueError(
-            "the service is up with other settings; to change them, `sexton down` first"
-        )
+        remedy = "to change them, `sexton down` first"
+        raise ValueError(f"the service is up with other settings; {remedy}")
 
 
 @click.command("up")
@@ -77,15 +73,7 @@ def _check_unchanged(
 @click.option("--release-after", metavar="TIME", help="Hold a job's clean nodes for the rest.")
 @click.option("--foreground", is_flag=True, help="Stay, and go down on SIGTERM or Ctrl-C.")
 @common.json_flag
-def up_command(
-    state: str | None,
-    listen: str | None,
-    lease: str | None,
-    release_after: str | None,
-    foreground: bool,
-    as_json: bool,
-    **node_flags: Any,
-) -> None:
+def up_command(state: str | None, foreground: bool, as_json: bool, **given: Any) -> None:
     """Start the service, or whichever part of it is missing.
 
     With -j 0 it runs no jobs on this machine.
@@ -98,8 +86,7 @@ def up_command(
     with common.plain_errors():
         directory = StateDirectory(state)
         earlier = service.last_settings(directory)
-        texts = {"listen": listen, "lease": lease, "release_after": release_after}
-        settings = _settings(earlier, node_flags, **texts)
+        settings = _settings(earlier, **given)
         if earlier and earlier != settings:
             _check_unchanged(directory, earlier, settings)
         if foreground:

@@ -19,11 +19,7 @@ from sexton.store.state_dir import StateDirectory
 _BATCH = 1000
 
 
-@click.command(
-    "submit",
-    cls=submitting.AdvisingCommand,
-    context_settings={"allow_interspersed_args": False},
-)
+@click.command("submit", cls=submitting.AdvisingCommand)
 @common.state_flag
 @common.json_flag
 @flags.job_flags

@@ -47,10 +47,8 @@ def worker_command(state: str | None, spool: str | None) -> None:
         directory = StateDirectory(state)
         address = directory.agent_door(spool)
         if address is None:
-            where = spool or directory.path
-            raise ValueError(
-                f"no agent of {where} runs on this machine; start one with `sexton up`"
-            )
+            path = spool or directory.path
+            raise ValueError(f"no agent of {path} runs on this machine; start one with `sexton up`")
         try:
             worker.main(address)
         except ConnectionError as error:

@@ -19,9 +19,8 @@ def write(fd: int, data: bytes) -> None:
 
 def tag_bytes(tag: str) -> bytes:
     """A name that is not UTF-8 stays as it is, but a control character cannot fake a line."""
-    return (
-        os.fsencode(re.sub(r"[\0-\x1f\x7f-\x9f]", lambda found: printable(found[0]), tag)) + b"\t"
-    )
+    shown = re.sub(r"[\0-\x1f\x7f-\x9f]", lambda found: printable(found[0]), tag)
+    return os.fsencode(shown) + b"\t"
 
 
 def copy(pieces: Iterable[bytes], fd: int, tag: bytes | None) -> bool:

@@ -63,9 +63,8 @@ def _fit(sections: list[_Section], room: int | None) -> list[Text]:
     def all_lines(counts: list[int]) -> list[Text]:
         return [line for pair in zip(sections, counts, strict=True) for line in lines(*pair)]
 
-    counts = [len(each.rows) for each in sections]
     if room is None:
-        return all_lines(counts)
+        return all_lines([len(each.rows) for each in sections])
     counts, grown = [1] + [0] * (len(sections) - 1), True
     while sections and grown:
         grown = False
