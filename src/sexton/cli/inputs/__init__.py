@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing
 from functools import cache, partial
 from itertools import count, islice
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sexton.cli.output import status
 
@@ -25,9 +25,11 @@ __all__ = ["InputError", "Item", "Plan", "plan"]
 # Whoever has typed no value by then may not know that any is wanted.
 _TYPING_S = 2.0
 
+Items = Iterator[Item]
+
 
 class Plan(NamedTuple):
-    items: Iterator[Item]
+    items: Items
     total: int | None  # None for a pipe
     program: str | None  # argv[0], when every job shares it and it is not /bin/sh
     typed: bool = False  # the input comes from a terminal
@@ -124,20 +126,10 @@ class _Planner:
         self._template: Template | None = None
         self.files = ExitStack()
 
-    def template(
-        self,
-        *,
-        width: int = 1,
-        numbered: bool = False,
-        column: Callable[[str, bool], int | None] | None = None,
-        append: bool = True,
-    ) -> Template:
-        template = Template(
-            self._command, self._shell, literal=self._literal, width=width, numbered=numbered,
-            column=column, append=append,
-        )  # fmt: skip
-        self._template = template
-        return template
+    def template(self, **rows: Any) -> Template:
+        """`rows` are the keywords with which `Template` is told what each row holds."""
+        self._template = Template(self._command, self._shell, literal=self._literal, **rows)
+        return self._template
 
     def check(self) -> None:
         """Looks for pitfalls in the command, once its source is known."""
@@ -161,9 +153,7 @@ class _Planner:
         lists = Lists(given, null, self._open, self._warn)
         template = self.template(width=lists.width, numbered=True)
         if lists.files:
-            return self._stream(
-                lists.files, lambda: _fill(template, lists.rows()), template.program
-            )
+            return _stream(lists.files, lambda: _fill(template, lists.rows()), template.program)
         groups = lists.groups()
         total = prod(map(len, groups))
         if total:
@@ -180,27 +170,25 @@ class _Planner:
             item = template.fill(1, ())
             return Plan(iter([item._replace(tag=item.name)]), 1, template.program, once=True)
         source = self._open("-")
-        own_braces = "add --literal if the braces are the command's own"
+        remedy = "add --literal if the braces are the command's own"
 
-        def read() -> Iterator[Item]:
+        def read() -> Items:
             if source.typed and not source.is_ready_within(_TYPING_S):
-                self._warn(f"reading values from the terminal, until Ctrl-D; {own_braces}")
+                self._warn(f"reading values from the terminal, until Ctrl-D; {remedy}")
             item = None
             for item in _fill(template, zip(source.records() if null else source.values())):
                 yield item
             if item is None and not null:
-                self._warn(
-                    f"nothing ran, as stdin held no values for the placeholder; {own_braces}"
-                )
+                self._warn(f"nothing ran, as stdin held no values for the placeholder; {remedy}")
 
-        return self._stream([source], read, template.program)
+        return _stream([source], read, template.program)
 
     def from_file(self, path: str) -> Plan:
         source, shell = self._open(path), self._shell or "/bin/sh"
         check = pitfalls.ShellCheck(self._env, self._elsewhere, self._warn).check
         checked = 0
 
-        def read() -> Iterator[Item]:
+        def read() -> Items:
             nonlocal checked
             for position, (line, script) in enumerate(source.commands(), 1):
                 if shell == "/bin/sh" and line > checked:
@@ -208,24 +196,23 @@ class _Planner:
                     checked = line
                 yield script_item(position, script, shell)
 
-        return self._stream([source], read, None)
+        return _stream([source], read, None)
 
     def from_table(self, path: str, comment: str | None) -> Plan:
         from .table import Table  # only a table pays for importing csv
 
         source = self._open(path)
-        names, required = column_names([] if self._literal else self._command)
-        table = Table(source, names, required, comment, self._warn)
+        table = Table(source, [] if self._literal else self._command, comment, self._warn)
         template = self.template(width=len(table.columns), numbered=True, column=table.find)
         rows = partial(table.rows, template.needs)
-        return self._stream([source], lambda: _fill(template, rows()), template.program)
+        return _stream([source], lambda: _fill(template, rows()), template.program)
 
     def finish(self, planned: Plan) -> Plan:
-        def items() -> Iterator[Item]:
+        def items() -> Items:
             with self.files:
                 yield from planned.items
 
-        def warn_of_ignored_input() -> None:
+        def check_stdin() -> None:
             # With another source, GNU parallel ignores it too, and a loop around us may own it.
             if self._reads_stdin or (not planned.once and descriptors.stdin_is_the_parents()):
                 return
@@ -236,11 +223,9 @@ class _Planner:
                     "or add </dev/null"
                 )
 
-        warn_of_ignored_input()
+        check_stdin()
         program = "bash" if self._shell == "bash" else planned.program
-        return planned._replace(
-            items=items(), program=program, warn_of_ignored_input=warn_of_ignored_input
-        )
+        return planned._replace(items=items(), program=program, warn_of_ignored_input=check_stdin)
 
     def _open(self, path: str) -> InputSource:
         source = self.files.enter_context(closing(InputSource(path)))
@@ -249,17 +234,15 @@ class _Planner:
         self._reads_stdin |= source.is_stdin
         return source
 
-    @staticmethod
-    def _stream(
-        sources: list[InputSource], read: Callable[[], Iterator[Item]], program: str | None
-    ) -> Plan:
-        """Read a regular file twice, first to check and count it, and a pipe once, on demand."""
-        total = sum(1 for _ in read()) if all(each.regular for each in sources) else None
-        # The bound keeps out lines that the jobs themselves append.
-        return Plan(islice(read(), total), total, program, any(each.typed for each in sources))
+
+def _stream(files: list[InputSource], read: Callable[[], Items], program: str | None) -> Plan:
+    """Read a regular file twice, first to check and count it, and a pipe once, on demand."""
+    total = sum(1 for _ in read()) if all(each.regular for each in files) else None
+    # The bound keeps out lines that the jobs themselves append.
+    return Plan(islice(read(), total), total, program, any(each.typed for each in files))
 
 
-def _fill(template: Template, rows: Iterable[Sequence[str]]) -> Iterator[Item]:
+def _fill(template: Template, rows: Iterable[Sequence[str]]) -> Items:
     return map(template.fill, count(1), rows)
 
 

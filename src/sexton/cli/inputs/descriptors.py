@@ -49,10 +49,9 @@ def _has_sibling_writer() -> bool:
 
 
 def _is_stdin(path: str) -> bool:
-    try:
+    with suppress(OSError):
         return os.path.samestat(os.stat(path), os.fstat(0))
-    except OSError:
-        return False
+    return False
 
 
 def refuse_inherited(words: Iterable[str], command: str) -> None:
@@ -79,7 +78,6 @@ def refuse_stdin(words: Iterable[str], command: str) -> None:
 
 
 def _is_inherited(fd: int) -> bool:
-    try:
+    with suppress(OSError):
         return os.get_inheritable(fd)
-    except OSError:
-        return False
+    return False

@@ -26,11 +26,7 @@ def split(words: Sequence[str]) -> tuple[list[str], list[list[str]]]:
 
 class Lists:
     def __init__(
-        self,
-        lists: list[list[str]],
-        null: bool,
-        open_file: Callable[[str], InputSource],
-        warn: Warn,
+        self, lists: list[list[str]], null: bool, opener: Callable[[str], InputSource], warn: Warn
     ) -> None:
         self._null = null
         self._warn = warn
@@ -40,7 +36,7 @@ class Lists:
             is_files = separator.startswith("::::")
             if is_files and not words:
                 raise InputError(f"{separator} names no file; give one, or - for stdin")
-            for member in map(open_file, words) if is_files else [words]:
+            for member in map(opener, words) if is_files else [words]:
                 if not (groups and separator.endswith("+")):
                     groups.append([])
                 groups[-1].append(member)
@@ -77,10 +73,8 @@ class Lists:
         for row in zip_longest(*columns):
             if None in row:
                 extra = next(value for value in row if value is not None)
-                self._warn(
-                    f"linked lists differ in length, so {show(extra)} and any values after it "
-                    "are left out"
-                )
+                left_out = f"{show(extra)} and any values after it"
+                self._warn(f"linked lists differ in length, so {left_out} are left out")
                 return
             yield row
 

@@ -6,13 +6,13 @@ two ways is refused with its line, never guessed at.
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from copy import copy
 from itertools import chain, islice, tee
 from typing import NamedTuple
 
 from .sources import InputError, InputSource, Warn, show
-from .template import MODIFIERS
+from .template import MODIFIERS, column_names
 
 _DELIMITERS = "\t;,"  # the first wins a tie, being the least likely inside a name
 _HEADER_WITHIN_ROWS = 100
@@ -38,16 +38,10 @@ class _Candidate(NamedTuple):
 
 
 class Table:
-    """`names` are the braces in the command; those in `required` can only mean a column."""
-
     def __init__(
-        self,
-        source: InputSource,
-        names: Sequence[str],
-        required: Sequence[str],
-        comment: str | None,
-        warn: Warn,
+        self, source: InputSource, command: list[str], comment: str | None, warn: Warn
     ) -> None:
+        names, required = column_names(command)
         self._source = source
         self._comment = comment
         self._warn = warn
@@ -78,20 +72,17 @@ class Table:
         found = found or [index for index, column in enumerate(keys) if column == key]
         label = show("{" + name + "}")
         if len(found) > 1:
-            raise self._source.error(
-                self._header_end,
-                f"{label} names both column {found[0] + 1} and column {found[1] + 1}; "
-                f"rename one, or write {{{found[0] + 1}}}",
-            )
+            problem = f"{label} names both column {found[0] + 1} and column {found[1] + 1}"
+            remedy = f"rename one, or write {{{found[0] + 1}}}"
+            raise self._source.error(self._header_end, f"{problem}; {remedy}")
         if found:
             return found[0]
         is_required = name == name.strip() and not self._required.isdisjoint(_keys([name]))
         if strict and (is_required or _is_misspelt(name, keys)):
             listed = ", ".join(show(column, 40) for column in self.columns[:_SHOWN_COLUMNS])
             more = ", ..." if len(keys) > _SHOWN_COLUMNS else ""
-            raise InputError(
-                f"{label} names no column of {self._source.name}; use one of {listed}{more}"
-            )
+            remedy = f"use one of {listed}{more}"
+            raise InputError(f"{label} names no column of {self._source.name}; {remedy}")
         return None
 
     def rows(self, needs: int) -> Iterator[list[str]]:
@@ -110,24 +101,22 @@ class Table:
             hint = f"; if it is a comment, add --comment {mark!r}" if mark else ""
             self._check_quotes(text, line, self._delimiter)
             if any(cells[width:]):
-                raise self._source.error(
-                    line,
-                    f"{show(text[0].rstrip(), 60)} has more cells than the header's {width}; "
-                    f"name every column, and quote cells that hold {show(self._delimiter)}{hint}",
-                )
+                problem = f"has more cells than the header's {width}"
+                remedy = f"name every column, and quote cells that hold {show(self._delimiter)}"
+                raise self._row_error(line, text, f"{problem}; {remedy}{hint}")
             if any(cells):
                 if len(cells) < needs:
-                    raise self._source.error(
-                        line,
-                        f"{show(text[0].rstrip(), 60)} has no cell for column "
-                        f"{show(self.columns[needs - 1])}; add one, or remove the row{hint}",
-                    )
+                    cause = f"has no cell for column {show(self.columns[needs - 1])}"
+                    raise self._row_error(line, text, f"{cause}; add one, or remove the row{hint}")
                 if mark and not has_warned:
-                    problem = f"{show(text[0].rstrip(), 60)} is run as a job, as are rows like it"
-                    self._warn(str(self._source.error(line, problem + hint)))
+                    problem = "is run as a job, as are rows like it"
+                    self._warn(str(self._row_error(line, text, problem + hint)))
                     has_warned = True
                 yield cells[:width]
             line += len(text)
+
+    def _row_error(self, line: int, text: list[str], problem: str) -> InputError:
+        return self._source.error(line, f"{show(text[0].rstrip(), 60)} {problem}")
 
     def _comment_mark(self, text: list[str]) -> str | None:
         """How the row begins, if it looks like a comment and the user has named none."""
@@ -158,11 +147,9 @@ class Table:
                 line += len(text)
                 text = []
         except csv.Error:
-            raise self._source.error(
-                line,
-                f"{show(text[0], 40)} has a cell longer than 128 KiB; "
-                "close its quote, or pass the value in a file",
-            ) from None
+            problem = f"{show(text[0], 40)} has a cell longer than 128 KiB"
+            remedy = "close its quote, or pass the value in a file"
+            raise self._source.error(line, f"{problem}; {remedy}") from None
 
     def _check_quotes(self, text: list[str], line: int, delimiter: str) -> None:
         """Strict parsing refuses space after a quote, and lax parsing lets one swallow rows."""
@@ -172,11 +159,9 @@ class Table:
         try:
             next(csv.reader(tight, delimiter=delimiter, skipinitialspace=True, strict=True))
         except csv.Error:
-            raise self._source.error(
-                line,
-                f"{show(text[0].rstrip(), 60)} has a quote that is not closed at the end of its "
-                'cell; close it, and write a quote inside a cell as ""',
-            ) from None
+            problem = "has a quote that is not closed at the end of its cell"
+            remedy = 'close it, and write a quote inside a cell as ""'
+            raise self._row_error(line, text, f"{problem}; {remedy}") from None
 
     def _candidates(self) -> Iterator[_Candidate]:
         """The rows that hold anything, each split by the delimiter that suits it best."""

@@ -39,9 +39,8 @@ class Item(NamedTuple):
         if self.shell is None:
             # Without quotes, a shell would take such a program for an assignment.
             is_assignment = "=" in argv[0] and quote(argv[0]) == argv[0]
-            return " ".join(
-                [f"'{argv[0]}'" if is_assignment else quote(argv[0]), *map(quote, argv[1:])]
-            )
+            program = f"'{argv[0]}'" if is_assignment else quote(argv[0])
+            return " ".join([program, *map(quote, argv[1:])])
         from sexton.client.shell import with_values
 
         script = with_values(argv[2], argv[4:])
@@ -144,9 +143,8 @@ class Template:
     def expand(self, word: str, position: int, values: Sequence[str]) -> list[str]:
         parts = self._parse(word)
         if any(each.needs > len(values) for each in _placeholders(parts)):
-            raise InputError(
-                f"{show(word)} has a placeholder for which input {position} has no value"
-            )
+            lack = f"input {position} has no value"
+            raise InputError(f"{show(word)} has a placeholder for which {lack}")
         if len(parts) == 1 and not isinstance(parts[0], str):
             return list(parts[0].get(position, values))
         return [_join(parts, position, values)]
@@ -198,11 +196,10 @@ class Template:
     def _compile_script(self, text: str, appended: _Placeholder | None) -> _WordParts:
         """Set the script and its parameters, and return the parts of the job's name."""
         from sexton.client import shell
+        from sexton.client.shell import ScriptPlaceholder
 
         def rewrite(parts: _WordParts) -> shell.Script:
-            slots = [
-                p if isinstance(p, str) else shell.ScriptPlaceholder(p.text, p.width) for p in parts
-            ]
+            slots = [p if isinstance(p, str) else ScriptPlaceholder(p.text, p.width) for p in parts]
             try:
                 return shell.rewrite(slots, bash=self._shell == "bash")
             except ValueError as error:
