@@ -23,7 +23,7 @@ from sexton.joblib.batches import Batches
 from sexton.joblib.pools import PoolInUse, Pools, WorkerSpec
 from sexton.model import units
 
-_IDLE_TIMEOUT_S = 300  # as loky's
+_IDLE_S = 300  # as loky's
 
 
 def _local_cpus() -> int:
@@ -54,16 +54,13 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         self.parallel: Any = None
         self._given = _checked(pool)
         self._settings = settings
-        self._idle_s: float = _IDLE_TIMEOUT_S
+        self._idle_s: float = _IDLE_S
         self._pools = Pools()
         self._pool: PoolInUse | None = None  # from `configure` to `terminate`, as is the next
         self._batches: Batches | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Backend, ()  # a pool stays with the process that has it
-
-    def _hold_sexton_workers(self) -> Callable[[], None]:
-        return self._pools.hold()
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
@@ -80,16 +77,13 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             raise FallbackToBackend(self._for(parallel, settings))
         settings = self._settings | settings
         if "timeout" in settings:
-            raise ValueError(
-                "the backend takes no timeout; give it to Parallel, or use idle_worker_timeout"
-            )
+            remedy = "give it to Parallel, or use idle_worker_timeout"
+            raise ValueError(f"the backend takes no timeout; {remedy}")
         size = self.effective_n_jobs(n_jobs)
         if size == 1:
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
         idle = settings.get("idle_worker_timeout")
-        self._idle_s = units.seconds(
-            "idle_worker_timeout", _IDLE_TIMEOUT_S if idle is None else idle
-        )
+        self._idle_s = _IDLE_S if idle is None else units.seconds("idle_worker_timeout", idle)
         spec = self._spec(size, settings)
         if isinstance(spec.given._runner, InlineRunner) if spec.given else options.is_inline(None):
             self._initialize_inline(spec)
@@ -172,8 +166,8 @@ def install_hooks() -> None:
     @wraps(begin)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         begin(self, *args, **kwargs)
-        if hold := getattr(self.parallel_config["backend"], "_hold_sexton_workers", None):
-            self._release_sexton_workers = hold()
+        if isinstance(backend := self.parallel_config["backend"], _Backend):
+            self._release_sexton_workers = backend._pools.hold()
 
     @wraps(end)
     def unregister(self: Any) -> None:

@@ -129,10 +129,8 @@ class ArrayView(NamedTuple):
 def view_in(root: Any, array: Any) -> ArrayView | None:
     if array is root and array.flags.writeable:
         return None
-    offset = _address(array) - _address(root)
-    return ArrayView(
-        type(array), array.shape, array.dtype, offset, array.strides, array.flags.writeable
-    )
+    offset, writeable = _address(array) - _address(root), array.flags.writeable
+    return ArrayView(type(array), array.shape, array.dtype, offset, array.strides, writeable)
 
 
 class Copy(NamedTuple):
@@ -159,12 +157,11 @@ def rebuild(root: Any, view: ArrayView | None, otherwise: Copy | str) -> Any:
         return array
     if view is None:
         return root
-    array = numpy.ndarray.__new__(
-        view.kind, view.shape, view.dtype, root, view.offset, view.strides
-    )
-    if view.kind is numpy.memmap:
+    kind, shape, dtype, offset, strides, writeable = view
+    array = numpy.ndarray.__new__(kind, shape, dtype, root, offset, strides)
+    if kind is numpy.memmap:
         array.__array_finalize__(root)  # takes over its filename, offset and mode
-    if not view.writeable:
+    if not writeable:
         array.flags.writeable = False
     return array
 

@@ -48,8 +48,6 @@ class Metrics(Collector):
         yield _gauge("resource_used", "What is held of it.", "node resource", used)
         held = sum(each["state"] == "housekeeping" for node in nodes for each in node["holders"])
         yield GaugeMetricFamily("sexton_housekeeping", "Grants held for housekeeping.", held)
-        journal_error = bool(status["controller"]["trouble"])
-        yield GaugeMetricFamily(
-            "sexton_trouble", "Whether the journal takes no jobs.", journal_error
-        )
+        is_failing = bool(status["controller"]["trouble"])
+        yield GaugeMetricFamily("sexton_trouble", "Whether the journal takes no jobs.", is_failing)
         yield CounterMetricFamily("sexton_events", "Events recorded.", status["last_event"])

@@ -151,21 +151,12 @@ def _cause(job: dict[str, Any]) -> str:
 
 def _failures(ask: Ask) -> str:
     causes: Counter[str] = Counter()
-    first: list[dict[str, Any]] = []
+    rows: list[list[object]] = []
     for job in list_jobs(ask, cp.Selection(states=["failed"])):
         causes[_cause(job)] += 1
-        first += [job] * (len(first) < _FAILURES)
+        if len(rows) < _FAILURES:
+            node, error = job["node"] or "", job["error"] or ""
+            rows.append([job["id"], job["name"], node, _cause(job), job["attempts"], error])
     summary = ", ".join(f"{cause}: {count:,}" for cause, count in causes.most_common(12))
     more = f" These are the first {_FAILURES}." * (causes.total() > _FAILURES)
-    rows = (
-        (
-            job["id"],
-            job["name"],
-            job["node"] or "",
-            _cause(job),
-            job["attempts"],
-            job["error"] or "",
-        )
-        for job in first
-    )
     return f"<p>{text(summary)}.{more}</p>{_table('Job,Name,Node,Cause,Attempts,Error', rows)}"

@@ -5,6 +5,7 @@ import re
 import secrets
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
@@ -79,9 +80,8 @@ def _stop_job(source: PageSource, request: Request) -> None:
 
 
 def _stop_pilot(source: PageSource, request: Request) -> None:
-    source.request_stop(
-        cp.AwaitPilots(_given(request, "verb", PilotStopMode), [_given(request, "pilot", Id)])
-    )
+    stop_mode = _given(request, "verb", PilotStopMode)
+    source.request_stop(cp.AwaitPilots(stop_mode, [_given(request, "pilot", Id)]))
 
 
 def _drain(source: PageSource, request: Request) -> object:
@@ -149,7 +149,8 @@ def serve(directory: StateDirectory, port: int, announce: Callable[[str], None])
             raise ValueError(why) from None
         listener.listen()
         source = PageSource(directory)
-        source.warm()
+        with suppress(StateError):
+            source.timeline()  # so that the first page need not wait for it
         config = uvicorn.Config(
             _application(source, token),
             log_level="error",  # a log of requests would have the token

@@ -76,7 +76,3 @@ class PageSource:
             if basis != self._drawn[0]:
                 self._drawn = basis, drawing.draw(timeline, _DRAWN_BANDS, span_s)
             return self._drawn[1]
-
-    def warm(self) -> None:
-        with suppress(StateError):
-            self.timeline()

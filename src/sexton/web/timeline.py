@@ -212,11 +212,6 @@ def _one(group: list[Band]) -> Band:
     seconds: dict[str, float] = defaultdict(float)
     for band in group:
         seconds[band.kind] += band.busy_s
-    return Band(
-        group[0].start,
-        group[-1].end,
-        max(seconds, key=seconds.__getitem__),
-        sum(seconds.values()),
-        sum(band.jobs for band in group),
-        sum(band.failures for band in group),
-    )
+    kind = max(seconds, key=seconds.__getitem__)
+    jobs, failures = sum(band.jobs for band in group), sum(band.failures for band in group)
+    return Band(group[0].start, group[-1].end, kind, sum(seconds.values()), jobs, failures)
