@@ -305,8 +305,9 @@ class Job(Future[T]):
 
     def _fail_future(self, error: BaseException, state: State, final: Final | None = None) -> None:
         """As a Future it fails, although the job itself is in `state`."""
+        reason, outcome = (final.reason, final.outcome) if final else (None, None)
         with self._condition:
-            self._set_final("failed", final and final.reason, error, final and final.outcome)
+            self._set_final("failed", reason, error, outcome)
             self._job_state = state
 
     def _set_final(

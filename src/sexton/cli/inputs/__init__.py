@@ -18,7 +18,7 @@ from sexton.cli.output import status
 from . import descriptors, pitfalls
 from .lists import Lists, split
 from .sources import InputError, InputSource, show
-from .template import Item, ShellName, Template, column_names, script_item
+from .template import Item, ShellName, Template, script_item
 
 __all__ = ["InputError", "Item", "Plan", "plan"]
 
