@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from sexton.cli.output import status
 
-from . import descriptors, pitfalls
+from . import pitfalls
 from .lists import Lists, split
 from .sources import InputError, InputSource, show
 from .template import Item, ShellName, Template, script_item
@@ -82,8 +82,8 @@ def plan(
             "or give whole commands with --file"
         )
     arguments = [word for each in (command, *lists) if each not in files for word in each]
-    descriptors.refuse_inherited([*arguments, *(env or {}).values()], " ".join(command))
-    descriptors.refuse_stdin(arguments, " ".join(command))
+    pitfalls.refuse_inherited([*arguments, *(env or {}).values()], " ".join(command))
+    pitfalls.refuse_stdin(arguments, " ".join(command))
     chosen_shell: ShellName | None = "bash" if bash else "/bin/sh" if shell else None
     planner = _Planner(command, chosen_shell, literal, env or {}, cwd or ".", elsewhere)
     try:
@@ -139,7 +139,7 @@ class _Planner:
         if self._shell == "/bin/sh" and template.script:
             pitfalls.ShellCheck(self._env, self._elsewhere, warn).check(template.script)
         if not self._literal:
-            has_input = template.has_placeholder or descriptors.stdin_holds_input()
+            has_input = template.has_placeholder or pitfalls.stdin_holds_input()
             pitfalls.check_braces(command, template.is_placeholder, has_input, warn)
         if template.has_placeholder:
             pitfalls.check_env(self._added_env, warn)
@@ -214,9 +214,9 @@ class _Planner:
 
         def check_stdin() -> None:
             # With another source, GNU parallel ignores it too, and a loop around us may own it.
-            if self._reads_stdin or (not planned.once and descriptors.stdin_is_the_parents()):
+            if self._reads_stdin or (not planned.once and pitfalls.stdin_is_the_parents()):
                 return
-            if descriptors.stdin_holds_input():
+            if pitfalls.stdin_holds_input():
                 remedy = "write {} in the command" if planned.once else "give no other source"
                 self._warn(
                     f"stdin is ignored, and no job gets it; {remedy} to take its lines as values, "
