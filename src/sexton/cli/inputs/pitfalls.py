@@ -71,10 +71,8 @@ def check_braces(
 def check_env(env: Mapping[str, str], warn: Warn) -> None:
     for name, value in env.items():
         if found := re.search(r"(?<!\$)\{([#%1.]|/[/.]?|)\}", value):
-            warn(
-                f"{found[0]} stays as it is in --env; to have it filled in, "
-                f"begin the command with env {name}={value}"
-            )
+            remedy = f"to have it filled in, begin the command with env {name}={value}"
+            warn(f"{found[0]} stays as it is in --env; {remedy}")
 
 
 def check_operators(words: Sequence[str], warn: Warn) -> None:
@@ -90,10 +88,8 @@ def check_operators(words: Sequence[str], warn: Warn) -> None:
         last = next((name for name in reversed(names[:at]) if not name.startswith("-")), "")
         ends_exec = word == ";" and any(each.startswith(("-exec", "-ok")) for each in words[:at])
         if not (ends_exec or last in _TAKE_PATTERNS or names[0] == "tr"):
-            warn(
-                f"{show(word)} is passed to {show(words[0])} as an argument; "
-                "to have a shell read it, add --shell"
-            )
+            remedy = "to have a shell read it, add --shell"
+            warn(f"{show(word)} is passed to {show(words[0])} as an argument; {remedy}")
             return
 
 
@@ -143,10 +139,8 @@ def check_script(
     elif has_line and not is_read and set(re.split(rb"[\s/]", first)).isdisjoint(_SHELLS):
         return
     elif first.endswith(b"\r"):
-        warn(
-            f"{show(name)} has CRLF line ends, and a shell takes each CR as part of a word; "
-            "convert it, as with dos2unix"
-        )
+        problem = f"{show(name)} has CRLF line ends, and a shell takes each CR as part of a word"
+        warn(f"{problem}; convert it, as with dos2unix")
     elif not has_line and not is_read:
         remedy = "begin the file with #!/bin/bash"
         ShellCheck(env, True, warn).check(os.fsdecode(start), f"in {show(name)}, ", remedy)
@@ -205,10 +199,8 @@ def refuse_stdin(words: Iterable[str], command: str) -> None:
     # With a pipe or a redirection, a script gives its programs a stdin of their own.
     found = next(filter(None, (_STDIN.search(word) for word in words if "/" in word)), None)
     if found and not re.search(r"[|<]", command) and stdin_holds_input():
-        raise InputError(
-            f"{found[0]} would be empty, as jobs do not get sexton's stdin; "
-            "save the input to a file, and name that"
-        )
+        remedy = "save the input to a file, and name that"
+        raise InputError(f"{found[0]} would be empty, as jobs do not get sexton's stdin; {remedy}")
 
 
 def _is_inherited(fd: int) -> bool:

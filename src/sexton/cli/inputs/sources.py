@@ -6,6 +6,8 @@ survives `os.fsencode`, and reading a terminal never stops the process.
 
 import io
 import os
+import select
+import signal
 import stat
 import sys
 from collections.abc import Callable, Iterator
@@ -42,8 +44,6 @@ class _InputFile(io.FileIO):
 
     def readinto(self, buffer: Any) -> int:
         while (size := self._read_once(buffer)) is None:
-            import select
-
             # Another process made the shared descriptor non-blocking, and may rely on that.
             poller = select.poll()
             poller.register(self, select.POLLIN)
@@ -53,7 +53,6 @@ class _InputFile(io.FileIO):
     def _read_once(self, buffer: Any) -> int | None:
         if not self.isatty():
             return super().readinto(buffer)
-        import signal
 
         # Ctrl-Z and `bg` can take the terminal away at any time.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTTIN})
@@ -76,10 +75,8 @@ class InputSource:
             self._file = _InputFile(0, closefd=False) if path == "-" else _InputFile(path)
         except OSError as error:
             if path == "-":
-                raise InputError(
-                    "the input should come from stdin, which is closed; "
-                    "pipe it in, or list values after :::"
-                ) from None
+                problem = "the input should come from stdin, which is closed"
+                raise InputError(f"{problem}; pipe it in, or list values after :::") from None
             raise InputError(f"cannot open {self.name}: {error.strerror}; check the path") from None
         self.regular = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
         self.is_stdin = path in ("-", "/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
@@ -95,8 +92,6 @@ class InputSource:
         self._file.close()
 
     def is_ready_within(self, timeout_s: float) -> bool:
-        import select
-
         self._check_terminal()
         return bool(select.select([self._file], [], [], timeout_s)[0])
 
@@ -165,9 +160,8 @@ class InputSource:
                 yield stream
         except OSError as error:
             self._check_terminal()
-            raise InputError(
-                f"cannot read {self.name}: {error.strerror}; give a readable file or pipe"
-            ) from None
+            problem = f"cannot read {self.name}: {error.strerror}"
+            raise InputError(f"{problem}; give a readable file or pipe") from None
 
     def _check_terminal(self) -> None:
         if not self.typed:
@@ -177,16 +171,12 @@ class InputSource:
         except OSError:  # the terminal of another session
             foreground = None
         if foreground != os.getpgrp():
-            raise InputError(
-                f"{self.name} is a terminal, and sexton is not in its foreground; "
-                "pipe the input in, or list values after :::"
-            )
+            problem = f"{self.name} is a terminal, and sexton is not in its foreground"
+            raise InputError(f"{problem}; pipe the input in, or list values after :::")
 
     def _check_format(self, first_line: str) -> None:
         if first_line.startswith(_UTF16_MARKS):
             raise InputError(f"{self.name} looks like UTF-16; save it as UTF-8")
         if first_line.startswith(_WORKBOOK_MARKS):
-            raise InputError(
-                f"{self.name} is a workbook (.xlsx, .ods, .xls) or a zip file, not text; "
-                "save it as CSV"
-            )
+            problem = f"{self.name} is a workbook (.xlsx, .ods, .xls) or a zip file, not text"
+            raise InputError(f"{problem}; save it as CSV")

@@ -143,8 +143,8 @@ class Template:
     def expand(self, word: str, position: int, values: Sequence[str]) -> list[str]:
         parts = self._parse(word)
         if any(each.needs > len(values) for each in _placeholders(parts)):
-            lack = f"input {position} has no value"
-            raise InputError(f"{show(word)} has a placeholder for which {lack}")
+            problem = f"{show(word)} has a placeholder for which input {position} has no value"
+            raise InputError(problem)
         if len(parts) == 1 and not isinstance(parts[0], str):
             return list(parts[0].get(position, values))
         return [_join(parts, position, values)]
@@ -212,10 +212,8 @@ class Template:
             parts = [bare + " ", appended]
             script = rewrite(parts)
             if not script.ends_in_argument:
-                raise InputError(
-                    f"values cannot be added as arguments at the end of {show(text)}; "
-                    "write {} where they belong"
-                )
+                problem = f"values cannot be added as arguments at the end of {show(text)}"
+                raise InputError(problem + "; write {} where they belong")
         by_text = {each.text: each for each in _placeholders(parts)}
         self.script = script.text
         self._parameters = [(by_text[slot.text], number) for slot, number in script.parameters]
