@@ -31,10 +31,6 @@ def offered_cpus(connection: Connection) -> float:
     return float(sum(node["total"]["cpus"] for node in nodes if node["state"] == "up"))
 
 
-def is_dask_batch(function: object) -> bool:
-    return getattr(function, "__module__", None) == "dask.local"
-
-
 def without_key(options: Options, library: str) -> Options:
     """A library that submits all its work through one view would get one result for all of it."""
     if options.key is None:

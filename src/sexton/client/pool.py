@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack, cast
 from sexton.client import map as mapping
 from sexton.client import options
 from sexton.client.connection import Connection
-from sexton.client.dask import is_dask_batch, without_key
+from sexton.client.dask import without_key
 from sexton.client.job import Job
 from sexton.client.options import HookCommand, JobKeywords, PilotKeywords, function_name, short_name
 from sexton.client.pilot import Pilot
@@ -153,7 +153,7 @@ class Pool(Executor):
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Job[T]:
         """Queues the call `fn(*args, **kwargs)` and returns its `Job`. It is pickled at once."""
         runner, given, files = self._runner, self._options, self._files
-        if is_dask_batch(fn) and runner.dask:
+        if getattr(fn, "__module__", None) == "dask.local" and runner.dask:
             given = without_key(given, "Dask")
             job = runner.call("dask", runner.function(fn), args, kwargs, given, files)
             return runner.dask.watch(job)

@@ -100,7 +100,7 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         own.__dict__.update(vars(self), parallel=parallel, _pool=None, _batches=None)
         own._given = _checked(settings.get("pool", self._given))
         active = get_active_backend()[0]
-        if not self._pools.is_held and isinstance(active, _Backend):
+        if not self._pools.blocks and isinstance(active, _Backend):
             own._pools = active._pools  # `Parallel(backend="sexton")` inside a block
         return own
 

@@ -73,24 +73,20 @@ def _open(spec: WorkerSpec, n_jobs: int) -> Pool:
 class Pools:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._blocks = 0
+        self.blocks = 0  # the `parallel_config` blocks that hold it
         self._open: list[PoolInUse] = []
         self.initialized_inline: list[WorkerSpec] = []
-
-    @property
-    def is_held(self) -> bool:
-        return self._blocks > 0
 
     def hold(self) -> Callable[[], None]:
         """Keeps idle pools open until the returned function is called."""
         with self._lock:
-            self._blocks += 1
+            self.blocks += 1
         return self._end_block
 
     def _end_block(self) -> None:
         with self._lock:
-            self._blocks -= 1
-            unheld = [] if self._blocks else self._open.copy()
+            self.blocks -= 1
+            unheld = [] if self.blocks else self._open.copy()
         self._close_idle(unheld)
 
     def acquire(self, spec: WorkerSpec, n_jobs: int) -> PoolInUse:
@@ -112,7 +108,7 @@ class Pools:
     def release(self, used: PoolInUse, idle_timeout_s: float) -> None:
         with self._lock:
             used.users -= 1
-            if self._blocks and not used.users:
+            if self.blocks and not used.users:
                 used.timer = threading.Timer(idle_timeout_s, self._close_idle, [[used]])
                 used.timer.name, used.timer.daemon = "sexton_joblib", True
                 used.timer.start()

@@ -41,6 +41,8 @@ _LINGER_S = 1.0
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _MAX_LINES = 10
 
+_StartPool = Callable[..., CommandPool]
+
 
 @click.command("run", cls=submitting.AdvisingCommand)
 @click.option(
@@ -166,12 +168,7 @@ def _list(lines: list[str], count: int) -> None:
 
 class _ForegroundRun:
     def __init__(
-        self,
-        plan: Plan,
-        start_pool: Callable[..., CommandPool],
-        keep_order: bool,
-        tag: bool,
-        max_failures: int | None,
+        self, plan: Plan, start: _StartPool, keep_order: bool, tag: bool, max_failures: int | None
     ) -> None:
         self._keep_order = keep_order
         self._tag = tag
@@ -190,7 +187,7 @@ class _ForegroundRun:
         # Signals wait for their handlers. New threads keep the mask, so all come to this one.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
-        self._pool = start_pool(self._reports.put, (stdout_end, stderr_end))
+        self._pool = start(self._reports.put, (stdout_end, stderr_end))
         os.close(stdout_end)
         os.close(stderr_end)
         # With a limit on failures nothing is queued, so no job starts after the last one allowed.
