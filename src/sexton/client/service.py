@@ -179,7 +179,7 @@ def _ask_down(client: BlockingClient, controller: list[Process], deadline: float
 
 
 def _ask_down_in(protocol: int, directory: StateDirectory, timeout_s: float) -> str | None:
-    """As `_ask_down`, for a controller of another protocol, older or newer."""
+    """As `_ask_down`, for a controller of another protocol. Raises TimeoutError if frozen."""
     deadline = time.monotonic() + timeout_s + _FROZEN_S
     hello = [_HELLO, base.new_owner(), 0, None]
     body = msgspec.msgpack.encode([hello, [_REQUEST, 1, [_DOWN, float(timeout_s)]]])
