@@ -1,26 +1,34 @@
 """Brings a service up and down."""
 
+import math
 import os
 import signal
+import socket
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from sexton.client import any_protocol
+import msgspec
+
 from sexton.client.blocking import BlockingClient, OtherProtocol
-from sexton.client.transports import service
+from sexton.client.transports import base, service
 from sexton.contain import rundir
 from sexton.contain.containment import containment
 from sexton.contain.process import Process, is_alive, send
 from sexton.model.nodes import ControllerSettings
 from sexton.protocol.client import Down, EnsureAgent
 from sexton.store.state_dir import InUse, NoService, StateDirectory, StateError
+from sexton.wire import frames, greetings
 
 _TRIES = 5
 _MAX_LOG = 10 << 20
 # A controller that has not ended this long after it was to kill its jobs is frozen.
 _FROZEN_S = 30.0
+# No protocol may change these messages. They are spelt out here, apart from the structs, so that a
+# change to those fails a test.
+_HELLO, _REQUEST, _DOWN, _SHUTTING_DOWN = 5, 7, 12, 17
 
 
 def last_settings(directory: StateDirectory) -> ControllerSettings | None:
@@ -61,9 +69,8 @@ def _connect_or_start(
 def _refuse_private(directory: StateDirectory) -> None:
     address = directory.address()
     if address and address.client and is_alive(Process(*address.client)):
-        raise StateError(
-            f"the state directory {directory.path} is in use by the pool of pid {address.client[0]}"
-        )
+        user = f"the pool of pid {address.client[0]}"
+        raise StateError(f"the state directory {directory.path} is in use by {user}")
 
 
 def up(directory: StateDirectory, settings: ControllerSettings) -> dict[str, Any]:
@@ -93,11 +100,11 @@ def _is_running(directory: StateDirectory) -> bool:
 
 
 def up_in_foreground(
-    directory: StateDirectory, settings: ControllerSettings, as_json: bool = False
+    directory: StateDirectory, settings: ControllerSettings, as_json: bool
 ) -> NoReturn:
     containment()
     directory.prepare()
-    argv = service.controller_argv(directory, settings, None, as_json=as_json)
+    argv = service.controller_argv(directory.path, settings, None, closing=0, as_json=as_json)
     sys.stdout.flush()
     os.execv(argv[0], argv)
 
@@ -106,8 +113,7 @@ def _wait_until_down(client: BlockingClient) -> None:
     address = client.directory.address()
     client.wait_for_end()
     if address and address.machine == rundir.machine() and client.unfinished is not None:
-        while is_alive(Process(address.pid, address.start)):
-            time.sleep(0.002)
+        _wait_for_exit([Process(address.pid, address.start)], math.inf)
 
 
 def down(directory: StateDirectory, timeout_s: float) -> str:
@@ -124,11 +130,10 @@ def down(directory: StateDirectory, timeout_s: float) -> str:
             settings = ControllerSettings()  # damaged, and an end needs none of them
         try:
             closing = max(1, deadline - time.monotonic())
-            client = (
-                _connect_or_start(directory, settings, closing=closing)
-                if settings
-                else BlockingClient(directory)
-            )
+            if settings:
+                client = _connect_or_start(directory, settings, closing=closing)
+            else:
+                client = BlockingClient(directory)
         except NoService:
             if (settings or client) and directory.address() is None:
                 return ""
@@ -164,8 +169,7 @@ def _ask_down(client: BlockingClient, controller: list[Process], deadline: float
     except OtherProtocol as other:
         client.close()
         left_s = max(0, deadline - time.monotonic())
-        limit = time.monotonic() + left_s + _FROZEN_S
-        unfinished = any_protocol.ask_down(client.directory, other.protocol, left_s, limit)
+        unfinished = _ask_down_in(other.protocol, client.directory, left_s)
         if unfinished is None:  # if it lives, it did not understand
             _end_by_signals(controller, deadline)
         return unfinished
@@ -174,16 +178,43 @@ def _ask_down(client: BlockingClient, controller: list[Process], deadline: float
     return client.unfinished
 
 
+def _ask_down_in(protocol: int, directory: StateDirectory, timeout_s: float) -> str | None:
+    """As `_ask_down`, for a controller of another protocol. Raises TimeoutError if frozen."""
+    deadline = time.monotonic() + timeout_s + _FROZEN_S
+    hello = [_HELLO, base.new_owner(), 0, None]
+    body = msgspec.msgpack.encode([hello, [_REQUEST, 1, [_DOWN, float(timeout_s)]]])
+    greeting = f"sexton {protocol} {greetings.VERSION} client\n".encode()
+    unfinished = None
+    with suppress(NoService, ConnectionError, frames.BadFrame), directory.dial() as sock:
+        base.send_all(sock, greeting + len(body).to_bytes(4) + body)
+        for message in _messages(sock, deadline):
+            match message:
+                case [tag, str(text), *_] if tag == _SHUTTING_DOWN:
+                    unfinished = text
+    return unfinished
+
+
+def _messages(sock: socket.socket, deadline: float) -> Iterator[Any]:
+    decoder, buffer, greeted = frames.Decoder[Any](Any), bytearray(), False
+    while True:
+        sock.settimeout(max(0.2, deadline - time.monotonic()))
+        if not (data := sock.recv(1 << 16)):
+            return
+        buffer += data
+        if not greeted and (end := buffer.find(b"\n")) >= 0:
+            del buffer[: end + 1]
+            greeted = True
+        if greeted:
+            yield from decoder.take(buffer)
+
+
 def _end_by_signals(processes: list[Process], deadline: float) -> None:
     """To a controller or an agent, SIGTERM means cancel, and SIGINT after it means kill."""
-    for signum, until in (
-        (signal.SIGTERM, deadline),
-        (signal.SIGINT, None),
-        (signal.SIGKILL, None),
-    ):
+    _send(processes, signal.SIGTERM)
+    _wait_for_exit(processes, max(deadline, time.monotonic() + 0.1))
+    for signum in (signal.SIGINT, signal.SIGKILL):
         _send(processes, signum)
-        now = time.monotonic()
-        _wait_for_exit(processes, max(until or now + _FROZEN_S, now + 0.1))
+        _wait_for_exit(processes, time.monotonic() + _FROZEN_S)
 
 
 def _send(processes: list[Process], signum: int) -> None:

@@ -6,6 +6,7 @@ it calls `terminate`. So each `Parallel` is handed a backend of its own, which s
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import wraps
 from typing import Any
 
 import joblib
@@ -17,11 +18,12 @@ from sexton.client.dask import without_key
 from sexton.client.inline import InlineRunner
 from sexton.client.pool import Pool
 from sexton.contain import capacity
+from sexton.joblib.arrays import DefaultMode
 from sexton.joblib.batches import Batches
 from sexton.joblib.pools import PoolInUse, Pools, WorkerSpec
 from sexton.model import units
 
-_IDLE_TIMEOUT_S = 300  # as loky's
+_IDLE_S = 300  # as loky's
 
 
 def _local_cpus() -> int:
@@ -52,16 +54,13 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         self.parallel: Any = None
         self._given = _checked(pool)
         self._settings = settings
-        self._idle_s: float = _IDLE_TIMEOUT_S
+        self._idle_s: float = _IDLE_S
         self._pools = Pools()
         self._pool: PoolInUse | None = None  # from `configure` to `terminate`, as is the next
         self._batches: Batches | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Backend, ()  # a pool stays with the process that has it
-
-    def _hold_sexton_workers(self) -> Callable[[], None]:
-        return self._pools.hold()
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
@@ -78,16 +77,13 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             raise FallbackToBackend(self._for(parallel, settings))
         settings = self._settings | settings
         if "timeout" in settings:
-            raise ValueError(
-                "the backend takes no timeout; give it to Parallel, or use idle_worker_timeout"
-            )
+            remedy = "give it to Parallel, or use idle_worker_timeout"
+            raise ValueError(f"the backend takes no timeout; {remedy}")
         size = self.effective_n_jobs(n_jobs)
         if size == 1:
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
         idle = settings.get("idle_worker_timeout")
-        self._idle_s = units.seconds(
-            "idle_worker_timeout", _IDLE_TIMEOUT_S if idle is None else idle
-        )
+        self._idle_s = _IDLE_S if idle is None else units.seconds("idle_worker_timeout", idle)
         spec = self._spec(size, settings)
         if isinstance(spec.given._runner, InlineRunner) if spec.given else options.is_inline(None):
             self._initialize_inline(spec)
@@ -104,7 +100,7 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         own.__dict__.update(vars(self), parallel=parallel, _pool=None, _batches=None)
         own._given = _checked(settings.get("pool", self._given))
         active = get_active_backend()[0]
-        if not self._pools.is_held and isinstance(active, _Backend):
+        if not self._pools.blocks and isinstance(active, _Backend):
             own._pools = active._pools  # `Parallel(backend="sexton")` inside a block
         return own
 
@@ -154,3 +150,29 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             if pool:
                 self._pools.release(pool, self._idle_s)
             self.reset_batch_stats()
+
+
+def install_hooks() -> None:
+    """joblib does not tell a backend when a `parallel_config` block begins and ends, nor whether
+    the user chose `mmap_mode`. These hooks find out, and its other backends work as before.
+    """
+    default = joblib.parallel.default_parallel_config["mmap_mode"]
+    if isinstance(default.default_value, DefaultMode):
+        return
+    object.__setattr__(default, "default_value", DefaultMode(default.default_value))
+    block = joblib.parallel.parallel_config
+    begin, end = block.__init__, block.unregister
+
+    @wraps(begin)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        begin(self, *args, **kwargs)
+        if isinstance(backend := self.parallel_config["backend"], _Backend):
+            self._release_sexton_workers = backend._pools.hold()
+
+    @wraps(end)
+    def unregister(self: Any) -> None:
+        end(self)
+        if release := vars(self).pop("_release_sexton_workers", None):
+            release()
+
+    block.__init__, block.unregister = __init__, unregister

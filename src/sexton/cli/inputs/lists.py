@@ -7,8 +7,7 @@ are needed. The others repeat, so they are held in memory.
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product, zip_longest
 
-from .errors import InputError, Warn, show
-from .sources import InputSource
+from .sources import InputError, InputSource, Warn, show
 
 _SEPARATORS = (":::", ":::+", "::::", "::::+")
 
@@ -27,11 +26,7 @@ def split(words: Sequence[str]) -> tuple[list[str], list[list[str]]]:
 
 class Lists:
     def __init__(
-        self,
-        lists: list[list[str]],
-        null: bool,
-        open_file: Callable[[str], InputSource],
-        warn: Warn,
+        self, lists: list[list[str]], null: bool, opener: Callable[[str], InputSource], warn: Warn
     ) -> None:
         self._null = null
         self._warn = warn
@@ -43,7 +38,7 @@ class Lists:
                 raise InputError(f"{separator} names no file; give one, or - for stdin")
             if not (is_files or null) and (found := [each for each in words if "\n" in each]):
                 warn(f"{show(found[0])} is one value, though GNU parallel makes one of each line")
-            for member in map(open_file, words) if is_files else [words]:
+            for member in map(opener, words) if is_files else [words]:
                 if not (groups and separator.endswith("+")):
                     groups.append([])
                 groups[-1].append(member)
@@ -80,10 +75,8 @@ class Lists:
         for row in zip_longest(*columns):
             if None in row:
                 extra = next(value for value in row if value is not None)
-                self._warn(
-                    f"linked lists differ in length, so {show(extra)} and any values after it "
-                    "are left out"
-                )
+                left_out = f"{show(extra)} and any values after it"
+                self._warn(f"linked lists differ in length, so {left_out} are left out")
                 return
             yield row
 

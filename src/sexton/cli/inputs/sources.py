@@ -6,18 +6,30 @@ survives `os.fsencode`, and reading a terminal never stops the process.
 
 import io
 import os
+import select
+import signal
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-
-from .errors import InputError, show
 
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1  # Linux's MAX_ARG_STRLEN counts the closing NUL
 _CHUNK_BYTES = 64 * 1024
 _UTF16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")
 _WORKBOOK_MARKS = ("PK\x03\x04", "\udcd0\udccf\x11\udce0")  # .xlsx and .ods; .xls
+
+# Tells the user of something that may be a mistake, and goes on.
+Warn = Callable[[str], None]
+
+
+class InputError(Exception):
+    """Names the value, the cause and the next step, in one printable line."""
+
+
+def show(value: str, limit: int = 200) -> str:
+    """Quote a value for a message, with control characters and undecodable bytes escaped."""
+    return repr(value[:limit]).replace("\\udc", "\\x") + ("..." if len(value) > limit else "")
 
 
 def too_long(value: str) -> InputError:
@@ -32,8 +44,6 @@ class _InputFile(io.FileIO):
 
     def readinto(self, buffer: Any) -> int:
         while (size := self._read_once(buffer)) is None:
-            import select
-
             # Another process made the shared descriptor non-blocking, and may rely on that.
             poller = select.poll()
             poller.register(self, select.POLLIN)
@@ -43,7 +53,6 @@ class _InputFile(io.FileIO):
     def _read_once(self, buffer: Any) -> int | None:
         if not self.isatty():
             return super().readinto(buffer)
-        import signal
 
         # Ctrl-Z and `bg` can take the terminal away at any time.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTTIN})
@@ -66,10 +75,8 @@ class InputSource:
             self._file = _InputFile(0, closefd=False) if path == "-" else _InputFile(path)
         except OSError as error:
             if path == "-":
-                raise InputError(
-                    "the input should come from stdin, which is closed; "
-                    "pipe it in, or list values after :::"
-                ) from None
+                problem = "the input should come from stdin, which is closed"
+                raise InputError(f"{problem}; pipe it in, or list values after :::") from None
             raise InputError(f"cannot open {self.name}: {error.strerror}; check the path") from None
         self.regular = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
         self.is_stdin = path in ("-", "/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
@@ -85,8 +92,6 @@ class InputSource:
         self._file.close()
 
     def is_ready_within(self, timeout_s: float) -> bool:
-        import select
-
         self._check_terminal()
         return bool(select.select([self._file], [], [], timeout_s)[0])
 
@@ -155,9 +160,8 @@ class InputSource:
                 yield stream
         except OSError as error:
             self._check_terminal()
-            raise InputError(
-                f"cannot read {self.name}: {error.strerror}; give a readable file or pipe"
-            ) from None
+            problem = f"cannot read {self.name}: {error.strerror}"
+            raise InputError(f"{problem}; give a readable file or pipe") from None
 
     def _check_terminal(self) -> None:
         if not self.typed:
@@ -167,16 +171,12 @@ class InputSource:
         except OSError:  # the terminal of another session
             foreground = None
         if foreground != os.getpgrp():
-            raise InputError(
-                f"{self.name} is a terminal, and sexton is not in its foreground; "
-                "pipe the input in, or list values after :::"
-            )
+            problem = f"{self.name} is a terminal, and sexton is not in its foreground"
+            raise InputError(f"{problem}; pipe the input in, or list values after :::")
 
     def _check_format(self, first_line: str) -> None:
         if first_line.startswith(_UTF16_MARKS):
             raise InputError(f"{self.name} looks like UTF-16; save it as UTF-8")
         if first_line.startswith(_WORKBOOK_MARKS):
-            raise InputError(
-                f"{self.name} is a workbook (.xlsx, .ods, .xls) or a zip file, not text; "
-                "save it as CSV"
-            )
+            problem = f"{self.name} is a workbook (.xlsx, .ods, .xls) or a zip file, not text"
+            raise InputError(f"{problem}; save it as CSV")

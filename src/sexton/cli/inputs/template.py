@@ -11,8 +11,7 @@ from typing import Literal, NamedTuple
 
 from sexton.model.tasks import SLOT_NUMBER
 
-from .errors import InputError, show
-from .sources import MAX_ARGUMENT_BYTES, too_long
+from .sources import MAX_ARGUMENT_BYTES, InputError, show, too_long
 
 _BRACES = re.compile(r"(?<!\$)\{([^{}]*)\}")
 _WORD = re.compile(r"[^\W\d]\w*(?:[.-]\w+)*")
@@ -40,9 +39,8 @@ class Item(NamedTuple):
         if self.shell is None:
             # Without quotes, a shell would take such a program for an assignment.
             is_assignment = "=" in argv[0] and quote(argv[0]) == argv[0]
-            return " ".join(
-                [f"'{argv[0]}'" if is_assignment else quote(argv[0]), *map(quote, argv[1:])]
-            )
+            program = f"'{argv[0]}'" if is_assignment else quote(argv[0])
+            return " ".join([program, *map(quote, argv[1:])])
         from sexton.client.shell import with_values
 
         script = with_values(argv[2], argv[4:])
@@ -145,9 +143,8 @@ class Template:
     def expand(self, word: str, position: int, values: Sequence[str]) -> list[str]:
         parts = self._parse(word)
         if any(each.needs > len(values) for each in _placeholders(parts)):
-            raise InputError(
-                f"{show(word)} has a placeholder for which input {position} has no value"
-            )
+            problem = f"{show(word)} has a placeholder for which input {position} has no value"
+            raise InputError(problem)
         if len(parts) == 1 and not isinstance(parts[0], str):
             return list(parts[0].get(position, values))
         return [_join(parts, position, values)]
@@ -199,11 +196,10 @@ class Template:
     def _compile_script(self, text: str, appended: _Placeholder | None) -> _WordParts:
         """Set the script and its parameters, and return the parts of the job's name."""
         from sexton.client import shell
+        from sexton.client.shell import ScriptPlaceholder
 
         def rewrite(parts: _WordParts) -> shell.Script:
-            slots = [
-                p if isinstance(p, str) else shell.ScriptPlaceholder(p.text, p.width) for p in parts
-            ]
+            slots = [p if isinstance(p, str) else ScriptPlaceholder(p.text, p.width) for p in parts]
             try:
                 return shell.rewrite(slots, bash=self._shell == "bash")
             except ValueError as error:
@@ -216,10 +212,8 @@ class Template:
             parts = [bare + " ", appended]
             script = rewrite(parts)
             if not script.ends_in_argument:
-                raise InputError(
-                    f"values cannot be added as arguments at the end of {show(text)}; "
-                    "write {} where they belong"
-                )
+                problem = f"values cannot be added as arguments at the end of {show(text)}"
+                raise InputError(problem + "; write {} where they belong")
         by_text = {each.text: each for each in _placeholders(parts)}
         self.script = script.text
         self._parameters = [(by_text[slot.text], number) for slot, number in script.parameters]

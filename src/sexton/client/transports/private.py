@@ -23,7 +23,7 @@ class PrivateTransport(base.Transport):
     is_private = True
 
     def __init__(
-        self, settings: ControllerSettings, output: tuple[int, int] | None, for_commands: bool
+        self, settings: ControllerSettings, output: launch.Output, for_commands: bool
     ) -> None:
         owner = launch.make_private(settings)
         self._directory, lock = rundir.create()
@@ -69,9 +69,7 @@ def _file_of(stream: object, standard: int) -> int:
 
 
 def start_private(
-    settings: ControllerSettings,
-    state: str | os.PathLike[str] | None,
-    output: tuple[int, int] | None = None,
+    settings: ControllerSettings, state: str | os.PathLike[str] | None, output: launch.Output = None
 ) -> base.Transport:
     """`output` replaces the stdout and stderr that workers and uncaptured commands get."""
     for_commands, redirected = bool(output), (_file_of(sys.stdout, 1), _file_of(sys.stderr, 2))
