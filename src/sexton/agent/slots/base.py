@@ -6,13 +6,13 @@ else `Finished` when its tree is proven empty, by the keeper or, if that was kil
 
 import os
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Hashable
 from contextlib import suppress
 from typing import Protocol
 
 from sexton.agent.attempts import AttemptReport
 from sexton.agent.keeper_handle import KeeperHandle, NodeConfig
+from sexton.agent.slots.queue import SlotQueue
 from sexton.contain import channel, containment, messages
 from sexton.model.jobs import Context, Outcome, OutputStream, Reason
 from sexton.model.units import printable
@@ -59,46 +59,6 @@ class SlotHost(Protocol):
 
     def on_slot_changed(self, slot: "Slot") -> None:
         """The slot has fallen idle, is retiring, is stuck or is closed."""
-
-
-class SlotQueue:
-    """The attempts that a slot was given, in order, and the pipe from which it claims them."""
-
-    def __init__(self) -> None:
-        self.attempts: deque[ap.Assign] = deque()
-        self._unsent: list[tuple[int, bytes]] = []  # the last so many of the attempts
-        self._fds: list[int] = []
-
-    def open(self) -> int:
-        """Returns the end from which attempts are claimed."""
-        self._fds += os.pipe()
-        os.set_blocking(self._fds[0], False)
-        return self._fds[0]
-
-    def add(self, assign: ap.Assign, frame: channel.Frame) -> None:
-        self.attempts.append(assign)
-        self._unsent.append((assign.attempt, channel.pack(frame)))
-
-    def send(self, stream: ByteStream) -> None:
-        if self._unsent:
-            # A lane's ids fit the smallest pipe, so this neither blocks nor splits.
-            ids = [attempt.to_bytes(channel.CLAIM_BYTES) for attempt, _ in self._unsent]
-            os.write(self._fds[1], b"".join(ids))
-            stream.write(b"".join([frame for _, frame in self._unsent]))
-            self._unsent.clear()
-
-    def take_back(self, keep: int = 0) -> list[ap.Assign]:
-        """Removes those that have not begun. `keep` spares some, while none has been sent."""
-        count = len(self._unsent) - keep
-        del self._unsent[keep:]
-        if self._fds:
-            with suppress(BlockingIOError):
-                count += len(os.read(self._fds[0], 1 << 16)) // channel.CLAIM_BYTES
-        return [self.attempts.pop() for _ in range(count)][::-1]
-
-    def close(self) -> None:
-        while self._fds:
-            os.close(self._fds.pop())
 
 
 class Slot(ABC):
