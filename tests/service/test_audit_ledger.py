@@ -33,7 +33,7 @@ class Loop:
     def soon(self, callback):
         self.due[callback] = None
 
-    def unsoon(self, callback):
+    def cancel_soon(self, callback):
         self.due.pop(callback, None)
 
     def wake_at(self, when, timer):
@@ -42,7 +42,7 @@ class Loop:
     def run(self):
         while self.due or (ripe := [each for each in self.timers if each[0] <= self.now]):
             if self.due:
-                self.unsoon(callback := next(iter(self.due)))
+                self.cancel_soon(callback := next(iter(self.due)))
                 callback()
             else:
                 self.timers.remove(ripe[0])

@@ -54,7 +54,7 @@ class Party:
     def soon(self, callback):
         self._soon[callback] = None
 
-    def unsoon(self, callback):
+    def cancel_soon(self, callback):
         self._soon.pop(callback, None)
 
     def wake_at(self, when, timer):

@@ -32,7 +32,7 @@ class SpoolRecovery:
             spool.clear()
         self.records: list[SpoolRecord] = spool.read()
         same_machine = earlier is not None and list(earlier.agent.machine) == rundir.machine()
-        self._run_dirs = earlier.instances if earlier and same_machine else []
+        self._run_dirs = earlier.run_dirs if earlier and same_machine else []
         self.survivors = self._sweep()
         # Holding its lock proves the earlier agent dead.
         self.replaces = earlier.agent.spool if earlier else None

@@ -44,7 +44,7 @@ class Header(msgspec.Struct):
     format: int
     service: str
     agent: AgentId
-    instances: list[str]  # its run directory, and earlier ones that it could not yet sweep
+    run_dirs: list[str] = msgspec.field(name="instances")  # its own, and earlier unswept ones
     setup: NodeSetup
 
 

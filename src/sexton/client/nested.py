@@ -32,7 +32,7 @@ class _AgentTransport(base.Transport):
     store: TemporaryClientStore
 
     def __init__(self, running: current.Running) -> None:
-        self._path, self._attempt, owner = running.door, running.attempt, base.new_owner()
+        self._path, self._attempt, owner = running.agent_socket, running.attempt, base.new_owner()
         super().__init__(owner, TemporaryClientStore(f"{running.directory}/{owner}"), self._dial())
         os.makedirs(self.store.directory, 0o700)
 

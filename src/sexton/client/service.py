@@ -63,7 +63,7 @@ def _connect_or_start(
             raise
         if closing and directory.address() is None:
             break
-    raise NoService(f"the controller does not start: {directory.last_words()}")
+    raise NoService(f"the controller does not start: {directory.log_tail()}")
 
 
 def _refuse_private(directory: StateDirectory) -> None:
@@ -158,7 +158,7 @@ def down(directory: StateDirectory, timeout_s: float) -> str:
             _wait_for_exit(controller, time.monotonic() + _FROZEN_S)
             _wait_for_lock(directory)
             return unfinished
-    raise StateError(f"the controller keeps dying: {directory.last_words()}")
+    raise StateError(f"the controller keeps dying: {directory.log_tail()}")
 
 
 def _ask_down(client: BlockingClient, controller: list[Process], deadline: float) -> str | None:
@@ -234,7 +234,7 @@ def _end_agents(directory: StateDirectory, deadline: float) -> None:
     _send(agents, signal.SIGCONT)
     _end_by_signals(agents, deadline)
     for name in names:
-        for path in directory.instances(name):
+        for path in directory.run_dirs(name):
             rundir.clear_own(path)
 
 

@@ -89,7 +89,7 @@ class Controller:
         """Ends a batch."""
         self.place()
         is_committed = self.commit()
-        self.loop.unsoon(self.flush)
+        self.loop.cancel_soon(self.flush)
         if is_committed:
             self.outbox.flush()
             self.store.after_commit()

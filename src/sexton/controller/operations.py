@@ -81,7 +81,6 @@ class AgentRpc(Generic[A]):
     def answers(self, timeout_s: float) -> Generator[bool, None, dict[str, A]]:
         """By node, in the order of asking. One that does not answer in time is left out."""
         agents, answers = self._asked, self._answers
-        yield from self._operations.until(
-            lambda: all(each.name in answers or each.closed for each in agents), timeout_s
-        )
+        until = self._operations.until
+        yield from until(lambda: all(a.name in answers or a.closed for a in agents), timeout_s)
         return {each.name: answers[each.name] for each in agents if each.name in answers}

@@ -14,7 +14,7 @@ from sexton.wire import tls
 OpenPort = Callable[[str, int, ssl.SSLContext], int]
 
 
-def hosts_for(host: str) -> list[str]:
+def _hosts_for(host: str) -> list[str]:
     """Every name and address by which a listener on it may be known. Nothing is looked up."""
     if host not in ("", "0.0.0.0", "::"):
         return [host]
@@ -39,6 +39,11 @@ def service_id(keys: tls.Keys) -> str:
     return hashlib.sha256(keys.controller.certificate.encode()).hexdigest()[:16]
 
 
+def access_for(keys: tls.Keys, host: str, port: int) -> tls.Access:
+    hosts = _hosts_for(host)
+    return tls.Access(service_id(keys), hosts, port, keys.controller.certificate, keys.agent)
+
+
 def context(keys: tls.Keys, private_directory: str) -> ssl.SSLContext:
     trusted = keys.agent.certificate
     return tls.context(keys.controller, trusted, server=True, private_directory=private_directory)
@@ -53,9 +58,7 @@ def listen(open_port: OpenPort, path: str, host: str, port: int, private_directo
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise StateError(f"cannot listen on {host}:{port}: {cause}") from None
-    access = tls.Access(
-        service_id(keys), hosts_for(host), port, keys.controller.certificate, keys.agent
-    )
+    access = access_for(keys, host, port)
     with suppress(StateError):
         if directory.read("access.json", tls.Access) == access:
             return port

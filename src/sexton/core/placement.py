@@ -13,16 +13,7 @@ from itertools import islice
 
 from sexton.core import lanes, ledger, queues
 from sexton.core.events import Place
-from sexton.core.state import (
-    Attempt,
-    Bucket,
-    ClusterState,
-    Gang,
-    JobState,
-    Lane,
-    LaneKey,
-    NodeState,
-)
+from sexton.core.state import Attempt, Bucket, ClusterState, Gang, JobState, Lane, NodeState
 from sexton.model import resources
 from sexton.model.resources import Requirements, Resources
 from sexton.protocol.agent import Assign
@@ -106,21 +97,22 @@ def _place(cluster: ClusterState, job: JobState, blocked: list[Bucket]) -> bool:
         return True
     if blocked or has_files:
         return False
-    following = lanes.with_room(cluster, lane_key) or _reuse_exited_lane(cluster, lane_key, need)
+    following = lanes.with_room(cluster, lane_key) or _reuse_exited_lane(cluster, need)
     if following:
+        following.lane_key = lane_key
         cluster.exited_lanes.pop(following, None)
         _assign(cluster, job, following)
     return following is not None
 
 
-def _reuse_exited_lane(cluster: ClusterState, lane_key: LaneKey, need: Requirements) -> Lane | None:
+def _reuse_exited_lane(cluster: ClusterState, need: Requirements) -> Lane | None:
     """A lane that only waits for reports may go on with any job that its grant covers."""
     for lane in cluster.exited_lanes:
         held = lane.attempts[-1].need
         granted = Resources(held.cpus, [], dict(held.counts))
         if resources.fits(need, granted) and suits(cluster, need, lane.node):
             lanes.close(cluster, lane)
-            lane.lane_key = lane_key
+
             return lane
     return None
 

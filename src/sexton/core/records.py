@@ -9,9 +9,7 @@ from sexton.model import resources
 from sexton.model.pilots import FINAL_PILOT
 
 # The fields that an attempt and its record have alike.
-_COPIED = [
-    name for name in stored.AttemptRecord.__struct_fields__[5:] if name not in ("pids", "gang")
-]
+_COPIED = set(stored.AttemptRecord.__struct_fields__[5:]) - {"pids", "gang"}
 
 
 def is_saved(cluster: ClusterState) -> bool:
@@ -55,9 +53,8 @@ def _job_record(job: JobState) -> stored.JobRecord:
 def _attempt_counts(cluster: ClusterState, job: JobState) -> stored.AttemptCounts:
     current = cluster.attempts.get(job.attempt or 0)
     ranks = (current.gang.ranks if current.gang else [current]) if current else []
-    return stored.AttemptCounts(
-        job.attempts - any(rank.began for rank in ranks), job.failures, job.losses
-    )
+    ended = job.attempts - any(rank.began for rank in ranks)
+    return stored.AttemptCounts(ended, job.failures, job.losses)
 
 
 def _attempt_record(each: Attempt) -> stored.AttemptRecord:

@@ -99,9 +99,8 @@ class JournalReader(History):
             found = self._rows("SELECT record FROM contexts WHERE id = ?", context)
             contexts[context] = self._decode(found[0][0] if found else b"", _CONTEXT)
         counts = self._decode(record, _ATTEMPT_COUNTS) if record and state is None else None
-        return JobRecord(
-            job_id, owner, serial, name, contexts[context], self._decode(spec, _SPEC), counts
-        )
+        spec = self._decode(spec, _SPEC)
+        return JobRecord(job_id, owner, serial, name, contexts[context], spec, counts)
 
     def _by_ids(self, query: str, ids: Collection[int]) -> Iterator[Any]:
         ordered = list(ids)
@@ -128,6 +127,9 @@ class JournalReader(History):
         query = "SELECT serial, id FROM jobs WHERE id > ? AND owner = ? AND serial >= ?"
         return dict(self._rows(query, since, owner, serial))
 
+    def _first_id_from(self, job_id: int) -> int:
+        return self._rows("SELECT min(id) FROM jobs WHERE id >= ?", job_id)[0][0] or 0
+
     def pages(self, first: int, last: int, states: list[State] | None) -> Iterator[list[JobRow]]:
         ended = [state for state in states or FINAL if state in FINAL]
         live = states is None or len(ended) < len(states)
@@ -136,7 +138,7 @@ class JournalReader(History):
             SELECT id, name, state, record FROM jobs
             WHERE id BETWEEN ? AND ? AND {wanted if ended else "state IS NULL"}
             ORDER BY id LIMIT {PAGE}"""
-        while first := self._rows("SELECT min(id) FROM jobs WHERE id >= ?", first)[0][0]:
+        while first := self._first_id_from(first):
             if first > last:
                 return
             end = min(last, first + MAX_SCANNED) if ended else last

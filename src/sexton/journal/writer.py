@@ -143,11 +143,8 @@ class JournalWriter(JournalReader, Journal):
             "UPDATE jobs SET state = ?, record = ? WHERE id = ?",
             [(final.state, encode(final), final.job) for final in finals],
         )
-        files = [
-            (job.id, name)
-            for job in jobs
-            for name, _ in inputs(job.spec.task, job.context, job.spec.options)
-        ]
+        needed = ((job.id, inputs(job.spec.task, job.context, job.spec.options)) for job in jobs)
+        files = [(job_id, name) for job_id, some in needed for name, _ in some]
         files += [(final.job, name) for final in finals for name, _ in final.outcome.files()]
         many("REPLACE INTO files VALUES (?, ?)", files)
         many("REPLACE INTO attempts VALUES (?, ?)", [(a.id, encode(a)) for a in changes.attempts])
@@ -189,9 +186,7 @@ class JournalWriter(JournalReader, Journal):
     def shrink(self) -> Iterator[None]:
         unused = {key for (key,) in self._rows("SELECT id FROM contexts")}
         first = 0
-        while unused and (
-            first := self._rows("SELECT min(id) FROM jobs WHERE id > ?", first)[0][0]
-        ):
+        while unused and (first := self._first_id_from(first + 1)):
             query = "SELECT DISTINCT context FROM jobs WHERE id BETWEEN ? AND ?"
             unused -= {key for (key,) in self._rows(query, first, first + MAX_SCANNED)}
             first = min(first + MAX_SCANNED, self.last_job)

@@ -21,8 +21,7 @@ from sexton.model.nodes import NodeSetup
 from sexton.model.pilots import margin_s
 from sexton.store.state_dir import NoService, StateDirectory, StateError, default_home
 from sexton.wire.connection import StreamOpener
-from sexton.wire.loop import Loop, Timer
-from sexton.wire.process_watch import watch
+from sexton.wire.loop import Loop, Timer, watch_process
 from sexton.wire.stream import ByteStream
 
 _CONNECT_TIMEOUT_S = 5.0
@@ -118,7 +117,9 @@ def local(path: str, name: str, setup: bytes, client: tuple[int, int] | None) ->
         os._exit(2)
     agent.loop.on_signal(signal.SIGHUP, lambda: None)
     if client:
-        watch(agent.loop, Process(*client), lambda: agent.session.leave("cancel", "its pool died"))
+        watch_process(
+            agent.loop, Process(*client), lambda: agent.session.leave("cancel", "its pool died")
+        )
 
     def connect() -> StreamOpener:
         try:
@@ -201,7 +202,7 @@ def pilot(home: str, rank: int, cleans_up: bool, guard_pid: int) -> NoReturn:
     """One node of a pilot. If it `cleans_up`, it only does that after the last agent."""
     from sexton.engines import slurm_node
     from sexton.wire import tls
-    from sexton.wire.pilot_config import PilotConfig
+    from sexton.wire.tls import PilotConfig
 
     guard = identify(guard_pid)
     start_clean([])
@@ -219,7 +220,7 @@ def pilot(home: str, rank: int, cleans_up: bool, guard_pid: int) -> NoReturn:
     else:
         agent.loop.on_signal(signal.SIGUSR1, lambda: None)
     # The engine takes the guard's end for the node's, so no job may go on to use its grace.
-    watch(agent.loop, guard, lambda: agent.session.leave("kill", "its guard died"))
+    watch_process(agent.loop, guard, lambda: agent.session.leave("kill", "its guard died"))
     trusted = access.controller_certificate
     context = tls.context(access.agent, trusted, server=False, private_directory=home)
 

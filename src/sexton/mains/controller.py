@@ -27,8 +27,7 @@ from sexton.mains.supervisor import AgentSupervisor
 from sexton.model.nodes import ControllerSettings, NodeSetup
 from sexton.store.state_dir import IN_USE, Address, InUse, StateDirectory, StateError
 from sexton.store.value_store import PersistentValueStore
-from sexton.wire.loop import Loop, Timer
-from sexton.wire.process_watch import watch
+from sexton.wire.loop import Loop, Timer, watch_process
 
 DOWN_TIMEOUT_S = 30.0
 # After a kill, an agent that has not left in this time is frozen.
@@ -115,7 +114,7 @@ class _JournaledProcess(ControllerProcess):
         else:
             self._supervisor.start()
         if settings.client:
-            watch(loop, Process(*settings.client), lambda: self.close_within(None))
+            watch_process(loop, Process(*settings.client), lambda: self.close_within(None))
         else:
             Timer(loop).set(_FIRST_AUDIT_S, self._audit)
 
@@ -210,9 +209,7 @@ class _JournaledProcess(ControllerProcess):
                 self.is_ready = True
                 self.controller.outbox.resume_clients()
         if self.has_closed and not self._supervisor.has_agents:
-            awaited = any(
-                node.presence == "away" and node.attempts for node in cluster.nodes.values()
-            )
+            awaited = any(n.presence == "away" and n.attempts for n in cluster.nodes.values())
             if self.closing == "kill" or self.settings.client or not awaited:
                 self.stop()
 

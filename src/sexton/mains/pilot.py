@@ -23,7 +23,7 @@ from sexton.engines import slurm_node
 from sexton.model.jobs import UNIT
 from sexton.store.state_dir import write_private
 from sexton.wire.loop import Loop, Timer
-from sexton.wire.pilot_config import PilotConfig
+from sexton.wire.tls import PilotConfig
 
 # An agent that is forced has this long to report, before it is killed itself.
 _FORCE_TIMEOUT_S = 1.0
@@ -89,7 +89,7 @@ class _PilotGuard:
             self._cleaning_up = True
             self._start()
             return
-        for path in header.instances if header else ():
+        for path in header.run_dirs if header else ():
             if pids := rundir.clear_own(path):
                 say(f"pid {', '.join(map(str, pids))} outlived SIGKILL")
         shutil.rmtree(self._run_dir, ignore_errors=True)

@@ -24,8 +24,7 @@ from sexton.mains.assembly import ControllerProcess
 from sexton.model.nodes import ControllerSettings
 from sexton.store.value_store import ValueStore
 from sexton.wire.connection import Direct
-from sexton.wire.loop import Loop
-from sexton.wire.process_watch import watch
+from sexton.wire.loop import Loop, watch_process
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -64,7 +63,7 @@ class _PrivateProcess(ControllerProcess):
         self.stream = self.server.accept(client, self._on_client_gone).stream
         for signum in _SIGNALS:
             loop.on_signal(signum, lambda: self.close("kill" if self.closing else "cancel"))
-        watch(loop, Process(*settings.client), self._on_client_gone)
+        watch_process(loop, Process(*settings.client), self._on_client_gone)
 
     def close_within(self, timeout_s: float | None) -> None:
         self.close("kill" if timeout_s == 0 else "cancel")

@@ -22,8 +22,7 @@ from sexton.core.state import NodeState
 from sexton.model.nodes import ControllerSettings, NodeSetup
 from sexton.protocol.agent import Leave
 from sexton.store.state_dir import StateDirectory
-from sexton.wire.loop import Timer
-from sexton.wire.process_watch import watch
+from sexton.wire.loop import Timer, watch_process
 
 _MAX_FAILURES = 3
 # An agent that can join does so in this time.
@@ -86,7 +85,7 @@ class AgentSupervisor:
         self._failures.clear()
         while not (self.is_ready() or self._lifecycle.closing):
             if self._failures.get(self._name or "", 0) >= _MAX_FAILURES:
-                raise BadRequest(f"the agent does not start: {self._directory.last_words()}")
+                raise BadRequest(f"the agent does not start: {self._directory.log_tail()}")
             self.start()
             self._replace_if_leaving()
             yield False
@@ -121,7 +120,7 @@ class AgentSupervisor:
 
     def _watch(self, name: str, process: Process) -> None:
         self._agents[name] = process
-        watch(self._controller.loop, process, partial(self._on_death, name, process))
+        watch_process(self._controller.loop, process, partial(self._on_death, name, process))
 
     def _on_death(self, name: str, process: Process | None) -> None:
         controller = self._controller
@@ -175,11 +174,8 @@ class AgentSupervisor:
 
         To an agent of any version, a second SIGINT means kill.
         """
-        absent = [
-            process
-            for name, process in self._inherited.items()
-            if name not in self._connected and is_alive(process)
-        ]
+        unjoined = (each for name, each in self._inherited.items() if name not in self._connected)
+        absent = list(filter(is_alive, unjoined))
         for process in absent:
             send(process, signal.SIGINT)
         if absent:

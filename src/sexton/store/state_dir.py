@@ -41,7 +41,7 @@ class Address(msgspec.Struct):
 
 class _SpoolHeader(msgspec.Struct):
     agent: AgentId
-    instances: list[str]
+    run_dirs: list[str] = msgspec.field(name="instances")
 
 
 def write_private(path: str, data: bytes) -> None:
@@ -152,7 +152,7 @@ class StateDirectory:
     def publish(lock: int, address: Address | None) -> None:
         os.pwrite(lock, msgspec.json.encode(address).ljust(1024), 0)
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         with suppress(OSError), open(self.log, "rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - 1000))
             for line in file.read().splitlines()[-1:]:
@@ -185,18 +185,18 @@ class StateDirectory:
             return os.listdir(self.spools)
         return []
 
-    def agent_door(self, spool: str | None) -> str | None:
+    def agent_socket(self, spool: str | None) -> str | None:
         """The socket of the agent with this spool, or else of the local one."""
         spools = os.listdir(self.spools) if os.path.isdir(self.spools) else []
         for name in [os.path.abspath(spool)] if spool else spools:
             if self.local_agent(name):
-                return f"{self.instances(name)[-1]}/door"
+                return f"{self.run_dirs(name)[-1]}/{rundir.AGENT_SOCKET}"
         return None
 
-    def instances(self, name: str) -> list[str]:
+    def run_dirs(self, name: str) -> list[str]:
         """Where the local agents of that name keep the records of their processes."""
         header = self._header(name)
-        return header.instances if header else []
+        return header.run_dirs if header else []
 
     def dial(self) -> socket.socket:
         """Raises NoService."""

@@ -76,11 +76,11 @@ def _output(source: PageSource, request: Request) -> object:
 
 def _stop_job(source: PageSource, request: Request) -> None:
     job = _given(request, "job", Id)
-    source.request_stop(cp.AwaitJobs(cp.Selection([(job, job)]), _given(request, "verb", StopMode)))
+    source.request_stop(cp.AwaitJobs(cp.Selection([(job, job)]), _given(request, "mode", StopMode)))
 
 
 def _stop_pilot(source: PageSource, request: Request) -> None:
-    stop_mode = _given(request, "verb", PilotStopMode)
+    stop_mode = _given(request, "mode", PilotStopMode)
     source.request_stop(cp.AwaitPilots(stop_mode, [_given(request, "pilot", Id)]))
 
 
@@ -99,8 +99,8 @@ _ROUTES: dict[str, Callable[[PageSource, Request], object]] = {
     "GET /api/jobs/{job}": _job,
     "GET /api/jobs/{job}/processes": _processes,
     "GET /api/jobs/{job}/output/{stream}": _output,
-    "POST /api/jobs/{job}/{verb}": _stop_job,
-    "POST /api/pilots/{pilot}/{verb}": _stop_pilot,
+    "POST /api/jobs/{job}/{mode}": _stop_job,
+    "POST /api/pilots/{pilot}/{mode}": _stop_pilot,
     "POST /api/nodes/{node}/drain": _drain,
     "POST /api/nodes/{node}/undrain": _undrain,
 }

@@ -13,13 +13,16 @@ import signal
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
+from sexton.contain.process import Process, is_alive, open_handle
 from sexton.contain.startup import signal_pipe
 
 T = TypeVar("T")
 Callback = Callable[[], object]
+_POLL_S = 0.25
 _MAX_SLEEP_S = 86400.0  # the system calls take no more than a few weeks
 
 
@@ -53,7 +56,7 @@ class Loop:
         """Runs the callback before the loop next waits; once, however often it is asked."""
         self._soon[callback] = None
 
-    def unsoon(self, callback: Callback) -> None:
+    def cancel_soon(self, callback: Callback) -> None:
         self._soon.pop(callback, None)
 
     def stretch(self, turn_s: float) -> None:
@@ -162,3 +165,24 @@ class Timer:
         elif self._callback:
             callback, self._callback = self._callback, None
             callback()
+
+
+def watch_process(loop: Loop, process: Process, died: Callback) -> None:
+    """Learns of the death of a process on this machine: by its handle, where there are those."""
+
+    def on_handle(handle: int) -> None:
+        loop.watch(handle, None)
+        os.close(handle)
+        died()
+
+    def poll() -> None:
+        if is_alive(process):
+            Timer(loop).set(_POLL_S, poll)
+        else:
+            died()
+
+    with suppress(ProcessLookupError):
+        if (handle := open_handle(process)) is not None:
+            loop.watch(handle, lambda: on_handle(handle))
+            return
+    loop.soon(poll)

@@ -15,7 +15,7 @@ class Running:
 
     def __init__(self, send: Callable[[int, bytes], None], agent_socket: str, scratch: str) -> None:
         self.pid = os.getpid()
-        self.door = agent_socket
+        self.agent_socket = agent_socket
         self.directory = scratch
         self.attempt = 0  # between calls
         self.pool: Any = None

@@ -45,7 +45,7 @@ def worker_command(state: str | None, spool: str | None) -> None:
 
     with common.plain_errors():
         directory = StateDirectory(state)
-        address = directory.agent_door(spool)
+        address = directory.agent_socket(spool)
         if address is None:
             path = spool or directory.path
             raise ValueError(f"no agent of {path} runs on this machine; start one with `sexton up`")

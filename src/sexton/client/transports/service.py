@@ -148,7 +148,7 @@ class JournaledTransport(ServiceTransport):
             while agent and is_alive(agent) and time.monotonic() < deadline:
                 send(agent, signal.SIGKILL)
                 time.sleep(0.002)
-            for path in [*self._directory.instances(name), os.path.dirname(address.socket)]:
+            for path in [*self._directory.run_dirs(name), os.path.dirname(address.socket)]:
                 rundir.clear_own(path)
         crashed = f"its controller ended, with {show_returncode(returncode)}"
         return self._why or (crashed if returncode else "")

@@ -13,6 +13,9 @@ from sexton.wire.stream import ByteStream
 
 _FD = 3
 
+# It gets None if the process died, so that nobody knows what was done.
+OnReply = Callable[[EngineReply | None], None]
+
 
 class EngineHost:
     def __init__(self, loop: Loop, on_child: Callable[[int], None]) -> None:
@@ -22,11 +25,10 @@ class EngineHost:
         self._stream: ByteStream | None = None
         self._pid = 0
         self._decoder = frames.Decoder[EngineReply](EngineReply)
-        self._waiting: dict[int, Callable[[EngineReply | None], None]] = {}
+        self._waiting: dict[int, OnReply] = {}
         self._last_call = 0
 
-    def call(self, call: EngineCall, then: Callable[[EngineReply | None], None]) -> None:
-        """`then` gets None if the process died, so that nobody knows what was done."""
+    def call(self, call: EngineCall, then: OnReply) -> None:
         call.id = self._last_call = self._last_call + 1
         self._waiting[call.id] = then
         try:

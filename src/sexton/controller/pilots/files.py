@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 
@@ -14,19 +15,16 @@ from sexton.model.pilots import PilotRecord
 from sexton.model.units import printable
 from sexton.store.state_dir import StateDirectory, default_home, write_private
 from sexton.wire import tls
-from sexton.wire.pilot_config import PilotConfig
+from sexton.wire.tls import PilotConfig
 
 _LOG_TAIL_BYTES = 8192
+# srun's own account of a task that failed says less than the task did.
+_UNINFORMATIVE = re.compile(r"srun: error: .*task|sexton: joined")
 _MAX_LINE = 300
 _MAX_LOG = 4 << 20
 # A private pool's client restarts its controller at once, if it can at all.
 _RESTART_S = 30.0
 _NO_RESTART_S = 0.5
-
-
-def directory_without_state(home: str) -> str:
-    """Under the user's home, which a cluster's nodes share, as they do not share /tmp."""
-    return f"{default_home()}/pilots/{os.path.basename(home)}"
 
 
 class PilotFiles:
@@ -42,10 +40,10 @@ class PilotFiles:
         self._settings = settings
         self._has_state = state is not None
         self._home = home
-        self.root = f"{state}/pilots" if state else directory_without_state(home)
+        # A cluster's nodes share the user's home, but not /tmp.
+        self.root = f"{state}/pilots" if state else f"{default_home()}/pilots/{Path(home).name}"
         self._keys = tls_listener.keys_of(StateDirectory(state)) if state else tls.new_keys()
-        self._service = tls_listener.service_id(self._keys)
-        self.prefix = f"sexton-{self._service[:8]}-"
+        self.prefix = f"sexton-{tls_listener.service_id(self._keys)[:8]}-"
         self._ports = dict([settings.listen]) if settings.listen else {}
         if not state:
             self._clear_abandoned()
@@ -72,16 +70,13 @@ class PilotFiles:
 
     def prepare(self, pilot: PilotRecord, address: tuple[str, int]) -> None:
         """Raises OSError."""
-        directory, keys, request = self.directory(pilot.id), self._keys, pilot.request
+        directory, request = self.directory(pilot.id), pilot.request
         shutil.rmtree(directory, ignore_errors=True)
         os.makedirs(self.root, 0o700, exist_ok=True)
         os.mkdir(directory, 0o700)
         if not self._has_state:
             write_private(f"{self.root}/owner", os.fsencode(f"{rundir.machine()[0]}\n{self._home}"))
-        hosts = tls_listener.hosts_for(address[0])
-        access = tls.Access(
-            self._service, hosts, address[1], keys.controller.certificate, keys.agent
-        )
+        access = tls_listener.access_for(self._keys, *address)
         closed_s = None if pilot.owner is None else _RESTART_S if self._has_state else _NO_RESTART_S
         config = PilotConfig(
             access, pilot.id, request.agent, request.python, request.time_s,
@@ -103,10 +98,7 @@ class PilotFiles:
         if log is None and not pilot.joined:
             return f"it left no log; if it started, do its nodes share {self.root}?"
         lines = (log or b"").decode(errors="replace").strip().splitlines()
-        # srun's own account of a task that failed says less than the task did.
-        useful = [
-            line for line in lines if not re.match(r"srun: error: .*task|sexton: joined", line)
-        ]
+        useful = [line for line in lines if not _UNINFORMATIVE.match(line)]
         last = [line.removeprefix("sexton: ")[:_MAX_LINE] for line in useful[-3:]]
         return printable(" / ".join(last))
 

@@ -5,14 +5,14 @@ cancel or kill for all that need it. Polls are frequent after a change, and then
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from sexton.contain.startup import say
 from sexton.controller.controller import Controller
 from sexton.controller.operations import Operation
-from sexton.controller.pilots.engine_host import EngineHost
+from sexton.controller.pilots.engine_host import EngineHost, OnReply
 from sexton.controller.pilots.files import PilotFiles
 from sexton.core import pilots
 from sexton.core.events import PilotPolled, PilotRefused, PilotSubmitted, Scale
@@ -119,11 +119,8 @@ class PilotManager:
             name, directory, pilot.request, pilot.engine_id, running, pilot.joined > 0
         )
 
-    def _call(
-        self, action: Any, chosen: list[PilotRecord], then: Callable[[EngineReply | None], None]
-    ) -> None:
-        allocations = list(map(self._allocation, chosen))
-        self._host.call(EngineCall(0, action, self.files.prefix, allocations), then)
+    def _call(self, action: Any, allocations: Iterable[Allocation], then: OnReply) -> None:
+        self._host.call(EngineCall(0, action, self.files.prefix, list(allocations)), then)
 
     def _submit(self, pilot: PilotRecord) -> None:
         controller = self._controller
@@ -136,7 +133,7 @@ class PilotManager:
         controller.apply(PilotSubmitted(pilot.id, address))
         if controller.commit():
             self._tracking[pilot.id].submitting = True
-            self._call("submit", [pilot], partial(self._on_submitted, pilot))
+            self._call("submit", [self._allocation(pilot)], partial(self._on_submitted, pilot))
         else:
             controller.apply(PilotRefused(pilot.id, controller.commit_error))
 
@@ -163,9 +160,7 @@ class PilotManager:
         waiting = any(p.stop_mode and self._tracking[p.id].submitting for p in chosen)
         for pilot in chosen:
             tracking = self._tracking[pilot.id]
-            agentless = pilot.id not in with_agents and (
-                pilot.stop_mode or pilot.joined >= pilot.request.nodes
-            )
+            agentless = pilot.id not in with_agents and not pilots.nodes_to_come(pilot)
             tracking.agentless_at = (tracking.agentless_at or now) if agentless else None
             linger_s = _LINGER_S if pilot.joined else 0
             lingered = tracking.agentless_at and now >= tracking.agentless_at + linger_s
@@ -177,7 +172,8 @@ class PilotManager:
                 tracking.last_stop = stop_mode, now
                 due.setdefault(stop_mode, []).append(pilot)
         for stop_mode, some in due.items():
-            self._call(stop_mode, some, partial(self._on_stop_sent, some[0].request.engine))
+            then = partial(self._on_stop_sent, some[0].request.engine)
+            self._call(stop_mode, map(self._allocation, some), then)
 
     def _on_stop_sent(self, name: str, reply: EngineReply | None) -> None:
         if reply and reply.error:
@@ -201,7 +197,9 @@ class PilotManager:
         ]
         if chosen:
             engine.polling = True
-            self._call("poll", chosen, partial(self._on_polled, name, chosen))
+            self._call(
+                "poll", map(self._allocation, chosen), partial(self._on_polled, name, chosen)
+            )
 
     def _on_polled(self, name: str, chosen: list[PilotRecord], reply: EngineReply | None) -> None:
         engine, now = self._engines[name], self._loop.time()
@@ -261,7 +259,7 @@ class PilotManager:
             self._operations.wake()
 
         for name, chosen in known.items():
-            self._call("poll", chosen[::-1], partial(on_reply, name))
+            self._call("poll", map(self._allocation, chosen[::-1]), partial(on_reply, name))
         yield from self._operations.until(lambda: len(replies) == len(known), _AUDIT_TIMEOUT_S)
         findings = []
         for name, chosen in known.items():
@@ -278,13 +276,9 @@ class PilotManager:
                 findings.append(("stray_allocation", name, text, fix))
                 if fix:
                     directory = self.files.directory(tag.removeprefix(self.files.prefix))
-                    running = polled.state == "running"
-                    stray = Allocation(
-                        tag, directory, chosen[-1].request, polled.engine_id, running
-                    )
-                    self._host.call(
-                        EngineCall(0, "kill", self.files.prefix, [stray]), lambda _: None
-                    )
+                    spec, running = chosen[-1].request, polled.state == "running"
+                    strays = [Allocation(tag, directory, spec, polled.engine_id, running)]
+                    self._call("kill", strays, lambda _: None)
         return findings
 
     def close(self) -> None:

@@ -52,11 +52,8 @@ class GrantBalance:
 
 
 def _ledger(cluster: ClusterState) -> dict[Grant, int]:
-    return {
-        (each.job_id, each.shown_id, each.lane.node.name): each.id
-        for each in cluster.attempts.values()
-        if each.granted
-    }
+    granted = (each for each in cluster.attempts.values() if each.granted)
+    return {(each.job_id, each.shown_id, each.lane.node.name): each.id for each in granted}
 
 
 def _is_balanced(cluster: ClusterState, node: NodeState) -> bool:

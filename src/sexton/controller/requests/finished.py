@@ -43,9 +43,8 @@ def _with_new_workers(context: Context, salt: int) -> Context:
     """Whoever retries a call may have mended its modules, so new workers import them anew."""
     if context.sources is None:
         return context
-    return structs.replace(
-        context, is_retry=True, id=context.id ^ salt, workers=context.workers ^ salt
-    )
+    new_id, workers = context.id ^ salt, context.workers ^ salt
+    return structs.replace(context, is_retry=True, id=new_id, workers=workers)
 
 
 def retry(ctx: RequestContext, query: RetryJobs) -> Operation:

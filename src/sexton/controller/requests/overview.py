@@ -33,9 +33,7 @@ def overview(ctx: RequestContext, query: object) -> View:
     nodes = [(explain.node_state(cluster, each), each) for each in cluster.nodes.values()]
     closed = [each for each in nodes if each[0][1] and (each[0][0] != "left" or each[1].stuck)]
     present = [each for each in nodes if each[1].presence in ("connected", "away")]
-    failed = [
-        each for each in islice(reversed(cluster.pilots.values()), 3) if each.state == "failed"
-    ]
+    failed = [p for p in islice(reversed(cluster.pilots.values()), 3) if p.state == "failed"]
     shown_pilots = [*cluster.live_pilots.values(), *failed]
     use = [resources.show(node.total) for _, node in present]
     free = [resources.show(node.free) for _, node in present]
@@ -129,9 +127,7 @@ def _next(ctx: RequestContext) -> View | None:
     """The first queued job that no node has been sent, and why it waits."""
     cluster = ctx.cluster
     # The first places of a heap hold its least items, and these may be of jobs that have ended.
-    unschedulable = (
-        each for each in islice(cluster.unschedulable, 15) if queues.has_jobs(cluster, each)
-    )
+    unschedulable = (b for b in islice(cluster.unschedulable, 15) if queues.has_jobs(cluster, b))
     buckets = chain((each[2] for each in cluster.bucket_heap[:15]), unschedulable)
     sort_keys = chain.from_iterable(bucket.sort_keys[:63] for bucket in buckets)
     found = filter(None, (queues.job_at(cluster, sort_key) for sort_key in sort_keys))

@@ -98,9 +98,7 @@ def _find(ctx: RequestContext, key: str | None) -> int | None:
 
 def _not_done(ctx: RequestContext, after: tuple[int, ...], newest: int) -> set[int]:
     cluster = ctx.cluster
-    over = {
-        each for each in after if each not in cluster.jobs and not cluster.last_job < each <= newest
-    }
+    over = {n for n in after if n not in cluster.jobs and not cluster.last_job < n <= newest}
     outcomes = ctx.journal.are_done(over)
     if unknown := over - outcomes.keys():
         raise _Refusal(f"it is to come after job {min(unknown)}, but there is no such job")
