@@ -34,8 +34,12 @@ class Plan(NamedTuple):
     program: str | None  # argv[0], when every job shares it and it is not /bin/sh
     typed: bool = False  # the input comes from a terminal
     once: bool = False  # there is no input
-    # To be called at the end, by when a slow pipe may have written.
-    warn_of_ignored_input: Callable[[], None] = lambda: None
+    check_stdin: Callable[[], None] | None = None
+
+    def warn_of_ignored_input(self) -> None:
+        """Call it at the end, by when a slow pipe may have written."""
+        if self.check_stdin:
+            self.check_stdin()
 
 
 def plan(
@@ -225,7 +229,7 @@ class _Planner:
 
         check_stdin()
         program = "bash" if self._shell == "bash" else planned.program
-        return planned._replace(items=items(), program=program, warn_of_ignored_input=check_stdin)
+        return planned._replace(items=items(), program=program, check_stdin=check_stdin)
 
     def _open(self, path: str) -> InputSource:
         source = self.files.enter_context(closing(InputSource(path)))
