@@ -25,11 +25,11 @@ __all__ = ["InputError", "Item", "Plan", "plan"]
 # Whoever has typed no value by then may not know that any is wanted.
 _TYPING_S = 2.0
 
-Items = Iterator[Item]
+_ItemStream = Iterator[Item]
 
 
 class Plan(NamedTuple):
-    items: Items
+    items: _ItemStream
     total: int | None  # None for a pipe
     program: str | None  # argv[0], when every job shares it and it is not /bin/sh
     typed: bool = False  # the input comes from a terminal
@@ -172,7 +172,7 @@ class _Planner:
         source = self._open("-")
         remedy = "add --literal if the braces are the command's own"
 
-        def read() -> Items:
+        def read() -> _ItemStream:
             if source.typed and not source.is_ready_within(_TYPING_S):
                 self._warn(f"reading values from the terminal, until Ctrl-D; {remedy}")
             item = None
@@ -188,7 +188,7 @@ class _Planner:
         check = pitfalls.ShellCheck(self._env, self._elsewhere, self._warn).check
         checked = 0
 
-        def read() -> Items:
+        def read() -> _ItemStream:
             nonlocal checked
             for position, (line, script) in enumerate(source.commands(), 1):
                 if shell == "/bin/sh" and line > checked:
@@ -208,7 +208,7 @@ class _Planner:
         return _stream([source], lambda: _fill(template, rows()), template.program)
 
     def finish(self, planned: Plan) -> Plan:
-        def items() -> Items:
+        def items() -> _ItemStream:
             with self.files:
                 yield from planned.items
 
@@ -235,14 +235,14 @@ class _Planner:
         return source
 
 
-def _stream(files: list[InputSource], read: Callable[[], Items], program: str | None) -> Plan:
+def _stream(files: list[InputSource], read: Callable[[], _ItemStream], program: str | None) -> Plan:
     """Read a regular file twice, first to check and count it, and a pipe once, on demand."""
     total = sum(1 for _ in read()) if all(each.regular for each in files) else None
     # The bound keeps out lines that the jobs themselves append.
     return Plan(islice(read(), total), total, program, any(each.typed for each in files))
 
 
-def _fill(template: Template, rows: Iterable[Sequence[str]]) -> Items:
+def _fill(template: Template, rows: Iterable[Sequence[str]]) -> _ItemStream:
     return map(template.fill, count(1), rows)
 
 
