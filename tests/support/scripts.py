@@ -30,7 +30,10 @@ def run(source, *arguments):
             process.kill()
     assert process.returncode == 0, stdout + stderr
     # multiprocessing's resource tracker ends a moment after the program does.
-    procs.until(lambda: not [pid for pid in procs.running("multiprocessing") if pid not in before])
+    # One that is exiting has no command line any more.
+    new = set(procs.below()) - before
+    ending = [pid for pid in new if "multiprocessing" in (procs.command(pid) or "multiprocessing")]
+    procs.until(lambda: not any(map(procs.alive, ending)))
     return stdout, stderr
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from sexton.client.shell import Simple, Syntax, outline
 
-Env = Mapping[str, str]
+ShellVariables = Mapping[str, str]
 
 
 class Bashism(NamedTuple):
@@ -97,12 +97,14 @@ _WORDS = frozenset(
 _WORD = re.compile(r"[\w-]+")
 
 
-def exported_functions(env: Env) -> frozenset[str]:
+def exported_functions(env: ShellVariables) -> frozenset[str]:
     found = (re.fullmatch(r"BASH_FUNC_(.+)(%%|\(\))", name) for name in env)
     return frozenset(each[1] for each in found if each)
 
 
-def find(script: str, env: Env, functions: frozenset[str] = frozenset()) -> Bashism | None:
+def find(
+    script: str, env: ShellVariables, functions: frozenset[str] = frozenset()
+) -> Bashism | None:
     """The first that is certain, or else the first. `functions` are those that bash exported."""
     words = _WORD.findall(script)
     if _WORDS.isdisjoint(words) and functions.isdisjoint(words) and not _SIGNS.search(script):
@@ -144,7 +146,9 @@ def _works(probe: str) -> bool:
     return done.stdout.endswith(b"works\n")
 
 
-def _all(script: str, syntax: Syntax, env: Env, functions: frozenset[str]) -> Iterator[Bashism]:
+def _all(
+    script: str, syntax: Syntax, env: ShellVariables, functions: frozenset[str]
+) -> Iterator[Bashism]:
     # A file that the script reads may define any name.
     is_whole = not any(each.name in (".", "eval") for each in syntax.commands)
     for text in syntax.constructs:

@@ -64,8 +64,9 @@ def check_braces(
     if variable := re.search(r"\$\{?(PARALLEL_(SEQ|JOBSLOT))\b", text):
         instead = "{#}" if variable[2] == "SEQ" else "{%}"
         warn(f"{variable[1]} is set only by GNU parallel; write {instead}")
-    if has_input and (variable := re.search(r"\$\{?[A-Za-z_]\w*\{\d*\}", text)):
-        warn(f"in {show(variable[0])}, the value follows the variable, and is no part of its name")
+    for found in re.finditer(r"\$\{?([A-Za-z_]\w*)\{\d*\}", text) if has_input else ():
+        if found[1] not in os.environ and not re.search(rf"\b{found[1]}(=| in )", text):
+            warn(f"in {show(found[0])}, the value follows the variable, and is no part of its name")
     if has_input and _OWN_BRACES.search(text):
         warn(
             "every {} is filled in, also one that is meant for find -exec or xargs -I; "
