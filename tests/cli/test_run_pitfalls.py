@@ -175,9 +175,9 @@ VALUES = ["a", "2", "x=1", "b c", "it's", '"$(touch x)`\\', "line\nE", "", "!!",
     ],
 )
 def test_a_dry_run_prints_what_a_shell_would_run_alike(command):
-    lines = output(f"--dry-run -0 --state kept {command} :::", *VALUES)
+    lines = output(f"--dry-run --state kept {command} :::", *VALUES)
     assert os.listdir() == []
-    assert subprocess.check_output(["sh", "-c", lines]) == output(f"-kj1 -0 {command} :::", *VALUES)
+    assert subprocess.check_output(["sh", "-c", lines]) == output(f"-kj1 {command} :::", *VALUES)
 
 
 def test_a_dry_run_is_readable_and_needs_no_service():

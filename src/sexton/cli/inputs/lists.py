@@ -4,6 +4,7 @@ Linked lists go in step, and groups of them give their product. The first group 
 are needed. The others repeat, so they are held in memory.
 """
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product, zip_longest
 
@@ -36,8 +37,8 @@ class Lists:
             is_files = separator.startswith("::::")
             if is_files and not words:
                 raise InputError(f"{separator} names no file; give one, or - for stdin")
-            if not (is_files or null) and (found := [each for each in words if "\n" in each]):
-                warn(f"{show(found[0])} is one value, though GNU parallel makes one of each line")
+            if len(words) == 1 and "\n" in words[0] and not os.path.exists(words[0]):
+                warn(f"{show(words[0])} is one value, though GNU parallel makes one of each line")
             for member in map(opener, words) if is_files else [words]:
                 if not (groups and separator.endswith("+")):
                     groups.append([])
