@@ -285,7 +285,8 @@ def _name_in_script(obj: Any) -> str | None:
     if cls.__reduce__ is object.__reduce__ or cls in (typing.NewType, typing.TypeVar):
         return None
     with suppress(Exception):
-        if obj.__module__ in modules.SCRIPT_NAMES:
+        is_own = obj.__module__ in modules.SCRIPT_NAMES
+        if is_own and id(obj) in map(id, list(modules.script_globals().values())):
             name = obj.__reduce_ex__(5)
             return name if isinstance(name, str) and modules.in_script(name) is obj else None
     return None
