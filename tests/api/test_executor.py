@@ -381,14 +381,17 @@ def test_a_malformed_command_is_refused_at_once(pool):
             pool.command(argv)
 
 
-def test_one_worker_runs_calls_in_order_though_some_are_slow():
+@pytest.mark.parametrize("on_pilot", [False, True])
+def test_one_worker_runs_calls_in_order_though_some_are_slow(on_pilot):
     def begin(number):
         began = time.monotonic()
         if number % 50 == 49:  # long enough for those behind it to be given back
             time.sleep(0.025)
         return began
 
-    with sexton.Pool(1) as pool:
+    with sexton.Pool(0 if on_pilot else 1) as pool:
+        if on_pilot:  # there the report of a slow call is delayed, and all that follow it
+            pool.add_pilot("local", cpus=1)
         for _ in range(5):
             jobs = []
             for number in range(300):

@@ -145,7 +145,12 @@ class Scene:
         self.delivered, self.said = [], []
         assign = ap.Assign(1, 1, 1, 1, 0, Command([b"true"]), Options())
         self.interruptions = interruptions.Interruptions(
-            self, lambda _: assign, self.delivered.append, self.said.append, interruptions.REMOTE
+            self,
+            lambda _: assign,
+            self.delivered.append,
+            self.said.append,
+            lambda _: None,
+            interruptions.REMOTE,
         )
         self.interruptions.end_on(signal.SIGTERM)
         self.report = self.interruptions.report

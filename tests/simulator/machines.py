@@ -94,7 +94,12 @@ class Running:
         if world.delays_reports:
             shares = interruptions.REMOTE if machine.remote else interruptions.LOCAL
             self._on_report = interruptions.Interruptions(
-                party, attempts.running, attempts.on_report, session.send, shares
+                party,
+                attempts.running,
+                attempts.on_report,
+                session.send,
+                session.close_lane,
+                shares,
             ).report
         self.end = None
         self._timer = Timer(party)

@@ -97,8 +97,9 @@ class NodeAgent:
         shares = interruptions.REMOTE if remote else interruptions.LOCAL
         if info.hooks:
             shares = shares._replace(command=shares.alone, call=shares.alone)
+        send, close_lane = self.session.send, self.session.close_lane
         self.interruptions = interruptions.Interruptions(
-            loop, self._attempts.running, runner.on_report, self.session.send, shares
+            loop, self._attempts.running, runner.on_report, send, close_lane, shares
         )
         self.on_report = self.interruptions.report
         self.on_keeper_signalled = self.interruptions.warn

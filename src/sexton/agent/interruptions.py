@@ -60,10 +60,12 @@ class Interruptions:
         running: Callable[[int], ap.Assign | None],
         deliver: Callable[[AttemptReport], None],
         send: Callable[[ap.Exited], None],
+        close_lane: Callable[[int], None],
         shares: DelayShares,
     ) -> None:
         self._loop = loop
         self._send = send
+        self._close_lane = close_lane
         self._running = running
         self._deliver = deliver
         self._shares = shares
@@ -115,6 +117,8 @@ class Interruptions:
         self._lanes.setdefault(assign.lane, deque()).append(delayed)
         if type(report) is ap.Finished:
             self._send(ap.Exited(attempt))
+        elif type(report) is ap.Returned:
+            self._close_lane(assign.lane)
         self._deliver_at(delayed.due)
 
     def _delay_s(self, report: AttemptReport) -> float | None:

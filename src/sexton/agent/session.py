@@ -96,7 +96,6 @@ class Session:
         self._on_silence: Callback | None = None
         self._contexts: dict[int, Context] = {}
         self._unrecorded: dict[int, tuple[ap.Assign, Context]] = {}
-        # An attempt that was on its way to one of these would overtake those that were returned.
         self._returned_lanes: dict[int, None] = {}
         self._records: list[SpoolRecord] = []
         self._outbox: list[ap.FromAgent] = []
@@ -240,12 +239,16 @@ class Session:
         else:
             self.attempts.stop(attempt, stop_mode)
 
+    def close_lane(self, lane: int) -> None:
+        """Returns the lane's later attempts, which would overtake those that were returned."""
+        self._returned_lanes[lane] = None
+        if len(self._returned_lanes) > _MAX_RETURNED_LANES:
+            del self._returned_lanes[next(iter(self._returned_lanes))]
+
     def report(self, report: AttemptReport) -> None:
         if isinstance(report, ap.Returned):
             for attempt in report.attempts:
-                self._returned_lanes[self.held.pop(attempt).lane] = None
-            while len(self._returned_lanes) > _MAX_RETURNED_LANES:
-                del self._returned_lanes[next(iter(self._returned_lanes))]
+                self.close_lane(self.held.pop(attempt).lane)
             self._records.append(SpoolRemove(report.attempts))
         else:
             held = self.held[report.attempt]
@@ -275,7 +278,10 @@ class Session:
         if outbox and self.peer:
             self.peer.send(outbox)
         for assign, context in starting.values():
-            self.attempts.start(assign, context)
+            if assign.lane in self._returned_lanes:
+                self.report(ap.Returned([assign.attempt]))
+            else:
+                self.attempts.start(assign, context)
         self._check_leaving()
 
     def leave(
