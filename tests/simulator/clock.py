@@ -51,6 +51,8 @@ class Party:
     def time(self):
         return self.world.clock.now
 
+    boot_time = time
+
     def soon(self, callback):
         self._soon[callback] = None
 

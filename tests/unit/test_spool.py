@@ -47,13 +47,16 @@ def up_to(place, batches, sizes):
 
 @thorough
 @given(histories, st.integers(0))
-def test_a_write_that_was_cut_short_costs_only_itself(batches, place):
+def test_a_log_that_was_cut_short_is_whole_unless_it_lost_a_start(batches, place):
     with tempfile.TemporaryDirectory() as directory:
         sizes, log = reopen(directory, batches)[2], Path(directory, "log")
         place %= sizes[-1] + 1
         log.write_bytes(log.read_bytes()[:place])
         kept = up_to(place, batches, sizes)
-        assert reopen(directory, [[Started(1)]])[:2] == (kept, True)
+        # An attempt starts only after its write has ended, so to lose that write is damage.
+        lost = [batch for batch, size in zip(batches, sizes, strict=True) if size > place]
+        is_whole = not any(type(batch[0]) is SpoolAdd for batch in lost)
+        assert reopen(directory, [[Started(1)]])[:2] == (kept, is_whole)
         assert reopen(directory)[:2] == ([*kept, Started(1)], True)
 
 

@@ -3,7 +3,8 @@
 - An attempt is in the spool before it starts, and stays there until its end is acknowledged.
 - All that is held is sent again on every connection.
 - A job that may be rerun elsewhere is fenced: its keeper ends it before the controller's count of
-  the lease can have run out. The agent's count starts when it sent what was last answered.
+  the lease can have run out. The agent's count starts when it sent what was last answered, and
+  includes any time for which its machine was suspended.
 
 Clock, spool, connection and processes are all handed in, so the simulator runs this very code.
 """
@@ -93,6 +94,7 @@ class Session:
         self.lease_s: float | None = None
         self.leaving: ap.Leaving | None = None
         self.has_joined = False
+        self._shortage = ap.Shortage("")
         self._on_silence: Callback | None = None
         self._contexts: dict[int, Context] = {}
         self._unrecorded: dict[int, tuple[ap.Assign, Context]] = {}
@@ -138,13 +140,14 @@ class Session:
         self.peer, self._on_silence = peer, on_silence
         self._outbox.clear()
         self._returned_lanes.clear()
-        self._joined_at = now = self._loop.time()
-        left_s = None if self.ends_at is None else self.ends_at - now
+        self._joined_at = self._loop.boot_time()
+        left_s = None if self.ends_at is None else self.ends_at - self._loop.time()
         join = ap.Join(
             structs.replace(self._info), list(self.held), bool(self.leaving), self.replaces, left_s
         )
         reports = [report for held in self.held.values() for report in held.reports]
-        peer.send([join, *([self.leaving] if self.leaving else []), *reports])
+        standing = [each for each in (self.leaving, self._shortage) if each and each.why]
+        peer.send([join, *standing, *reports])
         self._plan_ping()
 
     def disconnect(self) -> None:
@@ -193,8 +196,10 @@ class Session:
             self.attempts.fence(sent_at + _FENCE * self.lease_s)
 
     def _is_silent(self) -> bool:
+        if self.lease_s is None:
+            return False
         since = max(self._renewed_at, self._joined_at)
-        return self.lease_s is not None and self._loop.time() > since + _RECONNECT * self.lease_s
+        return self._loop.boot_time() > since + _RECONNECT * self.lease_s
 
     def _drop_connection(self) -> None:
         assert self._on_silence
@@ -212,7 +217,7 @@ class Session:
         if self._is_silent():
             self._drop_connection()
         elif self.peer:
-            self.peer.send([ap.Ping(self._loop.time())])
+            self.peer.send([ap.Ping(self._loop.boot_time())])
             self._plan_ping()
 
     def _on_assign(self, assign: ap.Assign) -> None:
@@ -257,6 +262,11 @@ class Session:
             held.add(report)
             self._records.append(report)
         self.send(report)
+
+    def set_shortage(self, why: str) -> None:
+        if why != self._shortage.why:
+            self._shortage = ap.Shortage(why)
+            self.send(self._shortage)
 
     def send(self, message: ap.FromAgent) -> None:
         """It is sent after all earlier reports, once those are in the spool."""

@@ -1,7 +1,8 @@
 """The spool: a node's record of the attempts that it holds, which outlives a killed agent.
 
 It is a log of frames with checksums, never synced. So it is known to be whole only within one boot
-of one machine, and gets a new name otherwise. Its lock admits one agent at a time.
+of one machine, and gets a new name otherwise. Its lock admits one agent at a time. The lock file
+also says how long the log must at least be, which shows a log that was cut short.
 """
 
 import fcntl
@@ -120,14 +121,22 @@ class Spool:
     def _try_lock(self) -> bool:
         """Opened anew each time, as an agent that leaves removes its spool, lock and all."""
         _prepare(self.directory)
-        path = f"{self.directory}/lock"
-        self._lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         with suppress(BlockingIOError, FileNotFoundError):
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(self._lock), os.stat(path)):
-                return True
-        os.close(self._lock)
+            self._lock = self._new_lock()
+            return True
         return False
+
+    def _new_lock(self) -> int:
+        path = f"{self.directory}/lock"
+        lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.path.samestat(os.fstat(lock), os.stat(path)):
+                raise FileNotFoundError(path)
+        except OSError:
+            os.close(lock)
+            raise
+        return lock
 
     def read(self) -> list[SpoolRecord]:
         """A last frame that is cut short was being written by an agent that was killed."""
@@ -146,8 +155,14 @@ class Spool:
             if not is_intact or crc32(data[start:end]).to_bytes(4) != head[8:12]:
                 self.whole = False
                 break
-            records += msgspec.msgpack.decode(data[start:end], type=list[SpoolRecord])
+            try:
+                records += msgspec.msgpack.decode(data[start:end], type=list[SpoolRecord])
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                self.whole = False
+                break
             self._size = end
+        if self._size < int.from_bytes(os.pread(self._lock, 8, 0)):
+            self.whole = False
         for record in records:
             if type(record) is Finished:
                 released.outcome(record.outcome)
@@ -162,6 +177,24 @@ class Spool:
         os.close(self._replace("agent", msgspec.msgpack.encode(header)))
         self._log = os.open(f"{self.directory}/log", os.O_RDWR | os.O_CREAT, 0o600)
         os.ftruncate(self._log, self._size)
+        self._header = header
+        with suppress(OSError):  # on a full disk nothing is added either
+            self._require(self._size)
+
+    def _require(self, size: int) -> None:
+        os.pwrite(self._lock, size.to_bytes(8), 0)
+
+    def restore(self, all_records: Callable[[], list[SpoolRecord]]) -> None:
+        """Writes its files anew if a cleaner has removed any. Raises OSError."""
+        present = os.listdir(self.directory) if os.path.isdir(self.directory) else []
+        if {"lock", "log", "agent"}.issubset(present):
+            return
+        os.makedirs(self.directory, 0o700, exist_ok=True)
+        if "lock" not in present:
+            lock, self._lock = self._lock, self._new_lock()
+            os.close(lock)
+        self.compact(all_records())
+        os.close(self._replace("agent", msgspec.msgpack.encode(self._header)))
 
     def close(self) -> None:
         if self._log >= 0:
@@ -193,6 +226,8 @@ class Spool:
         try:
             if os.pwrite(self._log, frame, self._size) < len(frame):
                 raise OSError("the disk is full")
+            if type(records[0]) is SpoolAdd:  # to lose any other record makes no job run twice
+                self._require(self._size + len(frame))
         except OSError:
             os.ftruncate(self._log, self._size)
             raise
@@ -200,6 +235,9 @@ class Spool:
 
     def compact(self, records: list[SpoolRecord]) -> None:
         frame = _frame(records)
+        self._require(min(len(frame), self._size))
         fresh = self._replace("log", frame)
         os.close(self._log)
         self._log, self._size, self._limit = fresh, len(frame), _COMPACT_BYTES + 2 * len(frame)
+        with suppress(OSError):  # the records are kept, so this must not raise
+            self._require(self._size)

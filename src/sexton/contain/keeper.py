@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from sexton.contain import messages, rundir, scratch, startup
 from sexton.contain.channel import Channel, ClaimPipe
+from sexton.contain.clock import boot_time
 from sexton.contain.command import CommandOutput, start_command
 from sexton.contain.containment import Containment, marks, set_mark
 from sexton.contain.process import Process, identify, send, table
@@ -26,6 +27,8 @@ MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
 # Stopping a job is the agent's decision. Engines send these to every process that they can find.
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _HANDLED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD)
+# A timer stands still while the machine is suspended, so the fence is looked at this often.
+_FENCE_CHECK_S = 0.5
 
 
 class KeeperConfig(NamedTuple):
@@ -123,7 +126,7 @@ class Keeper:
         self._poll.register(self._channel.fd, select.POLLIN)
         child_died = True  # a worker may have, before the handler was set
         while True:
-            if self._fence != math.inf and time.monotonic() >= self._fence:
+            if self._fence != math.inf and boot_time() >= self._fence:
                 self._on_agent_gone()
             if self._main:
                 self._check(self._main, child_died)
@@ -156,8 +159,10 @@ class Keeper:
 
     def _timeout_ms(self) -> float | None:
         sweep = self._main and self._main.sweep
-        due = min(sweep.due, self._fence) if sweep else self._fence
-        return None if due == math.inf else min(max(0, due - time.monotonic()), 86400) * 1000
+        left_s = sweep.due - time.monotonic() if sweep else math.inf
+        if self._fence != math.inf:
+            left_s = min(left_s, self._fence - boot_time(), _FENCE_CHECK_S)
+        return None if left_s == math.inf else min(max(0, left_s), 86400) * 1000
 
     def _on_signal(self, is_ctrl_c: bool) -> None:
         self._send(messages.SignalCaught(stops_worker=self._foreground))
@@ -180,8 +185,8 @@ class Keeper:
             match message := messages.decode(frame, messages.TO_KEEPER):
                 case messages.RunCommand():
                     self._pending.append(message)
-                case messages.SetFence(deadline):
-                    self._fence = deadline
+                case messages.SetFence(deadline, is_boot_time):
+                    self._fence = deadline + (0 if is_boot_time else boot_time() - time.monotonic())
                 case messages.MeasureMemory(attempt, limit):
                     self._send(messages.MemoryMeasured(attempt, self._measure(limit)))
                 case messages.StopTree(attempt, grace_s) if main and main.attempt == attempt:

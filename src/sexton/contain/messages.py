@@ -54,6 +54,7 @@ class SetFence(NamedTuple):
     """At the deadline the keeper acts as if its agent had died, even if that is only frozen."""
 
     deadline: float
+    is_boot_time: bool = False  # an agent of version 0.1.0 means `time.monotonic`
 
 
 class KeeperHello(NamedTuple):

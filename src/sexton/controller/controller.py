@@ -34,6 +34,7 @@ class Controller:
         self.commit_listeners: list[Callable[[Unsaved], None]] = []
         self.flush_listeners: list[Callback] = []  # these run after every batch, so must be cheap
         self.commit_error = ""  # why the last commit failed
+        self.shortages: dict[str, str] = {}  # what this process cannot do for now, and why
         self.is_placing = True
         self._changes = partial(records.pending, cluster)
         self._retry_timer = Timer(loop)

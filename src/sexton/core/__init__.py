@@ -55,6 +55,7 @@ _HANDLERS: dict[type, Callable[[ClusterState, Any], None]] = {
     events.Scale: autoscale.on_scale,
     events.LendRequested: lending.on_lend_requested,
     events.NodeResized: nodes.on_resized,
+    events.NodeShort: nodes.on_short,
     events.Place: placement.on_place,
     ap.Started: attempts.on_started,
     ap.Stopping: attempts.on_stopping,

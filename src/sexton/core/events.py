@@ -141,6 +141,11 @@ class NodeResized(Struct):
     cpus: int
 
 
+class NodeShort(Struct):
+    name: str
+    why: str  # empty once the shortage has passed
+
+
 class Tick(Struct):
     """Time has passed. It is due every `tick_s`."""
 
@@ -154,7 +159,7 @@ Event = (
     | NodeLeaving | NodeGone | DrainRequested | HousekeepingKilled | Tick | Place | Snapshot
     | EndedAfterLoss | EventLogged | NodeRecounted | AttemptReclaimed | Report | Returned
     | PilotAdded | PilotSubmitted | PilotRefused | PilotPolled | PilotStopRequested | Scale
-    | LendRequested | NodeResized | Exited
+    | LendRequested | NodeResized | NodeShort | Exited
 )  # fmt: skip
 
 

@@ -22,11 +22,18 @@ def node_state(cluster: ClusterState, node: NodeState) -> tuple[str, str | None]
         reasons.append("it is shrinking")
     busy = node.attempts or node.presumed_lost
     state = "up" if not reasons else "draining" if busy else "drained"
+    if node.presence == "connected" and node.shortage:
+        reasons.append(f"jobs wait: {node.shortage}")
     if node.presence == "away":
         left_s = (node.lease_s or 0) - nodes.silent_s(cluster, node)
         lease = f"; its lease ends in {left_s:.0f} s" if node.lease_s else ""
         reasons.append(f"not connected{lease}")
     return state, "; ".join(reasons) or None
+
+
+def shortages(cluster: ClusterState) -> list[str]:
+    nodes = (node for node in cluster.nodes.values() if node.presence == "connected")
+    return [f"on node {node.name}, {node.shortage}" for node in nodes if node.shortage]
 
 
 def _candidates(cluster: ClusterState, need: Requirements) -> list[NodeState] | str:
@@ -88,7 +95,10 @@ def why_waiting(cluster: ClusterState, job: JobState) -> str | None:
     if job.state != "queued":
         return None
     if ranks := cluster.ranks(job):
-        return f"is starting on node {ranks[0].lane.node.name}"
+        node = ranks[0].lane.node
+        if node.shortage:
+            return f"waits on node {node.name}, where {node.shortage}"
+        return f"is starting on node {node.name}"
     if why := why_unschedulable(cluster, job.need):
         return why
     found = _candidates(cluster, job.need)

@@ -2,7 +2,7 @@
 
 On every connection the two sides reconcile. An agent records an attempt in its spool before it
 starts it, and keeps it until its end is acknowledged. So an attempt that an unbroken spool does not
-hold never began, and one that a new spool does not hold is lost.
+hold never began, unless the journal has its start. One that a new spool does not hold is lost.
 """
 
 from msgspec import structs
@@ -76,15 +76,18 @@ def on_joined(cluster: ClusterState, event: events.NodeJoined) -> None:
     node.heard_at = max(_awake_s(cluster), node.heard_at + excess_s)
     node.lease_s, node.local = event.lease_s, event.lease_s is None
     node.opened_at, node.leaving = event.opened_at, event.join.leaving
-    node.note = node.note if node.leaving else ""
+    node.note, node.shortage = node.note if node.leaving else "", ""
     node.ends_at = None if event.join.left_s is None else cluster.now + event.join.left_s
     detail = {"pid": info.agent.pid, "host": info.agent.machine[0]}
     cluster.record_node_event("join", node, detail | {"total": resources.show(node.total)})
 
     unknown = [each for each in node.attempts.values() if each.id not in holds]
     if was.agent.spool == info.agent.spool:
-        attempts.on_returned(cluster, Returned([each.id for each in unknown]))
-    _lose_all(cluster, unknown, f"node {node.name} came back without its spool")
+        # Only the agent that reported a start can know that it took the attempt back after all.
+        is_same = was.agent == info.agent
+        never_began = [each.id for each in unknown if is_same or not each.began]
+        attempts.on_returned(cluster, Returned(never_began))
+    _lose_all(cluster, unknown, f"node {node.name} came back with no record of it")
     for attempt in node.attempts.values():
         if attempt.phase == "running" and (stop_mode := _stop_mode(attempt)):
             cluster.send(node, StopAttempt(attempt.id, stop_mode))
@@ -126,6 +129,13 @@ def on_resized(cluster: ClusterState, event: events.NodeResized) -> None:
     node = cluster.nodes[event.name]
     node.resized = structs.replace(node.resized or node.info, cpus=event.cpus)
     ledger.refresh(cluster, node)
+
+
+def on_short(cluster: ClusterState, event: events.NodeShort) -> None:
+    node = cluster.nodes[event.name]
+    if event.why and not node.shortage:
+        cluster.record_node_event("shortage", node, {"reason": event.why})
+    node.shortage = event.why
 
 
 def on_heard(cluster: ClusterState, event: events.NodeHeard) -> None:

@@ -73,15 +73,18 @@ def on_place(cluster: ClusterState, _: Place) -> None:
 def _place(cluster: ClusterState, job: JobState, blocked: list[Bucket]) -> bool:
     need, options = job.need, job.options
     chosen: list[NodeState] = []
+    short: list[NodeState] = []
     for node in cluster.with_free_cpus.values():
         if (
             resources.fits(need, node.free)
             and suits(cluster, need, node)
             and not (blocked and any(_is_reserved(cluster, node, each, need) for each in blocked))
         ):
-            chosen.append(node)
+            (short if node.shortage else chosen).append(node)
             if len(chosen) == need.nodes:
                 break
+    if short:
+        chosen = (chosen + short)[: need.nodes]
     if need.nodes > 1:
         if len(chosen) == need.nodes:
             _assign_gang(cluster, job, chosen)

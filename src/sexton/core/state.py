@@ -35,6 +35,7 @@ class NodeState(Struct, eq=False):
     presence: Presence = "away"
     note: str = ""  # why it is leaving, has left or is lost
     leaving: bool = False
+    shortage: str = ""  # the limit that keeps it from starting jobs; other nodes are tried first
     drain: str | None = None  # the reason
     drained_by: DrainedBy | None = None
     heard_at: float = 0.0  # counted as the cluster's `awake_s` is

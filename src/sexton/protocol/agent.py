@@ -288,6 +288,12 @@ class Exited(ArrayRecord, tag=72):
     attempt: Id
 
 
+class Shortage(ArrayRecord, tag=73):
+    """The node cannot start all that it is given. It is sent again on each connection."""
+
+    why: str  # names the limit that is in the way; empty once it has passed
+
+
 NodeRequest = (
     TailOutput | ScanProcesses | KillStrays | WarmWorkers | RetireWorkers | SetCpus
     | QueryWorkers | QueryProcesses
@@ -300,4 +306,5 @@ ToAgent = (
 FromAgent = (
     Report | Returned | Join | Leaving | Left | Ping | ReadFile | FileChunk | OutputTail
     | ScanResult | Resized | WorkerList | Progress | Tunnel | ProcessList | Exited | Relayed
+    | Shortage
 )  # fmt: skip

@@ -17,6 +17,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
+from sexton.contain.clock import boot_time
 from sexton.contain.process import Process, is_alive, open_handle
 from sexton.contain.startup import signal_pipe
 
@@ -28,6 +29,7 @@ _MAX_SLEEP_S = 86400.0  # the system calls take no more than a few weeks
 
 class Loop:
     time = staticmethod(time.monotonic)
+    boot_time = staticmethod(boot_time)
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()

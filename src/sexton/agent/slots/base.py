@@ -111,7 +111,7 @@ class Slot(ABC):
 
     def renew_fence(self) -> None:
         if self._fenced and self.keeper and self._host.deadline is not None:
-            self.keeper.send(messages.SetFence(self._host.deadline))
+            self.keeper.send(messages.SetFence(self._host.deadline, is_boot_time=True))
 
     def add(self, assign: ap.Assign, context: Context) -> None:
         if self.retiring:

@@ -81,7 +81,7 @@ class SlotPool:
             slot.renew_fence()
 
     def is_past_fence(self, assign: Assign) -> bool:
-        passed = self.deadline is not None and self.node.loop.time() >= self.deadline
+        passed = self.deadline is not None and self.node.loop.boot_time() >= self.deadline
         return passed and assign.options.may_rerun
 
     def running(self, assign: Assign | None) -> Slot | None:

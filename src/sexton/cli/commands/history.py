@@ -38,6 +38,7 @@ def status_command(client: BlockingClient, as_json: bool) -> None:
     _print_fields({
         "service": f"{client.directory.path}, pid {controller['pid']}",
         "trouble": controller["trouble"],
+        "shortage": "; ".join(report["shortages"]),
         "jobs": counts(report["jobs"]),
         "nodes": counts(report["nodes"]),
         "audit": f"{found}, at {words.when(audit['time'])}" if audit else "not yet run",

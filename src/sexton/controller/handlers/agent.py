@@ -133,6 +133,8 @@ class AgentHandler:
                     client.send(message)
             case ap.Tunnel():
                 self._on_tunnel(message, message.attempt in node.attempts)
+            case ap.Shortage():
+                self._apply(events.NodeShort(self.name, printable(message.why[:500])))
             case ap.Resized():
                 self._apply(events.NodeResized(self.name, message.cpus))
             case ap.OutputTail() | ap.ScanResult() | ap.WorkerList() | ap.ProcessList():

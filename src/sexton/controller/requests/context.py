@@ -7,11 +7,14 @@ from typing import TYPE_CHECKING
 
 from sexton.controller import views
 from sexton.controller.lifecycle import Lifecycle
+from sexton.core import explain
 from sexton.core.state import ClusterState
 from sexton.journal.interface import History, JobRow, Journal
 
 if TYPE_CHECKING:  # a pool with no pilots does not pay for importing it
     from sexton.controller.pilots.manager import PilotManager
+
+_MAX_SHORTAGES = 20
 
 
 class BadRequest(Exception):
@@ -34,7 +37,8 @@ class ReadContext:
 
     def status(self) -> views.View:
         controller = {"pid": None, "private": False, "closing": False, "trouble": None}
-        return {"controller": controller, **views.totals(self.cluster, self.journal), "audit": None}
+        totals = views.totals(self.cluster, self.journal)
+        return {"controller": controller, **totals, "audit": None, "shortages": []}
 
 
 class RequestContext(ReadContext):
@@ -64,4 +68,7 @@ class RequestContext(ReadContext):
             "closing": bool(self.lifecycle.closing),
             "trouble": self.journal_error or None,
         }
-        return super().status() | {"controller": controller, "audit": self.last_audit}
+        own = [f"{what}, as {why}" for what, why in self.controller.shortages.items()]
+        shortages = own + explain.shortages(self.cluster)[:_MAX_SHORTAGES]
+        more = {"controller": controller, "audit": self.last_audit, "shortages": shortages}
+        return super().status() | more
