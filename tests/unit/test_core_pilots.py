@@ -3,8 +3,16 @@
 import pytest
 from support.core_driver import Driver
 
-from sexton.core import lanes, prospects, stalls
-from sexton.core.events import NodeJoined, PilotAdded, Scale, StopRequested
+from sexton.core import lanes, pilots, prospects, stalls
+from sexton.core.events import (
+    NodeAway,
+    NodeGone,
+    NodeJoined,
+    PilotAdded,
+    PilotRefused,
+    Scale,
+    StopRequested,
+)
 from sexton.model import resources
 from sexton.model.jobs import UNIT, Options
 from sexton.model.nodes import AgentId, NodeInfo, NodeSetup
@@ -136,3 +144,39 @@ def test_a_job_follows_only_where_the_grant_and_the_time_cover_it():
     exit_(driver, first)
     driver.submit(memory=1)
     assert driver.started == [first]
+
+
+def end_newer_pilots(driver, count):
+    for _ in range(count):
+        add(driver)
+        driver.apply(PilotRefused(max(driver.cluster.pilots), "no"))
+
+
+def test_an_old_pilot_that_ends_keeps_its_node_until_that_is_disconnected():
+    driver = Driver()
+    add(driver)
+    driver.apply(joined("old", 1))
+    end_newer_pilots(driver, pilots.MAX_FINAL)
+    driver.apply(PilotRefused(1, "gone"), NodeAway("old"))
+    assert driver.cluster.pilots[1].state == "failed"
+    assert len(driver.cluster.pilots) == pilots.MAX_FINAL
+    end_newer_pilots(driver, 1)
+    driver.restart()
+    assert (1 in driver.cluster.pilots, driver.cluster.nodes) == (False, {})
+
+
+def test_a_node_stays_for_as_long_as_a_job_on_several_nodes_names_it(monkeypatch):
+    monkeypatch.setattr(pilots, "MAX_FINAL", 2)
+    driver = Driver()
+    add(driver)
+    driver.apply(joined("old", 1))
+    driver.join("other")
+    job = driver.submit(nodes=2)
+    driver.finish(job, "old")
+    driver.apply(NodeGone("old", True), PilotRefused(1, "gone"))
+    end_newer_pilots(driver, 3)
+    driver.restart()
+    driver.finish(job, "other")
+    assert driver.finals[job] == ("done", None)
+    end_newer_pilots(driver, 1)
+    assert list(driver.cluster.nodes) == ["other"]

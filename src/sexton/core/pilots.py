@@ -37,18 +37,28 @@ def set_state(cluster: ClusterState, pilot: PilotRecord, state: PilotState, reas
     pilot.state, pilot.reason = state, reason
     if state in FINAL_PILOT:
         del cluster.live_pilots[pilot.id]
-        _prune(cluster)
+        _prune(cluster, pilot)
 
 
-def _prune(cluster: ClusterState) -> None:
+def _prune(cluster: ClusterState, just_ended: PilotRecord) -> None:
+    """Drops nothing that may yet be looked up. What must stay goes when a later pilot ends.
+
+    A node that changed in this batch may have effects to come, such as the end of its connection.
+    A rank that is released has left its node's attempts, but its record still names the node.
+    """
     final = [pilot for pilot in cluster.pilots.values() if pilot.state in FINAL_PILOT]
-    for pilot in final[:-MAX_FINAL]:
-        if not any(node.attempts for node in nodes_of(cluster, pilot)):
-            del cluster.pilots[pilot.id]
-            record(cluster, pilot)
-            for node in nodes_of(cluster, pilot):
-                if node.presence in ("lost", "left"):
-                    cluster.unsaved.nodes[node.name] = cluster.nodes.pop(node.name)
+    if len(final) <= MAX_FINAL:
+        return
+    in_use = {each.lane.node.name for each in cluster.attempts.values()} | {*cluster.unsaved.nodes}
+    in_use |= {node.name for node in cluster.nodes.values() if node.is_present}
+    kept = {just_ended.id, *(n.info.pilot for n in cluster.nodes.values() if n.name in in_use)}
+    # The newest stays too, as the next id follows from it.
+    for pilot in [each for each in final[:-1] if each.id not in kept][: len(final) - MAX_FINAL]:
+        del cluster.pilots[pilot.id]
+        record(cluster, pilot)
+    for node in list(cluster.nodes.values()):
+        if node.info.pilot and node.info.pilot not in cluster.pilots and node.name not in in_use:
+            cluster.unsaved.nodes[node.name] = cluster.nodes.pop(node.name)
 
 
 def view(pilot: PilotRecord) -> dict[str, Any]:

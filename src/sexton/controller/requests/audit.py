@@ -130,7 +130,7 @@ def run(ctx: RequestContext, *, fix: bool, balance: GrantBalance | None = None) 
     findings += _against_journal(ctx.journal, balance, ledger)
 
     scanned = yield from scan.answers(_SCAN_TIMEOUT_S)
-    for node in (cluster.nodes[name] for name in names if name not in scanned):
+    for node in filter(None, (cluster.nodes.get(name) for name in names if name not in scanned)):
         if node.presence != "left" or node.attempts:  # one that left meanwhile holds nothing
             findings.append(Finding("unreachable", node.name, "the node could not be asked"))
     findings += _against_nodes(cluster, ledger, scanned)
@@ -218,7 +218,9 @@ def _is_unused(
 
 def _repair_ledger(ctx: RequestContext, finding: Finding, scanned: ScanResult | None) -> bool:
     cluster = ctx.cluster
-    node = cluster.nodes[finding.node]
+    node = cluster.nodes.get(finding.node)
+    if node is None:  # it has been dropped with its pilot, so it holds nothing
+        return True
     if finding.kind == "stray_processes":
         return _is_unused(node, scanned, finding.job, ())
     if finding.kind in ("imbalance", "job_without_grant"):
