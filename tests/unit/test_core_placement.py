@@ -170,3 +170,15 @@ def lines_per_placement(queued):
 
 def test_the_work_of_a_placement_does_not_grow_with_the_queue():
     assert lines_per_placement(40_000) < 1.1 * lines_per_placement(1000)
+
+
+def test_children_keep_their_parents_place_over_a_restart():
+    driver = Driver()
+    driver.join("a", cpus=2)
+    parent, other = driver.submit(priority=5), driver.submit()
+    driver.submit(3, priority=1)
+    child = driver.submit(owner=2, parent=driver.running[parent, "a"].attempt)
+    driver.restart()
+    driver.join("a", cpus=2)
+    driver.finish(other)
+    assert driver.started == [parent, other, child]

@@ -22,13 +22,20 @@ def add(cluster: ClusterState, job: JobState) -> None:
     if owner is None:
         owner = cluster.owners[job.owner] = OwnerState()
     owner.live += 1
-    parent = cluster.attempts.get(job.options.parent) if job.options.parent else None
-    if parent and parent.job:
-        place = (parent.job.sort_key >> _BITS) - 1 - (job.options.priority << _BITS)
-        job.sort_key = (place << _BITS) + job.id
+    if job.options.parent and follow_parent(cluster, job):
         return
     owner.turn = max(owner.turn, cluster.turn) + 1
     job.sort_key = (((-job.options.priority << _BITS) + owner.turn) << _BITS) + job.id
+
+
+def follow_parent(cluster: ClusterState, job: JobState) -> bool:
+    """Gives a child its place, before it is enqueued. Returns False if no parent is running."""
+    parent = cluster.attempts.get(job.options.parent)
+    if not (parent and parent.job):
+        return False
+    place = (parent.job.sort_key >> _BITS) - 1 - (job.options.priority << _BITS)
+    job.sort_key = (place << _BITS) + job.id
+    return True
 
 
 def remove(cluster: ClusterState, job: JobState) -> None:

@@ -96,6 +96,8 @@ def on_restored(cluster: ClusterState, event: stored.Snapshot) -> None:
             job.attempts, job.failures, job.losses = counts.attempts, counts.failures, counts.losses
         jobs.add(cluster, job)
     gangs = _restore_attempts(cluster, event.attempts)
+    for job_id in sorted(set().union(*cluster.children.values())):  # parents first
+        queues.follow_parent(cluster, cluster.jobs[job_id])
     for job in cluster.jobs.values():
         if job.attempt is None and not job.waits:
             queues.enqueue(cluster, job)
