@@ -4,9 +4,13 @@ import pytest
 from simulator.checkers import summary
 from support.core_driver import Driver
 
+from sexton import core
+from sexton.contain.command import INLINE_BYTES
 from sexton.core.events import NodeAway, StopRequested, Tick
-from sexton.model.jobs import Outcome
+from sexton.model.jobs import Final, Outcome
 from sexton.protocol.agent import Cleaned, Finished, Started, StopAttempt, Stuck
+from sexton.protocol.client import ToClient
+from sexton.wire import frames
 
 
 def three_ranks(release_after_s=0):
@@ -140,3 +144,19 @@ def test_a_restart_restores_the_live_state():
     assert counts.keys() == {"waiting", "queued", "running", "stopping", "stuck", "done"}
     driver.restart()
     assert summary(driver.cluster) == live
+
+
+def test_all_that_512_ranks_write_in_line_reaches_the_client():
+    driver = Driver()
+    for number in range(512):
+        driver.join(f"n{number}")
+    driver.submit(nodes=512)
+    for assign in driver.running.values():
+        text = (b"%4d" % assign.rank) * (INLINE_BYTES // 4)
+        report = Finished(assign.attempt, Outcome(stdout=text, stderr=text))
+        effects = core.apply(driver.cluster, report, 0)
+    sent = [each.message for each in effects if type(getattr(each, "message", None)) is Final]
+    [final] = frames.Decoder(ToClient).take(bytearray(frames.encode(sent)))
+    for stream in ("stdout", "stderr"):
+        found = [(int(each[-4:]), len(each)) for each in final.outcome.output(stream)]
+        assert found == [(rank, INLINE_BYTES) for rank in range(512)]

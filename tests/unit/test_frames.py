@@ -97,6 +97,24 @@ def test_a_large_batch_is_split_into_frames():
     assert frames.Decoder(ap.FromAgent).take(bytearray(frames.encode(batch))) == batch
 
 
+@pytest.mark.parametrize("extra", [-9, -8, -7, 17 << 20])
+def test_a_message_that_is_too_long_for_a_frame_goes_on_in_the_next(extra):
+    batch = [ap.Started(1), ap.OutputTail(2, b"x" * (frames.MAX_FRAME + extra - 1)), ap.Started(3)]
+    data = frames.encode(batch)
+    decoder, buffer, found = frames.Decoder(ap.FromAgent), bytearray(), []
+    for start in range(0, len(data), 1_000_003):
+        buffer += data[start : start + 1_000_003]
+        found += decoder.take(buffer)
+    assert (found == batch, len(buffer)) == (True, 0)
+
+
+def test_a_message_may_not_go_on_for_ever(monkeypatch):
+    monkeypatch.setattr(frames, "MAX_MESSAGE", 2 * frames.MAX_FRAME)
+    data = frames.encode([ap.OutputTail(1, bytes(3 * frames.MAX_FRAME))])
+    with pytest.raises(frames.BadFrame, match="a message is past the limit"):
+        frames.Decoder(ap.FromAgent).take(bytearray(data[: frames.MAX_FRAME + 100]))
+
+
 @pytest.mark.parametrize("name", ["../keys.json", "/etc/passwd", "1.a/../b", "1.stdout\n", ""])
 def test_no_file_name_leads_out_of_its_directory(name):
     with pytest.raises(frames.BadFrame):
