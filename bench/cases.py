@@ -46,6 +46,8 @@ GROUPS = {
         Case("No-op calls, each by submit", "pools.calls", "rate", "/s", "sexton", _CALLS),
         Case("The same, journalled", "pools.calls", "rate", "/s", "journalled", [PPE]),
         Case("map over 100,000 items", "pools.mapped", "rate", "/s", "sexton", [PPE]),
+        Case("Submitting 20,000 calls, each after the last", "pools.chain", "rate", "/s", "chained",
+             ["plain"]),
         Case("One call at a time", "pools.calls", "latency", "ms", "sexton", [PPE, "pebble"]),
         Case("/bin/true, start included", "pools.commands", "rate", "/s", "sexton",
              ["xargs", "GNU parallel"]),

@@ -38,6 +38,22 @@ def calls(runner):
     return {"rate": many, "latency": one * 1000}
 
 
+def chain(runner, count=20_000):
+    """Until the last one has its id. The pool is busy, so that none of them runs meanwhile."""
+    with open_pool("sexton") as pool:
+        jobs = [warm(pool).options(cpus=WORKERS).submit(nap, 600)]
+
+        def submit_all():
+            for _ in range(count):
+                view = pool.options(after=jobs[-1]) if runner == "chained" else pool
+                jobs.append(view.submit(nothing))
+            return jobs[-1].id
+
+        took = timed(submit_all)
+        pool.close()
+    return {"rate": count / took}
+
+
 def mapped(runner, count=100_000):
     with open_pool(runner) as pool:
         warm(pool)

@@ -226,3 +226,38 @@ def test_a_job_waits_for_a_live_job_by_id_without_a_state_directory(tmp_path):
     with sexton.Pool(2) as pool:
         first = pool.submit(large)
         assert pool.submit(read, first.id).result() == len(first.result()) == 1 << 20
+
+
+@pytest.mark.parametrize("kind", ["private", "remote"])
+def test_results_wait_on_the_disk_while_their_parent_does_not_read(service, tmp_path, kind):
+    size, count = 10 << 20, 6
+
+    def child(number, padding):
+        (tmp_path / f"child{number}").touch()
+        return bytes([number]) * len(padding)
+
+    def parent():
+        pool, padding = sexton.current_pool(), bytes(size)
+        gate = pool.submit(until_file(tmp_path / "go"))
+        jobs = [pool.options(after=gate).submit(child, n, padding) for n in range(count)]
+        sexton.report((os.getpid(), jobs[-1].id))
+        return [job.result() == bytes([n]) * size for n, job in enumerate(jobs)]
+
+    if kind == "remote":
+        ours = [service.up("-j0 --listen 127.0.0.1:0"), service.agent("far", "-j2").pid]
+    with sexton.connect() if kind == "remote" else sexton.Pool(2) as pool:
+        if kind == "private":
+            ours = [pool.nodes()[0]["pid"]]
+        before = list(map(procs.peak_memory, ours))
+        job = pool.submit(parent)
+        pid, last = procs.until(lambda: job.progress)
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            ended = (each for each in pool.events() if each["type"] == "done")
+            (tmp_path / "go").touch()
+            assert last in [next(ended)["job"] for _ in range(count + 1)]
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        assert job.result(60) == [True] * count
+        for each, was in zip(ours, before, strict=True):
+            assert procs.peak_memory(each) - was < 2 * size

@@ -64,3 +64,8 @@ def descriptors():
         except FileNotFoundError:
             continue  # the one that listed the directory
     return found
+
+
+def peak_memory(pid):
+    """In bytes."""
+    return int(_read(pid, "status").partition(b"VmHWM:")[2].split()[0]) << 10

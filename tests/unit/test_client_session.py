@@ -190,3 +190,14 @@ def test_closing_returns_each_handle_that_got_no_end_once(session):
     session.receive(final(12))
     assert sorted(session.close()) == ["a", "also a", "another's", "c"]
     assert session.close() == []
+
+
+def test_a_submit_names_earlier_ones_by_their_places_until_it_knows_their_ids(session):
+    ids = {"a": 11, "b": 0}
+    later = cp.Submit(Command([b"d"]), Options(after=(3,)))
+    submit(session, A, B, C)
+    session.submit_after("d", HERE, later, [A.name, B.name, C.name], ids.__getitem__)
+    assert session.take_outgoing() == [cp.Submit(later.task, Options(after=(3,)), "", (3, 2, 1))]
+    session.receive(cp.Accepted([11]))
+    session.receive(cp.Refused(1, "no"))
+    assert resumed(session)[-2:] == [C, cp.Submit(later.task, Options(after=(0, 3, 11)), "", (1,))]

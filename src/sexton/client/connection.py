@@ -20,6 +20,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from sexton.client.dependencies import After, id_of
 from sexton.client.job import Job
 from sexton.client.job_updates import Breakage, Events, JobUpdater
 from sexton.client.session import ClientSession
@@ -250,7 +251,11 @@ class Connection:
                 while True:
                     if isinstance(item, tuple):
                         self._submitted += 1
-                        session.submit(*item)
+                        if type(after := item[2].options.after) is After:
+                            session.submit_after(*item, after.jobs, id_of)
+                        else:
+                            session.submit(*item)
+                        del after
                     elif isinstance(item, socket.socket):
                         if sock:
                             sock.close()

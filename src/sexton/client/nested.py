@@ -7,6 +7,7 @@ wait timed out or was interrupted: the child that has them may be what it is abo
 import os
 import shutil
 import socket
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -26,6 +27,8 @@ from sexton.store.transfer import unasked_pieces
 from sexton.wire import greetings
 from sexton.wire.stream import short_path
 from sexton.worker import current
+
+_POLL_S = 0.05
 
 
 class _AgentTransport(base.Transport):
@@ -74,6 +77,9 @@ class _NestedConnection(Connection):
     def __init__(self, transport: _AgentTransport) -> None:
         self._waiting = 0
         self._sent: set[str] = set()  # the files, on this connection
+        self._unconfirmed = 0  # bytes that it has read
+        self._on_their_way = 0  # bytes of its files
+        self._room = threading.Condition()
         super().__init__(transport)
 
     def submit(self, job: Job[Any], context: Context, message: cp.Submit) -> None:
@@ -116,19 +122,43 @@ class _NestedConnection(Connection):
         """The node need not share the controller's files, so they go ahead of their submits."""
         if isinstance(messages[0], cp.Hello):  # nothing may come before it
             self._sent.clear()
+            self._on_their_way = 0
             super()._write(sock, [messages.pop(0)])
         for submit in (each for each in messages if isinstance(each, cp.Submit)):
             for name, _ in inputs(submit.task, None, submit.options):
                 if name not in self._sent:
-                    for piece in unasked_pieces(self.transport.store.directory, name):
-                        super()._write(sock, [piece])
+                    self._upload(sock, name)
                 self._sent.add(name)
         if messages:
             super()._write(sock, messages)
 
+    def _upload(self, sock: socket.socket, name: str) -> None:
+        """No faster than the controller takes it. A file that is gone fails its job."""
+        with suppress(FileNotFoundError):
+            for piece in unasked_pieces(f"{self.transport.store.directory}/{name}", name):
+                with self._room:
+                    while self._on_their_way >= cp.NESTED_WINDOW_BYTES:
+                        if self._is_closed or sock is not self.transport.socket:
+                            return
+                        self._room.wait(_POLL_S)
+                    self._on_their_way += len(piece.data)
+                super()._write(sock, [piece])
+
+    def _read(self, sock: socket.socket) -> bytes:
+        data = super()._read(sock)
+        self._unconfirmed += len(data)
+        if self._unconfirmed >= cp.NESTED_WINDOW_BYTES // 4:
+            self.send(cp.Received(self._unconfirmed))
+            self._unconfirmed = 0
+        return data
+
     def _on_other(self, message: cp.ToClient) -> None:
         if isinstance(message, cp.NestedFileChunk):
             self.transport.store.write_piece(message.name, message.offset, message.data)
+        elif isinstance(message, cp.Received):
+            with self._room:
+                self._on_their_way = max(0, self._on_their_way - message.size)
+                self._room.notify()
         else:
             super()._on_other(message)
 

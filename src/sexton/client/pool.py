@@ -1,6 +1,5 @@
 """The Pool: a `concurrent.futures.Executor` for functions and commands."""
 
-import copy
 import os
 import shlex
 import subprocess
@@ -9,8 +8,8 @@ from concurrent.futures import Executor
 from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack, cast
 
+from sexton.client import dependencies, options
 from sexton.client import map as mapping
-from sexton.client import options
 from sexton.client.connection import Connection
 from sexton.client.dask import without_key
 from sexton.client.job import Job
@@ -105,7 +104,8 @@ class Pool(Executor):
         return pool
 
     def _view(self, given: Options, runner: ConnectedRunner | None = None) -> Self:
-        view = copy.copy(self)
+        view = object.__new__(type(self))
+        view.__dict__ = self.__dict__.copy()
         view._options, view._runner = given, runner or self._runner
         return view
 
@@ -144,10 +144,16 @@ class Pool(Executor):
         files: paths to copy into a scratch directory, in which the job then runs.
         fetch: patterns of files to bring back from that directory.
         """
-        view = self._view(options.combine(self._options, given, self._runner.origin))
+        runner, without_ids = self._runner, None
+        if "after" in given and isinstance(runner, ConnectedRunner):
+            without_ids = dependencies.take(given, runner.connection)  # type: ignore[arg-type]
+        view = self._view(options.combine(self._options, given, runner.origin))
+        if without_ids:
+            after = dependencies.After(view._options.after if "after" in given else ())
+            view._options.after, after.jobs = after, without_ids
         if "files" in given:
             view._files = options.paths("files", given["files"])
-        self._runner.check_options(view._options, given)
+        runner.check_options(view._options, given)
         return view
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Job[T]:

@@ -9,9 +9,11 @@ A handle is whatever the driver wants back when there is news of a job. It is ne
 """
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 from typing import Any, Generic, TypeVar
+
+from msgspec import structs
 
 from sexton.model.jobs import ArrayRecord, Context, Final, State
 from sexton.protocol import client as cp
@@ -21,6 +23,7 @@ from sexton.wire.greetings import IN_DOUBT
 Handle = TypeVar("Handle")
 
 _MAX_WATCHED = 1000  # in one message
+_ANSWERED_EVERY = 1024  # submits
 
 
 class ClientSession(Generic[Handle]):
@@ -37,6 +40,10 @@ class ClientSession(Generic[Handle]):
         self._outgoing: list[ArrayRecord] = []
         self._context: Context | None = None  # the last one sent on this connection
         self._serial = 0  # of the first unanswered submit
+        self._reported = 0  # what it last was in `Answered`
+        # By serial, the unanswered submits that come after others, and how to learn those ids.
+        self._dependants: dict[int, tuple[Sequence[Handle], Callable[[Handle], int]]] = {}
+        self._serials: dict[int, int] = {}  # of unanswered handles, by `id`; filled when needed
         self._since: int | None = None  # no unanswered submit can have an id up to this
         self._watched: dict[int, list[Handle]] = {}  # those looked up, and second ones of a key
         self._begun: dict[int, State] = {}  # own jobs that have left the queue
@@ -52,6 +59,45 @@ class ClientSession(Generic[Handle]):
             self._context = context
             self._outgoing.append(cp.UseContext(context))
         self._outgoing.append(message)
+
+    def submit_after(
+        self,
+        handle: Handle,
+        context: Context,
+        message: cp.Submit,
+        earlier: Sequence[Handle],
+        id_of: Callable[[Handle], int],
+    ) -> None:
+        """For a job that comes after earlier submits of this session, answered or not.
+
+        `id_of` is asked about those that are answered, and gives 0 for one that was refused.
+        """
+        serial = self._serial + len(self.unanswered)
+        for back, (each, _, _) in enumerate(reversed(self.unanswered), 1):
+            if id(each) in self._serials:
+                break
+            self._serials[id(each)] = serial - back
+        self._dependants[serial] = earlier, id_of
+        self._link(message, serial)
+        self.submit(handle, context, message)
+
+    def _link(self, message: cp.Submit, serial: int) -> None:
+        earlier, id_of = self._dependants[serial]
+        serials = self._serials
+        message.after_submits = tuple(
+            [serial - serials[id(e)] for e in earlier if id(e) in serials]
+        )
+        if len(message.after_submits) < len(earlier):
+            ids = {*message.options.after, *(id_of(e) for e in earlier if id(e) not in serials)}
+            message.options = structs.replace(message.options, after=tuple(sorted(ids)))
+
+    def _on_answered(self, handles: list[Handle]) -> list[Handle]:
+        if self._dependants or self._serials:
+            for serial, handle in enumerate(handles, self._serial):
+                self._dependants.pop(serial, None)
+                self._serials.pop(id(handle), None)
+        self._serial += len(handles)
+        return handles
 
     def watch(self, handles: dict[int, Handle]) -> None:
         """Follows jobs, by their ids, that it need not have submitted."""
@@ -96,6 +142,9 @@ class ClientSession(Generic[Handle]):
         self._last_event = self._last_event or seq
 
     def take_outgoing(self) -> list[ArrayRecord]:
+        if self._serial >= self._reported + _ANSWERED_EVERY and self._outgoing:
+            self._reported = self._serial
+            self._outgoing.append(cp.Answered(self._serial))
         messages, self._outgoing = self._outgoing, []
         return messages
 
@@ -121,6 +170,9 @@ class ClientSession(Generic[Handle]):
         self._send_watch(self.own_jobs, own=True)
         self._send_watch((each for each in self._watched if each not in self.own_jobs), own=False)
         self._outgoing += (cp.Stop(m, [job]) for job, modes in self._stops.items() for m in modes)
+        for serial, (_, _, message) in enumerate(unanswered, self._serial):
+            if serial in self._dependants:  # the next handler knows no submit that is answered
+                self._link(message, serial)
         for _ in range(len(unanswered)):
             self.submit(*unanswered.popleft())
         self._outgoing += [*self._standing.values(), *self.requests.values()]
@@ -149,8 +201,8 @@ class ClientSession(Generic[Handle]):
             return self._handles(message.job)
         match message:
             case cp.Refused():
-                self._serial += message.count
-                return [self.unanswered.popleft()[0] for _ in range(message.count)]
+                refused = [self.unanswered.popleft()[0] for _ in range(message.count)]
+                return self._on_answered(refused)
             case cp.Progressed():
                 return self._handles(message.job)
             case cp.Response():
@@ -177,8 +229,7 @@ class ClientSession(Generic[Handle]):
                 self.own_jobs[job_id] = handle
             if job_id not in found:
                 self._since = job_id
-        self._serial += len(handles)
-        return handles
+        return self._on_answered(handles)
 
     def _handles(self, job_id: int) -> list[Handle]:
         own = [self.own_jobs[job_id]] if job_id in self.own_jobs else []
@@ -199,4 +250,5 @@ class ClientSession(Generic[Handle]):
         handles += (submission[0] for submission in self.unanswered)
         for each in (self.own_jobs, self._watched, self.unanswered, self._begun, self._stops):
             each.clear()
+        self._dependants.clear()
         return handles

@@ -36,6 +36,14 @@ class Submit(ArrayRecord, tag=2):
     task: Task
     options: Options
     name: str = ""
+    # It also comes after these submits, whose ids its client does not know yet. 1 is the last one.
+    after_submits: tuple[Id, ...] = ()
+
+
+class Answered(ArrayRecord, tag=9):
+    """The client knows the ids of its submits before this one, and will name them by those."""
+
+    serial: Id
 
 
 class Stop(ArrayRecord, tag=3):
@@ -243,15 +251,23 @@ class NestedFileChunk(ArrayRecord, tag=23):
     data: bytes
 
 
+class Received(ArrayRecord, tag=28):
+    """Between the controller and such a job: so many bytes are no longer on their way."""
+
+    size: Id
+
+
 class RestartWorkers(ArrayRecord, tag=81):
     """Those of this client's pool."""
 
 
 MAX_NESTED_BYTES = 256 << 20
+# With this much on its way to or from such a job, the sender waits for `Received`.
+NESTED_WINDOW_BYTES = 2 << 20
 
 FromClient = (
     Hello | UseContext | Prepare | Subscribe | Lend | NestedFileChunk | Submit | Stop
-    | StopPilot | Quit | RestartWorkers | Watch | Request
+    | StopPilot | Quit | RestartWorkers | Watch | Request | Answered | Received
 )  # fmt: skip
 
 
@@ -332,5 +348,5 @@ class KeyTaken(ArrayRecord, tag=27):
 ToClient = (
     HelloAccepted | Accepted | Refused | Changed | Final | Response | Stalled | ShuttingDown
     | PilotsChanged | Progressed | EventBatch | Relayed | NestedFileChunk | Unrunnable
-    | KeyTaken
+    | KeyTaken | Received
 )  # fmt: skip

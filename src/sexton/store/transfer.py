@@ -16,7 +16,7 @@ from sexton.wire.connection import Peer
 from sexton.wire.loop import Loop, Timer
 
 PIECE_BYTES = 128 << 10
-_UNASKED_BYTES = 1 << 20
+_UNASKED_BYTES = 512 << 10
 _WINDOW = 4
 _RETRY_S = 1.0
 _MAX_UNUSED_BYTES = 1 << 30
@@ -45,12 +45,21 @@ def read_values(directory: str, values: list[Value], offset: int) -> bytes:
     return b""
 
 
-def unasked_pieces(directory: str, name: str) -> Iterator[NestedFileChunk]:
-    """For the files of nested jobs, which go ahead of the message that names them. At least one."""
-    with open(f"{directory}/{name}", "rb") as file:
-        yield NestedFileChunk(name, 0, file.read(_UNASKED_BYTES))
-        while piece := file.read(_UNASKED_BYTES):
-            yield NestedFileChunk(name, file.tell() - len(piece), piece)
+def unasked_pieces(path: str, name: str) -> Iterator[NestedFileChunk]:
+    """For the files of nested jobs, which go ahead of the message that names them. At least one.
+
+    No descriptor is held between pieces, which may be asked for much later.
+    """
+    offset = 0
+    while True:
+        with open(path, "rb", buffering=0) as file:
+            piece = os.pread(file.fileno(), _UNASKED_BYTES, offset)
+        if offset and not piece:
+            return
+        yield NestedFileChunk(name, offset, piece)
+        if not piece:
+            return
+        offset += len(piece)
 
 
 class _Download:

@@ -81,6 +81,15 @@ class ValueStore:
         """Its job's client will not read its files."""
         self._discarded.append(outcome)
 
+    def pin(self, name: str) -> str:
+        """Returns a name under which the file outlasts its release, until `unpin`, or raises."""
+        pinned = f"{os.urandom(12).hex()}.pinned"
+        os.link(f"{self.directory}/{name}", f"{self.directory}/{pinned}")
+        return pinned
+
+    def unpin(self, pinned: str) -> None:
+        _remove(f"{self.directory}/{pinned}")
+
     def before_commit(self) -> None:
         """Makes safe what the commit will name."""
 
@@ -135,6 +144,12 @@ class PersistentValueStore(ValueStore):
 
     def release_after_commit(self, outcome: Outcome) -> None:
         """A later client may read them."""
+
+    def pin(self, name: str) -> str:
+        return name
+
+    def unpin(self, pinned: str) -> None:
+        pass
 
     def before_commit(self) -> None:
         if self._has_new_links:

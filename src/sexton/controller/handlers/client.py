@@ -5,6 +5,7 @@ all but the requests to stop wait behind it.
 """
 
 import math
+from array import array
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -24,7 +25,8 @@ from sexton.protocol.agent import RetireWorkers, WarmWorkers
 from sexton.wire.connection import Peer
 from sexton.wire.loop import Timer
 
-# A client with more queued jobs than this hears of them at most once in each pause.
+# A client with more queued jobs than this hears of them at most once in each pause,
+# unless it seems to be waiting for an answer.
 _SATURATED = 32
 _PAUSE_S = 0.005
 
@@ -40,6 +42,7 @@ class ClientHandler:
         self.closed = False
         self.watched: dict[int, bool] = {}
         self._serial = 0
+        self._ids = array("q")  # of the submits just before that one, which later ones may name
         self._known: dict[int, int] = {}  # the ids of submits that it will send again
         self._context: Context | None = None
         self._inbox: deque[cp.FromClient] = deque()
@@ -122,6 +125,8 @@ class ClientHandler:
                 batch: list[cp.Submit] = []
                 while inbox and type(inbox[0]) is cp.Submit:
                     batch.append(inbox.popleft())  # type: ignore[arg-type]
+                if len(batch) == 1:
+                    self._pause.clear()
                 self._submit(batch)
             else:
                 self._handle(inbox.popleft())
@@ -132,6 +137,8 @@ class ClientHandler:
             match message:
                 case cp.UseContext():
                     self._context = message.context
+                case cp.Answered():
+                    del self._ids[: max(0, len(self._ids) - (self._serial - message.serial))]
                 case cp.Stop():
                     self._stop(message)
                 case cp.Prepare():
@@ -164,15 +171,18 @@ class ClientHandler:
             count = 1 if self._known else len(batch)
             if self._serial in self._known:
                 job_id = self._known.pop(self._serial)
+                self._ids.append(job_id)
                 self.send(cp.Accepted([job_id]))
                 self._inbox.append(cp.Watch([job_id], own=True))
             else:
                 what = (self.owner, self._serial, self._context, batch[:count])
-                count = submit.take(self._ctx, *what, partial(self._on_submit_result, batch))
+                reply = partial(self._on_submit_result, batch)
+                count = submit.take(self._ctx, *what, reply, self._ids)
             self._serial += count
             batch = batch[count:]
 
     def _on_submit_result(self, batch: list[cp.Submit], result: cp.Accepted | cp.Refused) -> None:
+        self._ids.extend(result.jobs if isinstance(result, cp.Accepted) else [0] * result.count)
         found = list(result.found) if isinstance(result, cp.Accepted) else []
         for key_taken in submit.differing(self._ctx, batch, found):
             self.send(key_taken)
@@ -226,6 +236,7 @@ class ClientHandler:
 
         def answer() -> Operation:
             self.send((yield from dispatch.answer(self._ctx, request)))
+            self._pause.clear()
             self._operations.discard(operation)
 
         operation = answer()

@@ -1,52 +1,30 @@
 """The controller's end of a job that submits jobs. Its bytes come through its agent."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec import structs
 
 from sexton.controller.handlers.client import ClientHandler
+from sexton.controller.handlers.tunnel import TunnelPeer
 from sexton.controller.operations import Operation
 from sexton.controller.requests.context import RequestContext
 from sexton.core.events import LendRequested
-from sexton.model.jobs import ArrayRecord, Final, Outcome
-from sexton.model.units import show_size
+from sexton.model.jobs import Final
 from sexton.protocol import client as cp
-from sexton.protocol.agent import Tunnel
-from sexton.store.transfer import unasked_pieces
 from sexton.wire import frames, greetings
 from sexton.wire.connection import Peer
 
-_PIECE_BYTES = 1 << 20
 # A node is trusted with jobs, not with the service or with this machine.
 _ALLOWED = (
     cp.Status, cp.ListNodes, cp.Explain, cp.SignalJobs, cp.ShowJob, cp.ListJobs, cp.ListWorkers,
 )  # fmt: skip
-
-
-class _TunnelPeer:
-    backlog = 0
-
-    def __init__(self, agent: Peer, number: int) -> None:
-        self._agent = agent
-        self._number = number
-        self._agent.send([Tunnel(number, 0, greetings.line("controller"))])
-
-    def send(self, messages: Sequence[ArrayRecord]) -> None:
-        data = frames.encode(messages)
-        for at in range(0, len(data), _PIECE_BYTES):
-            self._agent.send([Tunnel(self._number, 0, data[at : at + _PIECE_BYTES])])
-
-    def close(self) -> None:
-        self._agent.send([Tunnel(self._number, 0, b"")])
-
-    def finish(self) -> None:
-        pass
+_AS_ANY_CLIENT = (cp.UseContext, cp.Stop, cp.Watch, cp.Request, cp.Hello, cp.Answered)
 
 
 class NestedHandler(ClientHandler):
     def __init__(self, ctx: RequestContext, agent: Peer, number: int, parent: int) -> None:
-        super().__init__(ctx, _TunnelPeer(agent, number))
+        self._tunnel = TunnelPeer(agent, number, ctx.controller.store)
+        super().__init__(ctx, self._tunnel)
         self._parent = parent
         self._buffer = bytearray()
         self._decoder = frames.Decoder[cp.FromClient](cp.FromClient)
@@ -66,11 +44,14 @@ class NestedHandler(ClientHandler):
             self._ctx.apply(LendRequested(self._parent, message.lending))
         elif isinstance(message, cp.NestedFileChunk):
             self._upload(message)
+            self._tunnel.confirm(len(message.data))
+        elif isinstance(message, cp.Received):
+            self._tunnel.on_received(message.size)
         elif isinstance(message, cp.Request) and isinstance(message.query, cp.AwaitCpus):
             self._ctx.operations.start(self._await_cpus(message.id))
         elif isinstance(message, cp.Request) and not isinstance(message.query, _ALLOWED):
             self.send(cp.Response(message.id, None, "a job's own pool cannot do this"))
-        elif isinstance(message, cp.UseContext | cp.Stop | cp.Watch | cp.Request | cp.Hello):
+        elif isinstance(message, _AS_ANY_CLIENT):
             super()._handle(message)
 
     def _await_cpus(self, number: int) -> Operation:
@@ -98,23 +79,10 @@ class NestedHandler(ClientHandler):
         super()._submit(batch)
 
     def send(self, message: cp.ToClient) -> None:
-        if type(message) is Final and (files := message.outcome.files()):
-            outcome, store = message.outcome, self._controller.store
-            is_own = message.job not in self.watched
-            try:
-                if max(size for _, size in files) > cp.MAX_NESTED_BYTES:
-                    raise OSError(f"it is past the limit of {show_size(cp.MAX_NESTED_BYTES)}")
-                for name, _ in files:
-                    for piece in unasked_pieces(store.directory, name):
-                        self._peer.send([piece])
-            except OSError as error:
-                why = f"its result or output cannot be passed to its parent: {error}"
-                failed = Outcome(reason="exception", error=why)
-                message = structs.replace(
-                    message, state="failed", reason="exception", outcome=failed
-                )
-            if is_own:
-                store.release_after_commit(outcome)
+        if type(message) is Final and message.outcome.files() and not self.closed:
+            if message.job not in self.watched:
+                self._controller.store.release_after_commit(message.outcome)
+            message = self._tunnel.with_files(message)
         super().send(message)
 
     def drop(self) -> None:

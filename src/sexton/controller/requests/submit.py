@@ -1,7 +1,9 @@
 """Decides of each submit whether it is a new job, a job that exists, or refused."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+
+from msgspec import structs
 
 from sexton.controller.requests.context import RequestContext
 from sexton.core.events import StopRequested, Submitted
@@ -27,8 +29,12 @@ def take(
     context: Context,
     submits: list[Submit],
     reply: Callable[[Accepted | Refused], None],
+    earlier: Sequence[int] = (),
 ) -> int:
-    """Deals with as many of the first submits as are alike in this, and returns their number."""
+    """Deals with as many of the first submits as are alike in this, and returns their number.
+
+    `earlier` has the ids of the owner's submits just before these, and 0 for each that was refused.
+    """
     cluster, keep_inputs = ctx.cluster, ctx.controller.store.keep_inputs
     if why := _why_closed(ctx, owner, submits[0].options.parent):
         reply(Refused(len(submits), why))
@@ -36,6 +42,8 @@ def take(
     count, keys, not_done = 0, set[str | None](), set[int]()
     try:
         for submit in submits:
+            if submit.after_submits:
+                _name_by_ids(submit, earlier, cluster.last_job, count)
             options = submit.options
             if options.key is not None or options.after:
                 if cluster.unsaved.finals and not ctx.controller.commit():
@@ -63,6 +71,17 @@ def take(
     if ctx.lifecycle.closing and private:
         ctx.apply(StopRequested("cancel", ids))
     return count
+
+
+def _name_by_ids(submit: Submit, earlier: Sequence[int], last_job: int, count: int) -> None:
+    """The `count` submits between `earlier` and this one get the ids that follow `last_job`."""
+    ids = set(submit.options.after)
+    for back in submit.after_submits:
+        if not 0 < back <= count + len(earlier):
+            raise _Refusal("it is to come after a submit that the controller has not seen")
+        ids.add(last_job + count + 1 - back if back <= count else earlier[count - back])
+    submit.options = structs.replace(submit.options, after=tuple(sorted(ids)))
+    submit.after_submits = ()
 
 
 def differing(ctx: RequestContext, submits: list[Submit], found: list[int]) -> Iterator[KeyTaken]:
@@ -99,6 +118,10 @@ def _find(ctx: RequestContext, key: str | None) -> int | None:
 def _not_done(ctx: RequestContext, after: tuple[int, ...], newest: int) -> set[int]:
     cluster = ctx.cluster
     over = {n for n in after if n not in cluster.jobs and not cluster.last_job < n <= newest}
+    if not over:
+        return over
+    if 0 in over:
+        raise _Refusal("it is to come after a job that was refused")
     outcomes = ctx.journal.are_done(over)
     if unknown := over - outcomes.keys():
         raise _Refusal(f"it is to come after job {min(unknown)}, but there is no such job")
