@@ -63,9 +63,9 @@ def temporary(monkeypatch, tmp_path_factory, spared):
     assert procs.descriptors().items() <= descriptors.items()
 
 
-@pytest.fixture(params=["subreaper", "group"])
+@pytest.fixture(params=["subreaper", "namespace", "group"])
 def containment(request, monkeypatch):
-    """List it before `pool`, to run a test under both."""
+    """List it before `pool`, to run a test under each kind."""
     monkeypatch.setenv("SEXTON_CONTAINMENT", request.param)
     return request.param
 

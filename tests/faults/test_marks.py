@@ -8,7 +8,7 @@ import sys
 import pytest
 from support import procs
 
-from sexton.contain.containment import Marked
+from sexton.contain.members import Marked
 from sexton.contain.process import identify, table
 
 

@@ -21,6 +21,7 @@ from sexton.contain.process import Process, identify, send
 from sexton.model.jobs import UNIT, Context
 from sexton.model.nodes import AgentId, NodeInfo, NodeSetup
 from sexton.protocol import agent as ap
+from sexton.store.run_directory import RunDirectory
 from sexton.store.transfer import Fetcher, NodeCache, read_piece, read_values
 from sexton.wire.connection import Peer
 from sexton.wire.loop import Callback, Loop
@@ -48,7 +49,7 @@ class NodeAgent:
         loop: Loop,
         setup: NodeSetup,
         agent: AgentId,
-        run_dir: str,
+        directory: RunDirectory,
         blobs: str,
         *,
         on_left: Callable[[bool], None],
@@ -61,7 +62,8 @@ class NodeAgent:
     ) -> None:
         """`captures`: what functions print is kept with their results, and not passed through."""
         self.on_left = on_left
-        devices = _devices(setup.gpus)
+        devices, run_dir = _devices(setup.gpus), directory.path
+        self._containment = containment(setup.containment)
         self.info = info = NodeInfo(
             setup.name or rundir.node_name(),
             agent,
@@ -69,15 +71,15 @@ class NodeAgent:
             len(devices),
             {"memory": setup.memory or capacity.memory(), **dict(setup.resources)},
             "{}.{}".format(*sys.version_info),
-            containment().name,
+            self._containment.name,
             bool(setup.prolog or setup.housekeeping),
             pilot,
         )
-        servers = forkservers.ForkServers(loop, run_dir, blobs)
+        servers = forkservers.ForkServers(loop, run_dir, blobs, self._containment)
         self.spare, self.adopt = servers.spare, servers.adopt
         logs = (spool.directory if spool else run_dir) if captures else None
         self.config = keeper_handle.NodeConfig(
-            loop, servers, info.name, run_dir, blobs, devices, remote, bool(spool), logs
+            loop, servers, info.name, directory, blobs, devices, remote, bool(spool), logs
         )
         self._progress: dict[int, ap.Progress] = {}
         self._fetcher = Fetcher(loop, blobs)
@@ -124,6 +126,9 @@ class NodeAgent:
         if peer and peer.backlog < _MAX_BACKLOG_BYTES:
             self.session.send(message)
 
+    def on_shortage(self, why: str) -> None:
+        self.session.set_shortage(why)
+
     def on_progress(self, progress: ap.Progress) -> None:
         """The last of each attempt is kept, for the next controller."""
         if progress.attempt not in self._progress:
@@ -158,7 +163,7 @@ class NodeAgent:
                 keeper = slot.keeper if slot else None
                 in_thread(partial(diagnostics.list_processes, query_id, keeper), reply)
             case ap.ScanProcesses(query_id):
-                scan = partial(diagnostics.scan, self.config.run_dir)
+                scan = partial(diagnostics.scan, self.config.run_dir, self._containment)
                 in_thread(scan, partial(self._on_scanned, query_id))
             case ap.KillStrays(processes):
                 for process in processes:

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from sexton.agent.keeper_handle import KeeperHandle
 from sexton.contain import rundir
-from sexton.contain.containment import containment
+from sexton.contain.containment import Containment
 from sexton.contain.process import Process, is_alive, table
 from sexton.model.units import printable
 from sexton.protocol import agent as ap
@@ -33,7 +33,7 @@ def list_processes(query_id: int, keeper: KeeperHandle | None) -> ap.ProcessList
     return ap.ProcessList(query_id, listed, len(entries))
 
 
-def scan(run_dir: str) -> list[MarkedProcess]:
+def scan(run_dir: str, containment: type[Containment]) -> list[MarkedProcess]:
     """The processes that carry this agent's mark, and name a job."""
     prefix = f"{rundir.mark_name(run_dir)}=".encode()
     found: list[MarkedProcess] = []
@@ -44,7 +44,7 @@ def scan(run_dir: str) -> list[MarkedProcess]:
         job = next((text[11:] for text in variables if text.startswith(b"SEXTON_JOB=")), b"")
         if marks and job.isdigit() and len(job) < 19 and not entry.dead and pid != os.getpid():
             # A slot serves many jobs under one mark, so that must not excuse one outside its tree.
-            mark = None if containment().is_outside(pid) else marks[0].decode("latin-1")
+            mark = None if containment.is_outside(pid) else marks[0].decode("latin-1")
             found.append((entry.process, mark, int(job)))
     return found
 

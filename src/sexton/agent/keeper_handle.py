@@ -8,13 +8,14 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from sexton.agent.forkservers import ForkServers
+from sexton.agent.forkservers import ForkServers, OnMessage
 from sexton.contain import channel, messages, rundir, scratch
 from sexton.contain.containment import Containment
 from sexton.contain.keeper import KeeperConfig
-from sexton.contain.process import Process, ProcessEntry, is_alive, send
+from sexton.contain.process import Process, ProcessEntry, is_alive, send, table
 from sexton.contain.sweep import STUCK_AFTER_S, Sweep
-from sexton.wire.loop import Loop, Timer
+from sexton.store.run_directory import RunDirectory
+from sexton.wire.loop import Callback, Loop, Timer
 from sexton.wire.stream import ByteStream
 
 # A keeper that says nothing this long after SIGKILL was due is frozen or hung.
@@ -27,12 +28,16 @@ class NodeConfig(NamedTuple):
     loop: Loop
     servers: ForkServers
     name: str
-    run_dir: str
+    directory: RunDirectory
     blobs: str
     devices: tuple[str, ...]
     remote: bool  # the client's files may not be here
     live: bool  # somebody may ask for the output of a running command
     logs: str | None  # where workers keep what they print, unless it is passed through
+
+    @property
+    def run_dir(self) -> str:
+        return self.directory.path
 
 
 class KeeperListener(Protocol):
@@ -53,10 +58,18 @@ class KeeperSource(Protocol):
     """A fork server, or an external worker."""
 
     containment: type[Containment]  # by which the agent can find the keeper's tree
-    keepers: int
     process: Process | None  # the keeper, if it is a process that offered itself
 
-    def fork(self, mark: str, grace_s: float, fds: list[int]) -> None: ...
+    def fork(self, mark: str, grace_s: float, fds: list[int], listener: OnMessage) -> None:
+        """Raises OSError. `listener` gets what the source has to say about this keeper."""
+
+    def forget(self, mark: str) -> None: ...
+
+    def may_hold(self, mark: str) -> bool:
+        """Whether the keeper, or an orphan of it, may be among the source's children."""
+
+    def kill(self) -> None:
+        """It hangs. Its children pass to the agent."""
 
 
 class KeeperHandle:
@@ -71,11 +84,15 @@ class KeeperHandle:
         self.process: Process | None = None  # known once it has said hello
         self._timeout = Timer(node.loop)
         self._given_up = self.stuck = False
+        self._step: Callback | None = None  # of the sweep in its place
         ours, theirs = socket.socketpair()
         with theirs:
-            source.fork(listener.mark, grace_s, [theirs.fileno(), *fds])
-        source.keepers += 1
-        self.stream = ByteStream(node.loop, ours, self._on_frames, self.give_up)
+            try:
+                source.fork(listener.mark, grace_s, [theirs.fileno(), *fds], self._on_from_source)
+            except OSError:
+                ours.close()
+                raise
+        self.stream = ByteStream(node.loop, ours, self._on_frames, self._on_closed)
 
     def send(self, message: NamedTuple) -> None:
         if not self._given_up:
@@ -114,60 +131,84 @@ class KeeperHandle:
                 self._timeout.clear()
         self._listener.on_keeper_message(message)
 
-    def give_up(self) -> None:
-        """Kills the keeper, if it still lives, and sweeps its tree in its place."""
+    def _on_from_source(self, message: object) -> None:
+        if type(message) is not messages.KeeperSwept:
+            if type(message) is messages.TreeStuck:
+                stuck = filter(None, map(table.read, message.pids))
+                self.write_record(*(entry.process for entry in stuck))
+            self.stream.drain()  # what the keeper said came first
+            self._on_message(message)
+        elif self._step:
+            self._step()
+
+    def _on_closed(self) -> None:
+        """If it never started, its source is about to say why."""
+        self.give_up(awaits_source=True)
+
+    def give_up(self, *, awaits_source: bool = False) -> None:
+        """Kills the keeper, if it still lives, and sees to it that its tree is swept."""
         if self._given_up:
             return
         self._given_up = True
         self._listener.on_keeper_failed()
         self.stream.close()
         self._timeout.clear()
-        if self.process:
-            self._sweep_orphans(self.process)
+        if self.process or awaits_source:
+            self._timeout.set(_STOP_TIMEOUT_S, self._source.kill)
+            self._sweep_orphans()
         else:
             self._listener.on_keeper_gone()
 
-    def _sweep_orphans(self, keeper: Process) -> None:
+    def _sweep_orphans(self) -> None:
+        """Its fork server does the same. What that does not hold has passed to us."""
         loop, servers, config = self._node.loop, self._node.servers, self._config
-        servers.keeper_pids.discard(keeper.pid)
-        tree, recorded = config.tree_of(keeper), rundir.read_record(config.record)
-        timer = Timer(loop)
+        keeper, recorded, timer = self.process, rundir.read_record(config.record), Timer(loop)
+        tree = keeper and config.tree_of(keeper)
+        servers.keeper_pids.discard(keeper.pid if keeper else 0)
         # Slots know which attempt is running, so these messages need not name it.
         sweep = Sweep(
-            lambda: tree.orphans(recorded, servers.spared()),
+            lambda: tree.orphans(recorded, servers.spared()) if tree else [],
             0,
             lambda signum, pids: self._on_message(messages.SignalSent(0, signum, pids)),
         )
 
         def is_empty() -> bool:
-            # A keeper's channel closes before its children have passed to us; it dies after.
-            if is_alive(keeper):
+            # A keeper's channel closes before its children have passed on; it dies after.
+            if keeper and is_alive(keeper):
                 return False
             servers.reap()
-            return not tree.has_orphans(recorded, servers.spared())
+            if self._source.may_hold(config.mark):
+                return False
+            return not (tree and tree.has_orphans(recorded, servers.spared()))
 
         def step() -> None:
+            if step not in servers.on_sigchld:
+                return
             if is_empty():
-                timer.clear()
                 del servers.on_sigchld[step]
                 self.stuck = False
-                loop.in_thread(partial(scratch.remove, config.scratch), lambda _: None)
+                if keeper:
+                    loop.in_thread(partial(scratch.remove, config.scratch), lambda _: None)
                 self._listener.on_keeper_gone()
                 return
             is_newly_stuck = sweep.step()
             timer.set(sweep.due - time.monotonic(), step)
             if is_newly_stuck:
-                with suppress(OSError), open(config.record, "wb") as record:
-                    rundir.write_record(record.fileno(), [keeper, *sweep.stuck])
+                self.write_record(*sweep.stuck)
                 self._on_message(messages.TreeStuck(0, [pid for pid, _ in sweep.stuck]))
 
         timer.set(0, step)
-        servers.on_sigchld[step] = None
+        self._step, servers.on_sigchld[step] = step, None
+
+    def write_record(self, *stuck: Process) -> None:
+        """In the keeper's place."""
+        if self.process:
+            rundir.write_record(self._config.record, [self.process, *stuck])
 
     def close(self) -> None:
         """Lets the keeper exit. The record of a stuck tree stays, for the next start."""
         self._given_up = True
-        self._source.keepers -= 1
+        self._source.forget(self._config.mark)
         self._timeout.clear()
         self.stream.close()
         self._wake()

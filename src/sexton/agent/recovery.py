@@ -2,13 +2,14 @@
 
 import os
 import shutil
-import time
 from contextlib import suppress
+from functools import partial
 
 from sexton.agent.agent import this_agent
 from sexton.agent.spool import FORMAT, WORKER_LOG, Header, Spool, SpoolRecord
 from sexton.contain import process, rundir
 from sexton.model.nodes import AgentId, NodeSetup
+from sexton.wire.loop import Callback, Loop, Timer
 
 _RETRY_S = 2.0
 
@@ -45,11 +46,14 @@ class SpoolRecovery:
         self._run_dirs = [path for path, pids in left.items() if pids]
         return tuple(pid for pids in left.values() for pid in pids)
 
-    def wait_for_survivors(self) -> tuple[int, ...]:
-        """It blocks, so it is for a thread."""
-        while self._sweep():
-            time.sleep(_RETRY_S)
-        return ()
+    def watch_survivors(self, loop: Loop, on_gone: Callback) -> None:
+        def on_swept(survivors: tuple[int, ...]) -> None:
+            if survivors:
+                Timer(loop).set(_RETRY_S, partial(self.watch_survivors, loop, on_gone))
+            else:
+                on_gone()
+
+        loop.in_thread(self._sweep, on_swept)
 
 
 def remove_unowned(spool: str, held: set[int]) -> None:

@@ -15,9 +15,10 @@ from sexton.agent.slots.pool import SlotPool
 from sexton.contain.rundir import AGENT_SOCKET
 from sexton.protocol.agent import Tunnel
 from sexton.wire import frames, greetings
-from sexton.wire.stream import ByteStream, peer_is_us, serve, short_path
+from sexton.wire.stream import ByteStream, UnixListener, peer_is_us
 
 _MAX_LINE = 100
+_MAX_SILENT = 256
 
 
 class AgentSocket:
@@ -27,11 +28,20 @@ class AgentSocket:
         self._session = session
         self._tunnels: dict[int, ByteStream] = {}
         self._numbers = count(1)
-        self._listener = socket.socket(socket.AF_UNIX)
-        with suppress(OSError), short_path(f"{slots.node.run_dir}/{AGENT_SOCKET}") as path:
-            self._listener.bind(path)
-            self._listener.listen(1024)
-            serve(self._loop, self._listener, self._accept)
+        self._silent: dict[int, ByteStream] = {}  # those that have yet to say what they are
+        path = f"{slots.node.run_dir}/{AGENT_SOCKET}"
+        listener = UnixListener(path, self._loop, self._accept, lambda _: self._close_silent())
+
+        def listen() -> None:
+            with suppress(OSError):  # some file systems take no sockets, and most jobs need none
+                listener.ensure()
+
+        listen()
+        slots.node.directory.on_check.append(listen)
+
+    def _close_silent(self) -> None:
+        if self._silent:
+            self._silent.pop(next(iter(self._silent))).close()
 
     def _accept(self, sock: socket.socket) -> None:
         if not peer_is_us(sock):
@@ -42,6 +52,7 @@ class AgentSocket:
         def received(buffer: bytearray) -> None:
             nonlocal attempt
             if not attempt and (buffer.count(b"\n") >= 2 or len(buffer) > 2 * _MAX_LINE):
+                del self._silent[number]
                 attempt = self._greet(number, stream, sock, buffer)
             if attempt and buffer and number in self._tunnels:
                 self._session.send(Tunnel(number, attempt, bytes(buffer)))
@@ -49,10 +60,13 @@ class AgentSocket:
                 buffer.clear()
 
         def ended() -> None:
+            self._silent.pop(number, None)
             if self._tunnels.pop(number, None):
                 self._session.send(Tunnel(number, attempt, b""))
 
-        stream = ByteStream(self._loop, sock, received, ended)
+        if len(self._silent) >= _MAX_SILENT:
+            self._close_silent()
+        stream = self._silent[number] = ByteStream(self._loop, sock, received, ended)
 
     def _greet(self, number: int, stream: ByteStream, sock: socket.socket, data: bytearray) -> int:
         """The second line is a client's attempt, which is returned, or a worker's Python."""

@@ -4,10 +4,11 @@ import os
 import resource
 import socket
 from collections.abc import Hashable
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from sexton.contain import channel, rundir, spawn
-from sexton.contain.containment import MARK_WIDTH, containment, marks
+from sexton.contain.containment import MARK_WIDTH, marks
 
 # Read only while an interpreter starts, so a worker needs a fork server that started with them.
 _AT_STARTUP = (b"PYTHON", b"LD_", b"DYLD_", b"LC_", b"LANG", b"MALLOC_", b"GLIBC_", b"HOME")
@@ -27,10 +28,10 @@ class StartedServer(NamedTuple):
 
 
 class ServerSpecs:
-    def __init__(self, run_dir: str, blobs: str) -> None:
+    def __init__(self, run_dir: str, blobs: str, containment: str) -> None:
         """Make it before the limit on open files is raised: jobs get the old one."""
         open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._settings = run_dir, blobs, containment().name, open_files
+        self._settings = run_dir, blobs, containment, open_files
         self._marks = marks() | {rundir.mark_name(run_dir).encode(): b"0" * MARK_WIDTH}
 
     def for_commands(self) -> ServerSpec:
@@ -51,8 +52,10 @@ class ServerSpecs:
         env = {name: value for name, value in spec.env.items() if name != b"SEXTON_JOB"}
         env |= self._marks
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, ExitStack() as on_failure:
+            on_failure.callback(ours.close)
             assert theirs.fileno() != channel.FORK_SERVER_FD
             handed = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), channel.FORK_SERVER_FD)]
             pid = os.posix_spawn(spec.argv[0], spec.argv, env, file_actions=handed, setpgroup=0)
+            on_failure.pop_all()
         return StartedServer(spec.key, pid, ours)

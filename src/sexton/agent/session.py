@@ -120,7 +120,7 @@ class Session:
         elif held := self.held.get(record.attempt):
             held.add(record)
 
-    def _all_records(self) -> list[SpoolRecord]:
+    def all_records(self) -> list[SpoolRecord]:
         added = SpoolAdd([(attempt, held.job) for attempt, held in self.held.items()])
         return [added, *(report for held in self.held.values() for report in held.reports)]
 
@@ -278,7 +278,7 @@ class Session:
         try:
             if self._spool:
                 added = [SpoolAdd([(each.attempt, each.job) for each, _ in starting.values()])]
-                self._spool.append(added * bool(starting) + self._records, self._all_records)
+                self._spool.append(added * bool(starting) + self._records, self.all_records)
             self._records, self._unrecorded = [], {}
         except OSError:
             # Nothing starts. Reports go all the same: at worst, a crash makes their jobs lost.

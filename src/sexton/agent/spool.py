@@ -15,6 +15,7 @@ from zlib import crc32
 
 import msgspec
 
+from sexton.contain import scratch
 from sexton.model import released
 from sexton.model.jobs import ArrayRecord
 from sexton.model.nodes import AgentId, NodeSetup
@@ -186,11 +187,11 @@ class Spool:
 
     def restore(self, all_records: Callable[[], list[SpoolRecord]]) -> None:
         """Writes its files anew if a cleaner has removed any. Raises OSError."""
-        present = os.listdir(self.directory) if os.path.isdir(self.directory) else []
-        if {"lock", "log", "agent"}.issubset(present):
+        scratch.make_directories(f"{self.directory}/blobs")
+        missing = {"lock", "log", "agent"}.difference(os.listdir(self.directory))
+        if not missing:
             return
-        os.makedirs(self.directory, 0o700, exist_ok=True)
-        if "lock" not in present:
+        if "lock" in missing:
             lock, self._lock = self._lock, self._new_lock()
             os.close(lock)
         self.compact(all_records())

@@ -44,10 +44,12 @@ _OPTIONS = [
     click.option("--send", metavar="PATH", multiple=True, help="Copy PATH to each job's node."),
     click.option("--fetch", metavar="PATTERN", multiple=True, help="Bring these files back."),
 ]
-_HOOKS = [
+# For any agent: this machine's, or a pilot's.
+_AGENT = [
     click.option("--prolog", metavar="CMD", help="A shell command to run before each attempt."),
     click.option("--housekeeping", metavar="CMD", help="A shell command to run after each one."),
     click.option("--hook-timeout", metavar="TIME", help="Time limit of a hook.  [default: 10m]"),
+    click.option("--containment", metavar="KIND", help="subreaper (default), namespace or group."),
 ]
 _NODE = [
     click.option("-j", "--jobs", metavar="N", help="CPUs to offer.  [default: all allowed]"),
@@ -85,8 +87,8 @@ def all_of(flags: list[Any]) -> Callable[[F], F]:
 
 
 job_flags = all_of([*_INPUTS, *_OPTIONS])
-hook_flags = all_of(_HOOKS)
-node_flags = all_of([*_NODE, *_HOOKS])
+agent_flags = all_of(_AGENT)
+node_flags = all_of([*_NODE, *_AGENT])
 
 
 def pairs(flag: str, texts: tuple[str, ...]) -> dict[str, str]:

@@ -25,7 +25,7 @@ from sexton.protocol import client as cp
 from sexton.store.client_store import TemporaryClientStore
 from sexton.store.transfer import unasked_pieces
 from sexton.wire import greetings
-from sexton.wire.stream import short_path
+from sexton.wire.stream import connect_when_present
 from sexton.worker import current
 
 _POLL_S = 0.05
@@ -40,8 +40,8 @@ class _AgentTransport(base.Transport):
         os.makedirs(self.store.directory, 0o700)
 
     def _dial(self) -> socket.socket:
-        with socket.socket(socket.AF_UNIX) as sock, short_path(self._path) as path:
-            sock.connect(path)
+        with socket.socket(socket.AF_UNIX) as sock:
+            connect_when_present(sock, self._path, lambda: True)  # a job ends with its agent
             sock.sendall(greetings.line("client") + b"%d\n" % self._attempt)
             return base.blocking_socket(sock)
 

@@ -11,6 +11,7 @@ from msgspec import structs
 
 from sexton.contain import spawn
 from sexton.contain.containment import MARK_PREFIX
+from sexton.contain.containment import containment as containment_named
 from sexton.model import units
 from sexton.model.jobs import UNIT, Options
 from sexton.model.nodes import DEFAULT_HOOK_TIMEOUT_S, NodeSetup
@@ -71,6 +72,7 @@ class PilotKeywords(TypedDict, total=False):
     prolog: HookCommand
     housekeeping: HookCommand
     hook_timeout: float | str
+    containment: str
     auto: bool
     max: int
     idle: float | str
@@ -284,6 +286,7 @@ def node_setup(
     prolog: HookCommand | None = None,
     housekeeping: HookCommand | None = None,
     hook_timeout: float | str | None = None,
+    containment: str | None = None,
 ) -> NodeSetup:
     timeout = DEFAULT_HOOK_TIMEOUT_S if hook_timeout is None else hook_timeout
     return NodeSetup(
@@ -296,6 +299,7 @@ def node_setup(
         _hook("housekeeping", housekeeping),
         units.seconds("hook_timeout", timeout, zero=False),
         os.getcwdb() if prolog or housekeeping else b"/",
+        None if containment is None else containment_named(containment).name,
     )
 
 
@@ -340,7 +344,7 @@ def pilot_spec(engine: str, given: Mapping[str, Any]) -> PilotSpec:
         raise ValueError(f"a {engine} pilot takes no address")
     if not given.get("auto") and given.keys() & {"max", "idle"}:
         raise ValueError("max and idle are for a pilot with auto")
-    shared = ("memory", "resources", "prolog", "housekeeping", "hook_timeout")
+    shared = ("memory", "resources", "prolog", "housekeeping", "hook_timeout", "containment")
     agent = node_setup(
         units.count("cpus", given["cpus"], least=1, most=MAX_WORKERS) if "cpus" in given else None,
         gpus=units.count("gpus", given["gpus"]) if "gpus" in given else None,

@@ -47,6 +47,7 @@ class Pool(Executor):
     state: a directory for a journal, with which jobs that have a `key` are not run twice.
     memory, gpus, resources: what to offer, in place of what is detected.
     prolog, housekeeping: commands to run before and after each attempt, within `hook_timeout`.
+    containment: with "namespace", no job outlives even a kill of all of sexton's processes.
     inline: calls run in this process, for a debugger. `SEXTON_INLINE=1` makes it the default.
     """
 
@@ -73,6 +74,7 @@ class Pool(Executor):
         prolog: HookCommand | None = None,
         housekeeping: HookCommand | None = None,
         hook_timeout: float | str | None = None,
+        containment: str | None = None,
         inline: bool | None = None,
     ) -> None:
         if max_workers is None:
@@ -80,7 +82,7 @@ class Pool(Executor):
         cpus = units.count("max_workers", max_workers, least=0, most=options.MAX_WORKERS)
         setup = options.node_setup(
             cpus, memory=memory, gpus=gpus, resources=resources, prolog=prolog,
-            housekeeping=housekeeping, hook_timeout=hook_timeout,
+            housekeeping=housekeeping, hook_timeout=hook_timeout, containment=containment,
         )  # fmt: skip
         workers = WorkerOptions(
             initializer, initargs, finalizer, max_tasks_per_child, preload, import_main
@@ -256,7 +258,7 @@ class Pool(Executor):
         hosts, address: the machines for SSH or Slurm, and the address of a Ray cluster.
         args, setup: arguments for `sbatch` or `ssh`, and shell lines to run before each agent.
         python: the nodes' interpreter, if its path differs from this one's.
-        prolog, housekeeping, hook_timeout: as for `Pool`.
+        prolog, housekeeping, hook_timeout, containment: as for `Pool`.
         auto: request up to `max` such pilots while jobs wait, and end each after an `idle` time.
         """
         return self._runner.add_pilot(engine, given)

@@ -13,9 +13,8 @@ from typing import Any, NoReturn
 import msgspec
 
 from sexton.client.blocking import BlockingClient, OtherProtocol
-from sexton.client.transports import base, service
+from sexton.client.transports import base, launch, service
 from sexton.contain import rundir
-from sexton.contain.containment import containment
 from sexton.contain.process import Process, is_alive, send
 from sexton.model.nodes import ControllerSettings
 from sexton.protocol.client import Down, EnsureAgent
@@ -75,7 +74,7 @@ def _refuse_private(directory: StateDirectory) -> None:
 
 def up(directory: StateDirectory, settings: ControllerSettings) -> dict[str, Any]:
     """Starts what is missing, and returns the service's status."""
-    containment()
+    launch.check_containment(settings.setup)
     directory.prepare()
     _refuse_private(directory)
     for tries_left in reversed(range(_TRIES)):
@@ -102,7 +101,7 @@ def _is_running(directory: StateDirectory) -> bool:
 def up_in_foreground(
     directory: StateDirectory, settings: ControllerSettings, as_json: bool
 ) -> NoReturn:
-    containment()
+    launch.check_containment(settings.setup)
     directory.prepare()
     argv = service.controller_argv(directory.path, settings, None, closing=0, as_json=as_json)
     sys.stdout.flush()
@@ -120,8 +119,9 @@ def down(directory: StateDirectory, timeout_s: float) -> str:
     """Returns what may still be running. A controller that died is restarted, to end the rest."""
     _refuse_private(directory)
     deadline = time.monotonic() + timeout_s
-    client = None
+    client, was_up = None, directory.address() is not None
     for _ in range(_TRIES):
+        _end_if_out_of_reach(directory, deadline)
         try:
             settings = last_settings(directory)
         except StateError:
@@ -135,7 +135,7 @@ def down(directory: StateDirectory, timeout_s: float) -> str:
             else:
                 client = BlockingClient(directory)
         except NoService:
-            if (settings or client) and directory.address() is None:
+            if (settings or client or was_up) and directory.address() is None:
                 return ""
             raise
         except InUse:
@@ -159,6 +159,16 @@ def down(directory: StateDirectory, timeout_s: float) -> str:
             _wait_for_lock(directory)
             return unfinished
     raise StateError(f"the controller keeps dying: {directory.log_tail()}")
+
+
+def _end_if_out_of_reach(directory: StateDirectory, deadline: float) -> None:
+    """Its socket is gone, and it cannot make another, or is of a version that does not."""
+    address = directory.address()
+    if address and address.runs_here() and not os.path.exists(address.socket):
+        controller = [Process(address.pid, address.start)]
+        _send(controller, signal.SIGCONT)
+        if not _is_running(directory):
+            _end_by_signals(controller, deadline)
 
 
 def _ask_down(client: BlockingClient, controller: list[Process], deadline: float) -> str | None:

@@ -2,7 +2,6 @@
 
 import math
 import os
-import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -49,6 +48,15 @@ def memory(root: str = "") -> int:
     return min(limits)
 
 
+def cgroup_tasks(root: str = "") -> int | None:
+    """How many processes and threads the cgroups allow, if any says."""
+    limits = []
+    for directory in _cgroups("pids", root):
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            limits += _numbers(directory, "pids.max")
+    return min(limits, default=None)
+
+
 def _is_device(name: str) -> bool:
     return name.isdigit() or name.startswith(("GPU-", "MIG-"))
 
@@ -58,6 +66,8 @@ def gpus() -> tuple[str, ...]:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         # CUDA stops at the first entry that is no device, such as -1 or Slurm's NoDevFiles.
         return tuple(dict.fromkeys(takewhile(_is_device, map(str.strip, visible.split(",")))))
+    import shutil  # every keeper comes here, and this is slow to import
+
     if not (program := shutil.which("nvidia-smi")):
         return ()
     import subprocess

@@ -10,6 +10,8 @@ import marshal
 import os
 from typing import Any
 
+from sexton.contain import shortage
+
 Frame = tuple[Any, ...]
 # The bytes themselves, or the name and size of a file in the directory of large values.
 Payload = bytes | tuple[str, int]
@@ -42,9 +44,14 @@ def unpack(buffer: bytearray) -> list[Frame]:
 
 
 def write_all(fd: int, data: bytes | memoryview) -> None:
-    written = os.write(fd, data)
+    try:
+        written = os.write(fd, data)
+    except OSError as error:
+        if not shortage.is_shortage(error):
+            raise
+        written = 0
     while written < len(data):
-        written += os.write(fd, memoryview(data)[written:])
+        written += shortage.retry(os.write, fd, memoryview(data)[written:])
 
 
 class Channel:

@@ -6,6 +6,7 @@ import signal
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from sexton.contain import scratch
 from sexton.contain.channel import Payload, write_all
 
 if TYPE_CHECKING:  # clients come here too, and start sooner without the messages
@@ -54,7 +55,7 @@ class CommandOutput:
 
     def _spill(self, data: bytes) -> None:
         if self._file is None:
-            self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+            self._file = create_file(self._path)
             data = self._held + data
         write_all(self._file, data)
 
@@ -78,9 +79,34 @@ class CommandOutput:
         self._close_file(remove=self._size <= INLINE_BYTES and not keep)
         if self._file is None:
             return self._held
-        size = os.fstat(self._file).st_size
-        os.close(self._file)
-        return self._name, size
+        found = os.fstat(self._file)
+        try:
+            if not found.st_nlink:  # a cleaner has removed it
+                copy_file(self._file, self._path)
+        except OSError as error:
+            self.error = error
+            return b""
+        finally:
+            os.close(self._file)
+        return self._name, found.st_size
+
+
+def create_file(path: str, flags: int = 0) -> int:
+    """Also its directory, if a cleaner has removed that."""
+    scratch.make_directories(os.path.dirname(path))
+    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC | flags, 0o600)
+
+
+def copy_file(fd: int, path: str) -> int:
+    """The open file need not have a name. Returns its size."""
+    copy, size = create_file(path), 0
+    try:
+        while data := os.pread(fd, 1 << 20, size):
+            write_all(copy, data)
+            size += len(data)
+    finally:
+        os.close(copy)
+    return size
 
 
 def start_command(
@@ -146,6 +172,6 @@ def _open_input(stored: Payload, directory: str) -> int:
     if isinstance(stored, tuple):
         return os.open(f"{directory}/{stored[0]}", os.O_RDONLY)
     read_end, write_end = os.pipe()
-    os.write(write_end, stored)  # clients send only what fits the smallest pipe
+    write_all(write_end, stored)  # clients send only what fits the smallest pipe
     os.close(write_end)
     return read_end

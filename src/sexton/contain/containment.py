@@ -1,22 +1,20 @@
 """Which processes are a job's. Each way to tell is one subclass of `Containment`, in `KINDS`."""
 
-import math
 import os
 import sys
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
+from sexton.contain import namespaces
+from sexton.contain.entry import HIDDEN
+from sexton.contain.members import Marked, descendants
 from sexton.contain.process import Process, ProcessEntry, find, table
 
 MARK_PREFIX = "SEXTON_MARK_"
 MARK_WIDTH = 12
 _PR_SET_CHILD_SUBREAPER = 36
 _WALL = 0x40000000  # Linux: wait also for children that were cloned with another exit signal
-# Unrelated processes may hang in their exit, or never stop coming and going.
-_SCAN_TIMEOUT_S = 1.0
-_PAUSE_S = 0.0005
 
 
 class Containment(ABC):
@@ -33,7 +31,24 @@ class Containment(ABC):
 
     @staticmethod  # noqa: B027 (a kind may need nothing)
     def set_up_process() -> None:
-        """Every agent, keeper and worker calls this before it starts another process."""
+        """Every agent, fork server, keeper and worker calls this before it starts a process."""
+
+    @staticmethod  # noqa: B027 (a kind may need nothing)
+    def check_allowed() -> None:
+        """Raises ValueError, naming the setting, if this machine forbids the kind."""
+
+    @staticmethod
+    def fork_keeper() -> int:
+        """For the fork server. It acts as `os.fork`."""
+        return os.fork()
+
+    def outer_pids(self, pids: list[int]) -> list[int]:
+        """For the keeper: of its members, the pids that everybody else knows them by."""
+        return pids
+
+    def to_record(self, members: Iterable[Process]) -> Iterable[Process]:
+        """For the keeper: those that the next start must look for, if all of ours are killed."""
+        return members
 
     def add_main(self, process: Process) -> None:  # noqa: B027 (a kind may need nothing)
         """The keeper has started this command or worker, in a process group of its own."""
@@ -140,6 +155,34 @@ class Subreaper(Containment):
         return pid != os.getpid()
 
 
+class Namespace(Subreaper):
+    """Each keeper is the first process of a PID namespace, so its tree cannot outlive it."""
+
+    name = "namespace"
+    check_allowed = staticmethod(namespaces.check_allowed)
+    fork_keeper = staticmethod(namespaces.fork)
+
+    def __init__(self, keeper: Process, mark: str) -> None:
+        super().__init__(keeper, mark)
+        self._outer: dict[int, int] = {}
+        self._translated: set[Process] = set()
+
+    def members(self) -> list[ProcessEntry]:
+        """Their outer pids are looked up now, as they may be dead when they are reported."""
+        found = list(super().members())
+        if not self._translated.issuperset(processes := {entry.process for entry in found}):
+            self._outer, self._translated = namespaces.outer_pids(), processes
+        return found
+
+    def outer_pids(self, pids: list[int]) -> list[int]:
+        if not self._outer.keys() >= set(pids):
+            self._outer |= namespaces.outer_pids()
+        return [self._outer[pid] for pid in pids if pid in self._outer]
+
+    def to_record(self, members: Iterable[Process]) -> Iterable[Process]:
+        return ()
+
+
 class ProcessGroup(Containment):
     """A process is known by its group, its parent or its mark. One that sheds all three escapes.
 
@@ -158,10 +201,11 @@ class ProcessGroup(Containment):
         self._members.group, self._members.known = process.pid, {process}
 
     def members(self) -> list[ProcessEntry]:
-        return self._members()
+        below = descendants(self._keeper.pid) if table.may_hide() else ()
+        return self._members() + [entry for entry in below if entry.process.start == HIDDEN]
 
     def is_empty(self) -> bool:
-        return not self._members()
+        return not self.members()
 
     def spare_members(self) -> None:
         self._spared = {entry.process for entry in self._members(enough=lambda _: False)}
@@ -183,22 +227,23 @@ class ProcessGroup(Containment):
 
     def orphans(self, recorded: list[Process], spared: set[int]) -> list[ProcessEntry]:
         self._orphans.known |= {self._keeper, *recorded}
-        return self._orphans()
+        return self._orphans.look()
 
     def has_orphans(self, recorded: list[Process], spared: set[int]) -> bool:
-        return bool(self.orphans(recorded, spared))
+        return bool(self.orphans(recorded, spared)) or self._orphans.may_have_missed
 
 
 # The first is the default.
-_AVAILABLE = (Subreaper, ProcessGroup) if sys.platform == "linux" else (ProcessGroup,)
+_AVAILABLE = (Subreaper, Namespace, ProcessGroup) if sys.platform == "linux" else (ProcessGroup,)
 KINDS: dict[str, type[Containment]] = {kind.name: kind for kind in _AVAILABLE}
 
 
-def containment() -> type[Containment]:
-    """The kind that this process's environment asks for."""
-    name = os.environ.get("SEXTON_CONTAINMENT") or next(iter(KINDS))
-    if name not in KINDS:
-        raise ValueError(f"SEXTON_CONTAINMENT is {name!r}, but must be {' or '.join(KINDS)}")
+def containment(name: str | None = None) -> type[Containment]:
+    """The kind of that name, or else the one that this process's environment asks for."""
+    what = "containment" if name is not None else "SEXTON_CONTAINMENT"
+    name = (os.environ.get(what) or next(iter(KINDS))) if name is None else name
+    if not isinstance(name, str) or name not in KINDS:
+        raise ValueError(f"{what} is {name!r}, but must be {' or '.join(KINDS)}")
     return KINDS[name]
 
 
@@ -217,91 +262,3 @@ def set_mark(name: str, value: str) -> None:
     assert len(value) == len(os.environ[name])
     ctypes.memmove(getenv(name.encode()), value.encode(), len(value))
     os.environ[name] = value
-
-
-def descendants(root: int, spare: Collection[int] = ()) -> Iterator[ProcessEntry]:
-    """Walks down from `root`, leaving out the subtrees of the pids in `spare`."""
-    pending: list[tuple[Process | None, list[int]]] = [(None, table.children(root))]
-    while pending:
-        parent, pids = pending.pop()
-        for pid in pids:
-            entry = None if pid in spare else table.read(pid)
-            if entry is None or entry.dead:
-                continue
-            # The pid may have been reused since it was listed. It is ours if it is now the
-            # root's child, or the child of a member that still is who it was.
-            if entry.parent == root or (parent and entry.parent == parent.pid and find(parent)):
-                # Listed first: the caller may kill it, which moves its children elsewhere.
-                pending.append((entry.process, table.children(pid)))
-                yield entry
-
-
-class Marked:
-    """The processes that carry a mark or were recorded, with their children and groups."""
-
-    def __init__(self, mark: str, spare: Collection[int] = (), since: int = 0) -> None:
-        """No member started before `since`."""
-        self._mark = mark.encode()
-        self._spare = spare
-        self._since = since
-        self._given_up: set[Process] = set()
-        # Remembered between looks, as a member's children outlive the parent that proved them.
-        self.known: set[Process] = set()
-        self.group: int | None = None
-
-    def __call__(self, enough: Callable[[list[ProcessEntry]], object] = any) -> list[ProcessEntry]:
-        """Looks until it has found `enough`, or nobody can have been missed.
-
-        One pass over the table proves little. A process that was listed may fork and exit before
-        it is read, and one in the middle of `exec` or of its exit shows no mark.
-        """
-        entries: dict[int, ProcessEntry] = {}
-        judged = set(self._spare)
-        deadline = math.inf
-        while True:
-            any_died, unread = self._read_new(entries, judged)
-            members = self._members(entries.values())
-            if enough(members) or not (any_died or unread):
-                break
-            deadline = min(deadline, time.monotonic() + _SCAN_TIMEOUT_S)
-            if time.monotonic() >= deadline:
-                self._given_up.update(unread)
-                break
-            if unread:
-                time.sleep(_PAUSE_S)
-        if all(entry.group != self.group for entry in entries.values()):
-            self.group = None  # its number is free for any other process from now on
-        return members
-
-    def _read_new(
-        self, entries: dict[int, ProcessEntry], judged: set[int]
-    ) -> tuple[bool, list[Process]]:
-        """Returns whether any was found dead, and those to be read again."""
-        any_died, unread = False, []
-        for pid in set(table.pids()) - judged:
-            judged.add(pid)
-            if (entry := table.read(pid)) is None:
-                entries.pop(pid, None)
-                any_died = True
-                continue
-            entries[pid], process = entry, entry.process
-            if entry.dead:
-                any_died = True
-            elif process in self.known:
-                continue
-            elif (variables := table.environment(pid)) is not None:
-                if any(text.startswith(self._mark) for text in variables):
-                    self.known.add(process)
-            elif process.start >= self._since and process not in self._given_up:
-                judged.remove(pid)
-                unread.append(process)
-        return any_died, unread
-
-    def _members(self, entries: Iterable[ProcessEntry]) -> list[ProcessEntry]:
-        members: dict[int, ProcessEntry] = {}
-        for entry in sorted(entries, key=lambda entry: (entry.process.start, entry.process.pid)):
-            is_in_group = entry.group in members or entry.group == self.group
-            if is_in_group or entry.process in self.known or entry.parent in members:
-                members[entry.process.pid] = entry
-        self.known = {entry.process for entry in members.values()}
-        return [entry for entry in members.values() if not entry.dead]

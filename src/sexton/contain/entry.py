@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+# The start time of a process that the table hides. Only its parent's list of children shows it.
+HIDDEN = -1
+
 
 class Process(NamedTuple):
     """Names one process for as long as the machine is up."""

@@ -15,18 +15,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from sexton.contain import messages, rundir, scratch, startup
+from sexton.contain import messages, namespaces, rundir, scratch, shortage, startup
 from sexton.contain.channel import Channel, ClaimPipe
 from sexton.contain.clock import boot_time
 from sexton.contain.command import CommandOutput, start_command
 from sexton.contain.containment import Containment, marks, set_mark
-from sexton.contain.process import Process, identify, send, table
+from sexton.contain.process import Process, identify, table
 from sexton.contain.sweep import Sweep
 
 MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
 # Stopping a job is the agent's decision. Engines send these to every process that they can find.
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _HANDLED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD)
+SPARE_DESCRIPTORS = 2  # to signal a process takes its handle and a file in /proc
+_ROOM = 8  # the descriptors without which it does not start
 # A timer stands still while the machine is suspended, so the fence is looked at this often.
 _FENCE_CHECK_S = 0.5
 
@@ -87,11 +89,13 @@ class Keeper:
         self._config = config
         self._foreground = foreground
         self.interrupted = False
-        self._process = identify(os.getpid())
-        self._tree = config.tree_of(self._process)
-        self._record = os.open(config.record, os.O_WRONLY | os.O_CREAT, 0o600)
-        self._write_record()
+        own = identify(os.getpid())
+        self._process = Process(namespaces.own_outer_pid(), own.start)
+        self._tree = config.tree_of(own)
+        self._wakeup = startup.signal_pipe()
+        shortage.check_room(_ROOM)
         scratch.renew(config.scratch)
+        self._write_record()
         self._channel, self._claims, self._worker_fds = Channel(fds[0]), ClaimPipe(fds[1]), fds[2:]
         self._poll = select.poll()
         self._pending: deque[messages.RunCommand] = deque()
@@ -105,8 +109,9 @@ class Keeper:
         (worker_channel,) = self._worker_fds
         pid = os.fork()
         if pid == 0:
-            os.close(self._channel.fd)
-            os.close(self._record)
+            signal.set_wakeup_fd(-1)
+            for fd in (self._channel.fd, *self._wakeup):
+                os.close(fd)
             if self._foreground:
                 os.setsid()
             else:
@@ -115,11 +120,14 @@ class Keeper:
         with suppress(OSError):  # on both sides, so that it holds whichever runs first
             if not self._foreground:
                 os.setpgid(pid, pid)
+        shortage.start_waiting(SPARE_DESCRIPTORS)
         self._set_main(_MainProcess(messages.WORKER, identify(pid), grace_s, []))
         os.close(worker_channel)
 
-    def serve(self) -> None:
-        wakeup, _ = self._wakeup = startup.signal_pipe()
+    def serve(self) -> bool:
+        """Returns False if it leaves processes that are stuck."""
+        shortage.start_waiting(SPARE_DESCRIPTORS)
+        wakeup, _ = self._wakeup
         for signum in _HANDLED:
             signal.signal(signum, lambda *_: None)  # not SIG_IGN, which commands would inherit
         self._poll.register(wakeup, select.POLLIN)
@@ -134,9 +142,9 @@ class Keeper:
                 self._start(self._pending.popleft())
             if self._orphaned and (not self._main or self._main.is_stuck):
                 scratch.remove(self._config.scratch)
-                return  # what is stuck is in the record, for the next start
+                return not self._main  # what is stuck is in the record, for the next start
             child_died = False
-            for fd, _ in self._poll.poll(self._timeout_ms()):
+            for fd, _ in shortage.retry(self._poll.poll, self._timeout_ms()):
                 if fd == wakeup:
                     signals = set(os.read(wakeup, 4096))
                     child_died = signal.SIGCHLD in signals
@@ -148,10 +156,11 @@ class Keeper:
                     self._pump(self._main, fd)
 
     def close(self) -> None:
+        shortage.stop_waiting()
         signal.set_wakeup_fd(-1)
         for signum in _HANDLED:
             signal.signal(signum, signal.SIG_DFL)
-        for fd in (*self._wakeup, self._record, self._channel.fd, self._claims.fd):
+        for fd in (*self._wakeup, self._channel.fd, self._claims.fd):
             os.close(fd)
 
     def _send(self, message: NamedTuple) -> None:
@@ -193,9 +202,11 @@ class Keeper:
                     self._stop(grace_s)
                 case messages.SignalMain(attempt, signum) if main and main.attempt == attempt:
                     if main.returncode is None:
-                        send(main.process, signum)
+                        pids = self._tree.outer_pids([main.process.pid])
+                        with suppress(PermissionError):
+                            os.kill(main.process.pid, signum)  # our child, and not yet reaped
                         if not isinstance(message, messages.SignalMainUnreported):
-                            self._on_sent(signum, [main.process.pid])
+                            self._send(messages.SignalSent(attempt, signum, pids))
 
     def _measure(self, limit: int) -> int:
         """Shared pages are slow to apportion, so that is done only if it may save the job."""
@@ -213,6 +224,7 @@ class Keeper:
 
     def _on_sent(self, signum: int, pids: list[int]) -> None:
         if self._main:
+            pids = self._tree.outer_pids(pids)
             self._send(messages.SignalSent(self._main.attempt, signum, pids))
 
     def _start(self, command: messages.RunCommand) -> None:
@@ -222,13 +234,21 @@ class Keeper:
         if not self._claims.claim(attempt):
             return
         streams = ("stdout", "stderr") if command.capture else ()
-        outputs = [CommandOutput(blobs, f"{attempt}.{stream}", command.live) for stream in streams]
-        before = table.clock()
+        outputs: list[CommandOutput] = []
+        scratch.renew(self._config.scratch)  # a cleaner may have removed it since the last job
         try:
+            shortage.renew_spares()
+            for stream in streams:
+                outputs.append(CommandOutput(blobs, f"{attempt}.{stream}", command.live))
+            before = table.clock()
             pid = start_command(command, self._base_env | command.env, outputs, blobs)
         except OSError as error:
             for output in outputs:
                 output.finish()
+            if shortage.is_shortage(error):  # it ends, which also frees a process
+                self._send(messages.not_started(error))
+                self._on_agent_gone()
+                return
             action = "enter the directory" if error.filename == command.cwd else "run"
             name = os.fsdecode(error.filename or command.argv[0])
             returncode = 127 if isinstance(error, FileNotFoundError) else 126
@@ -245,8 +265,7 @@ class Keeper:
         self._write_record(main.process)
 
     def _write_record(self, *processes: Process) -> None:
-        with suppress(OSError):  # a full disk must not cost a running job its keeper
-            rundir.write_record(self._record, [self._process, *processes])
+        rundir.write_record(self._config.record, [self._process, *self._tree.to_record(processes)])
 
     def _pump(self, main: _MainProcess, fd: int) -> None:
         for output in main.outputs:
@@ -274,7 +293,8 @@ class Keeper:
         if main.sweep and main.sweep.step():
             main.is_stuck, stuck = True, main.sweep.stuck
             self._write_record(*stuck)
-            self._send(messages.TreeStuck(main.attempt, [pid for pid, _ in stuck]))
+            pids = self._tree.outer_pids([pid for pid, _ in stuck])
+            self._send(messages.TreeStuck(main.attempt, pids))
 
     def _reap(self, main: _MainProcess) -> bool:
         """Returns True if no child is left."""

@@ -2,7 +2,9 @@
 
 import os
 import time
+from functools import cache
 
+from sexton.contain import shortage
 from sexton.contain.entry import Process, ProcessEntry
 
 _TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
@@ -12,26 +14,30 @@ _PF_KTHREAD = 0x00200000
 _LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 
 
+def _read_file(path: str) -> bytes:
+    fd = os.open(path, os.O_RDONLY)  # `open` would add a third to the cost of the read
+    try:
+        return b"".join(iter(lambda: os.read(fd, _READ_BYTES), b""))
+    finally:
+        os.close(fd)
+
+
 def _contents(path: str) -> bytes:
     """Empty if the process is gone, or is not ours to look at."""
     try:
-        fd = os.open(path, os.O_RDONLY)  # `open` would add a third to the cost of the read
-        try:
-            return b"".join(iter(lambda: os.read(fd, _READ_BYTES), b""))
-        finally:
-            os.close(fd)
+        return shortage.retry(_read_file, path)
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return b""
 
 
-def _stat(pid: int) -> list[bytes]:
+def _stat(pid: int, proc: str = "/proc") -> list[bytes]:
     """From the third field on. The name comes in parentheses and may itself hold any character."""
-    return _contents(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    return _contents(f"{proc}/{pid}/stat").rpartition(b")")[2].split()
 
 
-def _threads(pid: int) -> list[int]:
+def _threads(pid: int, proc: str = "/proc") -> list[int]:
     try:
-        return list(map(int, os.listdir(f"/proc/{pid}/task")))
+        return list(map(int, shortage.retry(os.listdir, f"{proc}/{pid}/task")))
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return []
 
@@ -50,20 +56,33 @@ def clock() -> int | None:
     return time.clock_gettime_ns(time.CLOCK_BOOTTIME) // _TICK_NS
 
 
-def pids() -> list[int]:
-    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+def pids(proc: str = "/proc") -> list[int]:
+    return [int(name) for name in shortage.retry(os.listdir, proc) if name.isdigit()]
 
 
 def everyone() -> list[ProcessEntry]:
     return [entry for pid in pids() if (entry := read(pid))]
 
 
-def children(pid: int) -> list[int]:
+def children(pid: int, proc: str = "/proc") -> list[int]:
     """A hint: Linux may skip a child when a sibling is reaped during the read."""
     if not _LISTS_CHILDREN:
-        return [entry.process.pid for entry in everyone() if entry.parent == pid]
-    lists = (_contents(f"/proc/{pid}/task/{thread}/children") for thread in _threads(pid))
+        return [each for each in pids(proc) if _stat(each, proc)[1:2] == [b"%d" % pid]]
+    threads = _threads(pid, proc)
+    lists = (_contents(f"{proc}/{pid}/task/{thread}/children") for thread in threads)
     return [int(child) for listed in lists for child in listed.split()]
+
+
+@cache
+def may_hide() -> bool:
+    """With `hidepid`, /proc leaves out even a child of ours that is setuid or not dumpable."""
+    return b"hidepid=" in _contents("/proc/self/mountinfo")
+
+
+def pids_of(pid: int, proc: str) -> list[int]:
+    """A process's pid in the namespace of `proc`, and in each one below. Empty if it is gone."""
+    line = _contents(f"{proc}/{pid}/status").partition(b"\nNSpid:")[2].partition(b"\n")[0]
+    return list(map(int, line.split()))
 
 
 def environment(pid: int) -> list[bytes] | None:

@@ -13,6 +13,7 @@ result.
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from sexton.contain import shortage
 from sexton.contain.channel import Frame, Payload
 
 WORKER = 0
@@ -102,6 +103,26 @@ class TreeEnded(NamedTuple):
     peak_bytes: int = 0  # of the largest process
 
 
+class NotStarted(NamedTuple):
+    """The keeper or the worker cannot go on, and ends. What it has claimed has not begun."""
+
+    why: str
+    is_shortage: bool
+
+
+def not_started(error: OSError) -> NotStarted:
+    is_shortage = shortage.is_shortage(error)
+    return NotStarted(shortage.describe(error) if is_shortage else str(error), is_shortage)
+
+
+class ForkAnswered(NamedTuple):
+    """The fork server has dealt with the oldest request."""
+
+
+class KeeperSwept(NamedTuple):
+    """From the fork server: the keeper is dead, and has left nothing there."""
+
+
 class WorkerSetup(NamedTuple):
     """The first frame that a worker gets. Like the calls that follow it, it has no kind."""
 
@@ -175,15 +196,20 @@ FROM_KEEPER = {
     "measured": MemoryMeasured,
     "stuck": TreeStuck,
     "ended": TreeEnded,
+    "not started": NotStarted,
 }
+# Each frame begins with the mark of a keeper, for whom it may also report on the orphans.
+FROM_FORK_SERVER = FROM_KEEPER | {"answered": ForkAnswered, "swept": KeeperSwept}
 FROM_WORKER = {
     "hello": WorkerHello,
     "ready": WorkerReady,
     "broken": InitializerFailed,
     "report": CallProgress,
     "relay": RelayToClient,
+    "not started": NotStarted,
 }
-_KINDS = {cls: kind for each in (TO_KEEPER, FROM_KEEPER, FROM_WORKER) for kind, cls in each.items()}
+_KINDS = {cls: kind for kind, cls in (*FROM_WORKER.items(), *FROM_FORK_SERVER.items())}
+_KINDS |= {cls: kind for kind, cls in TO_KEEPER.items()}
 
 
 def encode(message: NamedTuple) -> Frame:

@@ -30,6 +30,10 @@ def children(pid: int) -> list[int]:
     return [entry.process.pid for entry in everyone() if entry.parent == pid]
 
 
+def may_hide() -> bool:
+    return False
+
+
 def environment(pid: int) -> list[bytes] | None:
     try:
         variables = psutil.Process(pid).environ()

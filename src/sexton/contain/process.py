@@ -1,7 +1,8 @@
 """The identity of a process, and the only access to the platform's process table.
 
 A pid alone names nobody, since pids are reused. Every signal to a process that is not the caller's
-own child goes through `send`, which checks the start time first.
+own child goes through `send`, which checks the start time first. A hidden process has none, so it
+is signalled only straight after it was found among the children of a member.
 """
 
 import os
@@ -9,7 +10,7 @@ import signal
 import sys
 from contextlib import suppress
 
-from sexton.contain.entry import Process, ProcessEntry
+from sexton.contain.entry import HIDDEN, Process, ProcessEntry
 
 if sys.platform == "linux":
     from sexton.contain import linux as table
@@ -41,6 +42,15 @@ def is_alive(process: Process) -> bool:
     return entry is not None and not entry.dead
 
 
+def is_hidden(pid: int) -> bool:
+    """It exists, but the process table does not show it."""
+    try:
+        os.getpgid(pid)
+    except ProcessLookupError:
+        return False
+    return table.read(pid) is None
+
+
 def open_handle(process: Process) -> int | None:
     """A pidfd, or None where the system has none. Raises ProcessLookupError if it is gone."""
     try:
@@ -48,7 +58,7 @@ def open_handle(process: Process) -> int | None:
     except (AttributeError, OSError):
         handle = None
     # Checked after opening, so that the handle is known to be this process's.
-    if find(process) is None:
+    if not (is_hidden(process.pid) if process.start == HIDDEN else find(process)):
         if handle is not None:
             os.close(handle)
         raise ProcessLookupError(process.pid)

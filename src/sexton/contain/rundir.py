@@ -1,10 +1,11 @@
 """The run directory, which is private to a running sexton, and the sweep after all its owners died.
 
-The directory holds a lock, one record for each keeper, and large values in transit. Its owners hold
-the lock, so the kernel says when they are gone and nobody has a stale file to remove. Its random
-name is also the mark in the environment of every process that they start.
+The directory holds a lock, a record for each keeper and fork server, and large values in transit.
+Its owners hold the lock, so the kernel says when they are gone and nobody has a stale file to
+remove. Its random name is also the mark in the environment of every process that they start.
 """
 
+import errno
 import fcntl
 import os
 import re
@@ -15,7 +16,9 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from sexton.contain.containment import MARK_PREFIX, Marked
+from sexton.contain import scratch
+from sexton.contain.containment import MARK_PREFIX
+from sexton.contain.members import Marked
 from sexton.contain.process import Process, is_alive, send, table
 from sexton.contain.sweep import STUCK_AFTER_S, Sweep
 
@@ -49,12 +52,28 @@ def create(*, short: bool = False) -> tuple[str, int]:
     roots = [root for root in _roots() if not short or len(os.fsencode(root)) <= _MAX_SHORT_ROOT]
     path = os.path.join(roots[0], _prefix() + os.urandom(8).hex())
     os.mkdir(path, 0o700)
+    return path, _lock(path)
+
+
+def _lock(path: str) -> int:
     # Locked before it gets its name, so that no sweep can find it unlocked.
     lock = os.open(f"{path}/new", os.O_RDWR | os.O_CREAT, 0o600)
-    fcntl.flock(lock, fcntl.LOCK_EX)
-    os.write(lock, os.fsencode("\n".join(machine())))
-    os.rename(f"{path}/new", f"{path}/lock")
-    return path, lock
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.write(lock, os.fsencode("\n".join(machine())))
+        os.rename(f"{path}/new", f"{path}/lock")
+    except OSError:
+        os.close(lock)
+        raise
+    return lock
+
+
+def restore(path: str) -> int | None:
+    """Makes it again if a cleaner has removed it, and then returns its new lock. Raises OSError."""
+    scratch.make_directories(path)
+    if not _is_private(path):
+        raise PermissionError(errno.EACCES, "another user has taken its name")
+    return None if os.path.exists(f"{path}/lock") else _lock(path)
 
 
 def mark_name(path: str) -> str:
@@ -65,14 +84,20 @@ def record_path(path: str, mark: str) -> str:
     return f"{path}/{_RECORD}{mark}"
 
 
-def write_record(fd: int, processes: Iterable[Process]) -> None:
-    """The keeper comes first. Lines have one width, so a shorter list leaves only dead entries."""
-    os.pwrite(fd, b"".join(b"%10d %20d\n" % process for process in processes), 0)
+def write_record(path: str, processes: Iterable[Process]) -> None:
+    """The keeper or fork server comes first. Lines have one width, so old ones stay whole."""
+    with suppress(OSError):  # a full disk must not cost a running job its keeper
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            os.write(fd, b"".join(b"%10d %20d\n" % process for process in processes))
+        finally:
+            os.close(fd)
 
 
 def read_record(path: str) -> list[Process]:
     with suppress(FileNotFoundError), open(path, "rb") as file:
-        return [Process(*map(int, line.split())) for line in file if line.endswith(b"\n")]
+        found = re.findall(rb"(?m)^ *(\d+) +(\d+)\n", file.read())
+        return [Process(int(pid), int(start)) for pid, start in found]
     return []
 
 
@@ -87,7 +112,7 @@ def clear(path: str) -> list[int]:
 
     Returns the pids that outlived SIGKILL. The directory then stays, for the next start.
     """
-    # A keeper that lives sees more than the marks show, and is sweeping already. Let it finish.
+    # A live keeper or fork server sees more than the marks show, and is sweeping. Let it finish.
     keepers = [record[0] for record in map(read_record, records(path)) if record]
     for keeper in keepers:
         send(keeper, signal.SIGCONT)

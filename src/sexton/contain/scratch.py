@@ -8,6 +8,14 @@ from contextlib import suppress
 _UNTOUCHED = int(time.time()) - 2
 
 
+def make_directories(path: str) -> None:
+    """As `os.makedirs`, but all that it makes are private. They may lie in /tmp."""
+    if not os.path.lexists(path):
+        make_directories(os.path.dirname(os.path.abspath(path)))
+        with suppress(FileExistsError):
+            os.mkdir(path, 0o700)
+
+
 def remove(path: str) -> None:
     """Whatever modes a job gave to what it made. No link is followed."""
     with suppress(OSError):
@@ -29,7 +37,7 @@ def remove(path: str) -> None:
 
 
 def renew(path: str) -> None:
-    """This follows every job, so it costs one look if the job made nothing there."""
+    """This goes with every job, so it costs one look if nothing has changed there."""
     try:
         found = os.stat(path)
         if found.st_mtime == _UNTOUCHED and found.st_mode & 0o777 == 0o700:
@@ -38,5 +46,5 @@ def renew(path: str) -> None:
         pass
     remove(path)
     with suppress(OSError):
-        os.mkdir(path, 0o700)
+        make_directories(path)
         os.utime(path, (_UNTOUCHED, _UNTOUCHED))

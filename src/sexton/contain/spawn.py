@@ -27,6 +27,7 @@ JOURNAL_READER = OwnProcess("sexton.mains.reader.main")
 LOCAL_AGENT = OwnProcess("sexton.mains.agent.local")
 COMMAND_FORK_SERVER = OwnProcess("sexton.contain.forkserver.serve")
 WORKER_FORK_SERVER = OwnProcess("sexton.worker.main.serve_forks", ())
+NAMESPACE_PROBE = OwnProcess("sexton.contain.namespaces.probe")
 ENGINE_HOST = OwnProcess("sexton.mains.engines.main", ())
 PILOT_LAUNCHER = OwnProcess("sexton.engines.tended.tend")
 RAY_DRIVER = OwnProcess("sexton.engines.ray.drive", ())
@@ -73,6 +74,7 @@ def argv(
     script = (
         f"import sys; sys.path.insert(0, {_HOME!a}); {_IMPORT}; "
         f"sys.path += {[*first_on_path, *ours]!a}; "
-        f"import {process.entry.rpartition('.')[0]}; {process.entry}{arguments!a}"
+        "from sexton.contain.shortage import import_main; "
+        f"import_main({process.entry.rpartition('.')[0]!a}); {process.entry}{arguments!a}"
     )
     return [python or sys.executable, *process.flags, *flags, "-P", "-c", script]

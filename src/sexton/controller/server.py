@@ -1,11 +1,13 @@
 """Where connections come in: a Unix socket for this user, and on request a TCP port for agents."""
 
+import errno
 import math
-import os
+import resource
 import socket
 from functools import partial
 from typing import TYPE_CHECKING
 
+from sexton.contain import shortage
 from sexton.contain.startup import say
 from sexton.controller.handlers.agent import AgentHandler
 from sexton.controller.handlers.client import ClientHandler
@@ -15,15 +17,18 @@ from sexton.protocol.client import FromClient
 from sexton.wire import frames
 from sexton.wire.connection import Handlers, MessageStream
 from sexton.wire.loop import Callback, Timer
-from sexton.wire.stream import ByteStream, peer_is_us, serve
+from sexton.wire.stream import BACKLOG, ByteStream, UnixListener, peer_is_us, serve
 
 if TYPE_CHECKING:
     import ssl
 
-# For connections that have not yet shown a certificate.
+# For connections that have not yet shown a certificate. They get a quarter of the descriptors.
 _HANDSHAKE_TIMEOUT_S = 10.0
 _MAX_UNAUTHENTICATED = 1024
-_BACKLOG = 4096
+# With no descriptor left, clients take turns of at least this length. Each connects again.
+_TURN_S = 0.5
+_SHOWN_S = 5.0
+_NO_ROOM = "new connections wait"
 
 
 class Server:
@@ -33,42 +38,82 @@ class Server:
         self._loop = ctx.controller.loop
         self._max_backlog = max_backlog
         self._lease_s = lease_s
-        self._unauthenticated: dict[MessageStream, None] = {}
+        # These are in the order of their coming, each with its time.
+        self._unauthenticated: dict[MessageStream, float] = {}
+        self._silent: dict[MessageStream, float] = {}  # local ones that have not greeted
+        self._clients: dict[ClientHandler, float] = {}
+        self._handshake_timer, self._shortage_timer = Timer(self._loop), Timer(self._loop)
 
-    def open_local(self, path: str) -> None:
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(os.fsencode(path))
-        listener.listen(_BACKLOG)
-        serve(self._loop, listener, lambda s: self.accept(s) if peer_is_us(s) else s.close())
+    def open_local(self, path: str) -> UnixListener:
+        def take(sock: socket.socket) -> None:
+            if peer_is_us(sock):
+                self.accept(sock)
+            else:
+                sock.close()
+
+        listener = UnixListener(path, self._loop, take, self._on_short)
+        listener.ensure()
+        return listener
 
     def open_remote(self, host: str, port: int, tls: "ssl.SSLContext") -> int:
         """Returns the port. Raises OSError."""
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
-        serve(self._loop, listener, partial(self._accept_remote, tls))
+        create = partial(socket.create_server, (host, port), family=family, backlog=BACKLOG)
+        listener = shortage.retry(create)
+        serve(self._loop, listener, partial(self._accept_remote, tls), self._on_short)
         bound: int = listener.getsockname()[1]
         return bound
+
+    def _on_short(self, error: OSError) -> None:
+        """Makes room, so that `status` and `down` get in however many others are waiting."""
+        shortages = self._ctx.controller.shortages
+        shortages[_NO_ROOM] = shortage.describe(error)
+        self._shortage_timer.set(_SHOWN_S, partial(shortages.pop, _NO_ROOM))
+        if error.errno != errno.EMFILE or self._ctx.lifecycle.closing:
+            return
+        latest = self._loop.time() - _TURN_S
+        for waiting in (self._unauthenticated, self._silent):
+            if waiting and waiting[oldest := next(iter(waiting))] < latest:
+                del waiting[oldest]
+                oldest.close()
+                return
+        owner, with_jobs = self._ctx.lifecycle.owner, self._ctx.cluster.owners
+        due = (each for each, since in self._clients.items() if since < latest)
+        others = (each for each in due if each.owner != owner and not each.closed)
+        if client := min(others, key=lambda each: each.owner in with_jobs, default=None):
+            del self._clients[client]
+            client.drop()
 
     def accept(self, sock: socket.socket, on_end: Callback | None = None) -> MessageStream:
         opened_at = self._loop.time()
 
         def ended(error: Exception | None) -> None:
+            self._silent.pop(connection, None)
             if on_end:
                 on_end()
 
         def greeted(connection: MessageStream, role: str) -> Handlers:
+            self._silent.pop(connection, None)
             if role == "agent":
                 agent = AgentHandler(self._ctx, connection, None, opened_at)
                 return FromAgent, agent.receive, agent.drop
             client = ClientHandler(self._ctx, connection, self._max_backlog)
+            if len(self._clients) > 2 * len(self._ctx.controller.outbox.clients):
+                self._clients = {each: at for each, at in self._clients.items() if not each.closed}
+            self._clients[client] = opened_at
 
             def drop() -> None:
+                self._clients.pop(client, None)
                 client.drop()
                 ended(None)
 
             return FromClient, client.receive, drop
 
-        return MessageStream(partial(ByteStream, self._loop, sock), "controller", greeted, ended)
+        stream = partial(ByteStream, self._loop, sock)
+        connection = MessageStream(stream, "controller", greeted, ended)
+        if on_end is None:  # or it is a private pool's only one
+            self._silent[connection] = opened_at
+        return connection
 
     def _accept_remote(self, tls: "ssl.SSLContext", sock: socket.socket) -> None:
         from sexton.wire.tls import TlsStream
@@ -87,12 +132,21 @@ class Server:
             if isinstance(error, frames.BadFrame):
                 say(f"closed an agent's connection: {error}")
 
-        if len(self._unauthenticated) >= _MAX_UNAUTHENTICATED:
+        open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if len(self._unauthenticated) > min(_MAX_UNAUTHENTICATED - 1, open_files // 4):
             self._reject(next(iter(self._unauthenticated)))
         stream = partial(TlsStream, self._loop, sock, tls)
         connection = MessageStream(stream, "controller", greeted, failed)
-        self._unauthenticated[connection] = None
-        Timer(self._loop).set(_HANDSHAKE_TIMEOUT_S, lambda: self._reject(connection))
+        self._unauthenticated[connection] = opened_at
+        if not self._handshake_timer.is_set:
+            self._reject_late()
+
+    def _reject_late(self) -> None:
+        for connection, opened_at in list(self._unauthenticated.items()):
+            if (left_s := opened_at + _HANDSHAKE_TIMEOUT_S - self._loop.time()) > 0:
+                self._handshake_timer.set(left_s, self._reject_late)
+                return
+            self._reject(connection)
 
     def _reject(self, connection: MessageStream) -> None:
         if connection in self._unauthenticated:

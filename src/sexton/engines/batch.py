@@ -9,6 +9,7 @@ import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
+from sexton.contain import shortage
 from sexton.engines import Allocation, AllocationStatus, EngineError
 from sexton.engines.scripts import set_up
 from sexton.model.pilots import PilotSpec
@@ -53,7 +54,8 @@ class BatchEngine(ABC):
     def run(self, request: PilotSpec, *argv: str, stdin: str = "", timeout_s: int = 120) -> str:
         """Runs one of the scheduler's commands, and returns what it printed."""
         try:
-            done = subprocess.run(
+            done = shortage.retry(
+                subprocess.run,
                 argv,
                 input=os.fsencode(stdin),
                 capture_output=True,

@@ -5,7 +5,9 @@ import re
 import signal
 import subprocess
 import time
+from functools import partial
 
+from sexton.contain import shortage
 from sexton.model.jobs import UNIT
 from sexton.model.nodes import NodeSetup
 
@@ -20,7 +22,8 @@ def _number(name: str) -> int | None:
 def _run(*argv: str) -> str:
     env = os.environ | {"SLURM_TIME_FORMAT": "%s"}
     try:
-        return subprocess.run(argv, capture_output=True, text=True, env=env, timeout=20).stdout
+        run = partial(subprocess.run, argv, capture_output=True, text=True, env=env, timeout=20)
+        return shortage.retry(run).stdout
     except (OSError, ValueError, subprocess.SubprocessError):
         return ""
 

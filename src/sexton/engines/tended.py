@@ -15,7 +15,7 @@ from contextlib import suppress
 
 import msgspec
 
-from sexton.contain import spawn, startup
+from sexton.contain import shortage, spawn, startup
 from sexton.engines import Allocation, AllocationStatus
 from sexton.model.units import show_returncode
 
@@ -42,7 +42,8 @@ class ProcessEngine(ABC):
             open(f"{directory}/log", "ab") as log,
         ):
             fcntl.flock(lock, fcntl.LOCK_EX)
-            launcher = subprocess.Popen(
+            launcher = shortage.retry(
+                subprocess.Popen,
                 spawn.argv(spawn.PILOT_LAUNCHER, directory, commands),
                 stdin=control,
                 stdout=log,
@@ -112,16 +113,20 @@ def _send(allocations: list[Allocation], line: bytes) -> None:
                 control.write(line)
 
 
+def _start(argv: list[str]) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(argv, bufsize=0, stdin=subprocess.PIPE, process_group=0)
+
+
 def tend(directory: str, commands: list[list[str]]) -> None:
     """The launcher's main function."""
+    shortage.start_waiting(spares=0)
     wakeup, _ = startup.signal_pipe()
     signal.signal(signal.SIGCHLD, lambda *_: None)
     children: list[subprocess.Popen[bytes]] = []
     statuses = []
     for argv in commands:
         try:
-            started = subprocess.Popen(argv, bufsize=0, stdin=subprocess.PIPE, process_group=0)
-            children.append(started)
+            children.append(shortage.retry(_start, argv))
         except OSError as error:
             print(f"cannot run {argv[0]}: {error.strerror}", flush=True)
             statuses.append(127)

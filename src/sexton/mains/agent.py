@@ -1,6 +1,7 @@
 """An agent with a process of its own: on its controller's machine, or joining over the network."""
 
 import os
+import resource
 import shutil
 import signal
 import socket
@@ -14,11 +15,12 @@ from sexton.agent import recovery
 from sexton.agent.agent import NodeAgent
 from sexton.agent.reconnect import ControllerWatchdog, GiveUp, Reconnector
 from sexton.agent.spool import Spool, SpoolError
-from sexton.contain import rundir
+from sexton.contain import rundir, shortage
 from sexton.contain.process import Process, identify
 from sexton.contain.startup import say, start_clean
 from sexton.model.nodes import NodeSetup
 from sexton.model.pilots import margin_s
+from sexton.store.run_directory import RunDirectory
 from sexton.store.state_dir import NoService, StateDirectory, StateError, default_home
 from sexton.wire.connection import StreamOpener
 from sexton.wire.loop import Loop, Timer, watch_process
@@ -44,11 +46,12 @@ class _AgentProcess:
         self.kill_wait_s: float | None = None  # from an engine's SIGTERM to its SIGKILL
         rundir.clear_abandoned()
         self.run_dir, _ = rundir.create()
+        directory = RunDirectory(self.loop, self.run_dir)
         earlier = recovery.SpoolRecovery(spool, service, self.run_dir, setup)
         if remote := blobs is None:
             os.makedirs(f"{spool.directory}/blobs", 0o700, exist_ok=True)
         self.node = NodeAgent(
-            self.loop, setup, earlier.agent, self.run_dir, blobs or f"{spool.directory}/blobs",
+            self.loop, setup, earlier.agent, directory, blobs or f"{spool.directory}/blobs",
             on_left=self._on_left, spool=spool, earlier=earlier.records, replaces=earlier.replaces,
             remote=remote, captures=captures, pilot=pilot,
         )  # fmt: skip
@@ -56,7 +59,9 @@ class _AgentProcess:
         recovery.remove_unowned(spool.directory, set(session.held))
         session.recover(earlier.survivors)
         if earlier.survivors:
-            self.loop.in_thread(earlier.wait_for_survivors, session.recover)
+            earlier.watch_survivors(self.loop, partial(session.recover, ()))
+        if remote:  # its spool may lie in /tmp too, as a pilot's does
+            directory.on_check.append(partial(spool.restore, session.all_records))
         self.leave_on(signal.SIGTERM, signal.SIGINT)
 
     def leave_on(self, *signals: signal.Signals) -> None:
@@ -102,8 +107,16 @@ class _AgentProcess:
         os._exit(2 if reconnector.gave_up else 0 if self._clean else rundir.STUCK_STATUS)
 
 
-def local(path: str, name: str, setup: bytes, client: tuple[int, int] | None) -> NoReturn:
-    """With no setup, it only cleans up after the last agent of that name."""
+def local(
+    path: str, name: str, setup: bytes, client: tuple[int, int] | None, open_files: int = 0
+) -> NoReturn:
+    """With no setup, it only cleans up after the last agent of that name.
+
+    `open_files` is the limit that the controller was started with, which jobs are to get.
+    """
+    if open_files:
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(open_files, most), most))
     start_clean([])
     directory = StateDirectory(path)
     given: NodeSetup | None = msgspec.json.decode(setup, type=NodeSetup | None)
@@ -128,7 +141,7 @@ def local(path: str, name: str, setup: bytes, client: tuple[int, int] | None) ->
                 raise GiveUp(f"the state directory {path} was removed")
             if address and address.machine != rundir.machine() and agent.session.has_joined:
                 raise GiveUp(f"the service has moved to {address.machine[0]}")
-            return partial(ByteStream, agent.loop, directory.dial())
+            return partial(ByteStream, agent.loop, shortage.retry(directory.dial))
         except (NoService, StateError) as error:
             raise OSError(str(error)) from None
 
@@ -186,7 +199,7 @@ def _connect(hosts: list[str], port: int) -> socket.socket:
     causes: dict[str, Exception] = {}
     for host in list(hosts):
         try:
-            sock = socket.create_connection((host, port), _CONNECT_TIMEOUT_S)
+            sock = shortage.retry(socket.create_connection, (host, port), _CONNECT_TIMEOUT_S)
         except (OSError, UnicodeError) as error:
             causes[host] = error
         else:

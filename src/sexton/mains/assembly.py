@@ -1,6 +1,7 @@
 """Puts a controller's process together. Its two kinds extend this."""
 
 import math
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from sexton.contain.startup import say
@@ -10,6 +11,7 @@ from sexton.controller.requests.context import RequestContext
 from sexton.controller.server import Server
 from sexton.core.state import Unsaved
 from sexton.model.nodes import ControllerSettings
+from sexton.store.run_directory import RunDirectory
 
 if TYPE_CHECKING:
     from sexton.controller.pilots.manager import PilotManager
@@ -20,12 +22,17 @@ _MAX_BACKLOG = 256 << 20
 
 class ControllerProcess(Lifecycle):
     def __init__(
-        self, controller: Controller, settings: ControllerSettings, state: str | None, run_dir: str
+        self,
+        controller: Controller,
+        settings: ControllerSettings,
+        state: str | None,
+        run_dir: str,
     ) -> None:
         super().__init__(controller, settings.owner)
         self.settings = settings
         self.ctx = RequestContext(self, self.pilot_manager)
         self.server = Server(self.ctx, settings.lease_s, _MAX_BACKLOG if state else math.inf)
+        self.run_directory = RunDirectory(controller.loop, run_dir)
         self._places = state, run_dir
         self._pilot_manager: PilotManager | None = None
         controller.commit_listeners.append(_log_node_troubles)
@@ -35,6 +42,8 @@ class ControllerProcess(Lifecycle):
         if self._pilot_manager is None:
             from sexton.controller.pilots import files, manager
 
+            with suppress(OSError):  # the pilot is refused, with the reason
+                self.run_directory.check()
             pilot_files = files.PilotFiles(self.server.open_remote, self.settings, *self._places)
             self._pilot_manager = manager.PilotManager(self.controller, pilot_files, self.on_child)
         return self._pilot_manager

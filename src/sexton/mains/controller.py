@@ -2,7 +2,6 @@
 
 import math
 import os
-import resource
 import shutil
 import signal
 import sys
@@ -12,9 +11,9 @@ from contextlib import suppress
 import msgspec
 
 from sexton import core
-from sexton.contain import rundir
+from sexton.contain import rundir, shortage
 from sexton.contain.process import Process, identify, is_alive
-from sexton.contain.startup import say, start_clean
+from sexton.contain.startup import raise_file_limit, say, start_clean
 from sexton.controller.controller import Controller
 from sexton.controller.operations import Operation
 from sexton.controller.requests import audit
@@ -32,6 +31,7 @@ from sexton.wire.loop import Loop, Timer, watch_process
 DOWN_TIMEOUT_S = 30.0
 # After a kill, an agent that has not left in this time is frozen.
 _FROZEN_S = 12.0
+_JOURNAL_FILES = 4
 _FIRST_AUDIT_S = 60.0
 _AUDIT_S = 900.0
 _DIRECTORY_CHECK_S = 1.0
@@ -54,6 +54,11 @@ def _take_lock(directory: StateDirectory) -> int:
             raise InUse(f"the state directory {directory.path} is in use")
         time.sleep(0.02)
     return lock
+
+
+def _open_journal(path: str) -> JournalWriter:
+    shortage.retry(shortage.check_room, _JOURNAL_FILES)  # SQLite would not say what it lacks
+    return JournalWriter(path)
 
 
 def _stop_dead_pools(controller: Controller, owner: int | None, path: str) -> list[int]:
@@ -85,7 +90,7 @@ class _JournaledProcess(ControllerProcess):
         if (earlier := directory.address()) and earlier.machine == rundir.machine():
             rundir.remove(os.path.dirname(earlier.socket))
         self.loop = loop = Loop()
-        self._journal = JournalWriter(directory.journal)
+        self._journal = _open_journal(directory.journal)
         cluster = core.ClusterState(settings.release_after_s)
         store = PersistentValueStore(directory.blobs, directory.incoming)
         controller = Controller(loop, cluster, self._journal, store)
@@ -104,6 +109,7 @@ class _JournaledProcess(ControllerProcess):
         self._close_timer = Timer(loop)
         self._kill_at = math.inf
         self._supervisor = AgentSupervisor(self, directory, settings)
+        raise_file_limit()  # each client takes a descriptor
         controller.flush_listeners.append(self._review)
         Timer(loop).set(_DIRECTORY_CHECK_S, self._check_directory)
         for signum in (signal.SIGTERM, signal.SIGINT):
@@ -129,7 +135,7 @@ class _JournaledProcess(ControllerProcess):
         if self.cluster.live_pilots or self.cluster.unsaved.pilots:
             self.pilot_manager()
         path = f"{self._run_dir}/socket"
-        self.server.open_local(path)
+        self.run_directory.on_check.append(self.server.open_local(path).ensure)
         if not settings.client:
             with suppress(OSError):  # a full disk
                 directory.write("service.json", settings)
@@ -225,25 +231,30 @@ class _JournaledProcess(ControllerProcess):
         shutil.rmtree(self._run_dir, ignore_errors=True)
 
 
+def _sweep_abandoned(directory: StateDirectory) -> None:
+    rundir.clear_abandoned()
+    for name in directory.local_names():
+        for path in () if directory.local_agent(name) else directory.run_dirs(name):
+            rundir.clear_own(path)
+
+
 def main(
     path: str, settings: bytes, ready_pipe: int | None, closing: float, as_json: bool = False
 ) -> None:
     """`ready_pipe` is closed once clients can connect, or gets the reason why not."""
     start_clean([] if ready_pipe is None else [ready_pipe])
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     decoded = msgspec.json.decode(settings, type=ControllerSettings)
     try:
         service = _JournaledProcess(StateDirectory(path), decoded, closing)
     except (StateError, JournalError, OSError) as error:
+        if isinstance(error, JournalError):  # no agent will start, to sweep after an earlier crash
+            _sweep_abandoned(StateDirectory(path))
         if ready_pipe is None:
             say(str(error))
         else:
             os.write(ready_pipe, str(error).encode(errors="backslashreplace"))
         sys.stderr.flush()
         os._exit(IN_USE if isinstance(error, InUse) and ready_pipe is not None else 2)
-    if decoded.listen:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     if ready_pipe is None:
         service.announce(as_json)
     else:

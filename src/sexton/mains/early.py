@@ -2,23 +2,29 @@
 
 import os
 import sys
+from contextlib import suppress
 
 from sexton.agent.server_specs import ServerSpecs
 from sexton.contain.startup import start_clean
 
 
 def private(
-    connection: int, lock: int, directory: str, settings: bytes, likely: list[str] | str | None
+    connection: int,
+    lock: int,
+    directory: str,
+    settings: bytes,
+    likely: list[str] | str | None,
+    containment: str,
 ) -> None:
     """What is `likely` to be run: "commands", or functions of a client with these flags."""
     start_clean([connection, lock])
-    specs, server = ServerSpecs(directory, directory), None
-    if isinstance(likely, list):
-        env = {b"PYTHON_CPU_COUNT": b"1", **os.environb}  # as a job with one CPU will have it
-        server = specs.start(specs.for_workers(sys.executable, likely, [], env))
-    elif likely:
-        server = specs.start(specs.for_commands())
-
+    specs, server = ServerSpecs(directory, directory, containment), None
+    with suppress(OSError):  # the first job tries again
+        if isinstance(likely, list):
+            env = {b"PYTHON_CPU_COUNT": b"1", **os.environb}  # as a job with one CPU will have it
+            server = specs.start(specs.for_workers(sys.executable, likely, [], env))
+        elif likely:
+            server = specs.start(specs.for_commands())
     from sexton.mains.private import main
 
     main(connection, directory, settings, server)

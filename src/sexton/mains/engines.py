@@ -46,6 +46,9 @@ def main(fd: int) -> None:
         while data := sock.recv(1 << 16):
             buffer += data
             for call in decoder.take(buffer):
-                threading.Thread(target=serve, args=[call], daemon=True).start()
+                try:
+                    threading.Thread(target=serve, args=[call], daemon=True).start()
+                except RuntimeError:  # the limit on processes is reached
+                    serve(call)
     finally:
         os._exit(0)

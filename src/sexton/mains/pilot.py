@@ -17,10 +17,12 @@ from contextlib import suppress
 import msgspec
 
 from sexton.agent import spool
-from sexton.contain import rundir, spawn
+from sexton.contain import rundir, shortage, spawn
+from sexton.contain.containment import containment
 from sexton.contain.startup import say, start_clean
 from sexton.engines import slurm_node
 from sexton.model.jobs import UNIT
+from sexton.store.run_directory import RunDirectory
 from sexton.store.state_dir import write_private
 from sexton.wire.loop import Loop, Timer
 from sexton.wire.tls import PilotConfig
@@ -34,7 +36,9 @@ class _PilotGuard:
         self.loop = loop = Loop()
         self.status = 1
         self._run_dir, _ = rundir.create()
-        write_private(f"{self._run_dir}/ticket", msgspec.json.encode(config))
+        self._config = config
+        self._directory = RunDirectory(loop, self._run_dir)
+        self._directory.on_check.append(self._write_ticket)
         self._rank = rank
         self._forced = self._cleaning_up = False
         self._timer = Timer(loop)
@@ -47,10 +51,15 @@ class _PilotGuard:
             loop.watch(stdin, lambda: self._on_input(stdin))
         self._start()
 
+    def _write_ticket(self) -> None:
+        if not os.path.exists(path := f"{self._run_dir}/ticket"):
+            write_private(path, msgspec.json.encode(self._config))
+
     def _start(self) -> None:
+        self._directory.check()
         arguments = self._run_dir, self._rank, self._cleaning_up, os.getpid()
         argv = spawn.argv(spawn.PILOT_AGENT, *arguments)
-        self._pid = os.posix_spawn(argv[0], argv, os.environ)
+        self._pid = shortage.retry(os.posix_spawn, argv[0], argv, os.environ)
 
     def _signal(self, *signals: int) -> None:
         for signum in signals:
@@ -122,6 +131,11 @@ def main() -> None:
         say(f"{where} is Python {version}, but the pilot was added with Python {config.python}")
         sys.exit(2)
     start_clean([])
+    try:
+        containment(config.setup.containment).check_allowed()
+    except ValueError as error:
+        say(f"on {os.uname().nodename}, {error}")
+        sys.exit(2)
     with suppress(KeyError):
         config.setup.cpus = config.setup.cpus or int(os.environ["SEXTON_PILOT_CPUS"]) * UNIT
     _PilotGuard(config, rank, stdin).loop.run()

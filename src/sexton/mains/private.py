@@ -17,6 +17,7 @@ from sexton.agent.agent import NodeAgent, this_agent
 from sexton.agent.server_specs import StartedServer
 from sexton.contain import rundir
 from sexton.contain.process import Process, is_alive
+from sexton.contain.startup import raise_file_limit
 from sexton.controller.controller import Controller
 from sexton.controller.handlers.agent import AgentHandler
 from sexton.journal.memory import MemoryJournal
@@ -49,7 +50,7 @@ class _PrivateProcess(ControllerProcess):
         if settings.setup:
             agent = this_agent("private")
             node = NodeAgent(
-                loop, settings.setup, agent, directory, directory, on_left=self._on_left
+                loop, settings.setup, agent, self.run_directory, directory, on_left=self._on_left
             )
             node.interruptions.end_on(*_SIGNALS)
             if fork_server:
@@ -58,6 +59,7 @@ class _PrivateProcess(ControllerProcess):
             node.connect(Direct(loop.soon, AgentHandler(self.ctx, down, None).receive))
             loop.run_soon()  # so that the node has joined before the client is heard
             self._node = node
+        raise_file_limit()  # each agent of a pilot takes a descriptor
 
         client = socket.socket(fileno=connection)
         self.stream = self.server.accept(client, self._on_client_gone).stream

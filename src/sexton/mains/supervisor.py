@@ -5,6 +5,7 @@ reports the rest as lost, and leaves. In a private pool, and after `up`, it stay
 """
 
 import os
+import resource
 import signal
 import subprocess
 from contextlib import suppress
@@ -12,7 +13,7 @@ from functools import partial
 
 import msgspec
 
-from sexton.contain import rundir, spawn
+from sexton.contain import rundir, shortage, spawn
 from sexton.contain.process import Process, identify, is_alive, send
 from sexton.controller.lifecycle import Lifecycle
 from sexton.controller.operations import Operation
@@ -28,6 +29,7 @@ _MAX_FAILURES = 3
 # An agent that can join does so in this time.
 _REJOIN_S = 0.5
 _REPEAT_S = 0.1
+_NO_AGENT = "the agent cannot start"
 
 
 class AgentSupervisor:
@@ -44,6 +46,9 @@ class AgentSupervisor:
         self._sweepers: set[str] = set()  # those among them that will not stay
         self._wanted = False  # one that stays was asked for, and is yet to be started
         self._replaced: object = None
+        self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]  # which jobs are to get
+        self._unstarted: dict[str, NodeSetup | None] = {}  # they wait for a shortage to pass
+        self._gaps, self._start_timer = shortage.gaps(), Timer(controller.loop)
         self.failed = False
         for node in list(controller.cluster.nodes.values()):
             agent = node.info.agent
@@ -64,7 +69,7 @@ class AgentSupervisor:
 
     @property
     def has_agents(self) -> bool:
-        return bool(self._agents)
+        return bool(self._agents or (self._unstarted and self._lifecycle.closing != "kill"))
 
     def is_ready(self) -> bool:
         node = self._controller.cluster.nodes.get(self._name or "")
@@ -74,7 +79,7 @@ class AgentSupervisor:
 
     def start(self) -> None:
         self._wanted = self._name in self._agents
-        if self._name and not self._wanted:
+        if self._name and not self._wanted and not self._unstarted.get(self._name):
             self._spawn(self._name, self._settings.setup)
 
     def ensure_agent(self, setup: NodeSetup | None) -> Operation:
@@ -109,14 +114,33 @@ class AgentSupervisor:
                 self._directory.write("service.json", self._settings)
 
     def _spawn(self, name: str, setup: NodeSetup | None) -> None:
+        arguments = (self._directory.path, name, msgspec.json.encode(setup), self._settings.client)
+        argv = spawn.argv(spawn.LOCAL_AGENT, *arguments, self._open_files)
+        try:
+            # Not posix_spawn, whose `setsid` some builds of Python lack, such as conda-forge's.
+            child = subprocess.Popen(argv, start_new_session=True)
+        except OSError as error:
+            if not shortage.is_shortage(error):
+                raise
+            self._unstarted[name] = setup
+            self._controller.shortages[_NO_AGENT] = shortage.describe(error)
+            self._start_timer.set(next(self._gaps), self._start_again)
+            return
+        self._unstarted.pop(name, None)
         if setup is None:
             self._sweepers.add(name)
-        arguments = (self._directory.path, name, msgspec.json.encode(setup), self._settings.client)
-        argv = spawn.argv(spawn.LOCAL_AGENT, *arguments)
-        # Not posix_spawn, whose `setsid` some builds of Python lack, such as conda-forge's.
-        child = subprocess.Popen(argv, start_new_session=True)
         child.returncode = 0  # it is reaped in `_on_death`, and not by subprocess
         self._watch(name, identify(child.pid))
+
+    def _start_again(self) -> None:
+        unstarted, self._unstarted = self._unstarted, {}
+        for name, setup in unstarted.items():
+            if name not in self._agents:
+                self._spawn(name, setup)
+        if not self._unstarted:
+            self._gaps = shortage.gaps()
+            self._controller.shortages.pop(_NO_AGENT, None)
+        self._controller.flush_soon()
 
     def _watch(self, name: str, process: Process) -> None:
         self._agents[name] = process

@@ -22,6 +22,7 @@ class NodeSetup(ArrayRecord):
     housekeeping: tuple[bytes, ...] = ()
     hook_timeout_s: float = DEFAULT_HOOK_TIMEOUT_S
     cwd: bytes = b"/"  # where those two run
+    containment: str | None = None  # None leaves it to the agent's environment
 
 
 class AgentId(ArrayRecord):

@@ -9,10 +9,10 @@ from typing import TypeVar
 
 import msgspec
 
-from sexton.contain import rundir
+from sexton.contain import rundir, shortage
 from sexton.contain.process import Process, is_alive
 from sexton.model.nodes import AgentId
-from sexton.wire.stream import peer_is_us
+from sexton.wire.stream import connect_when_present, peer_is_us
 
 T = TypeVar("T")
 # The exit status of a controller that found another there.
@@ -37,6 +37,9 @@ class Address(msgspec.Struct):
     start: int
     machine: list[str]
     client: tuple[int, int] | None
+
+    def runs_here(self) -> bool:
+        return self.machine == rundir.machine() and is_alive(Process(self.pid, self.start))
 
 
 class _SpoolHeader(msgspec.Struct):
@@ -206,13 +209,15 @@ class StateDirectory:
         sock = socket.socket(socket.AF_UNIX)
         try:
             sock.settimeout(None)
-            sock.connect(os.fsencode(address.socket))
+            shortage.retry(connect_when_present, sock, address.socket, address.runs_here)
             if peer_is_us(sock):
                 return sock
             cause = "belongs to another user"
-        except OSError:
+        except OSError as error:
             host = address.machine[0]
             cause = "has died; restart it with `sexton up`"
+            if address.runs_here():
+                cause = f"runs with pid {address.pid}, but cannot be reached: {error.strerror}"
             if host != rundir.machine()[0]:
                 cause = f"was started on {host}; use it there, or, if it has died, `sexton up`"
         sock.close()

@@ -15,8 +15,9 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from sexton.contain import shortage
 from sexton.contain.clock import boot_time
 from sexton.contain.process import Process, is_alive, open_handle
 from sexton.contain.startup import signal_pipe
@@ -24,6 +25,7 @@ from sexton.contain.startup import signal_pipe
 T = TypeVar("T")
 Callback = Callable[[], object]
 _POLL_S = 0.25
+_MAX_THREADS = 8
 _MAX_SLEEP_S = 86400.0  # the system calls take no more than a few weeks
 
 
@@ -32,7 +34,7 @@ class Loop:
     boot_time = staticmethod(boot_time)
 
     def __init__(self) -> None:
-        self._selector = selectors.DefaultSelector()
+        self._selector = shortage.retry(selectors.DefaultSelector)
         self._soon: dict[Callback, None] = {}
         self._timers: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
@@ -40,7 +42,10 @@ class Loop:
         self.caught: set[int] = set()  # signals so far, also those whose callbacks are yet to run
         self._running = True
         self._from_threads: deque[Callback] = deque()
-        self._thread_pipe: int | None = None
+        self._for_threads: deque[tuple[Callable[[], Any], Callable[[Any], None]]] = deque()
+        self._threads = 0
+        read_end, self._thread_pipe = shortage.retry(os.pipe)
+        self.watch(read_end, lambda: self._on_threads_done(os.read(read_end, 4096)))
         self._woke_at = self._shortest_turn_s = 0.0
 
     def watch(self, fd: int, readable: Callback | None, writable: Callback | None = None) -> None:
@@ -48,7 +53,7 @@ class Loop:
         events = selectors.EVENT_READ * bool(readable) + selectors.EVENT_WRITE * bool(writable)
         if fd not in self._selector.get_map():
             if events:
-                self._selector.register(fd, events, (readable, writable))
+                shortage.retry(self._selector.register, fd, events, (readable, writable))
         elif events:
             self._selector.modify(fd, events, (readable, writable))
         else:
@@ -66,22 +71,32 @@ class Loop:
         self._shortest_turn_s = turn_s
 
     def in_thread(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
-        """For what may block. `work` must not raise. `then` runs on the loop."""
+        """For what may block for a while. `work` must not raise. `then` runs on the loop."""
+        self._for_threads.append((work, then))
+        self.soon(self._start_threads)
+
+    def _start_threads(self) -> None:
         import threading
 
-        if self._thread_pipe is None:
-            read_end, self._thread_pipe = os.pipe()
-            self.watch(read_end, lambda: self._on_threads_done(os.read(read_end, 4096)))
+        while self._for_threads and self._threads < _MAX_THREADS:
+            try:
+                threading.Thread(target=self._work, args=self._for_threads[0], daemon=True).start()
+            except RuntimeError:  # the limit on processes is reached
+                if self._threads:
+                    return  # the end of one of those makes room
+                self._work(*self._for_threads[0])  # to be late beats waiting for good
+            self._for_threads.popleft()
+            self._threads += 1
 
-        def run(write_end: int) -> None:
-            self._from_threads.append(partial(then, work()))
-            os.write(write_end, b".")
-
-        threading.Thread(target=run, args=[self._thread_pipe], daemon=True).start()
+    def _work(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
+        self._from_threads.append(partial(then, work()))
+        shortage.retry(os.write, self._thread_pipe, b".")
 
     def _on_threads_done(self, one_byte_each: bytes) -> None:
+        self._threads -= len(one_byte_each)
         for _ in one_byte_each:
             self._from_threads.popleft()()
+        self._start_threads()
 
     def on_signal(self, signum: int, callback: Callback) -> None:
         if not self._on_signal:

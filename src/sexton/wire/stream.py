@@ -5,12 +5,20 @@ import selectors
 import socket
 import struct
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from sexton.contain import shortage
 from sexton.wire.loop import Callback, Loop, Timer
 
 Sink = Callable[[bytearray], None]  # consumes what it can of the buffer
+OnAccept = Callable[[socket.socket], object]
+OnShort = Callable[[OSError], None]
+
+BACKLOG = 4096
+_ACCEPT_GAP_S = 0.05
+_RESTORE_S = 5.0
 _read_buffer = memoryview(bytearray(1 << 18))
 
 
@@ -48,18 +56,74 @@ def short_path(path: str) -> Iterator[bytes]:
         os.close(fd)
 
 
-def serve(loop: Loop, listener: socket.socket, take: Callable[[socket.socket], object]) -> None:
-    def accept() -> None:
+def connect_when_present(sock: socket.socket, path: str, is_alive: Callable[[], bool]) -> None:
+    """Its listener makes a socket again that a cleaner has removed, so that is waited for."""
+    deadline = time.monotonic() + _RESTORE_S
+    while True:
         try:
-            take(listener.accept()[0])
+            with short_path(path) as short:
+                return sock.connect(short)
+        except (FileNotFoundError, ConnectionRefusedError):
+            if not is_alive() or time.monotonic() > deadline:
+                raise
+        time.sleep(0.02)
+
+
+def serve(loop: Loop, listener: socket.socket, take: OnAccept, on_short: OnShort) -> None:
+    """While there is no room, callers stay in the backlog. `on_short` may close a connection."""
+
+    def accept() -> None:
+        with suppress(OSError):
+            shortage.renew_spares()
+        try:
+            sock = listener.accept()[0]
         except (BlockingIOError, ConnectionError):
-            pass
-        except OSError:  # out of descriptors; the caller stays in the backlog
-            loop.watch(listener.fileno(), None)
-            Timer(loop).set(0.2, lambda: loop.watch(listener.fileno(), accept))
+            return
+        except OSError as error:
+            on_short(error)
+            try:
+                shortage.use_spare(error, keep_half=True)
+                sock = listener.accept()[0]
+            except OSError:
+                loop.watch(listener.fileno(), None)
+                Timer(loop).set(_ACCEPT_GAP_S, resume)
+                return
+        take(sock)
+
+    def resume() -> None:
+        if listener.fileno() >= 0:
+            loop.watch(listener.fileno(), accept)
 
     listener.setblocking(False)
-    loop.watch(listener.fileno(), accept)
+    resume()
+
+
+class UnixListener:
+    """A socket in a run directory, from which a cleaner may remove it."""
+
+    def __init__(self, path: str, loop: Loop, take: OnAccept, on_short: OnShort) -> None:
+        self._path = path
+        self._loop = loop
+        self._handlers = take, on_short
+        self._socket: socket.socket | None = None
+
+    def ensure(self) -> None:
+        """Listens, unless it does so already. Raises OSError."""
+        if self._socket and os.path.exists(self._path):
+            return
+        if self._socket:
+            self._loop.watch(self._socket.fileno(), None)
+            self._socket.close()
+        self._socket, listener = None, shortage.retry(socket.socket, socket.AF_UNIX)
+        try:
+            with short_path(self._path) as path:
+                shortage.retry(listener.bind, path)
+            listener.listen(BACKLOG)
+        except OSError:
+            listener.close()
+            raise
+        self._socket = listener
+        serve(self._loop, listener, *self._handlers)
 
 
 class ByteStream:
@@ -91,10 +155,9 @@ class ByteStream:
             return
         try:
             del self._outgoing[: self._socket.send(self._outgoing)]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._outgoing.clear()  # the reading side reports the end, after the peer's last bytes
+        except OSError as error:
+            if not shortage.is_shortage(error):  # a full socket counts as one
+                self._outgoing.clear()  # the reading side reports the end, after the last bytes
         if self._waits_to_write != bool(self._outgoing):
             self._waits_to_write = not self._waits_to_write
             writable = self.flush if self._waits_to_write else None
@@ -116,9 +179,9 @@ class ByteStream:
             return False
         try:
             size = self._socket.recv_into(_read_buffer)
-        except BlockingIOError:
-            return False
         except OSError as error:
+            if shortage.is_shortage(error):  # an empty socket counts as one
+                return False
             self.error, size = error, 0
         if size:
             self._incoming += _read_buffer[:size]

@@ -3,6 +3,7 @@
 After a result that is marked as its last, it claims nothing more and waits to be ended.
 """
 
+import errno
 import gc
 import os
 import signal
@@ -14,7 +15,17 @@ from functools import partial
 from threading import RLock, get_ident
 from typing import Any, NamedTuple, NoReturn
 
-from sexton.contain import containment, forkserver, keeper, messages, process, rundir, scratch
+from sexton.contain import (
+    containment,
+    forkserver,
+    keeper,
+    messages,
+    namespaces,
+    process,
+    rundir,
+    scratch,
+    shortage,
+)
 from sexton.contain.channel import Channel, ClaimPipe, Frame, pack, write_all
 from sexton.contain.messages import RESULT, WorkerSetup
 from sexton.contain.startup import say
@@ -28,6 +39,8 @@ from sexton.worker.outcomes import Failure, describe, refuse_breakpoint, store
 from sexton.worker.usage import UsageMeter
 
 _SIGTERM_WAIT_S = 1.0
+# How long it waits out a shortage. No longer, as its own calls may have used everything up.
+_PATIENCE_S = 10.0
 # Linux writes this much to a socket in one piece, whoever else is writing.
 _MAX_FROM_FORKS = 32 << 10
 
@@ -45,7 +58,21 @@ def serve_forks(
                 __import__(name)
         output.flush()
     gc.freeze()  # or each worker's first collection would copy every page
-    forkserver.serve(*settings, lambda *arguments: WorkerProcess(*arguments).run())
+    forkserver.serve(*settings, _work)
+
+
+def _work(config: keeper.KeeperConfig, claims: int, channel: int) -> NoReturn:
+    try:
+        worker = WorkerProcess(config, claims, channel)
+    except OSError as error:
+        _give_up(Channel(channel), error)
+    worker.run()
+
+
+def _give_up(channel: Channel, error: OSError) -> NoReturn:
+    """What it has claimed has not begun. After a shortage, that goes to another worker."""
+    channel.send(messages.encode(messages.not_started(error)))
+    os._exit(1)
 
 
 class SharedChannel(Channel):
@@ -90,7 +117,9 @@ class WorkerProcess:
     def __init__(
         self, config: keeper.KeeperConfig, claims: int, channel: int, external: bool = False
     ) -> None:
-        self._pid = os.getpid()
+        shortage.stop_waiting(_PATIENCE_S)
+        self._pid, self._outer_pid = os.getpid(), namespaces.own_outer_pid()
+        namespaces.close_outer_proc()
         self._external = external
         self._scratch = config.scratch
         self._finalizer: Callable[[], object] | None = None
@@ -105,7 +134,7 @@ class WorkerProcess:
         running = current.Running(self._send_progress, agent_socket, config.scratch)
         self._running = current.running = running
         self._cached: tuple[Stored, Callable[..., object]] | None = None
-        self._in_user_code = False
+        self._in_user_code = self._is_in_initializer = False
         self._terminated = self._has_served = False
         self._calls_left: int | None = None
         self._handler = self._on_sigterm
@@ -119,7 +148,7 @@ class WorkerProcess:
             after_in_parent=self._unblock_sigterm,
             after_in_child=self._after_fork,
         )
-        self._send(messages.WorkerHello(self._pid))
+        self._send(messages.WorkerHello(self._outer_pid))
         with suppress(KeyboardInterrupt):
             frames = self._frames()
             setup = next(frames, None)
@@ -156,6 +185,7 @@ class WorkerProcess:
 
     def _frames(self) -> Iterator[Frame]:
         while (frames := self._channel.receive()) is not None:
+            scratch.renew(self._scratch)  # a cleaner may have removed it since the last call
             yield from frames
 
     def _send(self, message: NamedTuple) -> None:
@@ -214,13 +244,18 @@ class WorkerProcess:
 
     def _set_up(self, setup: WorkerSetup) -> bool:
         self._calls_left, memory = setup.max_tasks, setup.memory
-        self._logs = output.Logs(setup.logs, self._blobs) if setup.logs else None
         self._is_durable = setup.durable
         self._has_notes = bool(setup.number)  # an agent of version 0.1.0 takes none
         if not self._external:
             shutdown.forget_inherited()
-        output.keep_through_crashes(setup.crash_file, is_captured=bool(setup.logs))
+        try:
+            self._logs = output.Logs(setup.logs, self._blobs) if setup.logs else None
+            output.keep_through_crashes(setup.crash_file, is_captured=bool(setup.logs))
+        except OSError as failure:
+            _give_up(self._channel, failure)
         ok, error = self._run_user_code(self._initialize, setup)
+        if not ok and shortage.is_shortage(error) and not self._is_in_initializer:
+            _give_up(self._channel, error)
         output.flush()
         if self._terminated:
             self._die()
@@ -248,7 +283,10 @@ class WorkerProcess:
         self._baseline = reset.Baseline()
         relay = self._channel.relay if setup.number else lambda *_: None
         self._namespace = namespace.Namespace(setup, self._baseline, relay, self._external)
-        self._finalizer = self._namespace.initialize()
+        initializer, finalizer = self._namespace.prepare()
+        self._is_in_initializer = True
+        self._namespace.initialize(initializer)
+        self._is_in_initializer, self._finalizer = False, finalizer
         if setup.initializer is not None or setup.preload or setup.imports_script:
             self._tree.spare_members()
         self._namespace.child.has_own_session = False  # if the initializer made it, it is to stay
@@ -256,11 +294,15 @@ class WorkerProcess:
 
     def _serve(self, attempt: int, job: int, number: int, *call: Any) -> bool:
         """Takes the fields of a call's frame. Returns False if it was the worker's last."""
-        began, self._has_served = time.monotonic(), True
+        began = time.monotonic()
         self._baseline.name_job(job, number)
         running = self._running
         running.attempt = attempt
+        self._has_begun = False
         ok, value = self._run_user_code(self._call, *call)
+        if not self._has_begun:
+            self._hand_back_if_short(value)
+        self._has_served = True
         if running.at_end:
             running.end()
         running.attempt = 0
@@ -269,8 +311,11 @@ class WorkerProcess:
         ok, stored, error = store(attempt, ok, value, self._blobs, self._is_durable)
         is_unpicklable = stored is None and not isinstance(value, Failure)
         del value  # a destructor may end a process
-        leftovers = self._tree.count_leftovers()
-        if not leftovers:
+        try:
+            leftovers = self._tree.count_leftovers()
+        except OSError:  # it cannot look, so its keeper will
+            leftovers, restored = 0, False
+        if restored and not leftovers:
             scratch.renew(self._scratch)
         if self._calls_left is not None:
             self._calls_left -= 1
@@ -283,6 +328,15 @@ class WorkerProcess:
             result += (watch.take_notes(), is_unpicklable)  # type: ignore[assignment]
         self._channel.send(result)
         return not last
+
+    def _hand_back_if_short(self, failure: BaseException) -> None:
+        """The call could not be loaded. What a new worker's own limits refuse, all would."""
+        error = failure.__cause__ if isinstance(failure, Failure) else failure
+        if not (isinstance(error, OSError) and shortage.is_shortage(error)):
+            return
+        if self._has_served or error.errno not in (errno.EMFILE, errno.ENOMEM):
+            self._clean_up()
+            _give_up(self._channel, error)
 
     def _call(
         self,
@@ -321,6 +375,7 @@ class WorkerProcess:
                 raise Failure(f"cannot enter the directory {os.fsdecode(cwd)!r}") from error
             if in_scratch:
                 os.environb[b"SEXTON_SCRATCH"] = cwd
+        self._has_begun = True
         return function(*args, **kwargs)
 
     def _load(self, stored: Stored, what: str) -> Any:

@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from types import FunctionType, ModuleType
@@ -102,8 +102,8 @@ class Namespace:
             self._records.follow_client()
         variables.end_loading()
 
-    def initialize(self) -> Any:
-        """Runs the initializer, and returns the finalizer."""
+    def prepare(self) -> tuple[Callable[[], object] | None, Any]:
+        """Returns the initializer, with its arguments, and the finalizer."""
         setup = self._setup
         self.update(None, setup.sources)
         if setup.imports_script:
@@ -112,12 +112,15 @@ class Namespace:
         for name in setup.preload:
             __import__(name)
         if setup.initializer is None:
-            return None
+            return None, None
         variables.end_loading()
         function, arguments, finalizer = load(setup.initializer)
-        with self._records.replaceable():
-            variables.initialize(partial(function or tuple, *arguments if function else ()))
-        return finalizer
+        return partial(function or tuple, *arguments if function else ()), finalizer
+
+    def initialize(self, initializer: Callable[[], object] | None) -> None:
+        if initializer:
+            with self._records.replaceable():
+                variables.initialize(initializer)
 
     def _import_script(self) -> None:
         """Its own `basicConfig` must find handlers, or it might empty the client's log."""

@@ -9,6 +9,7 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
+from sexton.contain import shortage
 from sexton.script import modules, rebuild, reducers
 from sexton.wire import values
 
@@ -99,7 +100,8 @@ def store(
         writer = values.Writer()
         pickler = ResultPickler(writer, has_other_readers)
         pickler.dump(value)
-        return ok, values.store(writer.take(), blobs, lambda: f"{attempt}.result"), trace
+        stored = shortage.retry(values.store, writer.take(), blobs, lambda: f"{attempt}.result")
+        return ok, stored, trace
     except BaseException as error:
         what = "its result" if ok else f"its exception, a {type(value).__name__},"
         text = _explain(f"{what} could not be pickled", error) + trace

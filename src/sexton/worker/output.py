@@ -8,15 +8,16 @@ import faulthandler
 import io
 import mmap
 import os
-import shutil
 import signal
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from sexton.contain import shortage
 from sexton.contain.channel import Payload, write_all
-from sexton.contain.command import INLINE_BYTES
+from sexton.contain.command import INLINE_BYTES, copy_file, create_file
 from sexton.contain.messages import STACK_OFFSET
 
 _LINE_BUFFERED = 1  # _IOLBF
@@ -68,6 +69,16 @@ def _replace(name: str, file: io.FileIO) -> None:
     setattr(sys, f"__{name}__", new)
 
 
+@contextmanager
+def _unless_disk_is_full() -> Iterator[None]:
+    """A worker can do without its files. Only a shortage is raised, as that passes."""
+    try:
+        yield
+    except OSError as error:
+        if shortage.is_shortage(error):
+            raise
+
+
 def keep_through_crashes(crash_file: str | None, is_captured: bool) -> None:
     """`is_captured`: stdout and stderr are files of this worker's own."""
     for name in ("stdout", "__stdoutp"):  # what native code prints; the second is of the BSDs
@@ -79,8 +90,8 @@ def keep_through_crashes(crash_file: str | None, is_captured: bool) -> None:
         _replace("stderr", io.FileIO(2, "w", closefd=False))
     if crash_file is None:
         return
-    with suppress(OSError):  # a full disk
-        fd = os.open(crash_file, os.O_RDWR | os.O_CREAT, 0o600)
+    with _unless_disk_is_full():
+        fd = create_file(crash_file)
         write_all(fd, bytes(STACK_OFFSET))
         if not is_captured:
             _replace("stdout", _WholeLines(mmap.mmap(fd, STACK_OFFSET)))
@@ -106,29 +117,28 @@ class Logs:
     """Keeps what each call prints, for a client that does not share the worker's stdout."""
 
     def __init__(self, paths: tuple[str, str], blobs: str) -> None:
-        self._paths = paths
         self._blobs = blobs
-        for number, path in enumerate(paths, 1):
-            with suppress(OSError):  # on a full disk, it prints where its agent does
-                fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        self._fds: dict[str, int] = {}  # as a cleaner may remove the names
+        for number, stream, path in zip((1, 2), ("stdout", "stderr"), paths, strict=True):
+            with _unless_disk_is_full():  # or it prints where its agent does
+                fd = self._fds[stream] = create_file(path, os.O_APPEND)
                 os.dup2(fd, number)
-                os.close(fd)
 
     def take(self, attempt: int) -> tuple[Payload, Payload] | None:
-        stdout, stderr = self._take(1, attempt, "stdout"), self._take(2, attempt, "stderr")
+        stdout, stderr = self._take(attempt, "stdout"), self._take(attempt, "stderr")
         return (stdout, stderr) if stdout or stderr else None
 
-    def _take(self, fd: int, attempt: int, stream: str) -> Payload:
+    def _take(self, attempt: int, stream: str) -> Payload:
+        fd = self._fds.get(stream)
         try:
-            size = os.lseek(fd, 0, os.SEEK_END)
-            if not size:
+            if fd is None or not (size := os.lseek(fd, 0, os.SEEK_END)):
                 return b""
-            path, name = self._paths[fd - 1], f"{attempt}.{stream}"
             try:
                 if size <= INLINE_BYTES:
                     return os.pread(fd, size, 0)
-                return name, os.path.getsize(shutil.copyfile(path, f"{self._blobs}/{name}"))
+                name = f"{attempt}.{stream}"
+                return name, shortage.retry(copy_file, fd, f"{self._blobs}/{name}")
             finally:
-                os.truncate(path, 0)
+                os.ftruncate(fd, 0)
         except OSError as error:
             return f"sexton: this output could not be kept: {error.strerror}\n".encode()

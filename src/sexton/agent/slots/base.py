@@ -13,7 +13,7 @@ from typing import Protocol
 from sexton.agent.attempts import AttemptReport
 from sexton.agent.keeper_handle import KeeperHandle, NodeConfig
 from sexton.agent.slots.queue import SlotQueue
-from sexton.contain import channel, containment, messages
+from sexton.contain import channel, containment, messages, shortage
 from sexton.model.jobs import Context, Outcome, OutputStream, Reason
 from sexton.model.units import printable
 from sexton.protocol import agent as ap
@@ -23,6 +23,7 @@ from sexton.wire.stream import ByteStream
 # An attempt that has waited this long behind others goes back, to find a slot that is free.
 MAX_WAIT_S = 0.02
 _MAX_FAILED_STARTS = 3
+_ROOM_TO_START = 4  # descriptors
 # Waking costs an agent more than a short job's end does. While a slot has work for several such
 # turns, the agent takes the ends in batches.
 _BUSY_TURN_S = 0.003
@@ -42,6 +43,9 @@ class SlotListener(Protocol):
 
     def on_relay(self, message: ap.Relayed) -> None: ...
 
+    def on_shortage(self, why: str) -> None:
+        """With no text, it has passed."""
+
     def on_keeper_signalled(self) -> None:
         """Every process of the node may be getting that signal."""
 
@@ -59,6 +63,14 @@ class SlotHost(Protocol):
 
     def on_slot_changed(self, slot: "Slot") -> None:
         """The slot has fallen idle, is retiring, is stuck or is closed."""
+
+    def on_slot_ready(self) -> None: ...
+
+    def on_shortage(self, why: str) -> None: ...
+
+    def wait_for_slot(self, assign: ap.Assign, context: Context) -> None: ...
+
+    def number_of(self, slot: "Slot") -> int: ...
 
 
 class Slot(ABC):
@@ -83,6 +95,9 @@ class Slot(ABC):
         self._ready: ByteStream | None = None  # where attempts go, once they can be claimed
         self._announced = 0  # the last attempt that was reported as started
         self._is_interrupted = False
+        self._stopped = 0  # the last attempt that was told to stop
+        self._context: Context | None = None  # of its attempts
+        self._not_started: messages.NotStarted | None = None
         self._sent_context: object = None  # identifies the one that frames need not carry again
         self._timeout = Timer(self._loop)
         self._wait_timer = Timer(self._loop)
@@ -109,6 +124,10 @@ class Slot(ABC):
     def stuck(self) -> bool:
         return self.keeper is not None and self.keeper.stuck
 
+    @property
+    def is_starting(self) -> bool:
+        return not (self._ready or self.retiring)
+
     def renew_fence(self) -> None:
         if self._fenced and self.keeper and self._host.deadline is not None:
             self.keeper.send(messages.SetFence(self._host.deadline, is_boot_time=True))
@@ -117,7 +136,7 @@ class Slot(ABC):
         if self.retiring:
             self._listener.on_report(ap.Returned([assign.attempt]))
             return
-        self.newest = assign.attempt
+        self.newest, self._context = assign.attempt, context
         self._queue.add(assign, self._frame(assign, context))
         self._loop.soon(self._advance)
         self.open(assign, context)
@@ -126,11 +145,19 @@ class Slot(ABC):
         """Starts what it takes to run such an attempt, unless that is done."""
         if not self.keeper:
             try:
+                self.node.directory.check()
+                shortage.renew_spares()
                 self.keeper = self._open(assign, context)
                 self.renew_fence()
             except OSError as error:
-                cause = printable(f"no keeper could start: {error}")
-                self._fail_start(Outcome(reason="lost", error=cause))
+                self._on_not_started(messages.not_started(error))
+                self.on_keeper_gone()
+
+    def _on_not_started(self, message: messages.NotStarted) -> None:
+        self._not_started = message
+        self._timeout.clear()
+        if message.is_shortage:
+            self._host.on_shortage(printable(message.why))
 
     def _may_be_running(self, attempt: int) -> bool:
         """To find out, it takes back every attempt that has not begun."""
@@ -150,6 +177,7 @@ class Slot(ABC):
 
     def _stop_running(self, attempt: int, cause: Reason, grace_s: float) -> None:
         self._timeout.clear()
+        self._stopped = attempt
         self._listener.on_report(ap.Stopping(attempt, cause))
         self._interrupt(attempt, grace_s)
 
@@ -175,6 +203,8 @@ class Slot(ABC):
                 self._is_interrupted = True
             case messages.SignalCaught():
                 self._listener.on_keeper_signalled()
+            case messages.NotStarted():
+                self._on_not_started(message)
             case messages.MemoryMeasured(attempt, size):
                 self._on_measured(attempt, size)
             case messages.TreeStuck(pids=pids):
@@ -207,6 +237,7 @@ class Slot(ABC):
     def _become_ready(self, stream: ByteStream) -> None:
         self._ready = stream
         self._host.failed_starts.pop(self.key, None)
+        self._host.on_slot_ready()
         self._loop.soon(self._advance)
 
     def _advance(self) -> None:
@@ -289,11 +320,36 @@ class Slot(ABC):
     def on_keeper_gone(self) -> None:
         if self._ready:
             self._end(Outcome(reason="lost", error="its keeper was killed"))
+        elif self._not_started:
+            cause = printable(f"no keeper could start: {self._not_started.why}")
+            self._fail_start(Outcome(reason="lost", error=cause))
         else:
             self._fail_start(Outcome(reason="lost", error="its keeper died as it started"))
 
+    def _hand_back_if_short(self) -> bool:
+        """After a shortage, even an attempt that was claimed has not begun."""
+        if not (self._not_started and self._not_started.is_shortage):
+            return False
+        self.retiring = True
+        unclaimed = self._queue.take_back()
+        unstarted = [*self.attempts, *unclaimed]
+        self.attempts.clear()
+        if unstarted and unstarted[0].hosts and unstarted[0].attempt != self._stopped:
+            assert self._context  # its other ranks may be running, so it cannot go back
+            self._host.wait_for_slot(unstarted.pop(), self._context)
+        self._return(unstarted)
+        self.close()
+        return True
+
     def _fail_start(self, outcome: Outcome, *, for_good: bool = False) -> None:
         """One bad start may be somebody's kill. Several in a row fail the job, so nothing loops."""
+        if not (self._not_started or for_good):
+            try:
+                shortage.check_room(_ROOM_TO_START)  # an interpreter that lacks it cannot say so
+            except OSError as error:
+                self._on_not_started(messages.not_started(error))
+        if self._hand_back_if_short():
+            return
         self.retiring = True
         unclaimed = self._queue.take_back()
         if unclaimed:
@@ -307,6 +363,9 @@ class Slot(ABC):
 
     def _end(self, outcome: Outcome) -> None:
         """The tree is empty and the slot is over. The outcome is that of its running attempt."""
+        self._read_pending()
+        if self._hand_back_if_short():
+            return
         self._stop_claiming()
         while self.attempts:
             attempt = self.attempts[0].attempt

@@ -7,7 +7,7 @@ from sexton.agent.keeper_handle import KeeperHandle
 from sexton.agent.slots.base import Slot, reason_for
 from sexton.contain import channel, messages
 from sexton.model.jobs import Context, Outcome, OutputStream
-from sexton.model.tasks import Command
+from sexton.model.tasks import SLOT_NUMBER, Command
 from sexton.model.units import printable
 from sexton.protocol.agent import Assign, Stopping
 
@@ -30,7 +30,10 @@ class CommandSlot(Slot):
             cwd = environment.remote_context(context, node.run_dir).cwd
         own = os.fsencode(f"{node.run_dir}/scratch-{self.mark}")
         env[b"SEXTON_SCRATCH"] = cwd if options.files or options.fetch else own
-        what = base, assign.attempt, task.argv, task.input, cwd, env
+        argv = task.argv
+        if SLOT_NUMBER in b"".join(argv):
+            argv = [word.replace(SLOT_NUMBER, b"%d" % self._host.number_of(self)) for word in argv]
+        what = base, assign.attempt, argv, task.input, cwd, env
         return messages.encode(messages.RunCommand(*what, options.grace_s, task.capture, node.live))
 
     def output_path(self, stream: OutputStream) -> str | None:

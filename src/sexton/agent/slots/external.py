@@ -8,6 +8,7 @@ import socket
 from collections.abc import Hashable
 from contextlib import suppress
 
+from sexton.agent.forkservers import OnMessage
 from sexton.agent.keeper_handle import NodeConfig
 from sexton.agent.slots.base import SlotHost
 from sexton.agent.slots.worker import WorkerSlot
@@ -29,11 +30,19 @@ class ExternalWorker:
         self._socket = sock
         self.python = python
         self.process = identify(pid) if (pid := peer_pid(sock)) else None
-        self.keepers = 0
 
-    def fork(self, mark: str, grace_s: float, fds: list[int]) -> None:
+    def fork(self, mark: str, grace_s: float, fds: list[int], listener: OnMessage) -> None:
         with suppress(OSError):  # the slot sees its keeper's channel close
             socket.send_fds(self._socket, [marshal.dumps((*self._paths, mark, grace_s), 4)], fds)
+
+    def forget(self, mark: str) -> None:
+        """It keeps nothing for the keeper."""
+
+    def may_hold(self, mark: str) -> bool:
+        return False
+
+    def kill(self) -> None:
+        """It is the keeper, which is killed as any other."""
 
     def close(self, again: bool) -> None:
         """With `again`, it is asked for a fresh worker."""
@@ -48,7 +57,11 @@ class ExternalSlot(WorkerSlot):
     def __init__(self, host: SlotHost, source: ExternalWorker) -> None:
         super().__init__(host, None, fenced=False)
         self._source, self.python = source, source.python
-        self.keeper = self._fork(source, DEFAULT_GRACE_S)
+        try:
+            self.keeper = self._fork(source, DEFAULT_GRACE_S)
+        except OSError:
+            self.close()
+            raise
 
     def bind(self, key: Hashable, fenced: bool, assign: Assign, context: Context) -> None:
         self.key, self._fenced = key, fenced

@@ -1,6 +1,7 @@
 """A node's slots: gives each lane one, keeps idle ones for reuse, and closes them all in the end.
 
-It never blocks on a child and runs no user code.
+An attempt waits here while the node is short of something, or has too many workers. It never blocks
+on a child and runs no user code.
 """
 
 import math
@@ -9,23 +10,24 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from itertools import count
 
-from msgspec import structs
-
 from sexton.agent import attempts, environment, keeper_handle
+from sexton.agent.slots.backoff import Backoff
 from sexton.agent.slots.base import Slot, SlotListener
 from sexton.agent.slots.command import CommandSlot
 from sexton.agent.slots.external import ExternalSlot, ExternalWorker
 from sexton.agent.slots.worker import WorkerSlot
 from sexton.model.jobs import UNIT, Context, Options, Outcome
-from sexton.model.tasks import SLOT_NUMBER, Call, Command
+from sexton.model.tasks import Call, Command
 from sexton.model.units import printable
-from sexton.protocol.agent import Assign, StopMode
+from sexton.protocol.agent import Assign, Returned, StopMode
 from sexton.store.transfer import read_values
 from sexton.wire.loop import Timer
 
 _TAIL_BYTES = 300
 # So many workers are started ahead of need, and stay however long they are idle.
 RESERVE = 2
+# Beyond one for each CPU, how many more workers may be retiring before new ones wait for them.
+_MORE_RETIRING = 5
 _IDLE_TIMEOUT_S = environment.seconds("SEXTON_IDLE_TIMEOUT", 10)
 _INITIALIZER_FACTOR = 30  # a worker that ran an initializer may be idle this much longer
 
@@ -46,17 +48,58 @@ class SlotPool:
         self.is_closing = False
         self._on_closed: Callable[[bool], None] | None = None
         self._force = False
+        self._waiting: dict[int, tuple[Assign, Context]] = {}  # for a slot, by lane
+        self._backoff = Backoff(node.loop, listener.on_shortage, self._start_waiting)
+        node.directory.on_restored.append(self._on_directory_restored)
 
     def start(self, assign: Assign, context: Context) -> None:
         if assign.devices or assign.hosts:
             assign = environment.with_grant(assign, self.node.devices)
-        slot = self._lanes.get(assign.lane) or self._take_slot(assign, context)
-        if type(task := assign.task) is Command and SLOT_NUMBER in b"".join(task.argv):
-            argv = [word.replace(SLOT_NUMBER, b"%d" % self._number_of(slot)) for word in task.argv]
-            assign = structs.replace(assign, task=structs.replace(task, argv=argv))
-        slot.add(assign, context)
+        if assign.lane in self._waiting:
+            self.listener.on_report(Returned([assign.attempt]))
+        elif (slot := self._lanes.get(assign.lane)) or (
+            not self._waiting and (slot := self._take_slot(assign, context))
+        ):
+            slot.add(assign, context)
+        else:
+            self.wait_for_slot(assign, context)
 
-    def _number_of(self, slot: Slot) -> int:
+    def on_shortage(self, why: str) -> None:
+        self._backoff.on_failure(why)
+
+    def wait_for_slot(self, assign: Assign, context: Context) -> None:
+        self._waiting[assign.lane] = assign, context
+        self.node.loop.soon(self._start_waiting)
+
+    def _start_waiting(self) -> None:
+        for lane in list(self._waiting):
+            if lane in self._waiting and (slot := self._take_slot(*self._waiting[lane])):
+                slot.add(*self._waiting.pop(lane))
+        if self._waiting:  # what is idle is of no use to them, and holds what they lack
+            for slot in [each for each in self._idle if each not in self._externals]:
+                slot.retire(force=False)
+
+    def _may_open(self, *, is_worker: bool) -> bool:
+        """In a shortage slots start one by one, as several might each get half of what is left."""
+        if self._backoff.is_short and (
+            self._backoff.is_paused or any(slot.is_starting for slot in self._lanes.values())
+        ):
+            return False
+        most = max(len(self._lanes) + 1, self._max_workers) + self._max_workers + _MORE_RETIRING
+        if not is_worker or len(self.all) < most:
+            return True
+        return sum(type(slot) is WorkerSlot and not slot.stuck for slot in self.all) < most
+
+    def _on_directory_restored(self) -> None:
+        """Workers have lost the files for their output and their stacks, so they are replaced."""
+        self.node.servers.write_records()
+        for slot in self.all:
+            if slot.keeper:
+                slot.keeper.write_record()
+        for worker in self.workers():
+            worker.retire_after_call()
+
+    def number_of(self, slot: Slot) -> int:
         """What {%} stands for. A slot takes the lowest that is free, and keeps it until idle."""
         if slot not in self._numbers:
             taken = set(self._numbers.values())
@@ -70,6 +113,9 @@ class SlotPool:
     def stop(self, assign: Assign, stop_mode: StopMode) -> None:
         if slot := self._slot_of(assign):
             slot.stop(assign.attempt, stop_mode)
+        elif (waiting := self._waiting.get(assign.lane)) and waiting[0].attempt == assign.attempt:
+            del self._waiting[assign.lane]
+            self.listener.on_report(Returned([assign.attempt]))
 
     def signal(self, assign: Assign, signum: int) -> None:
         if slot := self._slot_of(assign):
@@ -117,7 +163,7 @@ class SlotPool:
         workers = context.workers or context.id
         return (fenced, workers, options.cpus, options.env, options.memory), fenced
 
-    def _take_slot(self, assign: Assign, context: Context) -> Slot:
+    def _take_slot(self, assign: Assign, context: Context) -> Slot | None:
         key, fenced = self._key(assign, context)
         is_command = isinstance(assign.task, Command)
         slot = None if is_command or not self._externals else self._take_external(assign, context)
@@ -128,6 +174,8 @@ class SlotPool:
         else:
             if not is_command:
                 self._make_room()
+            if not self._may_open(is_worker=not is_command):
+                return None
             slot = (CommandSlot if is_command else WorkerSlot)(self, key, fenced)
             self.all.add(slot)
         slot.lane = assign.lane
@@ -152,8 +200,7 @@ class SlotPool:
     def add_external(self, worker: ExternalWorker) -> None:
         try:
             slot = ExternalSlot(self, worker)
-        except OSError:
-            worker.close(again=False)
+        except OSError:  # it has been turned away
             return
         self.all.add(slot)
         self._externals.add(slot)
@@ -164,6 +211,8 @@ class SlotPool:
             return  # it may want a GPU, and only a job's grant brings one
         likely = Assign(0, 0, 0, 0, context.id, Call(b"", b""), Options())
         for _ in range(min(RESERVE, self._max_workers) - len(self.workers())):
+            if not self._may_open(is_worker=True):
+                return
             slot = WorkerSlot(self, *self._key(likely, context))
             self.all.add(slot)
             slot.open(likely, context)
@@ -202,6 +251,10 @@ class SlotPool:
         if waits:
             self._idle_timer.set(min(waits), self._retire_idle)
 
+    def on_slot_ready(self) -> None:
+        if self._waiting:
+            self.node.loop.soon(self._start_waiting)
+
     def on_slot_changed(self, slot: Slot) -> None:
         if not slot.attempts and slot.lane is not None:
             del self._lanes[slot.lane]
@@ -216,6 +269,8 @@ class SlotPool:
         if slot.closed:
             self.all.discard(slot)
             self._externals.discard(slot)
+        if self._waiting:
+            self.node.loop.soon(self._start_waiting)
         if self._on_closed:
             self.node.loop.soon(self._continue_closing)
 

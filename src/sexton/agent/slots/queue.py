@@ -4,6 +4,7 @@ import os
 from collections import deque
 from contextlib import suppress
 
+from sexton.contain import shortage
 from sexton.contain.channel import CLAIM_BYTES, Frame, pack
 from sexton.protocol.agent import Assign
 from sexton.wire.stream import ByteStream
@@ -29,7 +30,7 @@ class SlotQueue:
         if self._unsent:
             # A lane's ids fit the smallest pipe, so this neither blocks nor splits.
             ids = [attempt.to_bytes(CLAIM_BYTES) for attempt, _ in self._unsent]
-            os.write(self._fds[1], b"".join(ids))
+            shortage.retry(os.write, self._fds[1], b"".join(ids))
             stream.write(b"".join([frame for _, frame in self._unsent]))
             self._unsent.clear()
 

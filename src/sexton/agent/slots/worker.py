@@ -108,7 +108,7 @@ class WorkerSlot(Slot):
         """It, its keeper or its fork server hangs. Its jobs go to the next one."""
         assert self.keeper
         if not self.keeper.process:
-            self.node.servers.kill(source)
+            source.kill()
         self.keeper.give_up()
 
     def view(self) -> tuple[int, int | None, str, int | None, bool]:
@@ -246,6 +246,8 @@ class WorkerSlot(Slot):
         match message:
             case messages.RelayToClient(kind, data):
                 self._listener.on_relay(Relayed(self.pool, kind, data))
+            case messages.NotStarted():
+                self._on_not_started(message)
             case _ if self._calls_closed:
                 pass
             case messages.CallProgress(attempt, value):

@@ -23,7 +23,7 @@ def pilot_command() -> None:
 @click.argument("engine")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ENGINE ARGS]")
 @flags.pilot_flags("")
-@flags.hook_flags
+@flags.agent_flags
 @common.with_client
 def _add(
     client: BlockingClient, engine: str, arguments: tuple[str, ...], as_json: bool, **rest: Any

@@ -40,6 +40,7 @@ _STALLED_S = 1.0
 _LINGER_S = 1.0
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _MAX_LINES = 10
+_FOR_AGENTS = ("prolog", "housekeeping", "hook_timeout", "containment")
 
 _StartPool = Callable[..., CommandPool]
 
@@ -55,7 +56,7 @@ _StartPool = Callable[..., CommandPool]
 @click.option("--offer", metavar="NAME=N", multiple=True, help="Offer memory, gpus or a resource.")
 @click.option("--pilot", metavar="ENGINE", help="Run on slurm, ray or ssh, and with -j here too.")
 @flags.pilot_flags("pilot-")
-@flags.hook_flags
+@flags.agent_flags
 @flags.job_flags
 def run_command(
     jobs: str | None,
@@ -85,13 +86,13 @@ def run_command(
     with status.bad_input(InputError, ValueError, OSError, RuntimeError):
         max_failures = None if max_fails is None else units.count("--max-fails", max_fails, least=1)
         plan = flags.take_plan(job_flags, elsewhere=pilot not in (None, "local"))
-        hooks = {name: job_flags.pop(name) for name in ("prolog", "housekeeping", "hook_timeout")}
-        request = _pilot(pilot, flags.take_pilot(job_flags), hooks)
+        agent = {name: job_flags.pop(name) for name in _FOR_AGENTS}
+        request = _pilot(pilot, flags.take_pilot(job_flags), agent)
         jobs = submitting.jobs(jobs)
         cpus = flags.cpus(jobs, least=0 if pilot else 1) or (0 if pilot else capacity.cpus())
         named = flags.pairs("--offer", offer)
         offered = {name: named.pop(name, None) for name in ("memory", "gpus")}
-        setup = options.node_setup(cpus, resources=named, **offered, **hooks) if cpus else None
+        setup = options.node_setup(cpus, resources=named, **offered, **agent) if cpus else None
         if state is None and (job_flags["key"] or job_flags["after"]):
             raise ValueError("--key and --after refer to earlier jobs, so they need --state")
         given = flags.options(job_flags)
@@ -109,10 +110,10 @@ def run_command(
     return code
 
 
-def _pilot(engine: str | None, given: dict[str, Any], hooks: dict[str, Any]) -> PilotSpec | None:
+def _pilot(engine: str | None, given: dict[str, Any], agent: dict[str, Any]) -> PilotSpec | None:
     if given and engine is None:
         raise ValueError("the --pilot- flags need --pilot ENGINE")
-    return None if engine is None else options.pilot_spec(engine, given | hooks)
+    return None if engine is None else options.pilot_spec(engine, given | agent)
 
 
 class _Summary:

@@ -10,7 +10,7 @@ from sexton.cli import common, flags
 from sexton.cli.output import status
 from sexton.client import service
 from sexton.client.blocking import BlockingClient
-from sexton.contain.containment import containment
+from sexton.client.transports.launch import check_containment
 from sexton.model import units
 from sexton.model.nodes import ControllerSettings, NodeSetup
 from sexton.protocol.client import ListNodes
@@ -136,5 +136,5 @@ def agent_command(access: str, spool: str | None, **node_flags: Any) -> None:
     from sexton.mains import agent
 
     with common.plain_errors():
-        containment()
-        agent.remote(access, flags.setup(node_flags, least=1), spool)
+        check_containment(setup := flags.setup(node_flags, least=1))
+        agent.remote(access, setup, spool)

@@ -12,6 +12,7 @@ import msgspec
 
 from sexton.client.transports import base, launch
 from sexton.contain import rundir, spawn
+from sexton.contain.containment import containment
 from sexton.model.nodes import ControllerSettings
 from sexton.model.units import show_returncode
 from sexton.store.client_store import TemporaryClientStore
@@ -35,7 +36,8 @@ class PrivateTransport(base.Transport):
         fds, encoded = (theirs.fileno(), self._lock), msgspec.json.encode(settings)
         try:
             with theirs:
-                argv = spawn.argv(spawn.PRIVATE_POOL, *fds, self._directory, encoded, likely)
+                kind = containment(settings.setup.containment if settings.setup else None).name
+                argv = spawn.argv(spawn.PRIVATE_POOL, *fds, self._directory, encoded, likely, kind)
                 self._process = launch.start(argv, fds, output)
         except BaseException:
             shutil.rmtree(self._directory)

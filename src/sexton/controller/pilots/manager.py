@@ -61,7 +61,7 @@ class PilotManager:
         self._loop, self._apply = controller.loop, controller.apply
         self._operations = controller.operations
         self.files = files
-        self._host = EngineHost(self._loop, on_child)
+        self._host = EngineHost(self._loop, on_child, controller.shortages)
         self._engines: dict[str, _Poller] = {}
         self._tracking: dict[int, _Tracking] = {}
         self._timer, self._scaler = Timer(self._loop), Timer(self._loop)
