@@ -97,7 +97,11 @@ def test_close_ends_though_a_job_is_stuck(containment):
         ask("pool.close()")
         assert ask("job.state, job.pids") == ("stuck", (pid,))
         assert f"pid {pid}" in ask("str(job.exception(0))")
-    only_the_stuck_process_is_left(pid)
+    if containment == "namespace":  # the kernel ends it with its keeper, whoever owns it
+        procs.until(lambda: not procs.below())
+        sexton.Pool(1).shutdown()
+    else:
+        only_the_stuck_process_is_left(pid)
 
 
 def run_until_it_ends(tmp_path, *argv):

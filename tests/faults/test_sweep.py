@@ -182,6 +182,7 @@ def test_a_job_that_stops_its_keeper_still_ends_by_itself(pool, kind):
 
 
 @both_kinds
+@pytest.mark.parametrize("containment", ["subreaper", "group"], indirect=True)
 def test_a_job_that_kills_its_keeper_is_lost_and_swept(containment, pool, kind):
     job = start(pool, kind, f"{DAEMONS['deaf']}; kill -KILL {keeper_of(kind)}; {SLEEP}")
     assert isinstance(job.exception(30), sexton.JobLost)

@@ -15,6 +15,7 @@ MARK_PREFIX = "SEXTON_MARK_"
 MARK_WIDTH = 12
 _PR_SET_CHILD_SUBREAPER = 36
 _WALL = 0x40000000  # Linux: wait also for children that were cloned with another exit signal
+_PASSES = 4
 
 
 class Containment(ABC):
@@ -227,10 +228,17 @@ class ProcessGroup(Containment):
 
     def orphans(self, recorded: list[Process], spared: set[int]) -> list[ProcessEntry]:
         self._orphans.known |= {self._keeper, *recorded}
-        return self._orphans.look()
+        # A scan that is under way has found none so far, and is for `has_orphans` to finish.
+        return [] if self._orphans.may_have_missed else self._orphans.look()
 
     def has_orphans(self, recorded: list[Process], spared: set[int]) -> bool:
-        return bool(self.orphans(recorded, spared)) or self._orphans.may_have_missed
+        """The agent's loop must go on, so a long scan is spread over several calls."""
+        self._orphans.known |= {self._keeper, *recorded}
+        for _ in range(_PASSES):
+            members = self._orphans.look()
+            if not self._orphans.may_have_missed:
+                return bool(members)
+        return True
 
 
 # The first is the default.

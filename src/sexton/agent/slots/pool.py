@@ -57,9 +57,11 @@ class SlotPool:
             assign = environment.with_grant(assign, self.node.devices)
         if assign.lane in self._waiting:
             self.listener.on_report(Returned([assign.attempt]))
-        elif (slot := self._lanes.get(assign.lane)) or (
-            not self._waiting and (slot := self._take_slot(assign, context))
-        ):
+            return
+        slot = self._lanes.get(assign.lane)
+        if not (slot or self._waiting):
+            slot = self._take_slot(assign, context)
+        if slot:
             slot.add(assign, context)
         else:
             self.wait_for_slot(assign, context)
