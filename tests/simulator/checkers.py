@@ -64,8 +64,12 @@ class Checker:
 
     def trees(self, job):
         """Those that are alive, and have no excuse."""
-        living = (tree for machine in self.world.machines for tree in machine.trees)
-        return [t for t in living if t.assign.job == job and not self.limits.may_linger(t)]
+        return [
+            tree
+            for machine in self.world.machines
+            for tree in machine.trees
+            if tree.assign.job == job and not self.limits.may_linger(tree)
+        ]
 
 
 class EndedMeansGone(Checker):
@@ -101,7 +105,7 @@ class FreedMeansFree(Checker):
         return tree.assign.attempt - tree.assign.rank, tree.machine.name
 
     def on_started(self, tree):
-        machine, use = tree.machine, Counter()
+        machine, use = tree.machine, defaultdict(int)
         if tree.kind == "housekeeping":
             self._dirty.pop(self._grant(tree), None)
         elif tree.keeper.runner.stages._setup.housekeeping:
@@ -111,23 +115,30 @@ class FreedMeansFree(Checker):
         for each in users.values():
             if not (each.assign.attempt in self.limits.forgotten or self.limits.is_repeat(each)):
                 options = each.assign.options
-                use.update(dict(options.resources), cpus=options.cpus, memory=options.memory)
-                use.update(dict.fromkeys(each.assign.devices, min(options.gpus, UNIT)))
+                use["cpus"] += options.cpus
+                use["memory"] += options.memory
+                for name, amount in options.resources:
+                    use[name] += amount
+                for device in each.assign.devices:
+                    use[device] += min(options.gpus, UNIT)
         total = {"cpus": machine.cpus, **machine.counts, **dict.fromkeys(range(machine.gpus), UNIT)}
-        self.demand(use <= Counter(total), machine.trees, "use", use, "of", total)
+        for name, amount in use.items():
+            self.demand(amount <= total.get(name, 0), machine.trees, "use", amount, name, total)
 
     def on_reconfigured(self, machine):
         self._dirty = {key: tree for key, tree in self._dirty.items() if key[1] != machine.name}
 
     def on_committed(self, changes, state):
         for entry in changes.entries:
-            grant = entry.attempt, entry.node
-            self.demand(entry.type != "bug", entry)
             if entry.type == "grant":
-                self.demand(grant not in self._held | self._released, grant, "is granted again")
+                grant = entry.attempt, entry.node
+                is_new = grant not in self._held and grant not in self._released
+                self.demand(is_new, grant, "is granted again")
                 self._held.add(grant)
             elif entry.type == "release":
-                self._release(entry, grant)
+                self._release(entry, (entry.attempt, entry.node))
+            else:
+                self.demand(entry.type != "bug", entry)
 
     def _release(self, entry, grant):
         self.demand(grant in self._held, grant, "is released, but not held")
@@ -161,7 +172,8 @@ class NothingIsLost(Checker):
         self._stopped = set()
 
     def on_committed(self, changes, state):
-        self._jobs |= {job.id: job.spec for job in changes.jobs}
+        for job in changes.jobs:
+            self._jobs[job.id] = job.spec
         for final in changes.finals:
             self.world.note(f"{final.state} ({final.reason})", final.job)
             self.demand(final.job not in self._finals, "job", final.job, "ends twice")
@@ -248,7 +260,8 @@ class AtMostOnce(Checker):
         self._tokens, self._keys, self._states = set(), {}, {}
 
     def on_committed(self, changes, state):
-        self._states |= {final.job: final.state for final in changes.finals}
+        for final in changes.finals:
+            self._states[final.job] = final.state
         for job in changes.jobs:
             self.demand(token(job.spec.task) not in self._tokens, "a submit makes a second job")
             self._tokens.add(token(job.spec.task))
@@ -279,16 +292,16 @@ class JournalIsWhole(Checker):
     def on_committed(self, changes, state):
         # A restart ends the wait of clean nodes, as the rest are unreachable at that moment.
         if self.world.chance(0.03) and not state.held_gangs:
-            live, restored = summary(state), summary(restore(self.world.service.disk, state))
+            live, restored = summary(state), summary(restore(self.world.service, state))
             for key in live.keys() | restored.keys():
                 self.demand(
                     live.get(key) == restored.get(key), key, live.get(key), restored.get(key)
                 )
 
 
-def restore(disk, state):
-    fresh = core.ClusterState(state.release_after_s)
-    core.apply(fresh, SimulatedJournal(disk).snapshot(), state.now)
+def restore(service, state):
+    fresh = service.new_state()
+    core.apply(fresh, SimulatedJournal(service.disk).snapshot(), state.now)
     return fresh
 
 

@@ -1,7 +1,7 @@
 """Simulated time, and the event loop of a process that can be frozen or killed at any step."""
 
-import heapq
 from functools import partial
+from heapq import heappop, heappush
 from itertools import count
 
 
@@ -12,23 +12,26 @@ class Killed(BaseException):
 class Clock:
     def __init__(self):
         self.now = 1000.0
-        self._events = []
-        self._order = count()
+        self.events = []  # a heap of: time, order, the party that runs it if any, callback, arguments
+        self.order = count()
 
     def at(self, when, callback, *arguments):
-        heapq.heappush(self._events, (max(when, self.now), next(self._order), callback, arguments))
+        heappush(self.events, (max(when, self.now), next(self.order), None, callback, arguments))
 
     def after(self, delay_s, callback, *arguments):
-        self.at(self.now + delay_s, callback, *arguments)
+        heappush(self.events, (self.now + delay_s, next(self.order), None, callback, arguments))
 
     def run_for(self, span_s):
-        end, events = self.now + span_s, self._events
+        end, events = self.now + span_s, self.events
         for _ in range(500_000):
             if not events or events[0][0] > end:
                 self.now = end
                 return
-            self.now, _, callback, arguments = heapq.heappop(events)
-            callback(*arguments)
+            self.now, _, party, callback, arguments = heappop(events)
+            if party:
+                party.call(callback, arguments)
+            else:
+                callback(*arguments)
         raise AssertionError("something spins")
 
 
@@ -37,6 +40,7 @@ class Party:
 
     def __init__(self, world, name, on_death):
         self.world = world
+        self.clock = world.clock
         self.name = name
         self.alive = True
         self.frozen = False
@@ -49,7 +53,7 @@ class Party:
         self._turn_is_ending = False
 
     def time(self):
-        return self.world.clock.now
+        return self.clock.now
 
     boot_time = time
 
@@ -61,15 +65,21 @@ class Party:
 
     def wake_at(self, when, timer):
         # A little late, as on a real clock, or a timer set for at once would stop time.
-        self.world.clock.at(when + 1e-5, self.run, timer.wake, when)
+        clock = self.clock
+        due = max(when + 1e-5, clock.now)
+        heappush(clock.events, (due, next(clock.order), self, timer.wake, (when,)))
 
     def in_thread(self, work, then):
         self.later(self.world.delay(), lambda: then(work()))
 
     def later(self, delay_s, callback, *arguments):
-        self.world.clock.after(delay_s, self.run, callback, *arguments)
+        clock = self.clock
+        heappush(clock.events, (clock.now + delay_s, next(clock.order), self, callback, arguments))
 
     def run(self, callback, *arguments):
+        self.call(callback, arguments)
+
+    def call(self, callback, arguments):
         """What arrives within a moment shares a turn, and so a batch."""
         if not self.alive:
             return
@@ -82,12 +92,13 @@ class Party:
             self.kill()
         if self._soon and not self._turn_is_ending:
             self._turn_is_ending = True
-            self.later(self.world.random.choice([0, 0, 0.0005]), self._end_turn)
+            self.later(0.0005 if self.world.fraction() < 1 / 3 else 0, self._end_turn)
 
     def _end_turn(self):
-        while self._soon and self.alive:
-            callback = next(iter(self._soon))
-            del self._soon[callback]
+        soon = self._soon
+        while soon and self.alive:
+            callback = next(iter(soon))
+            del soon[callback]
             callback()
         self._turn_is_ending = False
 

@@ -1,6 +1,7 @@
 """The journal's SQLite in memory, and a spool in a list. Both outlive their process, and fill."""
 
 import sqlite3
+from functools import cache
 
 import msgspec
 
@@ -12,12 +13,21 @@ from sexton.store.value_store import PersistentValueStore
 _RECORDS = msgspec.msgpack.Decoder(list[SpoolRecord])
 
 
+@cache
+def _empty_journal():
+    db = sqlite3.connect(":memory:", isolation_level=None)
+    db.execute("PRAGMA page_size = 1024")  # a transaction copies each page that it changes
+    db.executescript(schema._SCHEMA)
+    return db
+
+
 class Database:
     """Stands in for the journal's connection."""
 
     def __init__(self):
         self.db = sqlite3.connect(":memory:", isolation_level=None)
-        self.db.executescript(schema._SCHEMA)
+        _empty_journal().backup(self.db)
+        self.executemany = self.db.executemany
         self.room = "plenty"  # or "reserve", which is enough to commit, or "none"
 
     def __getattr__(self, name):

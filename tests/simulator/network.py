@@ -32,10 +32,11 @@ class End:
 
     def send(self, messages):
         if self.open:
-            self.party.step("before a send")
-            self.party.world.say(self.party.name, self.other.party.name, messages)
-            self.other._expect(frames.encode(messages))
-            self.party.step("after a send")
+            party, other = self.party, self.other
+            party.step("before a send")
+            party.world.say(party.name, other.party.name, messages)
+            other._expect(frames.encode(messages))
+            party.step("after a send")
 
     def close(self):
         if self.open:
@@ -62,11 +63,11 @@ class End:
             world.clock.after(world.delay() + self._route.lag_s, self._arrive)
 
     def _arrive(self):
-        clock, until = self.party.world.clock, self._route.blocked_until[self._direction]
+        clock, until = self.party.clock, self._route.blocked_until[self._direction]
         if self._coming and clock.now < until:
             clock.at(until, self._arrive)
         elif self._coming:
-            self.party.run(self._read, self._coming.popleft())
+            self.party.call(self._read, (self._coming.popleft(),))
 
     def _read(self, frame):
         if self.open and frame is None:

@@ -48,6 +48,18 @@ class Service:
         self.disk = Database()
         self.release_after_s = world.random.choice([0, 0, 1, 5])
         self.party = self.controller = self.lifecycle = self.ctx = None
+        self._states = []
+
+    def new_state(self):
+        self._states.append(core.ClusterState(self.release_after_s))
+        return self._states[-1]
+
+    def close(self):
+        """Live attempts are in cycles that the collector cannot see, so they are taken apart."""
+        self.disk.close()
+        for state in self._states:
+            for attempt in state.attempts.values():
+                attempt.lane = attempt.gang = None
 
     def start(self):
         if self.party and self.party.alive:
@@ -55,7 +67,7 @@ class Service:
         world = self.world
         world.note("controller starts", "")
         self.party = party = Party(world, "controller", lambda: world.restart(self.start))
-        state = core.ClusterState(self.release_after_s)
+        state = self.new_state()
         journal = SimulatedJournal(
             self.disk, party.step, lambda changes: world.check("committed", changes, state)
         )

@@ -36,7 +36,7 @@ RARITIES = [
 
 
 def test_the_first_seeds_reach_every_fault_and_outcome():
-    seen = sum((World(seed).run().seen for seed in range(BLOCK)), Counter())
+    seen = sum((Counter(World(seed).run().seen) for seed in range(BLOCK)), Counter())
     wanted = [*OUTCOMES, *RARITIES, *(fault.__name__ for fault in faults.ALL)]
     assert [each for each in wanted if not seen[each]] == []
 

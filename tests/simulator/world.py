@@ -3,7 +3,7 @@
 All chance comes from one generator, and all time from one clock, so a seed replays exactly.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from itertools import count
 from random import Random
 from zlib import crc32
@@ -17,17 +17,19 @@ from simulator.service import Service
 
 STORM_S = 40
 MAX_CALM_S = 3000
+DELAYS_S = 0.0001, 0.0003, 0.001, 0.004, 0.02
 
 
 class World:
     def __init__(self, seed, show=None, only=None):
         """`only` names the faults, which are otherwise the seed's choice."""
         self.random = Random(seed)
+        self.fraction = self.random.random
         self.clock = Clock()
         self.numbers = count(1)
         self.stormy = True
-        self.digest = 0  # of all that happened
-        self.seen = Counter()
+        self.seen = defaultdict(int)
+        self._history = []  # when what happened, in turn
         self._show, self._only = show, only
         self.hooked = self.random.choice([0, 0.5, 1])
         self.delays_reports = seed % 4 == 3  # the rest keep the races of reports that come at once
@@ -43,21 +45,25 @@ class World:
                 if name.startswith("on_"):
                     self._listeners[name[3:]].append(getattr(checker, name))
 
+    @property
+    def digest(self):
+        return crc32(repr(self._history).encode())
+
     def chance(self, probability):
-        return self.random.random() < probability
+        return self.fraction() < probability
 
     def mishap(self, probability):
-        return self.stormy and self.chance(probability)
+        return self.stormy and self.fraction() < probability
 
     def delay(self):
-        return self.random.choice([0.0001, 0.0003, 0.001, 0.004, 0.02])
+        return DELAYS_S[int(self.fraction() * 5)]
 
     def restart(self, start):
         self.clock.after(self.random.choice([0.01, 0.2, 1, 3, 13] if self.stormy else [0.2]), start)
 
     def note(self, what, detail):
         self.seen[what] += 1
-        self.digest = crc32(f"{self.clock.now} {what}".encode(), self.digest)
+        self._history += self.clock.now, what
         if self._show:
             self._show(f"{self.clock.now:9.4f} {what}: {detail}")
 
@@ -74,7 +80,7 @@ class World:
             self._storm()
             self._calm()
         finally:
-            self.service.disk.close()
+            self.service.close()
         return self
 
     def _storm(self):
