@@ -11,6 +11,7 @@ from sexton.model.jobs import UNIT
 from sexton.protocol import agent as ap
 from sexton.protocol import client as cp
 from simulator.disk import SimulatedJournal
+from simulator.processes import FENCE_CHECK_S
 
 
 class Broken(AssertionError):
@@ -27,12 +28,17 @@ class Limits:
         self.presumed_lost = set()  # attempts, given up with their node
         self.forgotten = set()  # attempts, whose node lost its spool
         self.unspooled = set()  # attempts, whose end met a full spool
+        self.cut_off = set()  # attempts, whose end was cut from their spool
 
     def on_presumed_lost(self, attempts):
         self.presumed_lost.update(attempts)
 
-    def on_forgot(self, machine):
-        self.forgotten.update(machine.assigned)
+    def on_forgot(self, attempts):
+        self.forgotten.update(attempts)
+
+    def on_cut(self, records):
+        ends = ap.Finished, ap.Cleaned
+        self.cut_off.update(each.attempt for each in records if type(each) in ends)
 
     def on_unspooled(self, records):
         self.unspooled.update(each.attempt for each in records if type(each) is ap.Finished)
@@ -40,15 +46,18 @@ class Limits:
     def is_repeat(self, tree):
         """An agent that cannot know that housekeeping was done, does it again."""
         attempt = tree.assign.attempt
-        is_unknown = attempt in self.forgotten or attempt in self.unspooled
-        return tree.kind == "housekeeping" and is_unknown
+        return tree.kind == "housekeeping" and (
+            attempt in self.forgotten or attempt in self.unspooled or attempt in self.cut_off
+        )
 
     def may_linger(self, tree):
         """Whether it may live on although the controller is done with its attempt."""
         attempt = tree.assign.attempt
         if attempt in self.presumed_lost:
             fenced = tree.kind == "job" and tree.assign.options.may_rerun
-            return not fenced or tree.sigkilled or tree.unguarded
+            hardware = tree.machine.hardware
+            is_drowsy = hardware.clock.now <= hardware.wakes_at + FENCE_CHECK_S
+            return not fenced or tree.sigkilled or tree.is_unguarded or is_drowsy
         return (attempt in self.forgotten and tree.sigkilled) or self.is_repeat(tree)
 
 
@@ -91,6 +100,11 @@ class EndedMeansGone(Checker):
         held = tree.keeper.runner.session.held[tree.assign.attempt]
         is_stuck = tree.kind == "job" and any(type(report) is ap.Stuck for report in held.reports)
         self.demand(not is_stuck, tree, "starts while its attempt is said to be stuck")
+
+    def on_awake(self, machine):
+        for tree in machine.trees:
+            if tree.assign.attempt in self.limits.presumed_lost:
+                self.demand(self.limits.may_linger(tree), tree, "runs on after a suspension")
 
 
 class FreedMeansFree(Checker):
@@ -211,7 +225,8 @@ class NothingIsLost(Checker):
 
     def on_rest(self):
         self.demand(self._finals.keys() == self._jobs.keys(), "some job has no final state")
-        for attempt in self._results.keys() - self.limits.presumed_lost - self.limits.forgotten:
+        excused = self.limits.presumed_lost | self.limits.forgotten | self.limits.cut_off
+        for attempt in self._results.keys() - excused:
             tree = self._results[attempt]
             if tree and not tree.assign.hosts and tree.assign.job not in self._stopped:
                 final = self._finals[tree.assign.job]
@@ -258,8 +273,19 @@ class AtMostOnce(Checker):
         super().__init__(*arguments)
         self._runs = defaultdict(list)
         self._tokens, self._keys, self._states = set(), {}, {}
+        self._hidden, self._journalled = set(), set()  # attempts
+
+    def on_hid(self, attempts):
+        self._hidden.update(attempts)
+
+    def _counts(self, tree):
+        """Not if the journal never had its start, and its spool lost it without a trace."""
+        return tree.assign.attempt in self._journalled or tree.assign.attempt not in self._hidden
 
     def on_committed(self, changes, state):
+        for entry in changes.entries:
+            if entry.type == "start":
+                self._journalled.add(entry.attempt)
         for final in changes.finals:
             self._states[final.job] = final.state
         for job in changes.jobs:
@@ -278,12 +304,41 @@ class AtMostOnce(Checker):
         runs.append(tree)
         # Each planned stop of a node allows another.
         most = 1 + options.retries + MAX_RERUNS + self.world.seen["Leaving"]
-        self.demand(len(runs) <= (most if options.may_rerun else 1), tree, "runs again")
+        count = 1 + sum(map(self._counts, runs[:-1]))
+        self.demand(count <= (most if options.may_rerun else 1), tree, "runs again")
         for other in self.trees(assign.job):
             same = other.assign.attempt - other.assign.rank == assign.attempt - assign.rank
             self.demand(same or other.kind == "housekeeping", tree, "overlaps", other)
         for earlier in options.after:
             self.demand(self._states.get(earlier) == "done", tree, "does not wait for", earlier)
+
+
+class ShortageIsWeather(Checker):
+    promise = "a shortage fails no job"
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._waiting = {}  # those that met a shortage and nothing else since, with their runners
+
+    def on_met_shortage(self, assign, runner):
+        self._waiting[assign.attempt - assign.rank, runner.machine.name] = assign, runner
+
+    def on_disturbed(self, assigns):
+        if self._waiting:
+            self._waiting = {k: v for k, v in self._waiting.items() if v[0] not in assigns}
+
+    def on_started(self, tree):
+        self.on_disturbed([tree.assign])
+
+    def on_committed(self, changes, state):
+        for entry in changes.entries if self._waiting else ():
+            if entry.type == "finish" and (entry.attempt, entry.node) in self._waiting:
+                assign, runner = self._waiting.pop((entry.attempt, entry.node))
+                self.demand(
+                    not runner.party.alive
+                    or assign.attempt in self.limits.presumed_lost,
+                    entry, "never began",
+                )  # fmt: skip
 
 
 class JournalIsWhole(Checker):
@@ -336,8 +391,7 @@ def summary(state):
 
 def make(world):
     limits = Limits()
-    kinds = EndedMeansGone, FreedMeansFree, NothingIsLost, OnlyOurs, AtMostOnce, JournalIsWhole
-    return [limits, *(kind(world, limits) for kind in kinds)]
+    return [limits, *(kind(world, limits) for kind in Checker.__subclasses__())]
 
 
 def unrest(world):
@@ -352,6 +406,8 @@ def unrest(world):
         is_up = agent.is_whole and agent.party.alive and not agent.session.leaving and agent.end
         if not (is_up and node and node.open and repr(node.free) == repr(node.total)):
             found.append(f"{machine.name} is not at full capacity")
+        if node and node.shortage:
+            found.append(f"{machine.name} is marked short")
     found += [
         f"{client.party.name} waits"
         for client in world.clients

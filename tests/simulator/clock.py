@@ -1,7 +1,7 @@
 """Simulated time, and the event loop of a process that can be frozen or killed at any step."""
 
 from functools import partial
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from itertools import count
 
 
@@ -12,7 +12,7 @@ class Killed(BaseException):
 class Clock:
     def __init__(self):
         self.now = 1000.0
-        self.events = []  # a heap of: time, order, the party that runs it if any, callback, arguments
+        self.events = []  # a heap of: time, order, who calls it if anybody, callback, arguments
         self.order = count()
 
     def at(self, when, callback, *arguments):
@@ -35,16 +35,49 @@ class Clock:
         raise AssertionError("something spins")
 
 
+class Hardware:
+    """The timers of one machine, which stand still while it is suspended."""
+
+    def __init__(self, clock):
+        self.clock = clock
+        self.slept_s = 0.0
+        self.wakes_at = 0.0
+
+    @property
+    def is_suspended(self):
+        return self.clock.now < self.wakes_at
+
+    def later(self, delay_s, callback, *arguments):
+        clock = self.clock
+        due = max(clock.now, self.wakes_at) + delay_s
+        heappush(clock.events, (due, next(clock.order), self, callback, arguments))
+
+    def call(self, callback, arguments):
+        callback(*arguments)
+
+    def suspend(self, span_s, party):
+        events = self.clock.events
+        for index, (when, order, caller, *rest) in enumerate(events):
+            if caller is self or caller is party:
+                events[index] = when + span_s, order, caller, *rest
+        heapify(events)
+        self.slept_s += span_s
+        self.wakes_at = self.clock.now + span_s
+        party.freeze(0)
+
+
 class Party:
     """Stands in for `wire.loop.Loop`."""
 
-    def __init__(self, world, name, on_death):
+    def __init__(self, world, name, on_death, hardware=None):
         self.world = world
         self.clock = world.clock
+        self.hardware = hardware or Hardware(world.clock)
         self.name = name
         self.alive = True
         self.frozen = False
         self.fuse = None  # it dies after so many more steps
+        self.companions = []  # kills that come at the very moment of its death
         self.ends = []
         self.caught = set()
         self._on_death = on_death
@@ -53,9 +86,10 @@ class Party:
         self._turn_is_ending = False
 
     def time(self):
-        return self.clock.now
+        return self.clock.now - self.hardware.slept_s
 
-    boot_time = time
+    def boot_time(self):
+        return self.clock.now
 
     def soon(self, callback):
         self._soon[callback] = None
@@ -66,7 +100,7 @@ class Party:
     def wake_at(self, when, timer):
         # A little late, as on a real clock, or a timer set for at once would stop time.
         clock = self.clock
-        due = max(when + 1e-5, clock.now)
+        due = max(when + self.hardware.slept_s + 1e-5, clock.now)
         heappush(clock.events, (due, next(clock.order), self, timer.wake, (when,)))
 
     def in_thread(self, work, then):
@@ -113,7 +147,7 @@ class Party:
     def freeze(self, span_s):
         if not self.frozen:
             self.frozen = True
-            self.world.clock.after(span_s, self.thaw)
+            self.hardware.later(span_s, self.thaw)
 
     def thaw(self):
         self.frozen, missed, self._missed = False, self._missed, []
@@ -126,3 +160,5 @@ class Party:
             for end in self.ends[:]:
                 end.close()
             self._on_death()
+            for kill in self.companions:
+                kill()

@@ -120,6 +120,12 @@ class Spool:
     def read(self):
         return [record for frame in self.frames for record in _RECORDS.decode(frame)]
 
+    def cut(self):
+        """Returns the records that are lost."""
+        before = self.read()
+        del self.frames[self.world.random.randint(0, len(self.frames)) :]
+        return before[len(self.read()) :]
+
     def append(self, records, everything):
         if not records:
             return

@@ -1,5 +1,7 @@
 """What goes wrong. Each seed enables some of these, so that rare pairs meet often."""
 
+from functools import partial, wraps
+
 from sexton.model.jobs import UNIT
 
 
@@ -8,8 +10,15 @@ def _span_s(world):
     return world.random.choice([0.3, 2, 6, 9, 11, 16])
 
 
-def _machine(world):
-    return world.random.choice(world.machines)
+def _on_a_machine(fault):
+    """Nothing happens on one that is suspended."""
+
+    @wraps(fault)
+    def strike(world):
+        if awake := [each for each in world.machines if not each.hardware.is_suspended]:
+            fault(world, world.random.choice(awake))
+
+    return strike
 
 
 def _kill(world, party):
@@ -23,54 +32,129 @@ def kill_controller(world):
     _kill(world, world.service.party)
 
 
-def kill_agent(world):
-    _kill(world, _machine(world).agent.party)
+@_on_a_machine
+def kill_agent(world, machine):
+    _kill(world, machine.agent.party)
 
 
 def kill_client(world):
     _kill(world, world.random.choice(world.clients).party)
 
 
-def kill_keeper(world):
-    if keepers := list(_machine(world).agent.runner.keepers.values()):
+def _kill_a_keeper(world, machine):
+    keepers = [each for each in machine.agent.runner.keepers.values() if not each.dead]
+    if keepers and not machine.hardware.is_suspended:
         world.random.choice(keepers).kill()
+
+
+@_on_a_machine
+def kill_keeper(world, machine):
+    _kill_a_keeper(world, machine)
+
+
+def _kill_now(party):
+    if not party.hardware.is_suspended:
+        party.kill()
+
+
+def _kill_together(world, machine, count):
+    """Most are of one machine, where they would have covered for each other."""
+    other = world.random.choice(world.machines)
+    parties = [world.service.party, machine.agent.party, machine.agent.party, other.agent.party]
+    parties += [client.party for client in world.clients[:2]]
+    victims = []
+    while len(victims) < count:
+        victim = world.random.choice([*parties, machine, machine, machine, other])
+        if victim not in victims or victim in world.machines:  # which stands for a keeper there
+            victims.append(victim)
+    kills = [
+        partial(_kill_now, each) if each in parties else partial(_kill_a_keeper, world, each)
+        for each in victims
+    ]
+    if victims[0] in parties and world.chance(0.7):
+        victims[0].fuse, victims[0].companions = world.random.randrange(12), kills[1:]
+    else:
+        for kill in kills:
+            kill()
+
+
+@_on_a_machine
+def kill_two(world, machine):
+    _kill_together(world, machine, 2)
+
+
+@_on_a_machine
+def kill_three(world, machine):
+    _kill_together(world, machine, 3)
 
 
 def kill_everything(world):
     world.service.party.kill()
     for machine in world.machines:
-        for keeper in list(machine.agent.runner.keepers.values()):
-            keeper.kill()
-        machine.agent.party.kill()
+        if not machine.hardware.is_suspended:
+            machine.agent.runner.has_fork_server = False
+            for keeper in list(machine.agent.runner.keepers.values()):
+                keeper.kill()
+            machine.agent.party.kill()
 
 
-def lose_spool(world):
-    _machine(world).lose_spool()
+@_on_a_machine
+def lose_spool(world, machine):
+    machine.lose_spool()
 
 
-def reboot(world):
-    _machine(world).reboot()
+@_on_a_machine
+def cut_spool(world, machine):
+    """A spool is read only by the next agent, so the damage comes with the death of this one."""
+    party = machine.agent.party
+    party.companions = [partial(machine.cut_spool, is_noticed=world.chance(0.5))]
+    _kill(world, party)
 
 
-def replace_machine(world):
+@_on_a_machine
+def suspend(world, machine):
+    if machine.remote:
+        machine.suspend(_span_s(world) * world.random.choice([1, 3]))
+
+
+@_on_a_machine
+def starve_machine(world, machine):
+    """It can start no process, and perhaps write to no file."""
+    machine.short_until = world.clock.now + _span_s(world)
+    if world.chance(0.3):
+        _fill_spool(world, machine)
+
+
+def starve_controller(world):
+    world.service.short_until = world.clock.now + _span_s(world)
+
+
+@_on_a_machine
+def reboot(world, machine):
+    machine.reboot()
+
+
+@_on_a_machine
+def replace_machine(world, machine):
     """The next agent of the name cannot prove the last one dead."""
-    if (machine := _machine(world)).remote:
+    if machine.remote:
         machine.reboot()
         machine.lose_spool()
         machine.host += "'"
 
 
-def reconfigure(world):
+@_on_a_machine
+def reconfigure(world, machine):
     """It holds from the next agent on."""
-    machine = _machine(world)
     machine.hooks = [world.chance(0.3), world.chance(0.5)]
     machine.cpus += UNIT
     world.check("reconfigured", machine)
     _kill(world, machine.agent.party)
 
 
-def leave(world):
-    agent = _machine(world).agent
+@_on_a_machine
+def leave(world, machine):
+    agent = machine.agent
     stop_mode = world.random.choice(["drain", "cancel", "kill"])
     agent.party.run(agent.session.leave, stop_mode, "its agent got a signal")
 
@@ -86,8 +170,9 @@ def freeze_controller(world):
     world.service.party.freeze(_span_s(world))
 
 
-def freeze_agent(world):
-    _machine(world).agent.party.freeze(_span_s(world))
+@_on_a_machine
+def freeze_agent(world, machine):
+    machine.agent.party.freeze(_span_s(world))
 
 
 def cut(world):
@@ -99,20 +184,23 @@ def cut(world):
             side.sever(told=not remote or world.chance(0.5))
 
 
-def partition(world):
-    if (machine := _machine(world)).remote:
+@_on_a_machine
+def partition(world, machine):
+    if machine.remote:
         until = world.clock.now + _span_s(world)
         for direction in world.random.choice([["up"], ["down"], ["up", "down"]]):
             machine.route.blocked_until[direction] = until
 
 
-def lag(world):
-    if (machine := _machine(world)).remote:
+@_on_a_machine
+def lag(world, machine):
+    if machine.remote:
         machine.route.lag_s = world.random.choice([0, 0.05, 0.7, 3])
 
 
-def repeat_reports(world):
-    agent = _machine(world).agent
+@_on_a_machine
+def repeat_reports(world, machine):
+    agent = machine.agent
     agent.party.run(agent.repeat_reports)
 
 
@@ -122,14 +210,20 @@ def fill_state_disk(world):
     world.clock.after(_span_s(world), setattr, disk, "room", "plenty")
 
 
-def fill_spool_disk(world):
-    if spool := _machine(world).spool:
+def _fill_spool(world, machine):
+    if spool := machine.spool:
         spool.full = True
         world.clock.after(_span_s(world), setattr, spool, "full", False)
+
+
+@_on_a_machine
+def fill_spool_disk(world, machine):
+    _fill_spool(world, machine)
 
 
 ALL = [
     kill_controller, kill_agent, kill_client, kill_keeper, kill_everything, lose_spool, reboot,
     replace_machine, reconfigure, leave, down, freeze_controller, freeze_agent, cut, partition, lag,
-    repeat_reports, fill_state_disk, fill_spool_disk,
+    repeat_reports, fill_state_disk, fill_spool_disk, kill_two, kill_three, cut_spool, suspend,
+    starve_machine, starve_controller,
 ]  # fmt: skip

@@ -9,14 +9,15 @@ from functools import partial
 from sexton.agent import interruptions
 from sexton.agent.attempts import AttemptRunner
 from sexton.agent.session import Session
+from sexton.agent.spool import SpoolAdd
 from sexton.model.jobs import UNIT, Context
 from sexton.model.nodes import AgentId, NodeInfo, NodeSetup
 from sexton.protocol import agent as ap
 from sexton.wire.loop import Timer
 from simulator import network
-from simulator.clock import Party
+from simulator.clock import Hardware, Party
 from simulator.disk import Spool, Transfers
-from simulator.processes import Runner
+from simulator.processes import FENCE_CHECK_S, Runner
 
 CONTEXT = Context(1, b"/", {}, b"python", [], [], [])
 
@@ -29,10 +30,16 @@ class Machine:
         self.counts = {"memory": 1000, "licence": world.random.choice([0, 1, 2]) * UNIT}
         self.hooks = [world.chance(world.hooked / 2), world.chance(world.hooked)]
         self.route = network.Route()
+        self.hardware = Hardware(world.clock)
+        self.short_until = 0.0  # no process can be started
         self.host, self.boot = name, 0
         self.trees = []
         self.assigned = {}
         self.spool = self.replaces = self.agent = None
+
+    @property
+    def is_short(self):
+        return self.world.clock.now < self.short_until
 
     def start_agent(self):
         if not (self.agent and self.agent.party.alive):
@@ -47,7 +54,27 @@ class Machine:
     def lose_spool(self):
         self.agent.party.kill()
         self.spool = self.replaces = None
-        self.world.check("forgot", self)
+        self.world.check("forgot", self.assigned)
+
+    def cut_spool(self, *, is_noticed):
+        """The real spool notices that it lacks an attempt, unless its lock file was cut too."""
+        lost = self.spool.cut() if self.spool else []
+        added = [attempt for each in lost if type(each) is SpoolAdd for attempt, _ in each.attempts]
+        self.world.check("forgot", added)
+        self.world.check("cut", lost)
+        if added and is_noticed:
+            self._rename_spool()
+        elif added:
+            self.world.note("a cut goes unnoticed", added)
+            self.world.check("hid", added)
+
+    def _rename_spool(self):
+        self.replaces = self.replaces or self.spool.name
+        self.spool.name = f"spool{next(self.world.numbers)}"
+
+    def suspend(self, span_s):
+        self.hardware.suspend(span_s, self.agent.party)
+        self.hardware.later(FENCE_CHECK_S + 0.001, self.world.check, "awake", self)
 
     def reboot(self):
         """The spool is not synced, so it keeps only some of what was written."""
@@ -55,11 +82,10 @@ class Machine:
         for tree in self.trees[:]:
             tree.vanish()
         self.boot += 1
-        self.world.check("forgot", self)
-        if spool := self.spool:
-            del spool.frames[self.world.random.randint(0, len(spool.frames)) :]
-            self.replaces = self.replaces or spool.name
-            spool.name = f"spool{next(self.world.numbers)}"
+        self.world.check("forgot", self.assigned)
+        if self.spool:
+            self.spool.cut()
+            self._rename_spool()
 
 
 class Running:
@@ -67,7 +93,7 @@ class Running:
 
     def __init__(self, machine):
         self.machine, self.world = machine, (world := machine.world)
-        self.party = party = Party(world, machine.name, self._on_death)
+        self.party = party = Party(world, machine.name, self._on_death, machine.hardware)
         self.runner = Runner(machine, party, lambda report: self._on_report(report))
         prolog, housekeeping = machine.hooks
         setup = NodeSetup(
@@ -89,7 +115,7 @@ class Running:
             party, offer, machine.spool, machine.spool.read(), replaces, make_attempts, self
         )
         attempts = session.attempts
-        self.runner.session, self.runner.stages = session, attempts  # for the checkers
+        self.runner.session, self.runner.stages = session, attempts
         self._on_report = attempts.on_report
         if world.delays_reports:
             shares = interruptions.REMOTE if machine.remote else interruptions.LOCAL
@@ -118,8 +144,9 @@ class Running:
     def _on_death(self):
         self.world.note("agent ends", self.machine.name)
         for keeper in self.runner.keepers.values():
-            self.world.clock.after(0.0001, keeper.orphan)
-        self.world.restart(self.machine.start_agent)
+            self.machine.hardware.later(0.0001, keeper.orphan)
+        self.runner.sweep_without_agent()
+        self.machine.hardware.later(self.world.restart_delay(), self.machine.start_agent)
 
     def _dial(self):
         self.end = self.world.service.admit_agent(self.party, self.machine)

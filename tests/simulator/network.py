@@ -79,7 +79,7 @@ class End:
 
 def connect(caller, hears, controller, says, route):
     """Returns the caller's end, or None if the controller cannot be reached."""
-    now = caller.time()
+    now = caller.clock.now
     if not controller.alive or controller.frozen or now < max(route.blocked_until.values()):
         return None
     near, far = End(caller, route, "down", hears), End(controller, route, "up", says)

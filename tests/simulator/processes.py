@@ -1,6 +1,6 @@
 """Fake process trees and keepers. They are the ground truth: what really ran, where and when.
 
-They live on the world's clock, so they go on while their agent is frozen or dead.
+They live on their machine's clock, so they go on while their agent is frozen or dead.
 """
 
 import math
@@ -12,6 +12,8 @@ from sexton.model.jobs import Outcome
 from sexton.protocol import agent as ap
 
 STUCK_AFTER_S = 2.0
+FENCE_CHECK_S = 0.5
+_FIRST_GAP_S, _MAX_GAP_S = 0.1, 2.0  # between tries in a shortage
 
 
 class Tree:
@@ -20,6 +22,7 @@ class Tree:
     def __init__(self, keeper, own, assign, kind):
         self.world = world = keeper.world
         self.keeper, self.machine = keeper, keeper.machine
+        self._later = keeper.machine.hardware.later
         self.own = own  # what the keeper was given, which for a hook is not the job's assignment
         self.assign, self.kind = assign, kind
         self.pid = next(world.numbers)
@@ -27,7 +30,7 @@ class Tree:
         self.alive = True
         self.returncode = None
         self.signalled = self.sigkilled = False
-        self.unguarded = False  # its keeper was killed, and no agent has swept it yet
+        self.has_keeper = True
         self.stubborn = world.chance(0.3)
         self.unkillable_s = world.random.choice([3, 8, 25]) if world.mishap(0.08) else 0
         if kind == "job":
@@ -39,7 +42,7 @@ class Tree:
         self.machine.trees.append(self)
         world.note(f"{kind} starts", self)
         world.check("started", self)
-        world.clock.after(wall_s, self._exit, int(fails), wall_s > 0.01 and world.mishap(0.15))
+        self._later(wall_s, self._exit, int(fails), wall_s > 0.01 and world.mishap(0.15))
 
     def __repr__(self):
         where = f"attempt {self.assign.attempt} on {self.machine.name}"
@@ -48,6 +51,12 @@ class Tree:
     @property
     def is_stuck(self):
         return self.alive and self.sigkilled and self.unkillable_s > 0
+
+    @property
+    def is_unguarded(self):
+        """Its keeper is dead. A fork server acts only if it lives and the agent does not."""
+        runner = self.keeper.runner
+        return not self.has_keeper and (runner.party.alive or not runner.has_fork_server)
 
     def _exit(self, returncode, leaves_others):
         if self.alive and self.returncode is None:
@@ -61,14 +70,14 @@ class Tree:
     def stop(self, grace_s):
         if self.alive and grace_s and not self.signalled:
             self._signal(15)
-            self.world.clock.after(grace_s, self.stop, 0)
+            self._later(grace_s, self.stop, 0)
             if not self.stubborn:
-                self.world.clock.after(self.world.delay(), self.vanish, -15)
+                self._later(self.world.delay(), self.vanish, -15)
         elif self.alive and not grace_s and not self.sigkilled:
             self._signal(9)
             self.sigkilled, self.returncode = True, self._code(-9)
-            self.world.clock.after(self.unkillable_s or 0.001, self.vanish)
-            self.world.clock.after(STUCK_AFTER_S, self._stick)
+            self._later(self.unkillable_s or 0.001, self.vanish)
+            self._later(STUCK_AFTER_S, self._stick)
 
     def _code(self, otherwise):
         return otherwise if self.returncode is None else self.returncode
@@ -102,30 +111,48 @@ class Keeper:
         self.announced = 0
         self.deadline = math.inf
         self.dead = False
+        self.cannot_start = self.machine.is_short
         self._sent = deque()
 
     def send(self, report):
         self._sent.append(report)
-        self.runner.party.later(0.0001, lambda: self.runner.receive(self, self._sent.popleft()))
+        self.runner.party.later(0.0001, self._deliver)
+
+    def _deliver(self):
+        self.runner.receive(self, self._sent.popleft())
 
     def fence(self, deadline):
         if self.fenced:
             self.deadline = deadline
-            self.world.clock.at(deadline, self._check_fence)
+            left_s = deadline - self.runner.party.boot_time()
+            self.world.clock.after(max(0, left_s) + 1e-6, self._on_fence_due, deadline)
+
+    def _on_fence_due(self, deadline):
+        if deadline != self.deadline or self.dead or not self.attempts:
+            return
+        hardware = self.machine.hardware
+        if hardware.is_suspended:
+            self.world.note("a fence passes in a suspension", self.tree)
+            hardware.later(self.world.fraction() * FENCE_CHECK_S, self._on_fence_due, deadline)
+        elif self.runner.party.boot_time() < deadline:
+            self.fence(deadline)
+        else:
+            self._check_fence()
 
     def _check_fence(self):
-        if self.world.clock.now >= self.deadline and not self.dead and self.attempts:
+        if self.runner.party.boot_time() >= self.deadline and not self.dead and self.attempts:
             self.world.note("fenced", self.tree)
             self.orphan()
 
     def claim(self):
         self._check_fence()
-        if self.tickets and not (self.tree or self.dead):
+        if self.tickets and not (self.tree or self.dead or self.cannot_start):
             self.tree = Tree(self, *self.tickets.popleft())
 
     def orphan(self):
         if not self.dead:
             self.dead = True
+            self.world.check("disturbed", [self.runner.served(each) for each in self.attempts])
             if self.tree:
                 self.tree.stop(0)
             else:
@@ -133,8 +160,9 @@ class Keeper:
 
     def kill(self):
         if self.tree and not self.dead:
-            self.dead = self.tree.unguarded = True
+            self.dead, self.tree.has_keeper = True, False
             self.runner.party.later(0.001, self.tree.stop, 0)
+            self.runner.sweep_without_agent()
         self.orphan()
 
     def on_empty(self, tree):
@@ -160,17 +188,79 @@ class Runner:
         self.report = report
         self.stages = self.session = None
         self.keepers = {}
+        self.has_fork_server = True
         self._deadline = None
+        self._waiting = []  # for a shortage to pass
+        self._gap_s = 0.0
+
+    def sweep_without_agent(self):
+        """What the fork server does."""
+        if self.has_fork_server and not self.party.alive:
+            for tree in self.machine.trees:
+                if tree.keeper.runner is self and not (tree.has_keeper or tree.sigkilled):
+                    self.world.note("swept by the fork server", tree)
+                    tree.stop(0)
 
     def start(self, assign, context):
+        if self._gap_s and (self._waiting or assign.lane not in self.keepers):
+            self._wait(assign)
+        else:
+            self._launch(assign)
+
+    def served(self, assign):
+        """The job's assignment, also for a hook."""
+        hooks = self.stages._hooks
+        return self.machine.assigned[hooks[assign.attempt]] if assign.attempt in hooks else assign
+
+    def _wait(self, assign):
+        self._waiting.append(assign)
+        self.world.note("a rank waits" if assign.hosts else "an attempt waits", assign.attempt)
+        self._note_shortage(assign)
+
+    def _note_shortage(self, assign):
+        """Housekeeping comes after the job's end."""
+        if assign.task.argv[0] != b"housekeeping":
+            self.world.check("met_shortage", self.served(assign), self)
+
+    def _on_failed_start(self, keeper):
+        if not self._gap_s:
+            self._gap_s = _FIRST_GAP_S
+            self.party.later(self._gap_s, self._try_again)
+            self.session.set_shortage("the limit on processes is reached")
+        if keeper.dead or not keeper.attempts:
+            return
+        for assign in keeper.attempts:
+            self._note_shortage(assign)
+        if self._must_keep(keeper.attempts[0]):
+            keeper.tickets.clear()
+            self._wait(keeper.attempts.pop())
+        self._hand_back(keeper)
+
+    def _must_keep(self, assign):
+        """A rank that is handed back is lost, as the others may have begun."""
+        return bool(assign.hosts)
+
+    def _try_again(self):
+        if self.machine.is_short:
+            self._gap_s = min(2 * self._gap_s, _MAX_GAP_S)
+            self.party.later(self._gap_s, self._try_again)
+        else:
+            self._gap_s = 0.0
+            self.session.set_shortage("")
+        waiting, self._waiting = self._waiting, []
+        for assign in waiting:
+            self._launch(assign)
+
+    def _launch(self, assign):
         keeper = self.keepers.get(assign.lane)
         if keeper is None:
             fenced = self._deadline is not None and assign.options.may_rerun
             keeper = self.keepers[assign.lane] = Keeper(self, fenced)
             keeper.fence(self._deadline)
+            if keeper.cannot_start:
+                self.party.later(self.world.delay(), self._on_failed_start, keeper)
         if assign.attempt >= FIRST_HOOK:
-            served = self.machine.assigned[self.stages._hooks[assign.attempt]]
-            ticket = assign, served, assign.task.argv[0].decode()
+            ticket = assign, self.served(assign), assign.task.argv[0].decode()
         else:
             ticket = assign, assign, "job"
         self.party.step("before a start")
@@ -178,7 +268,7 @@ class Runner:
         keeper.tickets.append(ticket)
         if self.world.chance(0.5):
             keeper.claim()
-        self.world.clock.after(self.world.delay(), keeper.claim)
+        self.machine.hardware.later(self.world.delay(), keeper.claim)
         self.party.step("after a start")
         self.party.later(0.0002, self._announce, keeper)
         if len(keeper.attempts) > 1:
@@ -219,8 +309,13 @@ class Runner:
                 keeper.tree.stop(0 if cause == "kill" else assign.options.grace_s)
 
     def stop(self, assign, stop_mode):
+        self.world.check("disturbed", [self.served(assign)])
         keeper = self.keepers.get(assign.lane)
-        if keeper and assign in keeper.attempts:
+        if assign in self._waiting:
+            lane = [each.attempt for each in self._waiting if each.lane == assign.lane]
+            self._waiting = [each for each in self._waiting if each.lane != assign.lane]
+            self.report(ap.Returned(lane))
+        elif keeper and assign in keeper.attempts:
             if stop_mode == "withdraw":
                 self._hand_back(keeper)
             else:
@@ -254,8 +349,11 @@ class Runner:
             keeper.fence(deadline)
 
     def is_past_fence(self, assign):
-        passed = self._deadline is not None and self.party.time() >= self._deadline
-        return passed and assign.options.may_rerun
+        passed = self._deadline is not None and self.party.boot_time() >= self._deadline
+        if passed and assign.options.may_rerun:
+            self.world.check("disturbed", [assign])
+            return True
+        return False
 
     def partial_output(self, attempt, outcome):
         return outcome

@@ -48,6 +48,7 @@ class Service:
         self.disk = Database()
         self.release_after_s = world.random.choice([0, 0, 1, 5])
         self.party = self.controller = self.lifecycle = self.ctx = None
+        self.short_until = 0.0  # it has no descriptor for a new connection
         self._states = []
 
     def new_state(self):
@@ -66,7 +67,7 @@ class Service:
             return
         world = self.world
         world.note("controller starts", "")
-        self.party = party = Party(world, "controller", lambda: world.restart(self.start))
+        self.party = party = Party(world, "controller", self._on_death)
         state = self.new_state()
         journal = SimulatedJournal(
             self.disk, party.step, lambda changes: world.check("committed", changes, state)
@@ -77,17 +78,25 @@ class Service:
         controller.flush_listeners.append(lambda: lifecycle.has_closed and party.kill())
         party.run(controller.apply, journal.snapshot())
 
+    def _on_death(self):
+        self.world.clock.after(self.world.restart_delay(), self.start)
+
+    def _accept(self, caller, hears, says, route):
+        if self.world.clock.now < self.short_until:
+            return None
+        return network.connect(caller, hears, self.party, says, route)
+
     def admit_agent(self, caller, machine):
-        near = network.connect(caller, ToAgent, self.party, FromAgent, machine.route)
+        near = self._accept(caller, ToAgent, FromAgent, machine.route)
         if near:
             lease_s = LEASE_S if machine.remote else None
-            end = AgentHandler(self.ctx, near.other, lease_s, caller.time())
+            end = AgentHandler(self.ctx, near.other, lease_s, self.party.time())
             end._fetcher = Transfers(self.party)
             near.other.receive, near.other.ended = end.receive, end.drop
         return near
 
     def admit_client(self, caller):
-        near = network.connect(caller, ToClient, self.party, FromClient, network.Route())
+        near = self._accept(caller, ToClient, FromClient, network.Route())
         if near:
             end = _ClientHandler(self.ctx, near.other)
             near.other.receive, near.other.ended = end.receive, end.drop

@@ -4,21 +4,24 @@ import os
 import re
 import subprocess
 import sys
-from collections import Counter
 
 import pytest
 
+from sexton import core
 from sexton.agent import session
 from sexton.agent.attempts import AttemptRunner
 from sexton.agent.session import Session
 from sexton.agent.spool import SpoolAdd
 from sexton.client.session import ClientSession
 from sexton.controller.controller import Controller
-from sexton.core import attempts, ledger, records
+from sexton.core import attempts, events, ledger, records
 from sexton.journal.writer import JournalWriter
 from sexton.model.jobs import Outcome
 from sexton.protocol import agent as ap
 from simulator import faults
+from simulator.clock import Party
+from simulator.machines import Machine
+from simulator.processes import Runner
 from simulator.world import World
 
 SEEDS = 300
@@ -31,14 +34,29 @@ RARITIES = [
     "Stuck", "Returned", "Cleaned", "StopHousekeeping", "SignalAttempt", "ScanResult", "Left",
     "fenced", "presumed lost", "refused", "submit refused", "spool write failed",
     "killed before a commit", "killed after a commit", "killed before a send",
-    "killed after a spool write",
+    "killed after a spool write", "Shortage",
 ]  # fmt: skip
 
 
 def test_the_first_seeds_reach_every_fault_and_outcome():
-    seen = sum((Counter(World(seed).run().seen) for seed in range(BLOCK)), Counter())
-    wanted = [*OUTCOMES, *RARITIES, *(fault.__name__ for fault in faults.ALL)]
-    assert [each for each in wanted if not seen[each]] == []
+    missing = {*OUTCOMES, *RARITIES, *(fault.__name__ for fault in faults.ALL)}
+    for seed in range(SEEDS):
+        if missing or seed < BLOCK:
+            missing -= {what for what, count in World(seed).run().seen.items() if count}
+    assert not missing
+
+
+@pytest.mark.parametrize(
+    ("fault", "rarity"),
+    [
+        (faults.starve_machine, "a rank waits"),
+        (faults.cut_spool, "a cut goes unnoticed"),
+        (faults.kill_two, "swept by the fork server"),
+        (faults.suspend, "a fence passes in a suspension"),
+    ],
+)
+def test_a_fault_reaches_its_rarest_case(fault, rarity):
+    assert any(World(seed, only=[fault]).run().seen[rarity] for seed in range(SEEDS))
 
 
 @pytest.mark.parametrize("first", range(BLOCK, SEEDS, BLOCK))
@@ -139,6 +157,7 @@ def spooled_reports_are_not_read(patch):
             original(self, record)
 
     wrap(patch, Session, "_replay", replay)
+    return [faults.kill_agent, faults.freeze_controller]
 
 
 def reports_are_not_sent_again(patch):
@@ -157,6 +176,54 @@ def a_cancel_is_not_journalled(patch):
     patch.setattr(records, "_COPIED", [each for each in records._COPIED if each != "stopped_by"])
 
 
+def the_fence_stands_still_in_a_suspension(patch):
+    patch.setattr(Party, "boot_time", Party.time)
+    return [faults.suspend]
+
+
+def a_start_in_the_journal_is_not_believed(patch):
+    def on_joined(cluster, event, original=core._HANDLERS[events.NodeJoined]):
+        node = cluster.nodes.get(event.join.info.name)
+        if node and node.info.agent.spool == event.join.info.agent.spool:
+            node.info.agent = event.join.info.agent
+        original(cluster, event)
+
+    patch.setitem(core._HANDLERS, events.NodeJoined, on_joined)
+    return [faults.cut_spool]
+
+
+def a_cut_spool_keeps_its_name(patch):
+    patch.setattr(Machine, "_rename_spool", lambda _: None)
+    return [faults.cut_spool]
+
+
+def the_fork_server_leaves_orphans(patch):
+    patch.setattr(Runner, "sweep_without_agent", lambda _: None)
+    patch.setattr(World, "restart_delay", lambda _: 13)  # or the next agent sweeps within the lease
+    return [faults.kill_two, faults.kill_three]
+
+
+def a_shortage_hands_back_a_rank(patch):
+    patch.setattr(Runner, "_must_keep", lambda *_: False)
+    return [faults.starve_machine]
+
+
+def a_start_that_is_taken_back_is_a_loss(patch):
+    def on_returned(cluster, event):
+        for attempt in map(cluster.attempts.get, reversed(event.attempts)):
+            if attempt and attempt.phase == "running" and attempt.began:
+                attempts.lose(cluster, attempt, "it could not start")
+        attempts.on_returned(cluster, event)
+
+    patch.setitem(core._HANDLERS, ap.Returned, on_returned)
+    return [faults.starve_machine]
+
+
+def the_end_of_a_shortage_is_not_told(patch):
+    wrap(patch, Session, "set_shortage", lambda real, self, why: why and real(self, why))
+    return [faults.starve_machine]
+
+
 @pytest.mark.parametrize(
     ("sabotage", "complaint"),
     [
@@ -173,6 +240,13 @@ def a_cancel_is_not_journalled(patch):
         (spooled_reports_are_not_read, "nothing is lost: .* succeeded"),
         (reports_are_not_sent_again, "no convergence"),
         (a_cancel_is_not_journalled, "the journal restores the live state"),
+        (the_fence_stands_still_in_a_suspension, "ended means gone: .* after a suspension"),
+        (a_start_in_the_journal_is_not_believed, "at most once: .* runs again"),
+        (a_cut_spool_keeps_its_name, "at most once: .* runs again"),
+        (the_fork_server_leaves_orphans, ".*: the job tree .* outlives its"),
+        (a_shortage_hands_back_a_rank, "a shortage fails no job"),
+        (a_start_that_is_taken_back_is_a_loss, "a shortage fails no job"),
+        (the_end_of_a_shortage_is_not_told, "no convergence: .* marked short"),
     ],
     ids=lambda each: getattr(each, "__name__", ""),
 )

@@ -29,6 +29,22 @@ def test_an_agent_whose_first_join_is_never_answered_dials_again():
     assert world.service.controller.cluster.nodes["n0"].open
 
 
+def test_a_new_controller_learns_of_a_shortage_that_goes_on():
+    world = calm_world()
+    [machine] = world.machines
+    machine.short_until = world.clock.now + 10
+    machine.start_agent()
+    client = Client(world)
+    client.party.run(client.submit)
+    world.clock.run_for(3)
+    world.service.party.kill()
+    world.clock.run_for(3)
+    node = world.service.controller.cluster.nodes["n0"]
+    assert "limit on processes" in node.shortage
+    world.clock.run_for(10)
+    assert node.shortage == ""
+
+
 def test_a_client_hears_no_new_id_before_those_that_it_missed():
     """It would name that id on its next connection, and the older jobs would be taken again."""
     world = calm_world()

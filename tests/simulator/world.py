@@ -58,8 +58,8 @@ class World:
     def delay(self):
         return DELAYS_S[int(self.fraction() * 5)]
 
-    def restart(self, start):
-        self.clock.after(self.random.choice([0.01, 0.2, 1, 3, 13] if self.stormy else [0.2]), start)
+    def restart_delay(self):
+        return self.random.choice([0.01, 0.2, 1, 3, 13] if self.stormy else [0.2])
 
     def note(self, what, detail):
         self.seen[what] += 1
@@ -106,7 +106,7 @@ class World:
         self.note("calm", "")
         self.stormy = False
         for each in (self.service, *self.clients, *(each.agent for each in self.machines)):
-            each.party.fuse = None
+            each.party.fuse, each.party.companions = None, []
         for machine in self.machines:
             machine.route.lag_s = 0
         self.clock.run_for(20)
