@@ -136,6 +136,8 @@ def test_a_file_is_refused_by_its_line_before_any_job(tmp_path):
         ("cat <(printf %s {}) &>/dev/stdout", "V"),
         ("printf %s &>/dev/stdout", "V"),
         ("cat <<< {}", "V\n"),
+        ("[[ $(printf %s {} | wc -c) -gt 0 ]] && printf %s a[{}]=1", "a[V]=1"),
+        ('a[1]={}; let "n = `printf %s {} | wc -l`"; printf %s "${a[1]}"', "V"),
         ("printf %s {}{,.bak}", "VV.bak"),
         ('x=({} b); [[ {} == "$x" ]] && printf %s "${x[0]}"', "V"),
     ],
@@ -147,7 +149,13 @@ def test_a_value_stays_text_under_bash(script, expected):
     assert os.listdir() == []
 
 
-@pytest.mark.parametrize("script", ["[[ {} -eq 8 ]]", '[[ a && 7 -lt "{}" ]]', "let x={}+1"])
+@pytest.mark.parametrize(
+    "script",
+    [
+        "[[ {} -eq 8 ]]", '[[ a && 7 -lt "{}" ]]', "let x={}+1", "let 'x = {} + 1'",
+        "[[ '{}' -eq 8 ]]", "n=1; [[ $n+{} -eq 9 ]]", "a[{}]=1", "a=(b [1 + {}]=1)",
+    ],
+)  # fmt: skip
 def test_what_bash_evaluates_must_be_an_integer(script):
     assert result(items(script, ":::", "08", bash=True)[0].argv)[0] == 0
     with pytest.raises(InputError, match="not an integer"):

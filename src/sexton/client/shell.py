@@ -17,6 +17,7 @@ _WORD_ENDS = " \t\n;&|()<>"
 _BEFORE_COMMAND = {"!", "{", "do", "elif", "else", "if", "then", "until", "while"}
 _QUOTED = "\1"
 _COMPARISON = r"-(?:eq|ne|lt|le|gt|ge)"
+_SUBSCRIPT = rf"\[(?=[^\]\n]*{_MARK}[^=\n;]*\]\+?=)"  # of an assignment to an array
 _RANGE = re.compile(rf"\{{(?=[^}}]*{_MARK})[-\w{_MARK}]+(\.\.[-\w{_MARK}]+){{1,2}}\}}")
 
 
@@ -137,6 +138,7 @@ class _Scanner:
         self._slots = slots
         self._syntax = syntax
         self._bash = bash
+        self._is_evaluated = False  # bash takes the present word for arithmetic
 
     def _within(self, text: str) -> "_Scanner":
         return _Scanner(text, self._slots, self._syntax, self._bash)
@@ -160,8 +162,10 @@ class _Scanner:
         documents: list[tuple[str, bool]] = []  # here-documents that begin on the next line
         at_command, redirecting = True, False
         words: list[Word] = []
-        in_pattern = in_test = False  # of a case; between [[ and ]]
+        in_pattern = in_test = in_array = False  # of a case; between [[ and ]]; after =(
+        was_evaluated = self._is_evaluated
         while self._at < len(self._text):
+            self._is_evaluated = False
             self._note(r"&>|>&[ \t]*\S|\|&|<<<|[<>]\(|;;?&")
             if token := self._take(r"[ \t]+|\\\n|[0-9]+(?=[<>])"):
                 out += token
@@ -184,6 +188,7 @@ class _Scanner:
                     self._syntax.commands.append(Simple(words, token))
                 words = []
                 in_pattern = token == ";;" or (in_pattern and token != ")")
+                in_array = out.endswith("=(") or (in_array and token != ")")
                 at_command, redirecting = True, False
                 if token == "\n":
                     out += "".join(self._here_document(*document) for document in documents)
@@ -197,9 +202,14 @@ class _Scanner:
             elif redirecting:
                 out += self.text(_WORD_ENDS, _In.BARE)
                 redirecting = False
-            elif self._bash and self._is_number(words, in_test):
-                out += self.text(_WORD_ENDS, _In.ARITHMETIC)
+            elif self._is_number(words, in_test):
+                self._is_evaluated = True
+                out += self.text(_WORD_ENDS, _In.BARE)
                 words.append(Word(_QUOTED, _QUOTED))
+            elif (at_command or in_array) and (
+                token := self._take(_SUBSCRIPT if in_array else rf"\w+{_SUBSCRIPT}")
+            ):
+                out += token + self.text("]", _In.ARITHMETIC) + self.text(_WORD_ENDS, _In.BARE)
             elif self._take(rf"{_MARK}(?![^{_WORD_ENDS}])"):
                 subject = re.search(r"\bcase[ \t]+\Z", out) and opened[-1:] == ["case"]
                 out += '"' + self._slots.expand(" " if subject else '" "') + '"'
@@ -225,18 +235,20 @@ class _Scanner:
                 if not at_command:
                     words.append(Word(word, "".join(bare)))
         self._syntax.commands.append(Simple(words, ""))
+        self._is_evaluated = was_evaluated
         return out
 
     def _is_number(self, before: list[Word], in_test: bool) -> bool:
         """Whether bash evaluates the next word, which would run what a value holds."""
-        word = re.compile(rf'[-+*/%=\w"]*{_MARK}[-+*/%\w"{_MARK}]*(?![^{_WORD_ENDS}])')
-        if not (found := word.match(self._text, self._at)) or found[0].count('"') % 2:
+        is_let = bool(before) and before[0].text == "let"
+        rest = self._text[self._at :] if is_let or in_test else ""
+        if _MARK not in rest:
             return False
-        if before and before[0].text == "let":
-            return True
+        ahead = _Scanner(rest.replace(_MARK, "x"), _Placeholders([]), Syntax([], []), self._bash)
+        ahead.text(_WORD_ENDS, _In.BARE)
         follows = before and re.fullmatch(_COMPARISON, before[-1].text)
-        precedes = re.compile(rf"\s+{_COMPARISON}\s").match(self._text, found.end())
-        return in_test and bool(follows or precedes)
+        precedes = re.compile(rf"\s+{_COMPARISON}\s").match(rest, ahead._at)
+        return _MARK in rest[: ahead._at] and bool(is_let or follows or precedes)
 
     def _refuse_range(self) -> None:
         """Bash expands braces before variables."""
@@ -252,7 +264,8 @@ class _Scanner:
             if bare is not None:
                 bare.append(_QUOTED if char in "\\'\"`$" else char)
             if char == _MARK:
-                expansion = self._slots.expand(arithmetic=place is _In.ARITHMETIC)
+                is_number = place is _In.ARITHMETIC or self._is_evaluated
+                expansion = self._slots.expand(arithmetic=is_number)
                 out += f'"{expansion}"' if place is _In.BARE else expansion
             elif char == "\\" and place is _In.BARE:
                 out += char + self._slots.restore(self._take("."))
@@ -276,7 +289,10 @@ class _Scanner:
         return out
 
     def _single_quoted(self, pattern: str, reopen: str) -> str:
-        return re.sub(_MARK, lambda _: f'\'"{self._slots.expand()}"{reopen}', self._take(pattern))
+        def fill(_: re.Match[str]) -> str:
+            return f'\'"{self._slots.expand(arithmetic=self._is_evaluated)}"{reopen}'
+
+        return re.sub(_MARK, fill, self._take(pattern))
 
     def _arithmetic(self) -> str:
         return "".join(self.text(")", _In.ARITHMETIC) + self._take(r"\)") for _ in "))")
