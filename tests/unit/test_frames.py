@@ -3,9 +3,10 @@
 import contextlib
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 from msgspec import msgpack
+from support.fuzzing import examples
 
 from sexton.model.jobs import Options, Outcome
 from sexton.model.nodes import AgentId, NodeInfo
@@ -14,7 +15,7 @@ from sexton.protocol import agent as ap
 from sexton.protocol.client import FromClient
 from sexton.wire import frames, greetings
 
-thorough = settings(max_examples=60, deadline=None, database=None, derandomize=True)
+thorough = examples(60)
 KINDS = [ap.FromAgent, ap.ToAgent, FromClient]
 
 ids = st.integers(0, 2**63 - 1)

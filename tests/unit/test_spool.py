@@ -5,16 +5,17 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import msgpack
+from support.fuzzing import examples
 
 from sexton.agent.spool import FORMAT, Header, Spool, SpoolAdd, SpoolError, SpoolRemove
 from sexton.model.jobs import Outcome
 from sexton.model.nodes import AgentId, NodeSetup
 from sexton.protocol.agent import Finished, Started
 
-thorough = settings(max_examples=150, deadline=None, database=None, derandomize=True)
+thorough = examples(150)
 HEADER = Header(
     FORMAT, "service", AgentId("spool", 1, 2, ("host", "boot", "pids")), [], NodeSetup()
 )

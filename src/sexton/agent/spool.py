@@ -66,7 +66,7 @@ def read_header(directory: str) -> Header | None:
         if msgspec.msgpack.decode(data, type=_AnyHeader).format > FORMAT:
             raise SpoolError(f"the spool {directory} is from a newer sexton; upgrade this one")
         return msgspec.msgpack.decode(data, type=Header)
-    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
 
 

@@ -177,7 +177,8 @@ class Template:
             index = self._index(base, self._numbered or bool(modifier))
             if index is None and modifier and _POSITION.fullmatch(base):
                 has = "is only one value" if width == 1 else f"are only {width} values"
-                raise InputError(f"{show(text)} names no value, as there {has} for each job")
+                problem = f"{show(text)} names no value, as there {has} for each job"
+                raise InputError(f"{problem}; check its number")
         if index is None:
             return None
         at, modify = index, MODIFIERS.get(modifier, str)
