@@ -2,9 +2,11 @@
 
 import os
 import select
+from unittest import mock
 
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import msgpack
 from support.fuzzing import examples
 
 from sexton.contain import channel
@@ -19,6 +21,7 @@ messages = st.one_of(
     st.builds(ap.Leaving, st.text()),
 )
 fields = st.none() | st.integers() | st.text() | st.binary() | st.tuples(st.text(), ids)
+sizes = st.just(frames.MAX_FRAME) | st.integers(1, 20)
 cuts = st.lists(st.integers(0, 150), max_size=6)
 
 
@@ -37,24 +40,31 @@ def hear(reads):
                 found += decoder.take(buffer)
     except frames.BadFrame as error:
         return str(error)
-    return role, frames.encode(found), bytes(buffer)  # as bytes, since NaN equals nothing
+    return role, msgpack.encode(found), bytes(buffer)  # as bytes, since NaN equals nothing
 
 
-@examples(40)
-@given(st.sampled_from(["agent", "client", "controller"]), st.lists(messages, max_size=3), cuts)
-def test_what_follows_a_greeting_is_kept(role, sent, places):
-    data = greetings.line(role) + b"".join(frames.encode([each]) for each in sent)
-    assert hear(pieces(data, places)) == (role, frames.encode(sent), b"")
+def frames_of(size):
+    """With small ones, a message goes on over several."""
+    return mock.patch.multiple(frames, MAX_FRAME=size, _CONTINUED=(1 << 31 | size).to_bytes(4))
+
+
+@examples(60)
+@given(st.sampled_from(["agent", "controller"]), st.lists(messages, max_size=3), sizes, cuts)
+def test_all_that_follows_a_greeting_arrives(role, sent, size, places):
+    with frames_of(size):
+        found = hear(pieces(greetings.line(role) + frames.encode(sent), places))
+    assert found == (role, msgpack.encode(sent), b"")
 
 
 @examples(100)
-@given(st.lists(messages, max_size=3), st.integers(0), st.integers(0, 4), st.binary(), cuts)
-def test_damage_is_judged_alike_however_it_arrives(sent, place, length, noise, places):
-    data = bytearray(greetings.line("agent") + b"".join(frames.encode([each]) for each in sent))
-    place %= len(data)
-    data[place : place + length] = noise
-    found = hear([data])
-    assert hear(pieces(data, places)) == found
+@given(st.lists(messages, max_size=3), st.integers(0), st.integers(0, 4), st.binary(), sizes, cuts)
+def test_damage_is_judged_alike_however_it_arrives(sent, place, length, noise, size, places):
+    with frames_of(size):
+        data = bytearray(greetings.line("agent") + b"".join(frames.encode([m]) for m in sent))
+        place %= len(data)
+        data[place : place + length] = noise
+        found = hear([data])
+        assert hear(pieces(data, places)) == found
     assert isinstance(found, tuple) or found.isprintable()
 
 
