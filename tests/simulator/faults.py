@@ -60,21 +60,19 @@ def _kill_now(party):
 def _kill_together(world, machine, count):
     """Most are of one machine, where they would have covered for each other."""
     other = world.random.choice(world.machines)
-    parties = [world.service.party, machine.agent.party, machine.agent.party, other.agent.party]
+    parties = [world.service.party, machine.agent.party, other.agent.party]
     parties += [client.party for client in world.clients[:2]]
-    victims = []
-    while len(victims) < count:
-        victim = world.random.choice([*parties, machine, machine, machine, other])
-        if victim not in victims or victim in world.machines:  # which stands for a keeper there
-            victims.append(victim)
-    kills = [
-        partial(_kill_now, each) if each in parties else partial(_kill_a_keeper, world, each)
-        for each in victims
-    ]
-    if victims[0] in parties and world.chance(0.7):
-        victims[0].fuse, victims[0].companions = world.random.randrange(12), kills[1:]
+    victims = [(party, partial(_kill_now, party)) for party in dict.fromkeys(parties)]
+    victims += [(None, partial(_kill_a_keeper, world, each)) for each in (machine, machine, other)]
+    victims.append((None, machine.agent.runner.kill_fork_server))
+    if world.chance(0.4):  # an agent, a keeper and their fork server
+        victims = [victims[1], victims[-3], victims[-1]]
+    (first, kill_first), *rest = world.random.sample(victims, count)
+    kills = [kill for _, kill in rest]
+    if first and world.chance(0.7):
+        first.fuse, first.companions = world.random.randrange(12), kills
     else:
-        for kill in kills:
+        for kill in (kill_first, *kills):
             kill()
 
 
@@ -92,7 +90,7 @@ def kill_everything(world):
     world.service.party.kill()
     for machine in world.machines:
         if not machine.hardware.is_suspended:
-            machine.agent.runner.has_fork_server = False
+            machine.agent.runner.kill_fork_server()
             for keeper in list(machine.agent.runner.keepers.values()):
                 keeper.kill()
             machine.agent.party.kill()

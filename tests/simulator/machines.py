@@ -145,7 +145,6 @@ class Running:
         self.world.note("agent ends", self.machine.name)
         for keeper in self.runner.keepers.values():
             self.machine.hardware.later(0.0001, keeper.orphan)
-        self.runner.sweep_without_agent()
         self.machine.hardware.later(self.world.restart_delay(), self.machine.start_agent)
 
     def _dial(self):

@@ -54,9 +54,8 @@ class Tree:
 
     @property
     def is_unguarded(self):
-        """Its keeper is dead. A fork server acts only if it lives and the agent does not."""
-        runner = self.keeper.runner
-        return not self.has_keeper and (runner.party.alive or not runner.has_fork_server)
+        """Only an agent can end it."""
+        return not (self.has_keeper or self.keeper.has_fork_server)
 
     def _exit(self, returncode, leaves_others):
         if self.alive and self.returncode is None:
@@ -111,6 +110,7 @@ class Keeper:
         self.announced = 0
         self.deadline = math.inf
         self.dead = False
+        self.has_fork_server = True
         self.cannot_start = self.machine.is_short
         self._sent = deque()
 
@@ -162,8 +162,14 @@ class Keeper:
         if self.tree and not self.dead:
             self.dead, self.tree.has_keeper = True, False
             self.runner.party.later(0.001, self.tree.stop, 0)
-            self.runner.sweep_without_agent()
+            if self.has_fork_server:
+                self.sweep_from_fork_server()
         self.orphan()
+
+    def sweep_from_fork_server(self):
+        if not self.runner.party.alive:
+            self.world.note("swept without an agent", self.tree)
+        self.tree.stop(0)
 
     def on_empty(self, tree):
         self.tree = None
@@ -188,21 +194,19 @@ class Runner:
         self.report = report
         self.stages = self.session = None
         self.keepers = {}
-        self.has_fork_server = True
         self._deadline = None
         self._waiting = []  # for a shortage to pass
         self._gap_s = 0.0
 
-    def sweep_without_agent(self):
-        """What the fork server does."""
-        if self.has_fork_server and not self.party.alive:
-            for tree in self.machine.trees:
-                if tree.keeper.runner is self and not (tree.has_keeper or tree.sigkilled):
-                    self.world.note("swept by the fork server", tree)
-                    tree.stop(0)
+    def kill_fork_server(self):
+        """Later keepers have a new one."""
+        for keeper in self.keepers.values():
+            keeper.has_fork_server = False
 
     def start(self, assign, context):
-        if self._gap_s and (self._waiting or assign.lane not in self.keepers):
+        if any(each.lane == assign.lane for each in self._waiting):
+            self.report(ap.Returned([assign.attempt]))
+        elif self._gap_s and assign.lane not in self.keepers:
             self._wait(assign)
         else:
             self._launch(assign)
@@ -312,9 +316,8 @@ class Runner:
         self.world.check("disturbed", [self.served(assign)])
         keeper = self.keepers.get(assign.lane)
         if assign in self._waiting:
-            lane = [each.attempt for each in self._waiting if each.lane == assign.lane]
-            self._waiting = [each for each in self._waiting if each.lane != assign.lane]
-            self.report(ap.Returned(lane))
+            self._waiting.remove(assign)
+            self.report(ap.Returned([assign.attempt]))
         elif keeper and assign in keeper.attempts:
             if stop_mode == "withdraw":
                 self._hand_back(keeper)

@@ -21,7 +21,7 @@ from sexton.protocol import agent as ap
 from simulator import faults
 from simulator.clock import Party
 from simulator.machines import Machine
-from simulator.processes import Runner
+from simulator.processes import Keeper, Runner
 from simulator.world import World
 
 SEEDS = 300
@@ -51,7 +51,7 @@ def test_the_first_seeds_reach_every_fault_and_outcome():
     [
         (faults.starve_machine, "a rank waits"),
         (faults.cut_spool, "a cut goes unnoticed"),
-        (faults.kill_two, "swept by the fork server"),
+        (faults.kill_two, "swept without an agent"),
         (faults.suspend, "a fence passes in a suspension"),
     ],
 )
@@ -198,9 +198,16 @@ def a_cut_spool_keeps_its_name(patch):
 
 
 def the_fork_server_leaves_orphans(patch):
-    patch.setattr(Runner, "sweep_without_agent", lambda _: None)
+    def kill_keepers_and_agents(world):
+        for machine in world.machines:
+            if keepers := [each for each in machine.agent.runner.keepers.values() if each.fenced]:
+                machine.agent.party.kill()
+                for keeper in keepers:
+                    keeper.kill()
+
+    patch.setattr(Keeper, "sweep_from_fork_server", lambda _: None)
     patch.setattr(World, "restart_delay", lambda _: 13)  # or the next agent sweeps within the lease
-    return [faults.kill_two, faults.kill_three]
+    return [kill_keepers_and_agents]
 
 
 def a_shortage_hands_back_a_rank(patch):
