@@ -244,7 +244,7 @@ class Connection:
 
     def _send(self) -> None:
         sock: socket.socket | None = None
-        outbox, session = self._outbox, self.session
+        outbox, session, reused = self._outbox, self.session, self.transport.store.reused
         while not self._is_closed:
             item, count = outbox.get(), 1
             with self._session_lock:
@@ -269,6 +269,8 @@ class Connection:
                     item, count = outbox.get(), count + 1
                 messages = session.take_outgoing()
             del item
+            if reused.files:
+                reused.check()
             while sock and messages:
                 self._write(sock, messages[:_MAX_BATCH])
                 del messages[:_MAX_BATCH]
@@ -381,6 +383,7 @@ class Connection:
     def _on_closed(self) -> None:
         """There will be no other connection. Once all is swept, the jobs that are left fail."""
         was_expected = self._has_quit
+        self.transport.store.close()
         if (why := self.transport.wait_closed()) or not was_expected:
             self.fail(why or "its controller was told to end")
         with self._lock:

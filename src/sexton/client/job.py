@@ -4,6 +4,7 @@
 enters the first when `cancel` or `kill` returns True, and the second when its processes are dead.
 """
 
+import sys
 import threading
 from _thread import RLock
 from collections import deque
@@ -11,20 +12,23 @@ from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, Future
 from concurrent.futures._base import CANCELLED, CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from contextlib import suppress
-from typing import Any, Protocol, Self, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
-from sexton.client.errors import JobError
+from sexton.client.errors import JobError, RemoteTraceback
 from sexton.model import units
-from sexton.model.jobs import Final, Outcome, Reason, State
+from sexton.model.jobs import FINAL, Final, Outcome, Reason, State
 from sexton.protocol import client as cp
 from sexton.protocol.agent import StopMode
-from sexton.store.client_store import ClientStore
+from sexton.store.client_store import ClientStore, HeldFiles, ResultFiles
 
 T = TypeVar("T")
 
 # Turns a job's end into its result, or raises its exception.
-ResultReader = Callable[["Job[Any]", Final, ClientStore], Any]
+ResultReader = Callable[["Job[Any]", Final, ResultFiles], Any]
 _OVER = (CANCELLED_AND_NOTIFIED, FINISHED)
+# Their `wait` calls `exception`, but only to learn whether there is one.
+_WAITING_MODULES = ("concurrent.futures._base", "asyncio.tasks")
 
 
 class JobControl(Protocol):
@@ -67,6 +71,20 @@ class _OnLoop:
             self._loop.call_soon_threadsafe(self.callback, job)
 
 
+def _load_and_call(callback: Callable[[Any], object], job: "Job[Any]") -> None:
+    job._load()
+    callback(job)
+
+
+class _Unloaded(NamedTuple):
+    """A large result, exception or output, which is on the disk until somebody asks for it."""
+
+    reader: ResultReader
+    final: Final
+    files: HeldFiles
+    lock: RLock
+
+
 class Job(Future[T]):
     """A submitted call or command. It is a `Future` that can be awaited, and stopped as it runs."""
 
@@ -78,6 +96,8 @@ class Job(Future[T]):
     _state = PENDING
     _result: Any = None
     _exception: BaseException | None = None
+    _unloaded: _Unloaded | None = None
+    _out_of_sight: BaseException | None = None  # why its end will never be known here
     _id: int | None = None
     _job_state: State = "queued"
     _reason: Reason | None = None
@@ -203,14 +223,23 @@ class Job(Future[T]):
             return True
 
     def wait(self, timeout: float | None = None) -> State:
-        """Returns the final state once all the job's processes are gone, or raises TimeoutError."""
+        """Returns the final state once all the job's processes are gone, or raises TimeoutError.
+
+        It loads no large result. It raises `BrokenProcessPool` if the job stays with a service
+        that this pool has lost.
+        """
+        self._wait_for_end(timeout)
+        if self._out_of_sight:
+            raise type(self._out_of_sight)(*self._out_of_sight.args)
+        return self._job_state
+
+    def _wait_for_end(self, timeout: float | None) -> None:
         control = self._control
         if not (control.wait(self._wait, timeout) if control else self._wait(timeout)):
             why = ""
             if control and self._id and self._job_state == "queued":
                 why = control.why_queued(self._id, timeout)
             raise TimeoutError(f"{self._title()} is still {self._job_state}{why}")
-        return self._job_state
 
     def _wait(self, timeout: float | None) -> bool:
         with self._condition:
@@ -233,14 +262,38 @@ class Job(Future[T]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if self._state != FINISHED:
-            self.wait(timeout)
+            self._wait_for_end(timeout)
             if self._state != FINISHED:
                 raise CancelledError
+        if self._unloaded:
+            if sys._getframe(1).f_globals.get("__name__") in _WAITING_MODULES:
+                return None if self._job_state == "done" else JobError(self._title())
+            self._load()
         return self._exception
 
+    def _load(self) -> None:
+        """The job's state is final by now, so a result that cannot be read leaves it `done`."""
+        if not (unloaded := self._unloaded):
+            return
+        with unloaded.lock:
+            if not self._unloaded:
+                return
+            try:
+                self._result = unloaded.reader(self, unloaded.final, unloaded.files)
+            except BaseException as raised:
+                is_the_jobs = isinstance(raised.__cause__, RemoteTraceback)
+                if not (is_the_jobs or isinstance(raised, Exception)):
+                    raise  # such as a Ctrl-C, after which it can be asked for again
+                self._exception = raised.with_traceback(None)
+            self._unloaded = None
+            unloaded.files.close()
+
     def add_done_callback(self, fn: Callable[[Self], object]) -> None:
-        if getattr(fn, "__module__", None) == "asyncio.tasks":
+        module = getattr(fn, "__module__", None)
+        if module == "asyncio.tasks":
             fn = _OnLoop(fn)
+        elif module == "asyncio.futures":  # it copies the outcome, and may not ask for it
+            fn = partial(_load_and_call, fn)
         with self._condition:
             if self._state not in _OVER:
                 self._done_callbacks.append(fn)
@@ -292,11 +345,14 @@ class Job(Future[T]):
         result, error = None, None
         state, reason = final.state, final.reason
         if self._reader and state != "cancelled" and self._state != CANCELLED:
-            try:
-                result = self._reader(self, final, store)
-            except BaseException as raised:
-                error = raised.with_traceback(None)
-                state, reason = "failed", reason or "exception"
+            if type(final.outcome.value) is not bytes and (files := store.hold(final.outcome)):
+                self._unloaded = _Unloaded(self._reader, final, files, RLock())
+            else:
+                try:
+                    result = self._reader(self, final, store)
+                except BaseException as raised:
+                    error = raised.with_traceback(None)
+                    state, reason = "failed", reason or "exception"
         self._set_final(state, reason, error, final.outcome, result)
 
     def _give_up_as_stuck(self) -> None:
@@ -309,6 +365,8 @@ class Job(Future[T]):
         with self._condition:
             self._set_final("failed", reason, error, outcome)
             self._job_state = state
+            if state not in FINAL:
+                self._out_of_sight = error
 
     def _set_final(
         self,
@@ -330,14 +388,14 @@ class Job(Future[T]):
             self._job_state = state
             self._reason = None if state == "stuck" else reason
             if self._state == CANCELLED or state == "cancelled":
-                self._state = CANCELLED
+                self._state, self._unloaded = CANCELLED, None
                 self.set_running_or_notify_cancel()
             else:
-                self._state = FINISHED
                 self._result = result
                 self._exception = error
+                self._state = FINISHED  # last, as `exception` reads it without the lock
                 for waiter in self._waiters:
-                    if error is None:
+                    if state == "done":
                         waiter.add_result(self)
                     else:
                         waiter.add_exception(self)
@@ -368,21 +426,14 @@ class StoredJob(WatchedJob):
             self._unread, self._reader = (self._reader, final, store), None
         super()._on_final(final, store)
 
-    def add_done_callback(self, fn: Callable[[Self], object]) -> None:
-        """asyncio copies a future's outcome, in Python 3.15 without calling `result`. It would
-        also wait for ever if `result` raised what `exception` had not returned.
-        """
-
-        def read_first(job: Self) -> None:
-            try:
-                if job._unread:
-                    job.result()
-            except Exception as error:
-                job._exception = error
-            fn(job)
-
-        copies = getattr(fn, "__module__", None) == "asyncio.futures"
-        super().add_done_callback(read_first if copies else fn)
+    def _load(self) -> None:
+        """For asyncio, which would wait for ever if `result` raised what `exception` had not."""
+        super()._load()
+        try:
+            if self._unread:
+                self.result()
+        except Exception as error:
+            self._exception = error
 
     def result(self, timeout: float | None = None) -> Any:
         super().result(timeout)

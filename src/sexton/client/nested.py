@@ -173,7 +173,7 @@ class _NestedRunner(ConnectedRunner):
         if wait:
             self.ask(cp.Status())  # every submit has its id by then
             for job in list(self.connection.session.own_jobs.values()):
-                job.wait()
+                job._wait_for_end(None)
 
     def end_workers(self, force: bool) -> None:
         """The workers are not its own, so it stops only its jobs."""

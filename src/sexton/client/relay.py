@@ -58,9 +58,12 @@ class Relay:
         for stream in _STREAMS:
             followed = self._of(final.job, stream, final.attempts)
             del self._followed[final.job, stream]
+            skip = followed.offset
             with suppress(OSError):
-                output = store.read(final.outcome.output(stream))
-                followed.print(output[followed.offset :], final=True)
+                for piece in store.pieces(final.outcome.output(stream)):
+                    followed.print(piece[skip:])
+                    skip = max(0, skip - len(piece))
+                followed.print(b"", final=True)
 
 
 def _load(pickled: bytes) -> Any:

@@ -12,7 +12,8 @@ from sexton.client import errors
 from sexton.client.job import Job
 from sexton.model.jobs import Final
 from sexton.model.units import printable, show_returncode, show_size
-from sexton.store.client_store import ClientStore
+from sexton.store.client_store import ResultFiles
+from sexton.wire import value_files
 
 _STDERR_TAIL_BYTES = 200
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -90,7 +91,7 @@ def _last_exception(trace: str) -> str:
     return printable(" ".join(text.split())[:1000])
 
 
-def read_call(job: Job[Any], final: Final, store: ClientStore) -> Any:
+def read_call(job: Job[Any], final: Final, store: ResultFiles) -> Any:
     outcome = final.outcome
     if outcome.notes:
         from sexton.script import copies
@@ -102,7 +103,10 @@ def read_call(job: Job[Any], final: Final, store: ClientStore) -> Any:
         value = store.load(outcome.value)
     except Exception as error:
         what = "exception" if final.reason else "result"
-        message = f"{job._title()}: its {what} could not be unpickled: {error!r}"
+        problem = f"unpickled: {error!r}"
+        if isinstance(error, value_files.Removed):
+            problem = f"read: {error}"
+        message = f"{job._title()}: its {what} could not be {problem}"
         if final.reason:
             message += f"; it raised {_last_exception(outcome.error)}"
         failure = errors.JobError(message)
@@ -125,9 +129,15 @@ def _explain_missing_global(error: BaseException, trace: str) -> None:
         )
 
 
-def read_command(args: Any, job: Job[Any], final: Final, store: ClientStore) -> Any:
+def read_command(args: Any, job: Job[Any], final: Final, store: ResultFiles) -> Any:
     stdout, stderr = final.outcome.output("stdout"), final.outcome.output("stderr")
-    return command_result(args, job, final, store.read(stdout), store.read(stderr))
+    try:
+        output = store.read(stdout), store.read(stderr)
+    except value_files.Removed as error:
+        ended = describe(final) if final.reason else "it succeeded"
+        message = f"{job._title()}: {ended}, but its output could not be read: {error}"
+        raise errors.JobError(message) from None
+    return command_result(args, job, final, *output)
 
 
 def command_result(

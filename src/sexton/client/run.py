@@ -57,9 +57,13 @@ class _ReportingJob(Job[None]):
         self._report = report
 
     def _on_final(self, final: Final, store: ClientStore) -> None:
-        self.final = final
         self._problem = "" if final.state == "done" else results.describe(final)
-        store.keep_output(final.outcome)
+        try:
+            store.keep_output(final.outcome)
+        except OSError as error:
+            self._problem = f"{self._problem or 'it succeeded'}, but its output is lost: {error}"
+            final = Final(final.job, "failed", "lost", final.attempts, Outcome())
+        self.final = final
         super()._on_final(final, store)
 
     def _set_final(

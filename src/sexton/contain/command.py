@@ -170,7 +170,11 @@ def missing_interpreter(program: bytes) -> str | None:
 
 def _open_input(stored: Payload, directory: str) -> int:
     if isinstance(stored, tuple):
-        return os.open(f"{directory}/{stored[0]}", os.O_RDONLY)
+        try:
+            return os.open(f"{directory}/{stored[0]}", os.O_RDONLY)
+        except FileNotFoundError:
+            cause = f"the file that held its input was removed from {directory}"
+            raise FileNotFoundError(errno.ENOENT, cause) from None
     read_end, write_end = os.pipe()
     write_all(write_end, stored)  # clients send only what fits the smallest pipe
     os.close(write_end)

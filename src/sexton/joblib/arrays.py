@@ -23,6 +23,7 @@ from sexton.joblib import maps
 from sexton.joblib.pools import runner_of
 from sexton.store.client_store import remove_with
 from sexton.wire import values
+from sexton.wire.value_files import make_directory
 
 _MODES = {"readonly": "r", "readwrite": "r+", "write": "w+", "copyonwrite": "c"}
 
@@ -143,10 +144,11 @@ class ArraySender:
     def _make_folder(self) -> str:
         """By default it is in a directory that is swept if this process is killed."""
         if self._folder:
+            make_directory(self._folder, parents=True)  # a cleaner may have removed it
             return self._folder
         if parent := self._parent_folder or runner_of(self._pool).store.swept_directory:
             parent = os.path.abspath(os.path.expanduser(parent))
-            os.makedirs(parent, exist_ok=True)
+            os.makedirs(parent, 0o777 if self._parent_folder else 0o700, exist_ok=True)
             self._folder = tempfile.mkdtemp(prefix="joblib_memmapping_folder_", dir=parent)
         else:
             self._folder, self._folder_lock = rundir.create()

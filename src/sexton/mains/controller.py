@@ -93,6 +93,7 @@ class _JournaledProcess(ControllerProcess):
         self._journal = _open_journal(directory.journal)
         cluster = core.ClusterState(settings.release_after_s)
         store = PersistentValueStore(directory.blobs, directory.incoming)
+        store.restore()
         controller = Controller(loop, cluster, self._journal, store)
         controller.apply(self._journal.snapshot())
         self._of_dead_pools = _stop_dead_pools(controller, settings.owner, directory.path)
@@ -158,6 +159,7 @@ class _JournaledProcess(ControllerProcess):
         if not self._directory.holds(self._lock):
             self.close_within(DOWN_TIMEOUT_S)
             return
+        self.controller.store.restore()
         if not self.controller.journal_error:
             self._journal.renew_reserve()
             if self.controller.journal_error:

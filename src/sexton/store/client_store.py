@@ -13,13 +13,18 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from sexton.contain.process import identify
 from sexton.model.jobs import File, Outcome, Value, files_among
+from sexton.store.reused import ReusedFiles
+from sexton.wire import value_files
 
 if TYPE_CHECKING:
+    from sexton.store.mapped import MappedValue
     from sexton.wire.values import Pickled
 
 # What the smallest pipe holds. A keeper writes this much to a command without waiting.
 _INLINE_INPUT = 4096
 _PIECE_BYTES = 1 << 18
+# A result or an output of this size stays on the disk until it is asked for.
+LARGE_BYTES = 1 << 20
 
 
 class ValueRef:
@@ -53,49 +58,133 @@ def _remove(path: str) -> None:
         os.unlink(path)
 
 
-def _new_name() -> str:
+def _new_name(reused: bool = False) -> str:
     """It names this process, so that the files of a dead client can be recognized."""
     pid, start = identify(os.getpid())
-    return f"{pid}-{start}-{os.urandom(12).hex()}.argument"
+    return f"{pid}-{start}-{os.urandom(12).hex()}{value_files.REUSED if reused else '.argument'}"
 
 
-class ClientStore:
+class ResultFiles:
+    """What it takes to read how a job ended."""
+
+    def __init__(self, open_file: Callable[[File], BinaryIO]) -> None:
+        self.open = open_file
+
+    @cached_property
+    def load(self) -> Callable[[Value], Any]:
+        """Unpickles a result. It is made once, as an import in each call costs a microsecond."""
+        from sexton.wire import values
+
+        return partial(values.load_result, self.open)
+
+    def read(self, output: Sequence[Value]) -> bytes:
+        return b"".join(each if isinstance(each, bytes) else self._read(each) for each in output)
+
+    def _read(self, file: File) -> bytes:
+        with self.open(file) as opened:
+            return opened.read(file[1])
+
+    def pieces(self, output: Iterable[Value]) -> Iterator[bytes]:
+        for value in output:
+            if isinstance(value, bytes):
+                yield value
+            else:
+                with self.open(value) as file:
+                    yield from iter(partial(file.read, _PIECE_BYTES), b"")
+
+
+def _open_among(directories: Sequence[str], file: File) -> BinaryIO:
+    for directory in directories:
+        with suppress(FileNotFoundError):
+            return open(f"{directory}/{file[0]}", "rb")
+    raise value_files.removed(directories[0])
+
+
+def _open_mapped(mapped: "dict[str, MappedValue]", file: File) -> BinaryIO:
+    return mapped[file[0]].open()
+
+
+class HeldFiles(ResultFiles):
+    """Those of one job, whatever becomes of their names."""
+
+    def __init__(self, mapped: "dict[str, MappedValue]") -> None:
+        super().__init__(partial(_open_mapped, mapped))
+        self._mapped = mapped
+
+    def close(self) -> None:
+        """Frees their space now, as the traceback of a failed read would hold on to it."""
+        for each in self._mapped.values():
+            each.close()
+
+
+class ClientStore(ResultFiles):
     """The journal owns the files that it names, so each is on the disk before it is submitted.
 
     `wire.values` is imported only where it is used, as the command line needs no cloudpickle.
     """
 
     swept_directory: str | None = None  # one that is removed even if this client is killed
+    _is_temporary = False
 
     def __init__(self, directory: str, incoming: str) -> None:
         """Results are found in `directory`, and arguments are put in `incoming`."""
+        super().__init__(partial(_open_among, (directory, incoming)))
         self.directory = directory
+        self.reused = ReusedFiles(incoming, self._make_directory, watch=self._is_temporary)
         self._incoming = incoming
+        self._is_closed = False
 
-    def put_bytes(self, data: memoryview, inline_bytes: int = _INLINE_INPUT) -> ValueRef:
+    def close(self) -> None:
+        """From now on nothing is written, as that would make a removed directory again."""
+        self._is_closed = True
+        self.reused.close()
+
+    def _make_directory(self) -> None:
+        if self._is_closed:
+            raise FileNotFoundError("the pool is shut down")
+        value_files.make_directory(self._incoming, parents=self._is_temporary)
+
+    def _name_to_write(self, reused: bool) -> str:
+        self._make_directory()
+        return _new_name(reused)
+
+    def put_bytes(
+        self, data: memoryview, inline_bytes: int = _INLINE_INPUT, *, reused: bool = False
+    ) -> ValueRef:
+        """A value that is `reused` by later jobs is written again if its file is removed."""
         from sexton.wire import values
 
         if data.nbytes <= inline_bytes:
             return ValueRef(bytes(data))
-        return self._argument(values.write(self._incoming, _new_name(), [[data]]))
+        return self._argument(values.write(self._incoming, self._name_to_write(reused), [[data]]))
 
-    def put_pickle(self, pickled: "Pickled", inline_bytes: int, last: ValueRef | None) -> ValueRef:
+    def put_pickle(
+        self, pickled: "Pickled", inline_bytes: int, last: ValueRef | None, *, reused: bool
+    ) -> ValueRef:
         """Returns `last` if its file already holds this pickle."""
         from sexton.wire import values
 
-        if last and values.is_stored_as(pickled, f"{self._incoming}/{last.value[0]}"):
-            return last
-        return self._argument(values.store(pickled, self._incoming, _new_name, inline_bytes))
+        if last:
+            self.reused.check()
+            if values.is_stored_as(pickled, f"{self._incoming}/{last.value[0]}"):
+                return last
+        name = partial(self._name_to_write, reused)
+        return self._argument(values.store(pickled, self._incoming, name, inline_bytes))
 
     def _argument(self, value: Value) -> ValueRef:
         ref = ValueRef(value, self._incoming)
         if isinstance(value, tuple):
             self._sync(f"{self._incoming}/{value[0]}")
+            if value[0].endswith(value_files.REUSED):
+                self.reused.add(ref, value)
         return ref
 
     def put_file(self, source: bytes) -> ValueRef:
         """The copy is named by its content, so that it is stored and sent only once."""
-        digest, temporary = blake2b(digest_size=20), f"{self._incoming}/{_new_name()}"
+        digest, temporary = (
+            blake2b(digest_size=20),
+            f"{self._incoming}/{self._name_to_write(False)}",
+        )
         try:
             with open(source, "rb") as original, open(temporary, "wb") as copy:
                 while piece := original.read(_PIECE_BYTES):
@@ -108,25 +197,21 @@ class ClientStore:
         finally:
             _remove(temporary)
 
-    @cached_property
-    def load(self) -> Callable[[Value], Any]:
-        """Unpickles a result. It is made once, as an import in each call costs a microsecond."""
-        from sexton.wire import values
+    def hold(self, outcome: Outcome) -> HeldFiles | None:
+        """A large result or output, to be read later. None if it is to be read now."""
+        files = outcome.files() if outcome.value is None else files_among(outcome.value)
+        if not files or sum(size for _, size in files) < LARGE_BYTES:
+            return None
+        from sexton.store.mapped import MappedValue
 
-        hook = values.KEEP_OWN_CLASSES
-        return partial(values.load, directory=self.directory, hook=hook, copy=True)
-
-    def open(self, file: File) -> BinaryIO:
-        with suppress(FileNotFoundError):
-            return open(f"{self.directory}/{file[0]}", "rb")
-        return open(f"{self._incoming}/{file[0]}", "rb")
-
-    def read(self, output: Iterable[Value]) -> bytes:
-        return b"".join(each if isinstance(each, bytes) else self._read(each) for each in output)
-
-    def _read(self, file: File) -> bytes:
-        with self.open(file) as opened:
-            return opened.read()
+        mapped = {}
+        try:
+            for file in files:
+                with self.open(file) as opened:
+                    mapped[file[0]] = MappedValue(opened, file[1])
+        except OSError:
+            return None
+        return HeldFiles(mapped)
 
     def take_output(self, output: Iterable[Value]) -> Iterator[bytes]:
         """What `keep_output` kept, in pieces. It can be taken once."""
@@ -134,9 +219,12 @@ class ClientStore:
             if isinstance(value, bytes):
                 yield value
                 continue
-            # The file went with the directory if the controller was killed, which is reported.
-            with suppress(FileNotFoundError), self._open_kept(value) as file:
-                yield from iter(partial(file.read, _PIECE_BYTES), b"")
+            try:
+                with self._open_kept(value) as file:
+                    yield from iter(partial(file.read, _PIECE_BYTES), b"")
+            except FileNotFoundError:
+                if not self._is_closed:  # or else it went with a killed controller, as is reported
+                    raise
 
     def find_file(self, file: File) -> ValueRef | None:
         """One that `put_file` made, if it is still there."""
@@ -163,17 +251,22 @@ class ClientStore:
 class TemporaryClientStore(ClientStore):
     """With no journal, the client removes each file as soon as it has no more use for it."""
 
+    _is_temporary = True
+
     def __init__(self, directory: str) -> None:
         super().__init__(directory, directory)
         self.swept_directory = directory
         self._files = weakref.WeakValueDictionary[str, ValueRef]()
 
     def find_file(self, file: File) -> ValueRef | None:
-        return self._files.get(file[0])
+        return self._files.get(file[0]) if super().find_file(file) else None
 
     def keep_output(self, outcome: Outcome) -> None:
         for name, _ in outcome.files():
-            os.rename(f"{self.directory}/{name}", f"{self.directory}/{name}.kept")
+            try:
+                os.rename(f"{self.directory}/{name}", f"{self.directory}/{name}.kept")
+            except FileNotFoundError:
+                raise value_files.removed(self.directory) from None
 
     def release(self, outcome: Outcome) -> None:
         for name, _ in outcome.files():
@@ -181,14 +274,19 @@ class TemporaryClientStore(ClientStore):
 
     def write_piece(self, name: str, offset: int, data: bytes) -> None:
         """For a file that arrives over the connection, in order."""
-        with open(f"{self.directory}/{name}", "ab" if offset else "wb") as file:
+        if not offset:
+            self._make_directory()
+        path = f"{self.directory}/{name}"
+        # If its beginning has been removed it stays missing, and its reader says so.
+        with suppress(FileNotFoundError), open(path, "r+b" if offset else "wb") as file:
+            file.seek(offset)
             file.write(data)
 
     def _sync(self, path: str) -> None:
         """Nothing here has to outlive a crash."""
 
     def _file_ref(self, file: File) -> ValueRef:
-        ref = self._files[file[0]] = self.find_file(file) or ValueRef(file, self.directory)
+        ref = self._files[file[0]] = self._files.get(file[0]) or ValueRef(file, self.directory)
         return ref
 
     def _open_kept(self, file: File) -> BinaryIO:

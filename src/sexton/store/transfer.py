@@ -28,6 +28,8 @@ def read_piece(directory: str, read: ReadFile) -> FileChunk:
         with open(f"{directory}/{read.name}", "rb", buffering=0) as file:
             data = os.pread(file.fileno(), PIECE_BYTES, read.offset)
         return FileChunk(read.name, read.offset, data)
+    except FileNotFoundError:
+        return FileChunk(read.name, read.offset, b"", "it was removed")
     except OSError as error:
         return FileChunk(read.name, read.offset, b"", error.strerror or "cannot be read")
 

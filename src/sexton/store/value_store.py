@@ -14,6 +14,7 @@ from sexton.contain.process import Process, is_alive
 from sexton.model.jobs import Context, File, Options, Outcome
 from sexton.model.tasks import Task, inputs
 from sexton.model.units import printable
+from sexton.wire.value_files import make_directory
 
 _UNCLAIMED_S = 3600
 
@@ -48,7 +49,10 @@ class ValueStore:
     def write_upload(self, name: str, offset: int, data: bytes) -> None:
         """For a client that does not share the directory. Raises OSError."""
         path = f"{self._incoming}/{name}"
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        if not offset:
+            make_directory(self._incoming)
+        # If its beginning has been removed, it stays missing.
+        with open(os.open(path, os.O_WRONLY | (0 if offset else os.O_CREAT), 0o600), "wb") as file:
             file.seek(offset)
             file.write(data)
 
@@ -90,6 +94,9 @@ class ValueStore:
     def unpin(self, pinned: str) -> None:
         _remove(f"{self.directory}/{pinned}")
 
+    def restore(self) -> None:
+        """Makes again the directories that are its own, if somebody has removed them."""
+
     def before_commit(self) -> None:
         """Makes safe what the commit will name."""
 
@@ -113,6 +120,24 @@ class PersistentValueStore(ValueStore):
         super().__init__(directory)
         self._incoming = incoming
         self._has_new_links = False
+        # From the first `restore` on. While it is open, no new directory gets its inode number.
+        self._fd: int | None = None
+
+    def restore(self) -> None:
+        """The arguments of live clients are in both directories, so queued jobs get theirs back."""
+        with suppress(OSError):
+            make_directory(self._incoming)
+            make_directory(self.directory)
+            if self._fd and os.path.samestat(os.stat(self.directory), os.fstat(self._fd)):
+                return
+            for name in os.listdir(self._incoming):
+                with suppress(FileExistsError, FileNotFoundError):
+                    if name.endswith(".argument"):
+                        os.link(f"{self._incoming}/{name}", f"{self.directory}/{name}")
+            earlier, self._fd = self._fd, os.open(self.directory, os.O_RDONLY)
+            if earlier:
+                os.close(earlier)
+            self._has_new_links = True
 
     def keep_inputs(self, task: Task, context: Context, options: Options) -> None:
         self.keep(inputs(task, context, options))
@@ -120,7 +145,11 @@ class PersistentValueStore(ValueStore):
     def keep(self, files: list[File]) -> None:
         for name, _ in files:
             if not os.path.exists(f"{self.directory}/{name}"):
-                os.link(f"{self._incoming}/{name}", f"{self.directory}/{name}")
+                make_directory(self.directory)
+                try:
+                    os.link(f"{self._incoming}/{name}", f"{self.directory}/{name}")
+                except FileNotFoundError:
+                    raise OSError(f"one of its values was removed from {self._incoming}") from None
                 self._has_new_links = True
             if name.endswith(".file"):  # named by its content, so no one client's to remove
                 _remove(f"{self._incoming}/{name}")
@@ -136,6 +165,8 @@ class PersistentValueStore(ValueStore):
             try:
                 if _sync(f"{self.directory}/{name}") < size:
                     return f"{name} was cut short"
+            except FileNotFoundError:
+                return f"{name} was removed from {self.directory}"
             except OSError as error:
                 return f"{name}: {error.strerror}"
         with suppress(OSError):  # not every file system syncs directories
@@ -152,6 +183,8 @@ class PersistentValueStore(ValueStore):
         pass
 
     def before_commit(self) -> None:
+        if self._fd and not os.path.isdir(self.directory):  # a job that starts may write there
+            self.restore()
         if self._has_new_links:
             with suppress(OSError):
                 _sync(self.directory)
@@ -159,6 +192,7 @@ class PersistentValueStore(ValueStore):
 
     def remove_unneeded(self, is_needed: Callable[[str], bool]) -> Iterator[None]:
         """Also what dead clients left."""
+        self.restore()
         yield from super().remove_unneeded(is_needed)
         for name in os.listdir(self._incoming):
             writer, path = re.match(r"(\d+)-(\d+)-", name), f"{self._incoming}/{name}"

@@ -12,14 +12,15 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from functools import partial
-from itertools import chain
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import cloudpickle
+
+from sexton.wire import value_files
 
 Stored = bytes | tuple[str, int]
 
@@ -121,6 +122,7 @@ def is_stored_as(pickled: Pickled, path: str) -> bool:
 def write(directory: str, name: str, segments: list[Any]) -> tuple[str, int]:
     """Each segment is a series of pieces, and begins at an aligned offset."""
     path = f"{directory}/{name}"
+    value_files.make_directory(directory)
     try:
         with open(path, "wb") as file:
             for segment in segments:
@@ -133,14 +135,24 @@ def write(directory: str, name: str, segments: list[Any]) -> tuple[str, int]:
         raise
 
 
-def load(stored: Stored, directory: str, hook: StateHook, *, copy: bool = False) -> Any:
-    """Buffers come out writable, and writing to them changes no file."""
+def load(stored: Stored, directory: str, hook: StateHook) -> Any:
+    """Buffers are mapped from the file. They are writable, and writing to them changes no file."""
     if isinstance(stored, bytes):
         if hook.name in stored:
             return _Unpickler(io.BytesIO(stored), hook).load()
         return pickle.loads(stored)
-    file, buffers = _open(stored, directory, copy=copy)
-    return _Unpickler(file, hook, buffers).load()
+    with value_files.open_in_worker(directory, stored[0]) as file:
+        return _Unpickler(file, hook, _buffers(file, copy=False)).load()
+
+
+def load_result(open_file: Callable[[tuple[str, int]], BinaryIO], stored: Stored) -> Any:
+    """Buffers are copied, as a mapping would hold a descriptor and disk space while they live."""
+    if isinstance(stored, bytes):
+        if KEEP_OWN_CLASSES.name in stored:
+            return _Unpickler(io.BytesIO(stored), KEEP_OWN_CLASSES).load()
+        return pickle.loads(stored)
+    with open_file(stored) as file:
+        return _Unpickler(file, KEEP_OWN_CLASSES, _buffers(file, copy=True)).load()
 
 
 class _ChainedFiles:
@@ -151,42 +163,54 @@ class _ChainedFiles:
     def read(self, size: int) -> Any:
         return self.file.read(size)
 
+    def readinto(self, buffer: Any) -> Any:
+        return self.file.readinto(buffer)
+
     def readline(self) -> Any:
         return self.file.readline()
 
 
 def load_together(parts: Sequence[Stored], directory: str) -> list[Any]:
     """What one pickler dumped in turn, so that later parts may refer to objects of earlier ones."""
-    opened = [_open(stored, directory) for stored in parts]
     reader, loaded = _ChainedFiles(), []
-    unpickler = pickle.Unpickler(reader, buffers=chain(*(buffers for _, buffers in opened)))
-    for reader.file, _ in opened:
-        loaded.append(unpickler.load())
+    buffers: list[memoryview] = []
+    with ExitStack() as stack:
+        files: list[BinaryIO] = []
+        for stored in parts:
+            if isinstance(stored, bytes):
+                files.append(io.BytesIO(stored))
+            else:
+                files.append(stack.enter_context(value_files.open_in_worker(directory, stored[0])))
+                buffers += _buffers(files[-1], copy=False)
+        unpickler = pickle.Unpickler(reader, buffers=buffers)
+        for reader.file in files:
+            loaded.append(unpickler.load())
     return loaded
 
 
-def _open(stored: Stored, directory: str, *, copy: bool = False) -> tuple[Any, list[memoryview]]:
-    if isinstance(stored, bytes):
-        return io.BytesIO(stored), []
-    with open(f"{directory}/{stored[0]}", "rb") as file:
+def _buffers(file: BinaryIO, *, copy: bool) -> list[memoryview]:
+    """Leaves the file at its pickle, whose strings are then read straight into their places."""
+    table = file.read(int.from_bytes(file.read(8)))
+    spans, end = [], 8 + len(table)
+    for size in marshal.loads(table):
+        start = end + -end % _ALIGNMENT
+        spans.append((start, end := start + size))
+    buffers = []
+    if len(spans) > 1:
+        first = spans[1][0] if copy else 0
         if copy:
-            # A mapping would hold a descriptor and disk space for as long as the result.
-            memory = PrivateMap(-1, stored[1], mmap.MAP_PRIVATE)
+            memory = PrivateMap(-1, end - first, mmap.MAP_PRIVATE)
             with suppress(AttributeError, OSError):
                 memory.madvise(mmap.MADV_HUGEPAGE)
-            if file.readinto(memory) != stored[1]:
-                raise EOFError(f"{file.name} was cut short")
+            file.seek(first)
+            if file.readinto(memory) != end - first:  # type: ignore[attr-defined]
+                raise EOFError("its file was cut short")
         else:
             memory = PrivateMap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    view = memoryview(memory)
-    end = 8 + int.from_bytes(view[:8])
-    starts, segments = [], []
-    for size in marshal.loads(view[8:end]):
-        starts.append(end + -end % _ALIGNMENT)
-        end = starts[-1] + size
-        segments.append(view[starts[-1] : end])
-    memory.seek(starts[0])
-    return memory, segments[1:]
+        view = memoryview(memory)
+        buffers = [view[start - first : end - first] for start, end in spans[1:]]
+    file.seek(spans[0][0])
+    return buffers
 
 
 class _Unpickler(pickle.Unpickler):

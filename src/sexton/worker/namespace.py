@@ -17,7 +17,7 @@ from sexton.contain.messages import RelayFunction, WorkerSetup
 from sexton.script import modules, rebuild, reducers
 from sexton.script.copies import watch
 from sexton.script.variables import variables
-from sexton.wire import values
+from sexton.wire import value_files, values
 from sexton.worker import current, imports, log_records, reset
 from sexton.worker.child import Child
 from sexton.worker.settings import SettingsApplier
@@ -40,7 +40,7 @@ def load(stored: values.Stored) -> Any:
 def _read(stored: values.Stored) -> bytes:
     if isinstance(stored, bytes):
         return stored
-    with open(f"{rebuild.directory}/{stored[0]}", "rb") as file:
+    with value_files.open_in_worker(rebuild.directory, stored[0]) as file:
         return file.read()
 
 

@@ -129,9 +129,11 @@ class Pickler:
         # The last file of each large variable, and of the function, which later calls may share.
         self._files: dict[_FileKey, ValueRef] = {}
 
-    def _put(self, pickled: values.Pickled, inline_bytes: int, key: _FileKey | None) -> ValueRef:
+    def _put(
+        self, pickled: values.Pickled, inline_bytes: int, key: _FileKey | None, reused: bool
+    ) -> ValueRef:
         last = self._files.get(key) if key else None
-        ref = self._store.put_pickle(pickled, inline_bytes, last)
+        ref = self._store.put_pickle(pickled, inline_bytes, last, reused=reused or bool(key))
         if key and ref is not last and isinstance(ref.value, tuple):
             self._files.pop(key, None)
             self._files[key] = ref
@@ -143,7 +145,7 @@ class Pickler:
         self,
         value: object,
         inline_bytes: int = values.INLINE_BYTES,
-        role: Literal["function", "initializer"] | None = None,
+        role: Literal["function", "initializer", "shared"] | None = None,
         label: str = "",
     ) -> ValueRef:
         outer = dict(vars(gathering))
@@ -155,22 +157,25 @@ class Pickler:
             vars(gathering).clear()
             vars(gathering).update(outer)
         key = ("", role) if role == "function" else None
+        reused = bool(role or label)  # all but a call's arguments
         if len(parts.pickled) > 1 or parts.versions or parts.imported:
-            pickled, held = self._join(parts, key)
-            ref = self._put(pickled, inline_bytes, key and (*key, "whole"))
+            pickled, held = self._join(parts, key, reused)
+            ref = self._put(pickled, inline_bytes, key and (*key, "whole"), reused)
             shared += held
         else:
-            ref = self._put(parts.pickled[0], inline_bytes, key)
+            ref = self._put(parts.pickled[0], inline_bytes, key, reused)
         if shared:
             ref.shared = list(dict.fromkeys(shared))
         ref.globals = parts.globals
         return ref
 
-    def _join(self, parts: Parts, key: _FileKey | None) -> tuple[values.Pickled, list[ValueRef]]:
+    def _join(
+        self, parts: Parts, key: _FileKey | None, reused: bool
+    ) -> tuple[values.Pickled, list[ValueRef]]:
         large, held = parts.large, []
         for at, pickled in enumerate(parts.pickled):
             own = tuple(large[: at + 1]) if at < len(large) else key if at == len(large) else None
-            held.append(self._put(pickled, values.INLINE_BYTES, own))
+            held.append(self._put(pickled, values.INLINE_BYTES, own, reused))
         for name, ref in zip(large, held, strict=False):
             if isinstance(ref.value, bytes):
                 self.calls.large.pop(name, None)

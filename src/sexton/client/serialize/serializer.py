@@ -111,7 +111,7 @@ class PoolContext:
             self._pickler.calls.objects.assigned = state.assigned
             for field, data in (("sources", state.sources), ("settings", state.settings)):
                 if self._stored.get(field) != data:
-                    self._hold(field, self._store.put_bytes(memoryview(data), _INLINE))
+                    self._hold(field, self._store.put_bytes(memoryview(data), _INLINE, reused=True))
                     self._stored[field] = data
             self._contexts.add(generation=state.generation)
             self.note_import()
@@ -138,7 +138,7 @@ class PoolContext:
             with self._lock, suppress(OSError):
                 archive, limits = own_code.archive()
                 if archive:
-                    self._hold("code", self._store.put_bytes(memoryview(archive), 0))
+                    self._hold("code", self._store.put_bytes(memoryview(archive), 0, reused=True))
                 self.sent_generation = self._state.generation
                 for text in limits:
                     warnings.warn(text, RuntimeWarning, stacklevel=stacklevel)
@@ -160,7 +160,7 @@ class Serializer:
         self.context = PoolContext(transport, workers, self._pickler, is_nested=is_nested)
 
     def share(self, value: object) -> Shared:
-        ref = self._pickler.dump(value, inline_bytes=0)
+        ref = self._pickler.dump(value, inline_bytes=0, role="shared")
         self.context.note_import()
         return Shared(ref, self._store)
 

@@ -61,8 +61,9 @@ class ServiceTransport(base.Transport):
         super().__init__(owner, store, base.blocking_socket(directory.dial()))
         self._directory = directory
         self._why = ""  # there will be no new connection
-        # While it is open, its inode number cannot pass to a new directory of the same name.
-        self._blobs_fd = base.above_stdio(os.open(directory.blobs, os.O_RDONLY))
+        # While it is open, its inode number cannot pass to a new journal of the same name.
+        flags = getattr(os, "O_PATH", os.O_RDONLY)
+        self._journal_fd = base.above_stdio(os.open(directory.journal, flags))
 
     def _dial(self) -> bool:
         with suppress(StateError):
@@ -72,7 +73,7 @@ class ServiceTransport(base.Transport):
 
     def _directory_exists(self) -> bool:
         with suppress(OSError):
-            if os.path.samestat(os.stat(self._directory.blobs), os.fstat(self._blobs_fd)):
+            if os.path.samestat(os.stat(self._directory.journal), os.fstat(self._journal_fd)):
                 return True
         self._why = f"its state directory {self._directory.path} was removed"
         return False
@@ -90,7 +91,7 @@ class ServiceTransport(base.Transport):
 
     def close_fds(self) -> None:
         super().close_fds()
-        os.close(self._blobs_fd)
+        os.close(self._journal_fd)
 
 
 class JournaledTransport(ServiceTransport):
