@@ -7,6 +7,7 @@ it gets it. A few spare descriptors keep the first kind from using up what the s
 
 import builtins
 import errno
+import io
 import math
 import os
 import resource
@@ -28,7 +29,7 @@ _START_PATIENCE_S = 5.0
 # A shortage that lasts this long is worth a line on stderr.
 NOTICE_S = 3.0
 # The standard library opens files too, so these are replaced in place of wrapping every caller.
-_OPENERS = ((os, "open"), (os, "listdir"), (os, "scandir"), (builtins, "open"))
+_OPENERS = ((os, "open"), (os, "listdir"), (os, "scandir"), (builtins, "open"), (io, "open"))
 _open, _import = os.open, builtins.__import__  # as they are before that
 
 

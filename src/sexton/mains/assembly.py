@@ -58,5 +58,5 @@ class ControllerProcess(Lifecycle):
 
 def _log_node_troubles(committed: Unsaved) -> None:
     for event in committed.entries if committed.nodes else ():
-        if event.type in ("drain", "lost", "shortage", "bug") and event.detail:
+        if event.type in ("drain", "lost", "bug") and event.detail:
             say(f"node {event.node}: {event.type}: {', '.join(event.detail.values())}")

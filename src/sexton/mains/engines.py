@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import cache
 
 from sexton import engines
+from sexton.contain import shortage
 from sexton.contain.startup import start_clean
 from sexton.protocol.engine import EngineCall, EngineReply
 from sexton.wire import frames
@@ -17,7 +18,7 @@ _load = cache(engines.load)
 def _run(call: EngineCall) -> EngineReply:
     reply = EngineReply(call.id)
     try:
-        engine = _load(call.allocations[0].request.engine)
+        engine = shortage.retry(_load, call.allocations[0].request.engine)
         reply.fastest_s, reply.slowest_s = engine.fastest_s, engine.slowest_s
         if call.action == "submit":
             reply.engine_id = str(engine.submit(call.allocations[0]))

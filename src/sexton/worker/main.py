@@ -380,7 +380,7 @@ class WorkerProcess:
 
     def _load(self, stored: Stored, what: str) -> Any:
         try:
-            return namespace.load(stored)
+            return shortage.retry(namespace.load, stored)
         except Exception as error:
             where = f"the worker on node {os.environ.get('SEXTON_NODE')}"
             raise Failure(f"its {what} could not be unpickled in {where}") from error
