@@ -8,7 +8,7 @@ import sys
 
 import cloudpickle
 import pytest
-from support import cli, procs
+from support import cli, procs, scripts
 from support.holdings import LISTEN, all_is_free
 
 import sexton
@@ -34,10 +34,10 @@ def pool():
 
 def test_nothing_outlives_a_kill_of_all_our_processes(service):
     service.up("-j2 --containment namespace")
-    with sexton.connect() as pool:
-        pool.command(f"{ESCAPES}; exec sleep 600")
-        pool.submit(os.system, f"{ESCAPES}; exec sleep 600")
-        jobs = cli.sleepers(4)
+    script = f"{ESCAPES}; exec sleep 600"
+    service.submit(script)
+    scripts.run(f"import os; sexton.connect().submit(os.system, {script!r})")
+    jobs = cli.sleepers(4)
     ours = procs.running("import sexton")
     for signum in (signal.SIGSTOP, signal.SIGKILL):
         for pid in ours:
@@ -55,10 +55,11 @@ def test_it_needs_no_root_and_gives_jobs_no_powers():
     powerless = user if readable.returncode == 0 else ["--bounding-set", "-all,+setfcap"]
     program = """
 import os, sexton
+users = lambda: os.readlink("/proc/self/ns/user")
 status = lambda: open("/proc/self/status").read()
 with sexton.Pool(1, containment="namespace") as pool:
     assert pool.submit(os.getuid).result() == os.getuid()
-    assert pool.submit(os.readlink, "/proc/self/ns/user").result() != os.readlink("/proc/self/ns/user")
+    assert pool.submit(users).result() != users()
     assert "CapEff:\\t0000000000000000" in pool.submit(status).result()
     assert pool.command("setsid -f sleep 600; echo $PPID").result().stdout == b"1\\n"
 """

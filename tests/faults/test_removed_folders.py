@@ -112,7 +112,8 @@ def test_a_folder_whose_name_another_user_took_is_not_used(service, temporary):
         job = pool.command("true")
         assert "another user has taken" in procs.until(lambda: pool.nodes()[0]["reason"])
         assert not job.done() and not any(any(folder.iterdir()) for folder in folders)
-        service.ok("down")
+        job.cancel()
+    service.ok("down")
     procs.until(lambda: not procs.below())
     remove_all(temporary)
 

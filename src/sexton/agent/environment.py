@@ -7,6 +7,7 @@ import sys
 
 from msgspec import structs
 
+from sexton.contain.directories import make_directory
 from sexton.contain.startup import say
 from sexton.model import units
 from sexton.model.jobs import UNIT, Context, Options
@@ -84,6 +85,6 @@ def remote_context(context: Context, fallback: str, *, own_path: bool = True) ->
     cwd = context.cwd
     if not os.path.isdir(cwd):
         cwd = os.fsencode(f"{fallback}/elsewhere")
-        os.makedirs(cwd, exist_ok=True)
+        make_directory(os.fsdecode(cwd))
     path = list(dict.fromkeys(theirs + own))
     return structs.replace(context, python=os.fsencode(sys.executable), path=path, cwd=cwd)

@@ -14,6 +14,7 @@ from msgspec import structs
 from sexton.agent.attempts import AttemptReport, attempt_of
 from sexton.agent.slots.pool import SlotPool
 from sexton.contain import scratch
+from sexton.contain.directories import make_directory
 from sexton.model.jobs import Context, Outcome
 from sexton.model.units import printable
 from sexton.protocol.agent import Assign, Finished, Returned, StopMode
@@ -51,7 +52,7 @@ class ScratchRunner:
         """Copies, as a job may change its files."""
         directory, name = os.fsencode(self._path(assign.attempt)), b""
         try:
-            os.makedirs(directory, 0o700, exist_ok=True)
+            make_directory(self._path(assign.attempt))
             for name, (source, _), executable in assign.options.files:
                 target = os.path.normpath(os.path.join(directory, name))
                 if not target.startswith(directory + b"/"):

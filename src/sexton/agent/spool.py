@@ -15,7 +15,7 @@ from zlib import crc32
 
 import msgspec
 
-from sexton.contain import scratch
+from sexton.contain.directories import make_directory
 from sexton.model import released
 from sexton.model.jobs import ArrayRecord
 from sexton.model.nodes import AgentId, NodeSetup
@@ -187,7 +187,7 @@ class Spool:
 
     def restore(self, all_records: Callable[[], list[SpoolRecord]]) -> None:
         """Writes its files anew if a cleaner has removed any. Raises OSError."""
-        scratch.make_directories(f"{self.directory}/blobs")
+        make_directory(f"{self.directory}/blobs", parents=True)
         missing = {"lock", "log", "agent"}.difference(os.listdir(self.directory))
         if not missing:
             return

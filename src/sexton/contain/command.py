@@ -6,8 +6,8 @@ import signal
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from sexton.contain import scratch
 from sexton.contain.channel import Payload, write_all
+from sexton.contain.directories import make_directory
 
 if TYPE_CHECKING:  # clients come here too, and start sooner without the messages
     from sexton.contain.messages import RunCommand
@@ -93,7 +93,7 @@ class CommandOutput:
 
 def create_file(path: str, flags: int = 0) -> int:
     """Also its directory, if a cleaner has removed that."""
-    scratch.make_directories(os.path.dirname(path))
+    make_directory(os.path.dirname(path))
     return os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC | flags, 0o600)
 
 

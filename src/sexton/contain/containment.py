@@ -6,14 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
-from sexton.contain import namespaces
+from sexton.contain import libc, namespaces, shortage
 from sexton.contain.entry import HIDDEN
 from sexton.contain.members import Marked, descendants
 from sexton.contain.process import Process, ProcessEntry, find, table
 
 MARK_PREFIX = "SEXTON_MARK_"
 MARK_WIDTH = 12
-_PR_SET_CHILD_SUBREAPER = 36
 _WALL = 0x40000000  # Linux: wait also for children that were cloned with another exit signal
 _PASSES = 4
 
@@ -99,12 +98,13 @@ class Subreaper(Containment):
 
     @staticmethod
     def set_up_process() -> None:
-        import ctypes
-
-        arguments = map(ctypes.c_ulong, (1, 0, 0, 0))
-        if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, *arguments):
+        try:
+            libc.become_subreaper()
+        except OSError as error:
+            if shortage.is_shortage(error):
+                raise
             hint = "cannot become a subreaper; set SEXTON_CONTAINMENT=group"
-            raise OSError(ctypes.get_errno(), hint)
+            raise OSError(error.errno, hint) from None
 
     def members(self) -> Iterable[ProcessEntry]:
         return descendants(self._keeper.pid)

@@ -10,10 +10,9 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
-from typing import Any
+from functools import partial
 
-from sexton.contain import linux, shortage, spawn
+from sexton.contain import libc, linux, shortage, spawn
 
 _NEWNS, _NEWUSER, _NEWPID = 0x00020000, 0x10000000, 0x20000000
 _MS_NOSUID, _MS_NODEV, _MS_NOEXEC, _MS_REC, _MS_SLAVE = 2, 4, 8, 1 << 14, 1 << 19
@@ -32,21 +31,6 @@ _UNSHARE, _MAP, _MOUNT = "make the namespaces", "map the user's ids", "mount /pr
 
 # The /proc of everybody else, while a keeper's own covers it.
 _outer_fd: int | None = None
-
-
-@cache
-def _libc() -> Any:
-    import ctypes
-
-    return ctypes.CDLL(None, use_errno=True)
-
-
-def _call(name: str, *arguments: object) -> None:
-    import ctypes
-
-    words = [ctypes.c_ulong(each) if isinstance(each, int) else each for each in arguments]
-    if getattr(_libc(), name)(*words):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def _read(path: str) -> str:
@@ -73,9 +57,9 @@ def _unshare() -> bool:
     user, group = os.geteuid(), os.getegid()
     with _step(_UNSHARE):
         with suppress(PermissionError):
-            _call("unshare", _NEWPID | _NEWNS)
+            libc.call("unshare", _NEWPID | _NEWNS)
             return False
-        _call("unshare", _NEWUSER | _NEWPID | _NEWNS)
+        libc.call("unshare", _NEWUSER | _NEWPID | _NEWNS)
     with _step(_MAP):
         _write("/proc/self/setgroups", "deny")
         _write("/proc/self/uid_map", f"{user} {user} 1")
@@ -90,8 +74,8 @@ def _set_up(has_user_namespace: bool) -> int:
     pid = int(os.readlink("/proc/self"))
     with _step(_MOUNT):
         # New mounts of the machine, such as automounted homes, come in. Ours does not go out.
-        _call("mount", None, b"/", None, _MS_REC | _MS_SLAVE, None)
-        _call("mount", b"proc", b"/proc", b"proc", _MS_NOSUID | _MS_NODEV | _MS_NOEXEC, None)
+        libc.call("mount", None, b"/", None, _MS_REC | _MS_SLAVE, None)
+        libc.call("mount", b"proc", b"/proc", b"proc", _MS_NOSUID | _MS_NODEV | _MS_NOEXEC, None)
     # Programs name files after their pids, so keepers begin at numbers that lie far apart.
     with suppress(OSError, ValueError):
         room = int(_read("/proc/sys/kernel/pid_max")) - _FIRST_PID
@@ -99,7 +83,7 @@ def _set_up(has_user_namespace: bool) -> int:
         _write("/proc/sys/kernel/ns_last_pid", str(first))
     if has_user_namespace:
         header = _CAPABILITY_VERSION.to_bytes(4, sys.byteorder) + bytes(4)
-        _call("capset", header, bytes(24))
+        libc.call("capset", header, bytes(24))
     return pid
 
 
@@ -191,8 +175,10 @@ def _why_forbidden(error: OSError) -> str:
 def probe() -> None:
     """The main function of a process that tries it. If it cannot be had, it prints why."""
     try:
-        if fork() == 0:
+        libc.become_subreaper()
+        if (pid := fork()) == 0:
             os._exit(0)
+        os.waitpid(pid, 0)  # or as a zombie it would count against the limit on namespaces
     except OSError as error:
         if not shortage.is_shortage(error):
             print(_why_forbidden(error))

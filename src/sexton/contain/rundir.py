@@ -16,8 +16,8 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from sexton.contain import scratch
 from sexton.contain.containment import MARK_PREFIX
+from sexton.contain.directories import make_directory, run_prefix
 from sexton.contain.members import Marked
 from sexton.contain.process import Process, is_alive, send, table
 from sexton.contain.sweep import STUCK_AFTER_S, Sweep
@@ -35,10 +35,6 @@ def _roots() -> list[str]:
     return [os.path.abspath(chosen), "/tmp"] if usable else ["/tmp"]
 
 
-def _prefix() -> str:
-    return f"sexton-{os.geteuid()}-"
-
-
 def machine() -> list[str]:
     return [os.uname().nodename, table.boot(), table.namespace()]
 
@@ -50,7 +46,7 @@ def node_name() -> str:
 def create(*, short: bool = False) -> tuple[str, int]:
     """Makes a directory. It counts as in use while any copy of the returned descriptor is open."""
     roots = [root for root in _roots() if not short or len(os.fsencode(root)) <= _MAX_SHORT_ROOT]
-    path = os.path.join(roots[0], _prefix() + os.urandom(8).hex())
+    path = os.path.join(roots[0], run_prefix() + os.urandom(8).hex())
     os.mkdir(path, 0o700)
     return path, _lock(path)
 
@@ -70,7 +66,7 @@ def _lock(path: str) -> int:
 
 def restore(path: str) -> int | None:
     """Makes it again if a cleaner has removed it, and then returns its new lock. Raises OSError."""
-    scratch.make_directories(path)
+    make_directory(path)
     if not _is_private(path):
         raise PermissionError(errno.EACCES, "another user has taken its name")
     return None if os.path.exists(f"{path}/lock") else _lock(path)
@@ -142,7 +138,7 @@ def clear_own(path: str) -> list[int]:
 def remove(path: str) -> None:
     """For a directory whose owner started no process, and is known to be dead."""
     with suppress(OSError):
-        if os.path.basename(path).startswith(_prefix()) and _is_private(path):
+        if os.path.basename(path).startswith(run_prefix()) and _is_private(path):
             shutil.rmtree(path)
 
 
@@ -159,7 +155,7 @@ def clear_abandoned() -> None:
         with suppress(OSError):
             for name in os.listdir(root):
                 # A job that outlived its agent may itself be our client.
-                if name.startswith(_prefix()) and mark_name(name) not in os.environ:
+                if name.startswith(run_prefix()) and mark_name(name) not in os.environ:
                     with suppress(OSError):  # in use, or just removed
                         _clear_if_abandoned(f"{root}/{name}")
 

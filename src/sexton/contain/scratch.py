@@ -4,16 +4,10 @@ import os
 import time
 from contextlib import suppress
 
+from sexton.contain.directories import make_directory
+
 # Any change to a directory moves its time. This one is recent, so that cleaners of /tmp spare it.
 _UNTOUCHED = int(time.time()) - 2
-
-
-def make_directories(path: str) -> None:
-    """As `os.makedirs`, but all that it makes are private. They may lie in /tmp."""
-    if not os.path.lexists(path):
-        make_directories(os.path.dirname(os.path.abspath(path)))
-        with suppress(FileExistsError):
-            os.mkdir(path, 0o700)
 
 
 def remove(path: str) -> None:
@@ -46,5 +40,5 @@ def renew(path: str) -> None:
         pass
     remove(path)
     with suppress(OSError):
-        make_directories(path)
+        make_directory(path)
         os.utime(path, (_UNTOUCHED, _UNTOUCHED))

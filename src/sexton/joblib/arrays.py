@@ -19,11 +19,11 @@ from sexton.client.errors import JobError
 from sexton.client.job import Job
 from sexton.client.pool import Pool
 from sexton.contain import rundir
+from sexton.contain.directories import make_directory
 from sexton.joblib import maps
 from sexton.joblib.pools import runner_of
 from sexton.store.client_store import remove_with
 from sexton.wire import values
-from sexton.wire.value_files import make_directory
 
 _MODES = {"readonly": "r", "readwrite": "r+", "write": "w+", "copyonwrite": "c"}
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from sexton.contain.directories import make_directory
 from sexton.contain.process import identify
 from sexton.model.jobs import File, Outcome, Value, files_among
 from sexton.store.reused import ReusedFiles
@@ -142,7 +143,7 @@ class ClientStore(ResultFiles):
     def _make_directory(self) -> None:
         if self._is_closed:
             raise FileNotFoundError("the pool is shut down")
-        value_files.make_directory(self._incoming, parents=self._is_temporary)
+        make_directory(self._incoming, parents=self._is_temporary)
 
     def _name_to_write(self, reused: bool) -> str:
         self._make_directory()

@@ -10,11 +10,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+from sexton.contain.directories import make_directory
 from sexton.contain.process import Process, is_alive
 from sexton.model.jobs import Context, File, Options, Outcome
 from sexton.model.tasks import Task, inputs
 from sexton.model.units import printable
-from sexton.wire.value_files import make_directory
 
 _UNCLAIMED_S = 3600
 

@@ -1,8 +1,5 @@
 """The files of large values. A cleaner of temporary files may remove them, or their directory."""
 
-import errno
-import os
-import stat
 import time
 from contextlib import suppress
 from typing import BinaryIO
@@ -22,18 +19,6 @@ def removed(directory: str) -> Removed:
     error = Removed(f"the file that held it was removed from {directory}")
     error.strerror = str(error)
     return error
-
-
-def make_directory(path: str, *, parents: bool = False) -> None:
-    """If it is missing. Where anybody could have made it, it must be ours. Raises OSError."""
-    parent = os.path.dirname(path)
-    if not os.path.isdir(path):
-        if parents and not os.path.isdir(parent):
-            make_directory(parent, parents=True)
-        with suppress(FileExistsError):
-            os.mkdir(path, 0o700)
-    if os.lstat(path).st_uid != os.geteuid() and os.stat(parent).st_mode & stat.S_ISVTX:
-        raise PermissionError(errno.EACCES, "another user has taken its name", path)
 
 
 def open_in_worker(directory: str, name: str) -> BinaryIO:

@@ -20,6 +20,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import cloudpickle
 
+from sexton.contain.directories import make_directory
 from sexton.wire import value_files
 
 Stored = bytes | tuple[str, int]
@@ -122,7 +123,7 @@ def is_stored_as(pickled: Pickled, path: str) -> bool:
 def write(directory: str, name: str, segments: list[Any]) -> tuple[str, int]:
     """Each segment is a series of pieces, and begins at an aligned offset."""
     path = f"{directory}/{name}"
-    value_files.make_directory(directory)
+    make_directory(directory)
     try:
         with open(path, "wb") as file:
             for segment in segments:

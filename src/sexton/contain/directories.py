@@ -1,0 +1,26 @@
+"""Makes a directory again that a cleaner has removed."""
+
+import errno
+import os
+import stat
+from contextlib import suppress
+
+
+def run_prefix() -> str:
+    """How the names of this user's run directories begin."""
+    return f"sexton-{os.geteuid()}-"
+
+
+def make_directory(path: str, *, parents: bool = False) -> None:
+    """If it is missing. Where anybody could have made it, it must be ours. Raises OSError.
+
+    In a run directory the parents are always made. A state directory that is gone stays gone.
+    """
+    parent = os.path.dirname(path)
+    if not os.path.isdir(path):
+        if (parents or f"/{run_prefix()}" in path) and not os.path.isdir(parent):
+            make_directory(parent, parents=True)
+        with suppress(FileExistsError):
+            os.mkdir(path, 0o700)
+    if os.lstat(path).st_uid != os.geteuid() and os.stat(parent).st_mode & stat.S_ISVTX:
+        raise PermissionError(errno.EACCES, "another user has taken its name", path)
