@@ -52,6 +52,11 @@ def open_pool(runner, **settings):
 
         with Pool(WORKERS, **settings) as pool:
             yield pool
+    elif runner == "namespace":
+        from sexton import Pool
+
+        with Pool(WORKERS, containment="namespace", **settings) as pool:
+            yield pool
     elif runner == "journalled":
         from sexton import Pool
 

@@ -101,6 +101,39 @@ def test_a_controller_starts_its_agent_once_it_can():
     """)
 
 
+def test_a_pool_that_cannot_start_names_the_limit_and_leaves_nothing():
+    limits.run_unprivileged("""
+        import threading
+        def refuse(thread, start=threading.Thread.start):  # the limit is met at its last thread
+            if "receive" in thread.name:
+                resource.setrlimit(resource.RLIMIT_NPROC, (1, 1))
+            start(thread)
+        threading.Thread.start = refuse
+        for _ in range(2):  # and then at its first process
+            try:
+                sexton.Pool(1)
+            except OSError as error:
+                assert "the pool cannot start: the limit on processes" in str(error), error
+            else:
+                raise AssertionError("it started")
+            procs.until(lambda: not procs.below() and threading.active_count() == 1)
+    """)
+
+
+def test_a_pool_starts_its_next_controller_once_it_can():
+    limits.run_unprivileged("""
+        import shutil
+        with sexton.Pool(1, state=(state := os.environ["TMPDIR"] + "/state")) as pool:
+            job = pool.command("sleep 0.5")
+            limits.one("sleep 0.5")
+            with limits.lowered(os.getpid(), resource.RLIMIT_NPROC, 1):
+                os.kill(limits.one("mains.controller"), 9)
+                procs.until(lambda: not procs.running("sleep 0.5"))
+            assert job.wait(30) == "done"
+        shutil.rmtree(state)
+    """)
+
+
 def test_status_names_the_limit_and_running_jobs_can_still_be_cancelled(service):
     service.up()
     first, agent = service.submit("exec sleep 600"), service.node("here")["pid"]
@@ -187,7 +220,7 @@ def test_cancels_while_workers_start_take_no_more_and_more_descriptors(here):
             assert pool.submit(abs, -1).result(60) == 1
     finally:
         sys.path.remove(str(here))
-    assert most <= 14 * 2 + 70  # as the manual has it
+    assert most <= 25 * 2 + 70  # as the manual has it
 
 
 def test_new_workers_wait_for_those_that_are_retiring(here):

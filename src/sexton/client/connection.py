@@ -25,6 +25,7 @@ from sexton.client.job import Job
 from sexton.client.job_updates import Breakage, Events, JobUpdater
 from sexton.client.session import ClientSession
 from sexton.client.transports.base import Transport, send_all
+from sexton.contain import shortage
 from sexton.contain.sweep import STUCK_AFTER_S
 from sexton.model.jobs import ArrayRecord, Context, Final
 from sexton.protocol import client as cp
@@ -75,8 +76,24 @@ class Connection:
         ]
         self._outbox.put(transport.socket)
         _register(self)
-        for thread in self._threads:
-            thread.start()
+        self._start_threads()
+
+    def _start_threads(self) -> None:
+        """The receiving thread cleans up after a connection, so it is started last."""
+        sender, receiver, callbacks = self._threads
+        try:
+            with shortage.naming_the_limit("the pool cannot start"):
+                for thread in (sender, callbacks, receiver):
+                    shortage.start_thread(thread)
+        except OSError:
+            self._is_closed = True
+            self._outbox.put(None)
+            self._updater.end_callbacks()
+            del _open[self]
+            self.transport.abandon()
+            self.transport.wait_closed()
+            self.transport.close_fds()
+            raise
 
     def check(self) -> None:
         if self.broken:

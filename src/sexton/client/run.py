@@ -13,6 +13,7 @@ from sexton.client.connection import Connection
 from sexton.client.job import Job
 from sexton.client.transports.private import start_private
 from sexton.client.uploads import Uploader
+from sexton.contain import shortage
 from sexton.contain.channel import write_all
 from sexton.contain.startup import say
 from sexton.model.jobs import UNIT, Final, Outcome, OutputStream, Reason, State, Value
@@ -208,5 +209,5 @@ class CommandPool:
 
 def start_thread(target: Callable[..., object], *args: object) -> threading.Thread:
     thread = threading.Thread(target=target, args=args, daemon=True)
-    thread.start()
+    shortage.start_thread(thread)
     return thread

@@ -14,7 +14,7 @@ import msgspec
 
 from sexton.client.blocking import BlockingClient, OtherProtocol
 from sexton.client.transports import base, launch, service
-from sexton.contain import rundir
+from sexton.contain import rundir, shortage
 from sexton.contain.process import Process, is_alive, send
 from sexton.model.nodes import ControllerSettings
 from sexton.protocol.client import Down, EnsureAgent
@@ -41,7 +41,8 @@ def _start(directory: StateDirectory, settings: ControllerSettings, *, closing: 
             os.replace(directory.log, f"{directory.log}.1")
     log = os.open(directory.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     try:
-        process = service.start_controller(directory, settings, (log, log), closing=closing)
+        with shortage.naming_the_limit("the controller cannot start"):
+            process = service.start_controller(directory, settings, (log, log), closing=closing)
         process.returncode = 0  # it is not ours to wait for
     finally:
         os.close(log)
@@ -143,6 +144,10 @@ def down(directory: StateDirectory, timeout_s: float) -> str:
         except StateError:
             _end_agents(directory, deadline)
             raise
+        except OSError as error:
+            if not (shortage.is_shortage(error) and _end_agents(directory, deadline)):
+                raise
+            continue  # their end has made room
         address = directory.address()
         here = address and address.machine == rundir.machine()
         controller = [Process(address.pid, address.start)] if address and here else []
@@ -237,8 +242,11 @@ def _wait_for_exit(processes: list[Process], deadline: float) -> None:
         time.sleep(0.002)
 
 
-def _end_agents(directory: StateDirectory, deadline: float) -> None:
-    """No controller can start, but what runs on this machine can be ended without one."""
+def _end_agents(directory: StateDirectory, deadline: float) -> bool:
+    """No controller can start, but what runs on this machine can be ended without one.
+
+    Returns whether there was any agent.
+    """
     names = directory.local_names()
     agents = list(filter(None, map(directory.local_agent, names)))
     _send(agents, signal.SIGCONT)
@@ -246,6 +254,7 @@ def _end_agents(directory: StateDirectory, deadline: float) -> None:
     for name in names:
         for path in directory.run_dirs(name):
             rundir.clear_own(path)
+    return bool(agents)
 
 
 def _wait_for_lock(directory: StateDirectory) -> None:

@@ -13,11 +13,14 @@ import os
 import resource
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from sexton.contain import capacity
+
+if TYPE_CHECKING:
+    import threading
 
 T = TypeVar("T")
 
@@ -71,9 +74,16 @@ def describe(error: OSError) -> str:
     return str(error)
 
 
-def no_thread() -> OSError:
-    """For the RuntimeError with which Python says so."""
-    return OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+def start_thread(thread: "threading.Thread") -> None:
+    """Raises OSError, once the process's patience is over."""
+
+    def start() -> None:
+        try:
+            thread.start()
+        except RuntimeError:  # Python keeps the errno to itself
+            raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN)) from None
+
+    retry(start)
 
 
 def no_descriptor() -> OSError:
@@ -118,7 +128,7 @@ def retry(call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
             # Short, as nothing else goes on meanwhile.
             time.sleep(gap_s := next(pauses) / 10)
             waited_s += gap_s
-            if waited_s - gap_s < NOTICE_S <= waited_s and last.errno != errno.EAGAIN:
+            if waited_s - gap_s < NOTICE_S <= waited_s:
                 with suppress(OSError):
                     os.write(2, f"sexton: pid {os.getpid()} waits: {describe(last)}\n".encode())
         try:
@@ -127,6 +137,17 @@ def retry(call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
             if waited_s > _State.patience_s or not is_shortage(error):
                 raise
             last = error
+
+
+@contextmanager
+def naming_the_limit(what: str) -> Iterator[None]:
+    """For a client, which gives up. `what` is what it could not do."""
+    try:
+        yield
+    except OSError as error:
+        if is_shortage(error) and error.errno:
+            raise OSError(error.errno, f"{what}: {describe(error)}") from None
+        raise
 
 
 def check_room(count: int = 1) -> None:

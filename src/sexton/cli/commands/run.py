@@ -23,7 +23,7 @@ from sexton.cli.output.status import plural, say
 from sexton.client import options
 from sexton.client.commands import SubmitMaker
 from sexton.client.run import CommandPool, CommandReport, start_thread
-from sexton.contain import capacity
+from sexton.contain import capacity, shortage
 from sexton.model import units
 from sexton.model.nodes import ControllerSettings
 from sexton.model.pilots import PilotSpec
@@ -189,6 +189,7 @@ class _ForegroundRun:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
         self._pool = start(self._reports.put, (stdout_end, stderr_end))
+        shortage.start_waiting(spares=0)  # jobs are about to run, so it may no longer give up
         os.close(stdout_end)
         os.close(stderr_end)
         # With a limit on failures nothing is queued, so no job starts after the last one allowed.

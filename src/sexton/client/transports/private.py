@@ -11,7 +11,7 @@ from contextlib import suppress
 import msgspec
 
 from sexton.client.transports import base, launch
-from sexton.contain import rundir, spawn
+from sexton.contain import rundir, shortage, spawn
 from sexton.contain.containment import containment
 from sexton.model.nodes import ControllerSettings
 from sexton.model.units import show_returncode
@@ -76,9 +76,10 @@ def start_private(
     """`output` replaces the stdout and stderr that workers and uncaptured commands get."""
     for_commands, redirected = bool(output), (_file_of(sys.stdout, 1), _file_of(sys.stderr, 2))
     output = output or (redirected if redirected != (1, 2) else None)
-    if state is None:
-        return PrivateTransport(settings, output, for_commands)
-    from sexton.client.transports.service import JournaledTransport
-    from sexton.store.state_dir import StateDirectory
+    with shortage.naming_the_limit("the pool cannot start"):
+        if state is None:
+            return PrivateTransport(settings, output, for_commands)
+        from sexton.client.transports.service import JournaledTransport
+        from sexton.store.state_dir import StateDirectory
 
-    return JournaledTransport(StateDirectory(state), settings, output)
+        return JournaledTransport(StateDirectory(state), settings, output)

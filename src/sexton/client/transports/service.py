@@ -10,7 +10,7 @@ from contextlib import suppress
 import msgspec
 
 from sexton.client.transports import base, launch
-from sexton.contain import rundir, spawn
+from sexton.contain import rundir, shortage, spawn
 from sexton.contain.process import is_alive, send
 from sexton.model.nodes import ControllerSettings
 from sexton.model.units import show_returncode
@@ -66,7 +66,7 @@ class ServiceTransport(base.Transport):
         self._journal_fd = base.above_stdio(os.open(directory.journal, flags))
 
     def _dial(self) -> bool:
-        with suppress(StateError):
+        with suppress(StateError, OSError):
             self._replace_socket(base.blocking_socket(self._directory.dial()))
             return True
         return False
@@ -126,11 +126,20 @@ class JournaledTransport(ServiceTransport):
             if len(self._deaths) == _MAX_DEATHS and self._deaths[0] + _DEATHS_S > self._deaths[-1]:
                 self._why = f"its controller keeps ending, with {show_returncode(returncode)}"
                 return False
+            if not self._restart():
+                return False
+        return False
+
+    def _restart(self) -> bool:
+        """Its jobs run on meanwhile, so it waits out a shortage."""
+        for gap_s in shortage.gaps():
             try:
                 self._process = start_controller(self._directory, self._settings, self._output)
+                return True
             except (StateError, OSError) as error:
-                self._why = str(error)
-                return False
+                if not shortage.is_shortage(error) or self._abandoned.wait(gap_s):
+                    self._why = str(error)
+                    break
         return False
 
     def abandon(self) -> None:
