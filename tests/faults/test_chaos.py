@@ -1,38 +1,59 @@
-"""Thousands of jobs on three nodes, while any of our processes is killed and links are cut.
+"""Thousands of jobs on three nodes, while our processes are killed and starved, and links are cut.
 
-CHAOS_JOBS sets how many jobs, and so how long it goes on. CHAOS_SEED chooses the jobs and the
-faults, though not their timing. Jobs log their own starts, and hold a lock that shows an overlap.
+CHAOS_MINUTES sets how long it goes on, or CHAOS_JOBS for how many jobs. CHAOS_SEED chooses the jobs
+and the faults, though not their timing. Jobs log their own starts, and hold a lock that shows an
+overlap.
 """
 
 import contextlib
 import fcntl
+import itertools
+import json
 import os
 import random
+import re
+import resource
+import shutil
 import signal
 import subprocess
+import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from pathlib import Path
 
 import pytest
 from support import cli, procs
 from support.networks import needs_root, network  # noqa: F401
+from support.unkillable import NOBODY
 
 import sexton
 
-JOBS = int(os.environ.get("CHAOS_JOBS", "2000"))
+MINUTES = float(os.environ.get("CHAOS_MINUTES", "0"))
+JOBS = int(os.environ.get("CHAOS_JOBS", "0" if MINUTES else "2000"))
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
-NODES = ("a", "b", "c")
+CONTAINMENTS = {"a": "namespace", "b": "subreaper", "c": "group"}
+NODES = tuple(CONTAINMENTS)
+# Root ignores the limit on processes, so one node is another user's. It may use the test's files.
+PLAIN_NODE = "b"
+AS_PLAIN_USER = [*NOBODY, "--inh-caps", "+dac_override", "--ambient-caps", "+dac_override"]
 LEASE_S = 3
 WAVE = 50
 DAEMON = "sleep 86399"
 OFFER = "-j4 --memory 8G --gpus 2 --resource licence=1 --resource perch=2"
-HOUSEKEEPING = "--housekeeping 'echo $SEXTON_JOB >>cleaned'"
-FAULTS = ("controller", "agent", "keeper", "worker", "short cut", "long cut")
+# Jobs and hooks inherit a lowered limit, which is not to be their own failure.
+OPEN_FILES = 999
+HOUSEKEEPING = f"--housekeeping 'ulimit -Sn {OPEN_FILES}; echo $SEXTON_JOB >>cleaned'"
+LINE = ("agent", "fork server", "keeper", "worker")  # each is the parent of the next
+KILLS = ("controller", *LINE)
+FAULTS = (*KILLS, "two", "three", "short cut", "long cut", "few files", "few processes", "cleaner")
+LIMITS = {"nofile": "open files", "nproc": "processes"}
 NEEDS = [{"cpus": 2}, {"cpus": 0.5}, {"gpus": 0.5}, {"memory": "3G"}, {"resources": {"licence": 1}}]
+# No attempt may end with such an error.
+NOT_STARTED = re.compile("could start|the limit on|Too many open|temporarily unavail|No such file")
 
 # The daemon inherits the lock, so the lock is free only when the whole attempt is dead.
 SCRIPT = f"""
+ulimit -Sn {OPEN_FILES}
 exec 9>locks/$SEXTON_JOB.$SEXTON_RANK
 flock -n 9 || echo $SEXTON_JOB >>overlaps
 echo $SEXTON_JOB.$SEXTON_RANK >>starts
@@ -45,6 +66,8 @@ echo $SEXTON_JOB
 def make_function():
     def function(seconds, daemon, ballast):
         job = os.environ["SEXTON_JOB"]
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, hard))
         with open(f"locks/{job}.", "w") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -64,8 +87,13 @@ class Workload:
     def __init__(self, pool, rng):
         self.pool, self.rng = pool, rng
         self.function = make_function()
-        self.jobs = {}  # each with its options
+        self.live = {}  # each job with its options
+        self.ended = {}  # by id: its options, its state and reason, and the ids that it printed
+        self.recent = deque(maxlen=20)
         self.lingerers = []
+
+    def __len__(self):
+        return len(self.live) + len(self.ended)
 
     def add(self):
         rng = self.rng
@@ -75,10 +103,8 @@ class Workload:
             options |= rng.choice(NEEDS)
         elif kind < 0.07 and is_command:
             options["nodes"] = rng.choice([2, 3])
-        elif 0.07 < kind < 0.1 and self.jobs:
-            options["after"] = [
-                rng.choice([job for job in list(self.jobs)[-20:] if job not in self.lingerers])
-            ]
+        elif 0.07 < kind < 0.1 and self.recent:
+            options["after"] = [rng.choice(self.recent)]
         seconds = rng.choices([0, 0.05, 0.5], [85, 13, 2])[0]
         daemon, view = rng.random() < 0.03, self.pool.options(**options)
         if is_command:
@@ -87,21 +113,62 @@ class Workload:
             job = view.submit(
                 self.function, seconds, daemon, bytes(300_000 * (rng.random() < 0.03))
             )
-        self.jobs[job] = options
+        self.live[job] = options
+        self.recent.append(job)
 
     def linger(self):
         """Four always run, on at least two nodes, so that a write-off has something to rerun."""
         options = {"reentrant": True, "cpus": 0.25, "resources": {"perch": 1}}
-        while sum(not job.done() for job in self.lingerers) < 4:
+        self.lingerers = [job for job in self.lingerers if not job.done()]
+        while len(self.lingerers) < 4:
             job = self.pool.options(**options).command(["sh", "-c", SCRIPT, "sh", "linger", "True"])
             self.lingerers.append(job)
-            self.jobs[job] = options
+            self.live[job] = options
+
+    def collect(self):
+        """Keeps no handle of a job that has ended, as a long run could not hold their results."""
+        for job in [job for job in self.live if job.done()]:
+            options, said = self.live.pop(job), None
+            if job.state == "done":
+                result = job.result()
+                said = result[:1] if isinstance(result, tuple) else map(int, result.stdout.split())
+            options = options | {"after": [each.id for each in options.get("after", ())]}
+            self.ended[job.id] = options, (job.state, job.reason), list(said or ())
 
     def top_up(self):
-        live = sum(not job.done() for job in self.jobs)
-        for _ in range(min(4 * WAVE - live, WAVE, JOBS - len(self.jobs))):
+        self.collect()
+        for _ in range(min(4 * WAVE - len(self.live), WAVE, WAVE if MINUTES else JOBS - len(self))):
             self.add()
         self.linger()
+
+
+def soft_limit(pid, name):
+    """None if it is gone."""
+    with contextlib.suppress(OSError):
+        limits = Path(f"/proc/{pid}/limits").read_text()
+        found = re.search(rf"Max {LIMITS[name]} +(\w+)", limits)
+        return found and found[1]
+    return None
+
+
+def set_soft_limit(pid, name, limit):
+    """As its owner, since root in a container may change only its own limits."""
+    with contextlib.suppress(OSError):
+        user = re.search(r"Uid:\t(\d+)", Path(f"/proc/{pid}/status").read_text())[1]
+        argv = [*NOBODY * (user != "0"), "prlimit", f"--pid={pid}", f"--{name}={limit}:"]
+        return subprocess.run(argv, stderr=subprocess.DEVNULL).returncode == 0
+    return False
+
+
+def lift_limit(name, low, usual):
+    """Also for those that have inherited it, and may be passing it on."""
+    while pids := [pid for pid in procs.below() if soft_limit(pid, name) == str(low)]:
+        for pid in pids:
+            set_soft_limit(pid, name, usual)
+
+
+def first_free_descriptor(pid):
+    return next(fd for fd in itertools.count() if not os.path.lexists(f"/proc/{pid}/fd/{fd}"))
 
 
 class Chaos:
@@ -110,51 +177,100 @@ class Chaos:
         self.controller = network.up(f"--lease {LEASE_S} --release-after 0.2")
         self.agents = {name: self.start(name) for name in NODES}
         self.cuts = {}  # and when each is to be mended
+        self.shortages = []  # the timers that end them
         self.dealt = Counter()
 
     def start(self, name, wait=True):
-        flags = f"{OFFER} --spool spool-{name} {HOUSEKEEPING * (name != 'a')}"
+        flags = f"{OFFER} --spool spool-{name} --containment {CONTAINMENTS[name]}"
+        flags += f" {HOUSEKEEPING}" * (name != "a")
+        prefix = self.network.host(name).prefix + AS_PLAIN_USER * (name == PLAIN_NODE)
         with open(f"{name}.log", "a") as log:
-            return self.network.agent(name, flags, wait=wait, stderr=log)
+            return self.network.service.agent(name, flags, prefix=prefix, wait=wait, stderr=log)
 
-    def kill_below(self, agent, depth):
-        """Under an agent are fork servers, under those keepers, and under those workers."""
-        found = [agent.pid]
-        family = {}
-        for pid in procs.below(agent.pid):
-            with contextlib.suppress(IndexError):
-                family[pid] = procs.parent(pid)
-        for _ in range(depth):
-            found = [pid for pid, parent in family.items() if parent in found]
-        with contextlib.suppress(ProcessLookupError, IndexError):
-            os.kill(
-                self.rng.choice([p for p in found if "sexton." in procs.command(p)]), signal.SIGKILL
-            )
-            return True
-        return False
+    def pick(self, name, kinds):
+        """A pid for each kind, all in one line of descent. Empty if the node has no such line."""
+        agent, lines = self.agents[name].pid, {}
+        lines[agent] = [agent]
+        for pid in procs.below(agent):
+            with contextlib.suppress(IndexError, KeyError):
+                if "sexton." in procs.command(pid):
+                    lines[pid] = [*lines[procs.parent(pid)], pid]
+        length = max(1, *map(KILLS.index, kinds))
+        if not (found := [line for line in lines.values() if len(line) == length]):
+            return []
+        line = [self.controller, *self.rng.choice(found)]
+        return [line[KILLS.index(kind)] for kind in kinds]
 
-    def strike(self, fault):
-        name = self.rng.choice(NODES)
-        agent = self.agents[name]
-        assert agent.poll() is None, Path(f"{name}.log").read_text()
-        if fault == "controller":
-            assert procs.alive(self.controller), Path("state/service.log").read_text()
-            os.kill(self.controller, signal.SIGKILL)
+    def kill(self, name, kinds):
+        if not (pids := self.pick(name, kinds)):
+            return False
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        if "agent" in kinds:
+            self.agents[name].wait()
+            self.agents[name] = self.start(name, wait=False)
+        if "controller" in kinds:
             procs.until(lambda: not procs.alive(self.controller))
             self.controller = self.network.up("")
-        elif fault == "agent":
-            agent.kill()
-            agent.wait()
-            self.agents[name] = self.start(name, wait=False)
-        elif fault in ("keeper", "worker"):
-            if not self.kill_below(agent, 2 if fault == "keeper" else 3):
-                return
-        elif name not in self.cuts and len(self.cuts) < 2:
-            self.network.cut(name, self.rng.choice([(0,), (1,), (0, 1)]))
-            self.cuts[name] = time.monotonic() + LEASE_S * (4 if fault == "long cut" else 0.3)
-        else:
-            return
-        self.dealt[fault] += 1
+        return True
+
+    def starve(self, name, kinds, limit):
+        """For a second or two, one process has hardly a descriptor to spare, or can start none."""
+        for pid in self.pick(name, [self.rng.choice(kinds)]):
+            usual, low = soft_limit(pid, limit), 0
+            if limit == "nofile":
+                low = max(4, first_free_descriptor(pid) + self.rng.randrange(3))
+            is_unharmed = usual == "unlimited" or int(usual or 0) >= OPEN_FILES
+            if is_unharmed and set_soft_limit(pid, limit, low):
+                timer = threading.Timer(self.rng.uniform(1, 2), lift_limit, [limit, low, usual])
+                self.shortages = [*filter(threading.Timer.is_alive, self.shortages), timer]
+                timer.start()
+                return True
+        return False
+
+    def clean(self):
+        folders = list(Path(os.environ["TMPDIR"]).iterdir())
+        for folder in self.rng.sample(
+            folders, self.rng.randint(min(1, len(folders)), len(folders))
+        ):
+            shutil.rmtree(folder, ignore_errors=True)
+        return bool(folders)
+
+    def cut(self, name, leases):
+        if name in self.cuts or len(self.cuts) == 2:
+            return False
+        self.network.cut(name, self.rng.choice([(0,), (1,), (0, 1)]))
+        self.cuts[name] = time.monotonic() + LEASE_S * leases
+        return True
+
+    def check_alive(self):
+        assert procs.alive(self.controller), Path("state/service.log").read_text()
+        for name, agent in self.agents.items():
+            assert agent.poll() is None, Path(f"{name}.log").read_text()
+
+    def strike(self, fault):
+        self.check_alive()
+        name = self.rng.choice(NODES)
+        match fault:
+            case "two" | "three":
+                hit = self.kill(name, self.rng.sample(KILLS, 2 if fault == "two" else 3))
+            case "short cut" | "long cut":
+                hit = self.cut(name, 4 if fault == "long cut" else 0.3)
+            case "few files":
+                hit = self.starve(name, KILLS[:-1], "nofile")
+            case "few processes":
+                hit = self.starve(PLAIN_NODE, LINE[:-1], "nproc")
+            case "cleaner":
+                hit = self.clean()
+            case _:
+                hit = self.kill(name, [fault])
+        if hit:
+            self.dealt[fault] += 1
+
+    def end_shortages(self):
+        for timer in self.shortages:
+            timer.join()
 
     def mend(self, lost):
         """A long cut lasts until its node is written off, which each new controller puts off."""
@@ -164,42 +280,54 @@ class Chaos:
                 del self.cuts[name]
 
 
-def check_jobs(service, jobs):
-    rows = {row["id"]: row for row in service.json("list --all")}
-    assert sorted(rows) == sorted(job.id for job in jobs)
+def output(line):
+    """Its lines, of which a long run has too many to wait a minute for, or to hold."""
+    with open("output", "w+") as file:
+        subprocess.run(cli.words(line), stdin=subprocess.DEVNULL, stdout=file, check=True)
+        file.seek(0)
+        yield from file
+
+
+def check_jobs(ended):
+    rows = {row["id"]: row for row in json.loads("".join(output("list --all --json")))}
+    assert rows.keys() == ended.keys()
     starts = Counter(Path("starts").read_text().split())
-    for job, options in jobs.items():
-        row = rows[job.id]
-        assert (row["state"], row["reason"]) == (job.state, job.reason)
+    for job, (options, end, said) in ended.items():
+        row = rows[job]
+        assert (row["state"], row["reason"]) == end
         assert row["reason"] in (None, "lost", "signal", "dependency"), row
         ranks = range(options["nodes"]) if "nodes" in options else [""]
-        counts = [starts[f"{job.id}.{rank}"] for rank in ranks]
+        counts = [starts[f"{job}.{rank}"] for rank in ranks]
         assert max(counts) <= row["attempts"] <= (6 if options["reentrant"] else 1), (row, counts)
-        if any(earlier.state != "done" for earlier in options.get("after", ())):
+        if any(rows[earlier]["state"] != "done" for earlier in options["after"]):
             assert (row["reason"], counts) == ("dependency", [0])
         elif options["reentrant"] and row["reason"] == "lost":
             assert row["attempts"] == 6, row
-        elif job.state == "done":
-            result = job.result()
-            said = result[:1] if isinstance(result, tuple) else map(int, result.stdout.split())
-            assert list(said) == [job.id] * len(ranks)
+        elif row["state"] == "done":
+            assert said == [job] * len(ranks)
             assert min(counts) >= 1
-    assert sum(job.state == "done" for job in jobs) > len(jobs) / 2
+    ends = Counter(row["reason"] or "done" for row in rows.values())
+    assert ends["done"] > len(rows) / 2
+    return ends
 
 
-def check_grants(service):
-    events = service.events()
-    grants, releases = (
-        Counter((each["attempt"], each["node"]) for each in events if each["type"] == kind)
-        for kind in ("grant", "release")
-    )
-    assert grants == releases
-    assert set(grants.values()) == {1}
-    assert [each for each in events if each["type"] == "bug"] == []
-    cleaned = {each["job"] for each in events if each["type"] == "cleaned"}
+def check_events():
+    story, cleaned = Counter(), set()
+    grants = {"grant": Counter(), "release": Counter()}
+    for event in map(json.loads, output("events --json")):
+        story[event["type"]] += 1
+        assert event["type"] != "bug", event
+        if event["type"] in grants:
+            grants[event["type"]][event["attempt"], event["node"]] += 1
+        elif event["type"] == "cleaned":
+            cleaned.add(event["job"])
+        elif event["type"] == "finish":
+            assert not NOT_STARTED.search(str(event)), event
+    assert grants["grant"] == grants["release"]
+    assert set(grants["grant"].values()) == {1}
     assert cleaned
     assert cleaned <= set(map(int, Path("cleaned").read_text().split()))
-    return Counter(each["type"] for each in events)
+    return story
 
 
 def check_capacity(service, pool):
@@ -220,46 +348,65 @@ def undrain(pool):
 
 
 def is_idle(service):
-    nodes = service.json("nodes")
-    return all(n["state"] == "up" and n["connected"] and n["free"] == n["total"] for n in nodes)
+    return all(
+        (node["state"], node["connected"], node["reason"]) == ("up", True, None)
+        and node["free"] == node["total"]
+        for node in service.json("nodes")
+    )
+
+
+def storm(chaos, workload, rng):
+    end, ever_lost = time.monotonic() + 60 * MINUTES, set()
+    while True:
+        for fault in rng.sample((*FAULTS, "keeper", "worker"), len(FAULTS) + 2):
+            workload.top_up()
+            time.sleep(rng.uniform(0, 0.5))
+            lost = {node["name"] for node in workload.pool.nodes() if node["state"] == "lost"}
+            ever_lost |= lost
+            chaos.mend(lost)
+            chaos.strike(fault)
+            is_enough = len(workload) >= JOBS and time.monotonic() >= end
+            if is_enough and len(chaos.dealt) == len(FAULTS) and ever_lost:
+                return
+        undrain(workload.pool)
+
+
+def show(counts):
+    return ", ".join(f"{name} {count:,}" for name, count in counts.most_common())
 
 
 @needs_root
-@pytest.mark.timeout(300 + JOBS // 5)
+@pytest.mark.timeout(300 + JOBS // 5 + 90 * MINUTES)
 def test_chaos(service, network):  # noqa: F811
-    rng = random.Random(SEED)
+    rng, began = random.Random(SEED), time.monotonic()
     os.mkdir("locks")
     chaos = Chaos(network, rng)
     pool = sexton.connect()
     try:
+        assert {node["name"]: node["containment"] for node in pool.nodes()} == CONTAINMENTS
         workload = Workload(pool, random.Random(SEED))
-        ever_lost = set()
-        while len(workload.jobs) < JOBS or len(chaos.dealt) < len(FAULTS) or not ever_lost:
-            for fault in rng.sample((*FAULTS, "keeper", "worker"), len(FAULTS) + 2):
-                workload.top_up()
-                time.sleep(rng.uniform(0, 0.5))
-                lost = {node["name"] for node in service.json("nodes") if node["state"] == "lost"}
-                ever_lost |= lost
-                chaos.mend(lost)
-                chaos.strike(fault)
-            undrain(pool)
+        storm(chaos, workload, rng)
+        minutes = (time.monotonic() - began) / 60
         chaos.mend(NODES)
+        chaos.end_shortages()
         Path("calm").touch()
-        for job in workload.jobs:
-            procs.until(lambda job=job: job.done() or undrain(pool), 120)
-        undrain(pool)
-        procs.until(lambda: is_idle(service), 60)
+        for job in workload.live:
+            procs.until(lambda job=job: job.done() or undrain(pool) or chaos.check_alive(), 120)
+        workload.collect()
+        procs.until(lambda: undrain(pool) or is_idle(service), 60)
 
         assert not Path("overlaps").exists()
         assert procs.running(DAEMON) == []
-        check_jobs(service, workload.jobs)
-        story = check_grants(service)
+        ends, story = check_jobs(workload.ended), check_events()
         assert service.json("audit") == []
         check_capacity(service, pool)
     finally:
+        chaos.end_shortages()
         pool.close(timeout=0)
     assert cli.sexton("down").returncode == 0
     assert [agent.wait(30) for agent in chaos.agents.values()] == [0] * len(NODES)
     for log in [*Path().glob("*.log"), Path("state/service.log")]:
         assert "Traceback" not in log.read_text()
-    print(f"faults: {dict(chaos.dealt)}\nevents: {dict(story)}")
+    print(f"\n{minutes:.1f} minutes of chaos, with seed {SEED}")
+    for title, counts in {"jobs": ends, "faults": chaos.dealt, "events": story}.items():
+        print(f"{counts.total():,} {title}: {show(counts)}")
