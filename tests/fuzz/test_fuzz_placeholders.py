@@ -107,9 +107,9 @@ def commands(depth):
         | within(simple, "{ @; }")
         | within(simple, "case a in b) ;; a) @;; esac")
         | within(simple, "if :; then # it's {}\n@; fi")
-        | within(word, 'v=@; p "$v"', "<@>")
+        | within(word, 'v=@ && p "$v"', "<@>")
         | within(several(quoted | same('"')), f"cat <<{end}\n@\n{end}\np", "@\n<>"),
-        "; ",
+        " && ",  # within $(...), bash 5.2 loses the first semicolon after a here-document
     )
 
 
