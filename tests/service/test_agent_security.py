@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 
 import msgspec
+import pytest
 from support import cli, procs
 from support.remote_agents import LISTEN, patched
 
@@ -214,3 +215,12 @@ def test_an_agent_dials_again_if_the_link_dies_before_its_welcome(service):
         with own.wrap_socket(listener.accept()[0], server_side=True) as first:
             first.sendall(greetings.line("controller"))
             listener.accept()[0].close()
+
+
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="its keys go through a file")
+def test_keys_load_although_a_cleaner_has_removed_the_run_directory(tmp_path):
+    keys, gone = tls.new_keys(), str(tmp_path / "gone")
+    context = tls.context(
+        keys.agent, keys.controller.certificate, server=False, private_directory=gone
+    )
+    assert context.cert_store_stats()["x509"] == 1

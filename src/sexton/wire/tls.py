@@ -8,6 +8,7 @@ import os
 import socket
 import ssl
 import tempfile
+from contextlib import suppress
 from typing import Annotated
 
 import msgspec
@@ -72,7 +73,13 @@ def context(
     made.load_verify_locations(cadata=trusted)
     if server:
         made.num_tickets = 0
-    with tempfile.NamedTemporaryFile("w", dir=private_directory) as file:  # ssl reads only files
+    # ssl reads only files. One in memory is safe from a cleaner of temporary folders.
+    with suppress(AttributeError, OSError), open(os.memfd_create("key"), "w") as memory:
+        memory.write(own.key + own.certificate)
+        memory.flush()
+        made.load_cert_chain(f"/proc/self/fd/{memory.fileno()}")
+        return made
+    with tempfile.NamedTemporaryFile("w", dir=private_directory) as file:
         file.write(own.key + own.certificate)
         file.flush()
         made.load_cert_chain(file.name)
