@@ -359,15 +359,18 @@ def storm(chaos, workload, rng):
     end, ever_lost = time.monotonic() + 60 * MINUTES, set()
     while True:
         for fault in rng.sample((*FAULTS, "keeper", "worker"), len(FAULTS) + 2):
+            if len(workload) >= JOBS and time.monotonic() >= end:  # only what is still missing
+                missing = {*FAULTS} - chaos.dealt.keys() | (set() if ever_lost else {"long cut"})
+                if not missing:
+                    return
+                if fault not in missing:
+                    continue
             workload.top_up()
             time.sleep(rng.uniform(0, 0.5))
             lost = {node["name"] for node in workload.pool.nodes() if node["state"] == "lost"}
             ever_lost |= lost
             chaos.mend(lost)
             chaos.strike(fault)
-            is_enough = len(workload) >= JOBS and time.monotonic() >= end
-            if is_enough and len(chaos.dealt) == len(FAULTS) and ever_lost:
-                return
         undrain(workload.pool)
 
 
