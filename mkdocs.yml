@@ -66,6 +66,8 @@ nav:
       - reference/json.md
       - reference/environment.md
       - reference/state-directory.md
+      - reference/containment.md
+      - reference/shortages.md
       - reference/limits.md
       - reference/glossary.md
   - Explanation:
