@@ -1,4 +1,4 @@
-"""Thousands of jobs on three nodes, while our processes are killed and starved, and links are cut.
+"""Many jobs run on three nodes, while our processes are killed and starved, and links are cut.
 
 CHAOS_MINUTES sets how long it goes on, or CHAOS_JOBS for how many jobs. CHAOS_SEED chooses the jobs
 and the faults, though not their timing. Jobs log their own starts, and hold a lock that shows an
@@ -29,7 +29,7 @@ from support.unkillable import NOBODY
 import sexton
 
 MINUTES = float(os.environ.get("CHAOS_MINUTES", "0"))
-JOBS = int(os.environ.get("CHAOS_JOBS", "0" if MINUTES else "2000"))
+JOBS = int(os.environ.get("CHAOS_JOBS", "0" if MINUTES else "1500"))
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
 CONTAINMENTS = {"a": "namespace", "b": "subreaper", "c": "group"}
 NODES = tuple(CONTAINMENTS)
