@@ -177,6 +177,7 @@ class Chaos:
         self.controller = network.up(f"--lease {LEASE_S} --release-after 0.2")
         self.agents = {name: self.start(name) for name in NODES}
         self.cuts = {}  # and when each is to be mended
+        self.joined = set()  # the pids of agents
         self.shortages = []  # the timers that end them
         self.dealt = Counter()
 
@@ -217,6 +218,8 @@ class Chaos:
 
     def starve(self, name, kinds, limit):
         """For a second or two, one process has hardly a descriptor to spare, or can start none."""
+        if self.agents[name].pid not in self.joined:
+            return False  # an interpreter cannot start without descriptors
         for pid in self.pick(name, [self.rng.choice(kinds)]):
             usual, low = soft_limit(pid, limit), 0
             if limit == "nofile":
@@ -367,7 +370,9 @@ def storm(chaos, workload, rng):
                     continue
             workload.top_up()
             time.sleep(rng.uniform(0, 0.5))
-            lost = {node["name"] for node in workload.pool.nodes() if node["state"] == "lost"}
+            nodes = workload.pool.nodes()
+            chaos.joined = {node["pid"] for node in nodes}
+            lost = {node["name"] for node in nodes if node["state"] == "lost"}
             ever_lost |= lost
             chaos.mend(lost)
             chaos.strike(fault)
