@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import closing
 
 import pytest
 from support import procs
@@ -17,7 +18,7 @@ def append(path, number):
 @pytest.mark.parametrize("then", [signal.SIGCONT, signal.SIGKILL])
 def test_a_chain_is_submitted_while_the_controller_answers_nothing(service, tmp_path, then):
     controller, order = service.up(), tmp_path / "order"
-    with sexton.connect() as pool:
+    with closing(sexton.connect()) as pool:
         old = pool.options(key="old").submit(int)
         old.result(30)
         os.kill(controller, signal.SIGSTOP)
