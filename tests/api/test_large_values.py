@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import time
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
@@ -181,10 +182,20 @@ def test_a_result_that_was_removed_fails_its_job(temporary):
         pool.submit(RemovesItself).result(30)
 
 
-def test_a_run_says_that_output_was_removed(temporary):
-    script = f"head -c {LARGE} /dev/zero; rm {temporary}/*/*.stdout"
-    done = cli.sexton("run -- sh -c", script, ":::", "1", "2")
-    assert (done.returncode, b"its output is lost" in done.stderr) == (1, True)
+def test_a_run_says_that_output_was_removed(temporary, here):
+    script = f"touch began$0; until test -e go; do sleep 0.01; done; head -c {LARGE} /dev/zero"
+    cleaner = f"rm -f {temporary}/*/*.stdout; touch removed"
+    words = cli.words("run -j2 --housekeeping", cleaner, "--", "sh", "-c", script, ":::", "1", "2")
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as run:
+        procs.until(lambda: Path("began1").exists() and Path("began2").exists())
+        run.send_signal(signal.SIGSTOP)
+        try:
+            Path("go").touch()
+            procs.until(Path("removed").exists)
+        finally:
+            run.send_signal(signal.SIGCONT)
+        assert b"its output is lost" in run.communicate(timeout=30)[1]
+    assert run.returncode == 1
 
 
 def test_a_service_makes_its_directories_again(service, tmp_path):
