@@ -15,6 +15,7 @@ import cloudpickle
 import pytest
 from support import cli, limits, procs, scripts
 from support.holdings import LISTEN, all_is_free, began, gate, join, let_go
+from support.unkillable import needs_root
 
 import sexton
 
@@ -57,6 +58,25 @@ def test_the_slots_that_there_are_take_the_jobs_of_those_that_cannot_start():
             with limits.lowered(limits.one("forkserver.serve"), resource.RLIMIT_NPROC, 1):
                 jobs = [pool.command("sleep 0.02") for _ in range(20)]
                 assert {job.wait(30) for job in jobs} == {"done"}
+    """)
+
+
+@needs_root
+def test_under_a_real_limit_all_jobs_run_and_the_user_can_still_start_processes():
+    limits.run_unprivileged("""
+        from sexton.contain import shortage
+        resource.setrlimit(resource.RLIMIT_NPROC, (30, 30))
+        with sexton.Pool(32) as pool:
+            jobs = [pool.command(["sleep", "0.1"]) for _ in range(150)]
+            procs.until(lambda: pool.nodes()[0]["reason"])
+            assert {job.wait(60) for job in jobs} == {"done"}
+            jobs = [pool.command(["sleep", "0.2"]) for _ in range(50)]
+            jobs += [pool.command(["sleep", "600"]) for _ in range(50)]
+            jobs[49].wait(60)
+            procs.until(lambda: len(procs.running("sleep 600")) >= 3 and pool.nodes()[0]["reason"])
+            procs.until(lambda: not procs.running("sleep 0.2"))
+            procs.until(lambda: shortage.room_for_processes(2) == 2)
+            pool.close()
     """)
 
 

@@ -31,10 +31,14 @@ def one(text):
 
 
 def run_unprivileged(source, prefix=()):
-    """Root ignores the limit on processes, and sees every process. Returns what it printed."""
-    from support.unkillable import MAY_READ, NOBODY  # it imports pytest, which the program lacks
+    """Root ignores the limit on processes, and sees every process.
 
-    user = [*NOBODY, *MAY_READ] if os.geteuid() == 0 else []
+    The limit counts all of a user's processes, so each test process has a user id of its own.
+    """
+    from support.unkillable import MAY_READ  # it imports pytest, which the program does not need
+
+    ids = [f"--re{kind}id={40_000 + os.getpid() % 20_000}" for kind in "ug"]
+    user = ["setpriv", *ids, "--clear-groups", *MAY_READ] if os.geteuid() == 0 else []
     head = "import os, resource, sys, time, sexton\nfrom support import limits, procs\n"
     env = os.environ | {"PYTHONPATH": os.path.dirname(os.path.dirname(__file__))}
     argv = [*prefix, *user, sys.executable, "-c", head + textwrap.dedent(source)]

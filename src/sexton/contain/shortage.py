@@ -81,9 +81,28 @@ def start_thread(thread: "threading.Thread") -> None:
         try:
             thread.start()
         except RuntimeError:  # Python keeps the errno to itself
-            raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN)) from None
+            raise no_process() from None
 
     retry(start)
+
+
+def no_process() -> OSError:
+    return OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+
+
+def room_for_processes(most: int) -> int:
+    """It finds out by starting threads, which count against every limit that processes do."""
+    import threading
+
+    done, started = threading.Event(), []
+    with suppress(RuntimeError):
+        for _ in range(most):
+            (thread := threading.Thread(target=done.wait)).start()
+            started.append(thread)
+    done.set()
+    for thread in started:
+        thread.join()
+    return len(started)
 
 
 def no_descriptor() -> OSError:

@@ -16,6 +16,7 @@ from sexton.agent.slots.base import Slot, SlotListener
 from sexton.agent.slots.command import CommandSlot
 from sexton.agent.slots.external import ExternalSlot, ExternalWorker
 from sexton.agent.slots.worker import WorkerSlot
+from sexton.contain import shortage
 from sexton.model.jobs import UNIT, Context, Options, Outcome
 from sexton.model.tasks import Call, Command
 from sexton.model.units import printable
@@ -28,6 +29,10 @@ _TAIL_BYTES = 300
 RESERVE = 2
 # Beyond one for each CPU, how many more workers may be retiring before new ones wait for them.
 _MORE_RETIRING = 5
+# At the limit on processes it leaves so many free, unless only a few jobs are running.
+_LEFT_FOR_USER = 4
+_ALWAYS_RUNNING = 3
+_OF_A_SLOT = 2
 _IDLE_TIMEOUT_S = environment.seconds("SEXTON_IDLE_TIMEOUT", 10)
 _INITIALIZER_FACTOR = 30  # a worker that ran an initializer may be idle this much longer
 
@@ -49,6 +54,7 @@ class SlotPool:
         self._on_closed: Callable[[bool], None] | None = None
         self._force = False
         self._waiting: dict[int, tuple[Assign, Context]] = {}  # for a slot, by lane
+        self._gives_one_up = False  # the next slot to fall idle retires, to leave room
         self._backoff = Backoff(node.loop, listener.on_shortage, self._start_waiting)
         node.directory.on_restored.append(self._on_directory_restored)
 
@@ -74,6 +80,10 @@ class SlotPool:
         self.node.loop.soon(self._start_waiting)
 
     def _start_waiting(self) -> None:
+        own = [each for each in self._idle if each not in self._externals]
+        if own and self._gives_one_up and self._backoff.is_short:
+            self._gives_one_up = False
+            own[0].retire(force=False)
         for lane in list(self._waiting):
             if lane in self._waiting and (slot := self._take_slot(*self._waiting[lane])):
                 slot.add(*self._waiting.pop(lane))
@@ -84,13 +94,25 @@ class SlotPool:
     def _may_open(self, *, is_worker: bool) -> bool:
         """In a shortage slots start one by one, as several might each get half of what is left."""
         if self._backoff.is_short and (
-            self._backoff.is_paused or any(slot.is_starting for slot in self._lanes.values())
+            self._backoff.is_paused
+            or any(slot.is_starting for slot in self._lanes.values())
+            or not self._leaves_room()
         ):
             return False
         most = max(len(self._lanes) + 1, self._max_workers) + self._max_workers + _MORE_RETIRING
         if not is_worker or len(self.all) < most:
             return True
         return sum(type(slot) is WorkerSlot and not slot.stuck for slot in self.all) < most
+
+    def _leaves_room(self) -> bool:
+        """At the limit on processes, the user needs a few for a shell, `status` and `down`."""
+        if len(self._lanes) < _ALWAYS_RUNNING:
+            return True
+        room = shortage.room_for_processes(_LEFT_FOR_USER + _OF_A_SLOT)
+        self._gives_one_up = room < _LEFT_FOR_USER
+        if is_tight := room < _LEFT_FOR_USER + _OF_A_SLOT:
+            self.on_shortage(shortage.describe(shortage.no_process()))
+        return not is_tight
 
     def _on_directory_restored(self) -> None:
         """Workers have lost the files for their output and their stacks, so they are replaced."""
