@@ -73,6 +73,12 @@ def test_a_private_pool_goes_on(here, temporary):
         work_goes_on(pool, lambda: remove_all(temporary))
 
 
+def test_a_file_system_that_ignores_modes_is_no_sign_of_another_user(pool, temporary):
+    [folder] = Path(temporary).iterdir()
+    folder.chmod(0o777)
+    assert pool.command("true").wait(30) == "done"
+
+
 def test_a_pilot_goes_on_and_can_still_clean_up_after_its_agent(service, temporary):
     service.up("-j0")
     with sexton.connect() as pool:

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import sys
+from contextlib import suppress
 
 from msgspec import structs
 
@@ -85,6 +86,7 @@ def remote_context(context: Context, fallback: str, *, own_path: bool = True) ->
     cwd = context.cwd
     if not os.path.isdir(cwd):
         cwd = os.fsencode(f"{fallback}/elsewhere")
-        make_directory(os.fsdecode(cwd))
+        with suppress(OSError):  # its job then fails, as it cannot enter it
+            make_directory(os.fsdecode(cwd))
     path = list(dict.fromkeys(theirs + own))
     return structs.replace(context, python=os.fsencode(sys.executable), path=path, cwd=cwd)

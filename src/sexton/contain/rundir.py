@@ -5,7 +5,6 @@ Its owners hold the lock, so the kernel says when they are gone and nobody has a
 remove. Its random name is also the mark in the environment of every process that they start.
 """
 
-import errno
 import fcntl
 import os
 import re
@@ -17,7 +16,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from sexton.contain.containment import MARK_PREFIX
-from sexton.contain.directories import make_directory, run_prefix
+from sexton.contain.directories import run_prefix
 from sexton.contain.members import Marked
 from sexton.contain.process import Process, is_alive, send, table
 from sexton.contain.sweep import STUCK_AFTER_S, Sweep
@@ -48,10 +47,10 @@ def create(*, short: bool = False) -> tuple[str, int]:
     roots = [root for root in _roots() if not short or len(os.fsencode(root)) <= _MAX_SHORT_ROOT]
     path = os.path.join(roots[0], run_prefix() + os.urandom(8).hex())
     os.mkdir(path, 0o700)
-    return path, _lock(path)
+    return path, take_lock(path)
 
 
-def _lock(path: str) -> int:
+def take_lock(path: str) -> int:
     # Locked before it gets its name, so that no sweep can find it unlocked.
     lock = os.open(f"{path}/new", os.O_RDWR | os.O_CREAT, 0o600)
     try:
@@ -62,14 +61,6 @@ def _lock(path: str) -> int:
         os.close(lock)
         raise
     return lock
-
-
-def restore(path: str) -> int | None:
-    """Makes it again if a cleaner has removed it, and then returns its new lock. Raises OSError."""
-    make_directory(path)
-    if not _is_private(path):
-        raise PermissionError(errno.EACCES, "another user has taken its name")
-    return None if os.path.exists(f"{path}/lock") else _lock(path)
 
 
 def mark_name(path: str) -> str:

@@ -1,14 +1,26 @@
 """Keeps a run directory in being, although cleaners of /tmp may age it out or remove it."""
 
+import errno
 import fcntl
 import os
 from contextlib import suppress
 
 from sexton.contain import rundir, shortage
+from sexton.contain.directories import make_directory
 from sexton.wire.loop import Callback, Loop, Timer
 
 CHECK_S = 1.0
 _TOUCH_S = 3600.0
+
+
+def _hold(path: str) -> int:
+    """systemd-tmpfiles ages out nothing below a directory that is locked."""
+    if not os.path.lexists(path):
+        make_directory(path)
+    fd = os.open(path, os.O_RDONLY)
+    with suppress(OSError):  # not every file system locks directories
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    return fd
 
 
 class RunDirectory:
@@ -17,33 +29,36 @@ class RunDirectory:
         self.on_check: list[Callback] = []  # each puts its own files back, or raises OSError
         self.on_restored: list[Callback] = []  # once all of it had been removed
         self._loop = loop
-        self._fds: list[int] = []
-        self._hold()
+        self._lock: int | None = None  # at first, whoever made the directory has that
+        self._held = _hold(path)
         self._touched_at = loop.time()
         self._timer = Timer(loop)
         self._timer.set(CHECK_S, self._on_timer)
 
-    def _hold(self) -> None:
-        """systemd-tmpfiles ages out nothing below a directory that is locked."""
-        with suppress(OSError):
-            self._fds.append(os.open(self.path, os.O_RDONLY))
-            fcntl.flock(self._fds[-1], fcntl.LOCK_SH | fcntl.LOCK_NB)
-
     def check(self) -> None:
         """Raises `shortage.Unavailable` for as long as it cannot be had."""
         try:
-            if (lock := rundir.restore(self.path)) is not None:
-                for fd in self._fds:
-                    os.close(fd)
-                self._fds = [lock]
-                self._hold()
-                for callback in self.on_restored:
-                    self._loop.soon(callback)
+            self._restore()
             for callback in self.on_check:
                 callback()
         except OSError as error:
             why = f"the directory {self.path} was removed, and cannot be made: {error.strerror}"
             raise shortage.Unavailable(why) from None
+
+    def _restore(self) -> None:
+        ours = os.fstat(self._held)
+        if not (os.path.lexists(self.path) and os.path.samestat(os.lstat(self.path), ours)):
+            make_directory(self.path)  # unless a keeper or a worker was quicker
+            if os.lstat(self.path).st_uid != ours.st_uid:
+                raise PermissionError(errno.EACCES, "another user has taken its name")
+            held, self._held = self._held, _hold(self.path)
+            os.close(held)
+        if not os.path.exists(f"{self.path}/lock"):
+            lock, self._lock = self._lock, rundir.take_lock(self.path)
+            if lock is not None:
+                os.close(lock)
+            for callback in self.on_restored:
+                self._loop.soon(callback)
 
     def _on_timer(self) -> None:
         self._timer.set(CHECK_S, self._on_timer)

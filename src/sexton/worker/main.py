@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from threading import RLock, get_ident
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeGuard
 
 from sexton.contain import (
     containment,
@@ -67,6 +67,12 @@ def _work(config: keeper.KeeperConfig, claims: int, channel: int) -> NoReturn:
     except OSError as error:
         _give_up(Channel(channel), error)
     worker.run()
+
+
+def _is_short(error: object) -> TypeGuard[OSError]:
+    """A worker starts no process of its own, so EAGAIN is the error of a module that it imports."""
+    is_shortage = isinstance(error, OSError) and shortage.is_shortage(error)
+    return is_shortage and not isinstance(error, BlockingIOError)
 
 
 def _give_up(channel: Channel, error: OSError) -> NoReturn:
@@ -254,7 +260,7 @@ class WorkerProcess:
         except OSError as failure:
             _give_up(self._channel, failure)
         ok, error = self._run_user_code(self._initialize, setup)
-        if not ok and shortage.is_shortage(error) and not self._is_in_initializer:
+        if not ok and _is_short(error) and not self._is_in_initializer:
             _give_up(self._channel, error)
         output.flush()
         if self._terminated:
@@ -294,15 +300,14 @@ class WorkerProcess:
 
     def _serve(self, attempt: int, job: int, number: int, *call: Any) -> bool:
         """Takes the fields of a call's frame. Returns False if it was the worker's last."""
-        began = time.monotonic()
+        began, is_first, self._has_served = time.monotonic(), not self._has_served, True
         self._baseline.name_job(job, number)
         running = self._running
         running.attempt = attempt
         self._has_begun = False
         ok, value = self._run_user_code(self._call, *call)
         if not self._has_begun:
-            self._hand_back_if_short(value)
-        self._has_served = True
+            self._hand_back_if_short(value, is_first)
         if running.at_end:
             running.end()
         running.attempt = 0
@@ -329,12 +334,10 @@ class WorkerProcess:
         self._channel.send(result)
         return not last
 
-    def _hand_back_if_short(self, failure: BaseException) -> None:
+    def _hand_back_if_short(self, failure: BaseException, is_first: bool) -> None:
         """The call could not be loaded. What a new worker's own limits refuse, all would."""
         error = failure.__cause__ if isinstance(failure, Failure) else failure
-        if not (isinstance(error, OSError) and shortage.is_shortage(error)):
-            return
-        if self._has_served or error.errno not in (errno.EMFILE, errno.ENOMEM):
+        if _is_short(error) and not (is_first and error.errno in (errno.EMFILE, errno.ENOMEM)):
             self._clean_up()
             _give_up(self._channel, error)
 
