@@ -248,6 +248,7 @@ def test_a_forgotten_pool_finishes_its_work_and_ends(gate, temporary):
 
 def test_nothing_of_finished_work_is_kept(pool, temporary):
     argument = {bytes(1 << 20)}
+    of_the_pool = {*Path(temporary).rglob("*.argument")}  # the sources of its client's modules
 
     def function(value):
         return value
@@ -258,7 +259,7 @@ def test_nothing_of_finished_work_is_kept(pool, temporary):
     references = list(map(weakref.ref, (function, argument, job, job.result(), next(results))))
     del function, argument, job
     procs.until(lambda: not any(reference() is not None for reference in references))
-    procs.until(lambda: not [*Path(temporary).rglob("*.argument")])
+    procs.until(lambda: {*Path(temporary).rglob("*.argument")} <= of_the_pool)
     procs.until(lambda: not [*Path(temporary).rglob("*.result")])
 
 

@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import subprocess
-import zipfile
 from concurrent.futures import wait
 from pathlib import Path
 
@@ -209,8 +208,8 @@ def test_large_values_are_kept_until_forgotten(client, service):
     assert client.job(int(service.ok(f"retry {job.id}"))).result(30) == data.upper()
     procs.until(lambda: service.json("forget --all")["kept"] == 0)
     assert os.listdir(service.state / "blobs") == []
-    # A live client keeps the archive of its own modules.
-    assert all(map(zipfile.is_zipfile, (service.state / "incoming").iterdir()))
+    # A live client keeps its own modules.
+    assert all(each.stat().st_size < 5 << 20 for each in (service.state / "incoming").iterdir())
 
 
 def test_workers_take_the_worker_keywords(client):

@@ -7,10 +7,11 @@ from pathlib import Path
 
 def until(condition, timeout=30):
     """Waits for a condition, and returns its value."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.003)
+        waited = time.monotonic() - began
+        assert waited < timeout, "the condition never came true"
+        time.sleep(min(0.003 + waited / 10, 0.1))  # other tests can use the CPU
     return value
 
 
@@ -49,6 +50,14 @@ def below(root=None):
     for pid in found:
         found += [child for child, fields in parents.items() if fields and int(fields[1]) == pid]
     return [pid for pid in found[1:] if alive(pid)]
+
+
+def outer_pid(own):
+    """Of the live descendant that knows itself by this pid, perhaps in a namespace of its own."""
+    pids = {
+        pid: _read(pid, "status").partition(b"NSpid:")[2].partition(b"\n")[0] for pid in below()
+    }
+    return next((pid for pid, line in pids.items() if line.split()[-1:] == [b"%d" % own]), own)
 
 
 def running(text, root=None):

@@ -156,7 +156,7 @@ class Subreaper(Containment):
         return pid != os.getpid()
 
 
-class Namespace(Subreaper):
+class PidNamespace(Subreaper):
     """Each keeper is the first process of a PID namespace, so its tree cannot outlive it."""
 
     name = "namespace"
@@ -242,7 +242,7 @@ class ProcessGroup(Containment):
 
 
 # The first is the default.
-_AVAILABLE = (Subreaper, Namespace, ProcessGroup) if sys.platform == "linux" else (ProcessGroup,)
+_AVAILABLE = (Subreaper, PidNamespace, ProcessGroup) if sys.platform == "linux" else (ProcessGroup,)
 KINDS: dict[str, type[Containment]] = {kind.name: kind for kind in _AVAILABLE}
 
 

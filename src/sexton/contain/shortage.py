@@ -40,7 +40,7 @@ class Unavailable(OSError):
     """A shortage for which the system has no errno of its own. Its text names the cause."""
 
 
-class _State:
+class _Waiting:
     patience_s = 0.0  # a client is its user's process, and raises at once
     wanted = 0
     spares: list[int] = []  # noqa: RUF012 (there is no instance)
@@ -120,15 +120,15 @@ def gaps() -> Iterator[float]:
 
 def renew_spares() -> None:
     """Call it before taking descriptors to keep. Raises OSError if there is no room for any."""
-    while len(_State.spares) < _State.wanted:
-        _State.spares.append(_open(os.devnull, os.O_RDONLY))
+    while len(_Waiting.spares) < _Waiting.wanted:
+        _Waiting.spares.append(_open(os.devnull, os.O_RDONLY))
 
 
 def use_spare(error: OSError, *, keep_half: bool = False) -> bool:
     """Returns whether it has made room for one more descriptor."""
-    if error.errno in _OF_FILES and len(_State.spares) > keep_half * _State.wanted // 2:
+    if error.errno in _OF_FILES and len(_Waiting.spares) > keep_half * _Waiting.wanted // 2:
         with suppress(IndexError):  # another thread took the last
-            os.close(_State.spares.pop())
+            os.close(_Waiting.spares.pop())
             return True
     return False
 
@@ -138,7 +138,7 @@ def retry(call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     try:
         return call(*args, **kwargs)
     except OSError as error:
-        if not (_State.patience_s and is_shortage(error)):
+        if not (_Waiting.patience_s and is_shortage(error)):
             raise
         last = error
     waited_s, pauses = 0.0, gaps()
@@ -153,7 +153,7 @@ def retry(call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         try:
             return call(*args, **kwargs)
         except OSError as error:
-            if waited_s > _State.patience_s or not is_shortage(error):
+            if waited_s > _Waiting.patience_s or not is_shortage(error):
                 raise
             last = error
 
@@ -194,20 +194,20 @@ def _import_waiting(*args: Any, **kwargs: Any) -> Any:
 
 def import_main(module: str) -> None:
     """The first step of each of our processes."""
-    _State.patience_s = _START_PATIENCE_S
+    _Waiting.patience_s = _START_PATIENCE_S
     _import_waiting(module)
-    _State.patience_s = 0.0
+    _Waiting.patience_s = 0.0
 
 
 def start_waiting(spares: int) -> None:
     """From now on, this process waits out a shortage wherever it opens a file or imports."""
-    _State.patience_s, _State.wanted = math.inf, spares
-    if not _State.replaced:
-        _State.replaced.append((builtins, "__import__", builtins.__import__))
+    _Waiting.patience_s, _Waiting.wanted = math.inf, spares
+    if not _Waiting.replaced:
+        _Waiting.replaced.append((builtins, "__import__", builtins.__import__))
         builtins.__import__ = _import_waiting
         for module, name in _OPENERS:
             original = getattr(module, name)
-            _State.replaced.append((module, name, original))
+            _Waiting.replaced.append((module, name, original))
             setattr(module, name, waiting := partial(retry, original))
             for supported in (os.supports_dir_fd, os.supports_fd):  # shutil looks them up
                 if original in supported:
@@ -218,8 +218,8 @@ def start_waiting(spares: int) -> None:
 
 def stop_waiting(patience_s: float = 0.0) -> None:
     """For a process that runs its user's code. With `patience_s`, `retry` still waits so long."""
-    _State.patience_s, _State.wanted = patience_s, 0
-    while _State.replaced:
-        setattr(*_State.replaced.pop())
-    while _State.spares:
-        os.close(_State.spares.pop())
+    _Waiting.patience_s, _Waiting.wanted = patience_s, 0
+    while _Waiting.replaced:
+        setattr(*_Waiting.replaced.pop())
+    while _Waiting.spares:
+        os.close(_Waiting.spares.pop())

@@ -12,7 +12,7 @@ from functools import partial
 from typing import NoReturn
 
 from sexton.contain import rundir
-from sexton.contain.containment import MARK_WIDTH, Namespace, Subreaper, containment
+from sexton.contain.containment import MARK_WIDTH, PidNamespace, Subreaper, containment
 from sexton.contain.keeper import Keeper, KeeperConfig
 from sexton.wire import greetings, stream
 from sexton.worker.main import WorkerProcess
@@ -41,7 +41,7 @@ def _run_worker(sock: socket.socket, config: KeeperConfig, claims: int, channel:
 def main(agent_socket: str) -> NoReturn:
     """Raises OSError if the agent does not take it."""
     # This process is the keeper, and no process can move itself into a new PID namespace.
-    kind = Subreaper if containment() is Namespace else containment()
+    kind = Subreaper if containment() is PidNamespace else containment()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     sock, data, fds = _offer(agent_socket)
     while True:

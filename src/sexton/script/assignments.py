@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
+from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
@@ -30,6 +31,7 @@ _MUTATORS = {"append", "appendleft", "extend", "insert", "remove", "pop", "popit
 _MUTATORS |= {"sort", "reverse", "add", "discard", "update", "setdefault", "__setitem__"}
 _MUTATORS |= {"read", "read_dict", "read_string", "read_file", "set"}  # of configparser
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_LEAVES = (ast.Constant, ast.expr_context, ast.operator, ast.cmpop, ast.Expr)
 # Calls that configure a library.
 _VERBS = "add|register|configure|setup|install|enable|disable|patch"
 _CONFIGURES = re.compile(rf"({_VERBS})(_.*)?|pandas")
@@ -40,6 +42,12 @@ _CARRIED |= {"seaborn", "sexton", "joblib"}
 Position = tuple[int, int]  # a cell and a line of the script
 
 
+@lru_cache(maxsize=_MAX_DEFINITIONS)
+def _walk(tree: ast.AST) -> list[ast.AST]:
+    """Without the nodes that say nothing of names. Each pool and each import scans anew."""
+    return [each for each in ast.walk(tree) if not isinstance(each, _LEAVES)]
+
+
 class Scope:
     """What the names in one function, or at the top of a script, stand for."""
 
@@ -48,11 +56,11 @@ class Scope:
         self.position: Position = (0, 0)  # from which the script reaches it
         self.is_script = module in modules.SCRIPT_NAMES
         self.names = dict(imports)
-        declarations = (each for each in ast.walk(node) if isinstance(each, ast.Global))
+        declarations = (each for each in _walk(node) if isinstance(each, ast.Global))
         self.declared = {name for each in declarations for name in each.names}
         self._local = {
             each.arg if isinstance(each, ast.arg) else each.id
-            for each in ast.walk(node)
+            for each in _walk(node)
             if isinstance(each, ast.arg)
             or (isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
         } - self.declared
@@ -103,7 +111,7 @@ class Scope:
 def imports_in(module: str, tree: ast.AST) -> dict[str, AttrPath]:
     package = modules.globals_of(sys.modules.get(module)).get("__package__") or ""
     found: dict[str, AttrPath] = {}
-    for node in ast.walk(tree):
+    for node in _walk(tree):
         if isinstance(node, ast.Import):
             for alias in node.names:
                 top = alias.name.partition(".")[0]
@@ -128,13 +136,13 @@ def _lazy_names(function: ast.AST, declared: set[str]) -> set[str]:
     """
     if not isinstance(function, _FUNCTIONS):
         return set()
-    nodes = list(ast.walk(function))
+    nodes = list(_walk(function))
     uses = [each for each in nodes if isinstance(each, ast.Name) and each.id in declared]
     first = {each.id: each for each in sorted(uses, key=lambda each: -each.lineno)}
     counted = {each.target for each in nodes if isinstance(each, ast.AugAssign)}
     if not any(isinstance(each.ctx, ast.Load) or each in counted for each in first.values()):
         return set()
-    if not any(isinstance(each, ast.arg) for each in ast.walk(function.args)):
+    if not any(isinstance(each, ast.arg) for each in _walk(function.args)):
         return declared
     return {
         target.id
@@ -258,7 +266,7 @@ class _Scan:
 
     def _visit(self, tree: ast.AST, scope: Scope) -> None:
         lazy = _lazy_names(tree, scope.declared)
-        for node in ast.walk(tree):
+        for node in _walk(tree):
             is_store = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
             if scope.is_script:
                 scope.position = scope.position[0], getattr(node, "lineno", 0)
@@ -319,6 +327,7 @@ class _Scan:
         self.changes[place] = Change(place, earlier.in_place and in_place, by_script)
 
 
+@lru_cache(maxsize=_MAX_DEFINITIONS)
 def _top_level(node: ast.AST) -> ast.AST:
     """What an import runs: not the bodies of functions, nor what a main guard holds."""
     found: list[Any] = []
