@@ -45,7 +45,6 @@ GROUPS = {
     "pools": [
         Case("No-op calls, each by submit", "pools.calls", "rate", "/s", "sexton", _CALLS),
         Case("The same, journalled", "pools.calls", "rate", "/s", "journalled", [PPE]),
-        Case("No-op calls, in namespaces", "pools.calls", "rate", "/s", "namespace", ["sexton"]),
         Case("map over 100,000 items", "pools.mapped", "rate", "/s", "sexton", [PPE]),
         Case("Submitting 20,000 calls, each after the last", "pools.chain", "rate", "/s", "chained",
              ["plain"]),
@@ -60,12 +59,16 @@ GROUPS = {
              ["Ray"]),
         Case("A fresh worker for each call, with numpy", "pools.fresh", "rate", "/s", "sexton",
              [PPE]),
-        Case("A fresh worker for each call, in namespaces", "pools.fresh", "rate", "/s",
-             "namespace", ["sexton"]),
         Case("sexton list", "services.listing", "time", "ms", "sexton", ["python -c pass"]),
         Case("CPU of an idle service", "services.listing", "idle", "% of a core", "sexton", []),
         _busy(1, "even"), _busy(1, "heavy"),
         _busy(10, "even"), _busy(10, "heavy"),
+    ],
+    "namespaces": [
+        Case("No-op calls, each by submit", "pools.calls", "rate", "/s", "namespace", ["sexton"]),
+        Case("One call at a time", "pools.calls", "latency", "ms", "namespace", ["sexton"]),
+        Case("A fresh worker for each call, with numpy", "pools.fresh", "rate", "/s", "namespace",
+             ["sexton"]),
     ],
     "release": [
         Case("No-op calls, each by submit", "pools.calls", "rate", "/s", "sexton", [RELEASED]),

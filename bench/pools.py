@@ -206,7 +206,7 @@ def use_numpy():
 
 
 def fresh(runner):
-    preload = {"preload": ["numpy"]} if runner == "sexton" else {}
+    preload = {"preload": ["numpy"]} if runner in ("sexton", "namespace") else {}
     with open_pool(runner, max_tasks_per_child=1, **preload) as pool:
         rate(pool, 2, use_numpy)
         return {"rate": rate(pool, 300 if preload else 30, use_numpy)}

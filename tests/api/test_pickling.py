@@ -9,6 +9,7 @@ import threading
 
 import numpy
 import pytest
+from support import procs
 
 import sexton
 
@@ -17,7 +18,8 @@ def run(source, *argv):
     """Runs a script that has imported sexton, and returns what it printed."""
     source = f"import sexton\n{textwrap.dedent(source)}"
     command = [sys.executable, *(argv or ["-c", source])]
-    done = subprocess.run(command, input=source, capture_output=True, text=True, timeout=60)
+    with procs.outwaiting_multiprocessing():
+        done = subprocess.run(command, input=source, capture_output=True, text=True, timeout=60)
     assert (done.stderr, done.returncode) == ("", 0)
     return done.stdout
 

@@ -1,5 +1,6 @@
 """Looks at processes through /proc, sharing no code with what is tested."""
 
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -63,6 +64,17 @@ def outer_pid(own):
 def running(text, root=None):
     """The live descendants whose command line holds the text."""
     return [pid for pid in below(root) if text in command(pid)]
+
+
+@contextlib.contextmanager
+def outwaiting_multiprocessing():
+    """Its resource tracker and fork server end a moment after the program that started them."""
+    before = set(below())
+    yield
+    # One that is exiting has no command line any more.
+    new = set(below()) - before
+    ending = [pid for pid in new if "multiprocessing" in (command(pid) or "multiprocessing")]
+    until(lambda: not any(map(alive, ending)))
 
 
 def descriptors():

@@ -22,18 +22,12 @@ def start(source, *arguments):
 
 def run(source, *arguments):
     """Returns its stdout and stderr. It must succeed."""
-    before = set(procs.below())
-    with start(source, *arguments) as process:
+    with procs.outwaiting_multiprocessing(), start(source, *arguments) as process:
         try:
             stdout, stderr = process.communicate(timeout=60)
         finally:
             process.kill()
     assert process.returncode == 0, stdout + stderr
-    # multiprocessing's resource tracker ends a moment after the program does.
-    # One that is exiting has no command line any more.
-    new = set(procs.below()) - before
-    ending = [pid for pid in new if "multiprocessing" in (procs.command(pid) or "multiprocessing")]
-    procs.until(lambda: not any(map(procs.alive, ending)))
     return stdout, stderr
 
 
