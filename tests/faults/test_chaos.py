@@ -45,6 +45,8 @@ OPEN_FILES = 999
 HOUSEKEEPING = f"--housekeeping 'ulimit -Sn {OPEN_FILES}; echo $SEXTON_JOB >>cleaned'"
 LINE = ("agent", "fork server", "keeper", "worker")  # each is the parent of the next
 KILLS = ("controller", *LINE)
+# A job's processes are ended at once for as long as one of these lives.
+GUARDS = {"subreaper": set(LINE[:3]), "group": {"agent", "keeper"}, "namespace": {"the kernel"}}
 FAULTS = (*KILLS, "two", "three", "short cut", "long cut", "few files", "few processes", "cleaner")
 LIMITS = {"nofile": "open files", "nproc": "processes"}
 NEEDS = [{"cpus": 2}, {"cpus": 0.5}, {"gpus": 0.5}, {"memory": "3G"}, {"resources": {"licence": 1}}]
@@ -55,7 +57,7 @@ NOT_STARTED = re.compile("could start|the limit on|Too many open|temporarily una
 SCRIPT = f"""
 ulimit -Sn {OPEN_FILES}
 exec 9>locks/$SEXTON_JOB.$SEXTON_RANK
-flock -n 9 || echo $SEXTON_JOB >>overlaps
+flock -n 9 || echo $SEXTON_JOB $SEXTON_ATTEMPT >>overlaps
 echo $SEXTON_JOB.$SEXTON_RANK >>starts
 [ $2 = True ] && setsid {DAEMON} &
 if [ $1 = linger ]; then until [ -e calm ]; do sleep 0.3; done; else sleep $1; fi
@@ -171,6 +173,12 @@ def first_free_descriptor(pid):
     return next(fd for fd in itertools.count() if not os.path.lexists(f"/proc/{pid}/fd/{fd}"))
 
 
+def marks_of(pid):
+    with contextlib.suppress(OSError):
+        return set(re.findall(rb"SEXTON_MARK_\w+=\w+", Path(f"/proc/{pid}/environ").read_bytes()))
+    return set()
+
+
 class Chaos:
     def __init__(self, network, rng):  # noqa: F811
         self.network, self.rng = network, rng
@@ -202,19 +210,43 @@ class Chaos:
         line = [self.controller, *self.rng.choice(found)]
         return [line[KILLS.index(kind)] for kind in kinds]
 
+    def note(self, text):
+        """To be read beside the events, when the test fails."""
+        with open("faults", "a") as file:
+            print(time.time(), text, file=file)
+
     def kill(self, name, kinds):
         if not (pids := self.pick(name, kinds)):
             return False
+        self.note(f"kill {kinds} on {name}")
+        # Then only the next agent can end the jobs, and the promise is that it does so. But a busy
+        # machine may take longer than this short lease to start one, so the lease is held up.
+        is_unguarded = GUARDS[CONTAINMENTS[name]] <= set(kinds)
+        if is_unguarded:
+            os.kill(self.controller, signal.SIGSTOP)
+            marks = marks_of(pids[kinds.index("keeper")])
         for pid in pids:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         if "agent" in kinds:
             self.agents[name].wait()
             self.agents[name] = self.start(name, wait=False)
+        if is_unguarded:
+            procs.until(lambda: not any(marks & marks_of(pid) for pid in procs.below()), 60)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.controller, signal.SIGCONT)
         if "controller" in kinds:
             procs.until(lambda: not procs.alive(self.controller))
             self.controller = self.network.up("")
         return True
+
+    def reap(self):
+        """This process inherits every orphan. Thousands of zombies would slow each scan."""
+        ours = {agent.pid for agent in self.agents.values()}
+        for pid in map(int, Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()):
+            if pid not in ours and not procs.alive(pid):
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(pid, os.WNOHANG)
 
     def starve(self, name, kinds, limit):
         """For a second or two, one process has hardly a descriptor to spare, or can start none."""
@@ -270,6 +302,7 @@ class Chaos:
                 hit = self.kill(name, [fault])
         if hit:
             self.dealt[fault] += 1
+            self.note(f"{fault} on {name}")
 
     def end_shortages(self):
         for timer in self.shortages:
@@ -377,6 +410,7 @@ def storm(chaos, workload, rng):
             chaos.mend(lost)
             chaos.strike(fault)
         undrain(workload.pool)
+        chaos.reap()
 
 
 def show(counts):
