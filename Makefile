@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 # Most tests wait for other processes, so several run at once even on two cores.
-AT_ONCE ?= 4
+AT_ONCE ?= 3
 SEEDS ?= 1000-3000
 NEWEST := .venv-newest
 BIN := $(VENV)/bin
