@@ -16,9 +16,8 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/base
 	$(BIN)/python examples/compress.py
 
-# The two parts run side by side, each with namespaces of its own.
-test: $(VENV)/with-test
-	$(MAKE) -j2 --keep-going --output-sync test-here $(if $(filter tests/%,$(ARGS)),,test-pilots)
+# With ARGS that name tests, only those run.
+test: test-here $(if $(filter tests/%,$(ARGS)),,test-pilots)
 
 test-here: $(VENV)/with-test
 	$(ISOLATE) $(BIN)/python -m pytest -q -n $(AT_ONCE) $(ARGS)
