@@ -168,13 +168,20 @@ class AttemptRunner:
         if state is None or state.assign is None or state.stage == "housekeeping":
             return
         if state.stage == "fetch":
-            self._drop(attempt)
-            self._report(ap.Returned([attempt]))
-            self._begin_fetched(state.assign.lane)
+            self._return_from(attempt, state.assign.lane)
         elif stop_mode != "withdraw" or not self._setup.prolog:
             if stop_mode != "withdraw":
                 state.stopped = state.stopped or stop_mode
             self._runner.stop(state.hook or state.assign, stop_mode)
+
+    def _return_from(self, attempt: int, lane: int) -> None:
+        """Those that wait behind it go back too. Else they would start before their own stops."""
+        waiting = list(self._fetching[lane])
+        returned = [each for each in waiting[waiting.index(attempt) :] if each in self._states]
+        for each in returned:
+            self._drop(each)
+        self._report(ap.Returned(returned))
+        self._begin_fetched(lane)
 
     def stop_all(self, stop_mode: ap.StopMode) -> None:
         """After a kill, housekeeping is left for the next agent."""

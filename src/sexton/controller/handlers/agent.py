@@ -104,6 +104,8 @@ class AgentHandler:
             self._outbox.agents[self.name] = self
             self.send(ap.Welcome(self._lease_s))
             self._apply(events.NodeJoined(join, self._lease_s, self._opened_at))
+            # Any answer renews the fence, which may be all that holds back a job given up as lost.
+            self.flush_stops()
             if closing := self._ctx.lifecycle.closing:
                 self.send(ap.Leave(closing))
 
