@@ -198,3 +198,42 @@ sys.exit(not all(shell.run_cell(cell, store_history=True).success for cell in {c
     env = os.environ | {"IPYTHONDIR": os.getcwd()}
     done = subprocess.run([sys.executable, "-c", driver], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+SOURCES_IN_A_FILE = """
+    import gc, time, large
+    pool = sexton.Pool(1, preload=["slow"])
+"""
+
+
+def write_large_and_slow_modules():
+    """The sources are too large to travel in a message, and workers start a second late."""
+    write("large.py", f"TEXT = {os.urandom(400_000).hex()!r}")
+    write("slow.py", "import time; time.sleep(1)")
+    write("later.py", "def answer(): return 42")
+
+
+def test_an_import_does_not_take_the_sources_from_a_worker_that_was_started_ahead():
+    write_large_and_slow_modules()
+    quietly(f"""{SOURCES_IN_A_FILE}
+    import later
+    assert pool.submit(later.answer).result() == 42
+    assert [worker["id"] for worker in pool.workers()] == [1]
+    """)
+
+
+def test_a_job_does_not_fail_for_the_lost_sources_of_one_that_was_withdrawn():
+    write_large_and_slow_modules()
+    quietly(f"""{SOURCES_IN_A_FILE}
+    import contextlib, pathlib
+    pathlib.Path("earlier.py").touch()
+    import earlier
+    view = pool.options(env={{"OWN": "worker"}})
+    with contextlib.suppress(TimeoutError):
+        next(view.map(int, [0], timeout=0.3))
+    time.sleep(0.2)
+    import later
+    job = view.submit(later.answer)
+    gc.collect()
+    assert job.result() == 42
+    """)

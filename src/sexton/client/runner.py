@@ -63,7 +63,9 @@ class ConnectedRunner:
         return other
 
     def start_workers(self) -> None:
-        self.connection.send(cp.Prepare(self._serializer.context.now()))
+        context = self._serializer.context
+        self._first_files = context.holds  # no job keeps them for these workers
+        self.connection.send(cp.Prepare(context.now()))
 
     def check_options(self, wanted: Options, given: Mapping[str, Any]) -> None:
         """Needs that no node meets are an error in a private pool. A service may yet grow."""

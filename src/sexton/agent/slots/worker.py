@@ -32,7 +32,7 @@ class WorkerSlot(Slot):
 
     def __init__(self, host: SlotHost, key: Hashable, fenced: bool) -> None:
         super().__init__(host, key, fenced)
-        self.pool = 0
+        self.pool = self._first_context = 0
         self._number = next(_numbers)
         self.pid: int | None = None
         self._code = f"{host.node.blobs}/{self.mark}.zip"
@@ -99,7 +99,7 @@ class WorkerSlot(Slot):
             is_remote=node.remote,
             workers=context.workers,
         )
-        self._sent_context = context.id
+        self._sent_context, self._first_context = context.id, assign.context
         if node.logs and context.private:
             self._output_relay = OutputRelay(self.pool, self._log_path, self._listener.on_relay)
         self._worker.write(channel.pack(tuple(setup)))
@@ -258,11 +258,18 @@ class WorkerSlot(Slot):
             case messages.WorkerReady():
                 self._become_ready(self._worker)
             case messages.InitializerFailed(traceback):
-                error = f"the initializer failed\n{traceback}"
-                self._held_outcome = Outcome(reason="exception", error=error, broken=True)
-                self._stop_worker(DEFAULT_GRACE_S)
+                self._on_failed_set_up(traceback)
             case _:
                 self._on_garbage()
+
+    def _on_failed_set_up(self, traceback: str) -> None:
+        """The job that it was set up for may have left, and its files with it."""
+        if self.attempts and self.attempts[0].context != self._first_context:
+            self.retiring = True
+            self._take_back()
+        error = f"the initializer failed\n{traceback}"
+        self._held_outcome = Outcome(reason="exception", error=error, broken=True)
+        self._stop_worker(DEFAULT_GRACE_S)
 
     def _on_garbage(self) -> None:
         assert self._worker
