@@ -54,6 +54,8 @@ class JobKeywords(TypedDict, total=False):
     nodes: int
     files: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
     fetch: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
+    stdout: str | os.PathLike[str] | None
+    stderr: str | os.PathLike[str] | None
 
 
 class PilotKeywords(TypedDict, total=False):
@@ -198,6 +200,16 @@ def _fetch(given: Any) -> tuple[bytes, ...]:
     return patterns
 
 
+def _output_path(what: str, given: Any, cwd: bytes | None) -> bytes | None:
+    """A relative one starts from the job's directory."""
+    if given is None:
+        return None
+    if not (path := os_text(what, given)) or path.endswith(b"/"):
+        raise ValueError(f"{what} is {os.fsdecode(path)!r}, but must name a file")
+    check_size(what, [path])
+    return os.path.abspath(os.path.join(cwd or b"", path))
+
+
 def combine(base: Options, given: Mapping[str, Any], origin: str = "") -> Options:
     options = structs.replace(base)
     for key, value in given.items():
@@ -238,11 +250,15 @@ def combine(base: Options, given: Mapping[str, Any], origin: str = "") -> Option
             continue  # they are read at each submit; see `uploads`
         elif key == "fetch":
             options.fetch = _fetch(value)
+        elif key in ("stdout", "stderr"):
+            continue  # see below
         elif key == "nodes":
             options.nodes = units.count(key, value, least=1, most=MAX_WORKERS)
         else:
             known = ", ".join(JobKeywords.__annotations__)
             raise TypeError(f"{key!r} is no option; they are {known}")
+    for key in given.keys() & {"stdout", "stderr"}:
+        setattr(options, key, _output_path(key, given[key], options.cwd))
     if options.node and options.nodes > 1:
         raise ValueError(f"node names one node, but nodes is {options.nodes}")
     return options

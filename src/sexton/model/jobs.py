@@ -28,6 +28,7 @@ SentFile = tuple[bytes, File, bool]  # its name in the scratch directory; whethe
 # Of one job, in each direction.
 MAX_FILES = 10_000
 MAX_FILES_BYTES = 4 << 30
+MAX_RESULTS_BYTES = 64 << 10
 
 # Resources are counted in ten-thousandths, so that fractions add up exactly. Memory is in bytes.
 UNIT = 10_000
@@ -68,9 +69,19 @@ class Context(ArrayRecord):
     durable: bool = False  # later clients may read the results
     is_retry: bool = False  # so it runs the files as they are now, and not `sources`
     workers: int = 0  # a hash of the fields that a worker cannot change once it has started
+    umask: int | None = None
+    limits: tuple[tuple[str, int], ...] = ()  # soft ones, by name, such as "NOFILE"; -1 is none
 
     def files(self) -> list[File]:
         return files_among(self.initializer, self.code, self.settings, self.sources, *self.shared)
+
+
+class AfterGroup(ArrayRecord, frozen=True):
+    """Makes a job wait for the first `size` inputs of a group. Later ones may depend on it."""
+
+    group: Name
+    size: Id = 0  # with 0, the controller fills in the group's present size
+    must_be_done: bool = True  # or else they may end in any way
 
 
 class Options(ArrayRecord):
@@ -93,6 +104,17 @@ class Options(ArrayRecord):
     files: tuple[SentFile, ...] = ()
     fetch: tuple[bytes, ...] = ()
     parent: Id = 0  # the attempt that submitted it
+    group: Name | None = None
+    stdout: bytes | None = None  # an absolute path on its node
+    stderr: bytes | None = None
+    after_any: tuple[Id, ...] = ()
+    after_groups: tuple[AfterGroup, ...] = ()
+    after_each: Name | None = None  # the controller turns it into an id in `after`
+    max_running: Id = 0  # these two become its group's
+    max_fails: Id = 0
+    # The rest of each ladder: what it gets next if it passes `memory` or `timeout_s`.
+    next_memory: tuple[Id, ...] = ()
+    next_timeout_s: tuple[float, ...] = ()
 
     @property
     def may_rerun(self) -> bool:
@@ -118,6 +140,8 @@ class Outcome(ArrayRecord):
     stack: str = ""  # of a worker that crashed or timed out, as faulthandler writes it
     notes: bytes = b""  # for whoever reads the result; see script/copies.py
     is_unpicklable: bool = False  # `error` says what could not be pickled
+    results: bytes = b""  # what it left in SEXTON_RESULT, up to one byte past the limit
+    results_error: str = ""  # why that file could not be read
 
     def files(self) -> list[File]:
         own = files_among(self.value, self.stdout, self.stderr, self.fetched)
