@@ -59,10 +59,10 @@ class SimulatedJournal(JournalWriter):
     def _give_up_reserve(self):
         self.is_disk_full = True
 
-    def commit(self, last_job, events, finals, changes):
+    def commit(self, last_job, events, finals, groups, changes):
         batch = changes()
         self._step("before a commit")
-        super().commit(last_job, events, finals, lambda: batch)
+        super().commit(last_job, events, finals, groups, lambda: batch)
         self._on_commit(batch)
         self._step("after a commit")
 

@@ -52,7 +52,10 @@ class Driver:
                     self.notices.append(effect.message)
         self.entries += self.cluster.unsaved.entries
         batch = records.pending(self.cluster)
-        self._journal.commit(batch.last_job, len(batch.entries), batch.finals, lambda: batch)
+        groups = records.pending_groups(self.cluster)
+        self._journal.commit(
+            batch.last_job, len(batch.entries), batch.finals, groups, lambda: batch
+        )
         records.mark_saved(self.cluster)
 
     def join(self, name, cpus=1, gpus=0, lease_s=None, **counts):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import wraps
 from itertools import chain, islice
 from typing import Any, TypeVar
@@ -13,7 +13,9 @@ import msgspec
 from sexton.cli.output import printer, status
 from sexton.cli.output.words import JsonView, cell
 from sexton.client.blocking import BlockingClient
+from sexton.client.offline import RecordsClient
 from sexton.model import units
+from sexton.protocol.client import Status
 from sexton.store.state_dir import StateDirectory, StateError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -25,6 +27,7 @@ json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 timeout_flag = click.option("--timeout", metavar="TIME", help="Exit with 124 after TIME.")
 
 _ROWS = 1000
+_ON_NODES = ("running", "stopping", "stuck")
 
 
 def service_flags(function: F) -> F:
@@ -51,6 +54,30 @@ def service(
     with plain_errors():
         timeout_s = None if timeout is None else units.seconds("--timeout", timeout)
         yield BlockingClient(StateDirectory(state), timeout_s, persists=persists)
+
+
+@contextmanager
+def records(
+    state: str | None, timeout: str | None = None, *, persists: bool = False
+) -> Iterator[RecordsClient]:
+    """For a command that only reads, and so needs no service."""
+    with plain_errors():
+        timeout_s = None if timeout is None else units.seconds("--timeout", timeout)
+        with closing(RecordsClient(StateDirectory(state), timeout_s, persists=persists)) as client:
+            if client.no_service and any(map(client.ask(Status())["jobs"].get, _ON_NODES)):
+                status.say(f"this is what was last recorded, as {client.no_service}")
+            yield client
+
+
+def with_records(function: Callable[..., int | None]) -> Callable[..., int | None]:
+    """Gives a command that only reads --state and --json, and calls it with a client."""
+
+    @wraps(function)
+    def command(state: str | None, **flags: Any) -> int | None:
+        with records(state) as client:
+            return function(client, **flags)
+
+    return service_flags(command)
 
 
 def with_client(function: Callable[..., int | None]) -> Callable[..., int | None]:
@@ -98,6 +125,12 @@ def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         cells = [list(map(cell, row)) for row in chain([heads] * (not number), batch)]
         widths = [max(width, *(len(row[at]) for row in cells)) for at, width in enumerate(widths)]
         out("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+
+
+def print_fields(fields: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        if value not in (None, "", [], 0):
+            out(f"{name + ':':11} {cell(value)}")
 
 
 def show(as_json: bool, items: Iterable[JsonView], heads: str, row: Callable[..., Any]) -> None:

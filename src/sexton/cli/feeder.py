@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
+from itertools import islice
 from queue import SimpleQueue
 
 from sexton.cli.inputs import InputError, Item, Plan
@@ -13,12 +14,22 @@ _SINGLE_S = 0.05
 
 
 class Feeder:
-    def __init__(self, plan: Plan, pool: CommandPool, ahead: int, wake: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        pool: CommandPool,
+        at_once: int,
+        ahead: int,
+        first: int,
+        wake: Callable[[], None],
+    ) -> None:
+        """The `first` so many inputs are sent together."""
         self._plan = plan
         self._pool = pool
         self._wake = wake
         self._lock = threading.RLock()
-        self._window = pool.at_once + ahead
+        self._window = at_once + ahead
+        self._first = min(first, self._window)
         self._stride = 1 + ahead // 4  # woken this seldom, it submits in batches
         self._freed = 0
         self._room: SimpleQueue[None] = SimpleQueue()
@@ -40,20 +51,28 @@ class Feeder:
 
     def _feed(self) -> None:
         try:
-            for item in self._items():
-                while self.submitted - self._freed >= self._window:
-                    self._room.get()
-                with self._lock:
-                    if self.finished:
-                        return
-                    self._pool.submit(item, stream=bool(self.single))
-                    self.submitted += 1
-            self.total = self.submitted
+            items = self._items()
+            with self._pool.together():
+                if not all(map(self._submit, islice(items, self._first))):
+                    return
+            if all(map(self._submit, items)):
+                self.total = self.submitted
         except (InputError, ValueError, RuntimeError, OSError) as error:
             self.error = error
         finally:
             self.finished = True
             self._wake()
+
+    def _submit(self, item: Item) -> bool:
+        """Returns False once it has been stopped."""
+        while self.submitted - self._freed >= self._window:
+            self._room.get()
+        with self._lock:
+            if self.finished:
+                return False
+            self._pool.submit(item, stream=bool(self.single))
+            self.submitted += 1
+        return True
 
     def _items(self) -> Iterator[Item]:
         items = self._plan.items

@@ -24,26 +24,42 @@ _INPUTS = [
     click.option("-0", "--null", is_flag=True, help="Values end in NUL, on stdin or in files."),
     click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND [::: VALUE...]"),
 ]
+# `retry` takes these too.
 _OPTIONS = [
     click.option("--name", metavar="TEXT", help="What to call the jobs in messages."),
     click.option("--cpus", metavar="N", help="CPUs that each job holds.  [default: 1]"),
-    click.option("--timeout", metavar="TIME", help="Stop a job after 90, 90s, 2h or 1:30:00."),
+    click.option(
+        "--timeout", metavar="TIME", help="Stop a job after 90s, 1:30:00, or 1h then 4h: 1h,4h."
+    ),
     click.option("--grace", metavar="TIME", help="Time from SIGTERM to SIGKILL.  [default: 5s]"),
     click.option("--retries", metavar="N", help="Run a job that failed again, up to N times."),
     click.option("--env", metavar="NAME=VALUE", multiple=True, help="Set a variable for jobs."),
     click.option("--cwd", metavar="DIR", help="The directory to run in."),
     click.option("--reentrant", is_flag=True, help="A job that is lost may run again."),
-    click.option("--key", metavar="TEXT", help="Skip a job that is live or done under this key."),
-    click.option("--memory", metavar="SIZE", help="Memory that each job holds, such as 2G."),
+    click.option("--memory", metavar="SIZE", help="Memory that each job holds: 2G, or 2G,8G."),
     click.option("--gpus", metavar="N", help="GPUs that each job holds, or a part of one."),
     click.option("--resource", metavar="NAME=N", multiple=True, help="A named resource to hold."),
     click.option("--priority", metavar="N", help="Higher ones start first.  [default: 0]"),
-    click.option("--after", metavar="IDS", multiple=True, help="Jobs that must be done first."),
     click.option("--node", metavar="NAME", help="The one node to run on."),
     click.option("--nodes", metavar="N", help="Start each job on N nodes at once."),
     click.option("--send", metavar="PATH", multiple=True, help="Copy PATH to each job's node."),
     click.option("--fetch", metavar="PATTERN", multiple=True, help="Bring these files back."),
+    click.option("--stdout", metavar="PATH", help="Have the job's node write its stdout here."),
+    click.option("--stderr", metavar="PATH", help="Have the job's node write its stderr here."),
+    click.option("--max-running", metavar="N", help="Run at most N jobs of the group at once."),
+    click.option("--max-fails", metavar="N", help="Cancel the rest once N jobs have failed."),
 ]
+_NEW_JOBS = [
+    click.option("--key", metavar="TEXT", help="Skip a job that is live or done under this key."),
+    click.option("--group", metavar="NAME", help="Name the jobs' group, or add them to it."),
+    click.option("--after", metavar="JOBS", multiple=True, help="Ids or groups to be done first."),
+    click.option("--after-any", metavar="JOBS", multiple=True, help="Likewise, ended in any way."),
+    click.option("--after-each", metavar="NAME", help="Each job follows its like in this group."),
+]
+# The options that take placeholders, apart from `env`. A path comes after the directory it is in.
+AMOUNTS = ("cpus", "memory", "gpus", "timeout", "priority")
+_PATHS = ("stdout", "stderr")
+PER_INPUT = ("name", "cwd", *AMOUNTS, *_PATHS)
 # For any agent: this machine's, or a pilot's.
 _AGENT = [
     click.option("--prolog", metavar="CMD", help="A shell command to run before each attempt."),
@@ -86,7 +102,8 @@ def all_of(flags: list[Any]) -> Callable[[F], F]:
     return decorate
 
 
-job_flags = all_of([*_INPUTS, *_OPTIONS])
+job_flags = all_of([*_INPUTS, *_OPTIONS, *_NEW_JOBS])
+option_flags = all_of(_OPTIONS)
 agent_flags = all_of(_AGENT)
 node_flags = all_of([*_NODE, *_AGENT])
 
@@ -103,6 +120,7 @@ def take_plan(flags: dict[str, Any], *, elsewhere: bool) -> inputs.Plan:
     names = ("shell", "bash", "literal", "table", "comment", "span", "file", "null")
     sources = {name: flags.pop(name) for name in names}
     env, cwd = pairs("--env", flags["env"]), flags["cwd"]
+    sources |= {"name": flags["name"], "flags": [flags[n] for n in (*AMOUNTS, *_PATHS) if flags[n]]}
     return inputs.plan(flags.pop("words"), **sources, env=env, cwd=cwd, elsewhere=elsewhere)
 
 
@@ -115,10 +133,21 @@ def options(flags: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("--send and --fetch are filled in before a job has its {%}; use {#}")
     if "send" in given:
         given["files"] = given.pop("send")
-    if "after" in given:
-        spans = ids.ranges(given["after"])
-        given["after"] = (each for first, last in spans for each in range(first, last + 1))
+    for name in given.keys() & {"after", "after_any"}:
+        given[name] = ids.and_groups(given[name])
     return given | {"env": pairs("--env", flags["env"])}
+
+
+def take_per_input(given: dict[str, Any], plan: inputs.Plan) -> dict[str, Any]:
+    """Removes the options that hold placeholders from what `options` returned."""
+    found = {name: plan.placeholders_in(given[name]) for name in PER_INPUT if name in given}
+    for name in found.keys() - {"name"}:
+        if "{%}" in found[name]:
+            raise ValueError(f"--{name} is filled in before a job has its {{%}}; use {{#}}")
+    names = [name for name in found if found[name] or (name in _PATHS and found.get("cwd"))]
+    env = {name: text for name, text in given["env"].items() if plan.placeholders_in(text)}
+    given["env"] = {name: text for name, text in given["env"].items() if name not in env}
+    return {name: given.pop(name) for name in names} | {"env": env}
 
 
 def pilot_flags(prefix: str) -> Callable[[F], F]:

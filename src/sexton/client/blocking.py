@@ -177,24 +177,31 @@ class BlockingClient:
         self._socket.close()
 
 
-def list_jobs(ask: Ask, selection: cp.Selection) -> Iterator[dict[str, Any]]:
-    after = 0
-    while page := ask(cp.ListJobs(selection, after)):
-        yield from page
-        after = page[-1]["id"]
+def list_jobs(
+    ask: Ask, selection: cp.Selection, after: int = 0, *, in_full: bool = False
+) -> Iterator[dict[str, Any]]:
+    while (page := ask(cp.ListJobs(selection, after, in_full)))["jobs"]:
+        yield from page["jobs"]
+        after = page["next"]
 
 
 def follow_output(
-    ask: Ask, job: int, places: dict[OutputStream, tuple[int, int]], *, wait: bool
+    ask: Ask,
+    job: int,
+    places: dict[OutputStream, tuple[int, int]],
+    *,
+    wait: bool,
+    only_that: bool = False,
 ) -> Iterator[tuple[OutputStream, bytes]]:
     """Reads a job's output; with `wait`, until it is final. One attempt's follows another's.
 
     `places` has an offset and an attempt for each stream that is not yet read to its end.
+    With `only_that`, it reads no other attempt's.
     """
     while places:
         idle = True
         for stream, place in list(places.items()):
-            response = ask(cp.ReadOutput(job, stream, *place))
+            response = ask(cp.ReadOutput(job, stream, *place, only_that))
             places[stream] = response["offset"] + len(response["data"]), response["attempt"]
             if response["data"]:
                 idle = False

@@ -16,7 +16,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -109,6 +109,10 @@ class Connection:
         with self._lock:
             self.check()
             self._outbox.put((job, context, message))
+
+    def together(self) -> AbstractContextManager[object]:
+        """What is submitted within it is sent at once, so the controller can choose the order."""
+        return self._session_lock
 
     def stop(self, stop_mode: StopMode, jobs: list[int] | None = None) -> None:
         """By default, all that this client submitted. Safe in a signal handler."""

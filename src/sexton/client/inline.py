@@ -248,7 +248,7 @@ class InlineRunner:
     def job(self, job_id: int) -> NoReturn:
         raise NoSuchJob(f"there is no job {job_id}: an inline pool keeps none that has ended")
 
-    def jobs(self) -> list[Any]:
+    def jobs(self, group: str | None = None) -> list[Any]:
         return []  # as without a state directory, only those that have not ended
 
     pilots = jobs

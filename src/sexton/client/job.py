@@ -4,6 +4,7 @@
 enters the first when `cancel` or `kill` returns True, and the second when its processes are dead.
 """
 
+import struct
 import sys
 import threading
 from _thread import RLock
@@ -29,6 +30,7 @@ ResultReader = Callable[["Job[Any]", Final, ResultFiles], Any]
 _OVER = (CANCELLED_AND_NOTIFIED, FINISHED)
 # Their `wait` calls `exception`, but only to learn whether there is one.
 _WAITING_MODULES = ("concurrent.futures._base", "asyncio.tasks")
+_USAGE = struct.Struct("ddq")  # wall time, CPU time and peak memory, in less room than a tuple
 
 
 class JobControl(Protocol):
@@ -103,7 +105,11 @@ class Job(Future[T]):
     _reason: Reason | None = None
     _asked: StopMode | None = None
     _pids: tuple[int, ...] = ()
-    _leftovers = 0
+    _leftovers = _attempts = 0
+    _key: str | None = None
+    _group: str | None = None
+    _node: str | None = None
+    _usage: bytes | None = None
     _progress: bytes | None = None
     _problem = ""  # why it was refused, or given up as stuck
     _found = False  # under its key, so an earlier submit made it
@@ -145,6 +151,46 @@ class Job(Future[T]):
             if self._id is None:
                 raise self._exception or CancelledError()
             return self._id
+
+    @property
+    def name(self) -> str:
+        """What the job is called in messages."""
+        return self._name
+
+    @property
+    def key(self) -> str | None:
+        """The key under which it was submitted, if any."""
+        return self._key
+
+    @property
+    def group(self) -> str | None:
+        """The name of its group, if it has one."""
+        return self._group
+
+    @property
+    def node(self) -> str | None:
+        """Where it runs, or last ran."""
+        return self._node
+
+    @property
+    def attempts(self) -> int:
+        """How many times it has begun to run."""
+        return self._attempts
+
+    @property
+    def wall_time(self) -> float | None:
+        """The seconds that its last attempt took. It is None until the job has run and ended."""
+        return _USAGE.unpack(self._usage)[0] if self._usage else None
+
+    @property
+    def cpu_time(self) -> float | None:
+        """The seconds of CPU time that all the processes of that attempt used."""
+        return _USAGE.unpack(self._usage)[1] if self._usage else None
+
+    @property
+    def peak_memory(self) -> int | None:
+        """The most memory that it used in that attempt, in bytes."""
+        return _USAGE.unpack(self._usage)[2] if self._usage else None
 
     @property
     def state(self) -> State:
@@ -331,12 +377,20 @@ class Job(Future[T]):
         self._problem = f"was refused: {why}"
         self._set_final("failed", None, JobError(f"{self._title()} {self._problem}"))
 
-    def _on_changed(self, state: State, pids: tuple[int, ...]) -> None:
+    def _on_changed(self, news: cp.Changed) -> None:
         with self._condition:
-            self._job_state = state
-            self._pids = pids
-            if self._state == PENDING and state not in ("waiting", "queued"):
+            if news.attempts:
+                self._attempts, self._node = news.attempts, news.node and sys.intern(news.node)
+            self._job_state, self._pids = news.state, news.pids
+            if self._state == PENDING and news.state not in ("waiting", "queued"):
                 self._state = RUNNING
+
+    def _note_usage(self, final: Final) -> None:
+        """Before the job is seen to have ended."""
+        if final.attempts:
+            outcome = final.outcome
+            self._attempts, self._node = final.attempts, final.node and sys.intern(final.node)
+            self._usage = _USAGE.pack(outcome.wall_s, outcome.cpu_s, outcome.peak_bytes)
 
     def _on_progress(self, pickled: bytes) -> None:
         self._progress = pickled

@@ -84,7 +84,7 @@ class JobUpdater:
             return
         for job in jobs:
             if type(message) is cp.Changed:
-                job._on_changed(message.state, message.pids)
+                job._on_changed(message)
             elif type(message) is cp.Progressed:
                 job._on_progress(message.value)
             elif type(message) is cp.Refused:
@@ -97,6 +97,7 @@ class JobUpdater:
         """`stopped_by` is the method with which the user ended the pool's workers, if any."""
         outcome = final.outcome
         for job in jobs:
+            job._note_usage(final)
             is_own = job is jobs[0] and not job._looked_up
             has_printed = is_own and (outcome.stdout or outcome.stderr or outcome.ranks)
             if has_printed and job._reader is results.read_call and not job._found:

@@ -4,10 +4,10 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
-from sexton.client.blocking import Ask, BlockingClient
+from sexton.client.blocking import BlockingClient, list_jobs
 from sexton.client.transports import base, launch
 from sexton.contain import spawn
 from sexton.protocol import client as cp
@@ -29,11 +29,15 @@ class _ReaderProcess:
         self._decoder = frames.Decoder[cp.Response](cp.Response)
 
     def next_answer(self) -> Any:
+        """Raises EOFError if the process could not have the directory, or has let go of it."""
         buffer = bytearray()
         while not (answers := self._decoder.take(buffer)):
-            if not (data := self._socket.recv(1 << 18)):
-                if self._process.wait() == IN_USE:
-                    raise BlockingIOError
+            data = b""
+            with suppress(ConnectionError):
+                data = self._socket.recv(1 << 18)
+            if not data:
+                if self._process.wait() in (0, IN_USE):
+                    raise EOFError
                 raise StateError("the process that read the journal died")
             buffer += data
         if answers[0].error:
@@ -41,7 +45,8 @@ class _ReaderProcess:
         return answers[0].value
 
     def ask(self, query: cp.Query) -> Any:
-        self._socket.sendall(frames.encode([cp.Request(1, query)]))
+        with suppress(ConnectionError):
+            self._socket.sendall(frames.encode([cp.Request(1, query)]))
         return self.next_answer()
 
     def close(self) -> None:
@@ -49,32 +54,58 @@ class _ReaderProcess:
         self._process.wait()
 
 
-@contextmanager
-def records_of(directory: StateDirectory) -> Iterator[Ask]:
-    """With no service, only `Status`, `ListJobs` and `ListTimelineEvents` are answered."""
-    if not directory.has("journal.db"):
-        raise StateError(f"{directory.path} holds no journal; name a state directory with --state")
-    if os.stat(directory.path).st_uid != os.geteuid():
-        raise StateError(f"the state directory {directory.path} belongs to another user")
-    deadline = time.monotonic() + _IN_USE_TIMEOUT_S
-    while time.monotonic() < deadline:
-        client = None
-        with suppress(NoService):
-            client = BlockingClient(directory)
-        if client:
-            with closing(client):
-                yield client.ask
-            return
-        with closing(_ReaderProcess(directory)) as reader:
+class RecordsClient:
+    """Asks the service or, if none runs, reads the journal. It is for queries that only read."""
+
+    def __init__(
+        self, directory: StateDirectory, timeout_s: float | None = None, *, persists: bool = False
+    ) -> None:
+        self.directory = directory
+        self.no_service = ""  # why the journal is being read
+        self._settings = timeout_s, persists
+        self._source = self._open()
+
+    def _open(self) -> BlockingClient | _ReaderProcess:
+        directory, (timeout_s, persists) = self.directory, self._settings
+        deadline = time.monotonic() + _IN_USE_TIMEOUT_S
+        while time.monotonic() < deadline:
+            try:
+                self.no_service = ""
+                return BlockingClient(directory, timeout_s, persists=persists)
+            except NoService as error:
+                self.no_service, address = str(error), directory.address()
+                if not directory.has("journal.db") or (address and address.runs_here()):
+                    raise
+            if os.stat(directory.path).st_uid != os.geteuid():
+                raise StateError(f"the state directory {directory.path} belongs to another user")
+            reader = _ReaderProcess(directory)
             try:
                 reader.next_answer()
-            except BlockingIOError:
-                address = directory.address()
-                if address and address.machine[0] != socket.gethostname():
-                    host = address.machine[0]
-                    raise StateError(f"{directory.path} is in use on {host}; ask there") from None
-            else:
-                yield reader.ask
-                return
-        time.sleep(0.1)
-    raise StateError(f"the state directory {directory.path} is in use")
+                return reader
+            except EOFError:
+                reader.close()
+            except BaseException:
+                reader.close()
+                raise
+            if address and address.machine[0] != socket.gethostname():
+                raise StateError(f"{directory.path} is in use on {address.machine[0]}; ask there")
+            time.sleep(0.1)
+        raise StateError(f"the state directory {directory.path} is in use")
+
+    def ask(self, query: cp.Query) -> Any:
+        while True:
+            try:
+                return self._source.ask(query)
+            except EOFError:
+                self._source.close()
+                self._source = self._open()
+
+    def clear_deadline(self) -> None:
+        if isinstance(self._source, BlockingClient):
+            self._source.deadline = None
+
+    def jobs(self, selection: cp.Selection) -> Iterator[dict[str, Any]]:
+        return list_jobs(self.ask, selection)
+
+    def close(self) -> None:
+        self._source.close()

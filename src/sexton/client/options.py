@@ -3,9 +3,10 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypedDict
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 from msgspec import structs
 
@@ -13,20 +14,23 @@ from sexton.contain import spawn
 from sexton.contain.containment import MARK_PREFIX
 from sexton.contain.containment import containment as containment_named
 from sexton.model import units
-from sexton.model.jobs import UNIT, Options
+from sexton.model.jobs import UNIT, AfterGroup, Options
 from sexton.model.nodes import DEFAULT_HOOK_TIMEOUT_S, NodeSetup
 from sexton.model.pilots import PilotSpec
+from sexton.model.units import short_name
 
 if TYPE_CHECKING:
     from sexton.client.job import Job
 
+N = TypeVar("N", int, float)
 HookCommand = str | Sequence[str | os.PathLike[str]] | os.PathLike[str]
 
 MAX_WORKERS = 10_000
-MAX_NAME = 200
 MAX_KEY = 1000
 MAX_AFTER = 100_000
 MAX_RESOURCES = 100
+MAX_AFTER_GROUPS = 100
+MAX_LADDER = 20
 _MAX_GPUS = 1024
 _MAX_AUTO_PILOTS = 1000
 # The options that decide whether any node can run a job.
@@ -38,24 +42,29 @@ MAX_EXEC = 2 << 20
 class JobKeywords(TypedDict, total=False):
     name: str | None
     cpus: float | str
-    timeout: float | str | None
+    timeout: float | str | Sequence[float | str] | None
     grace: float | str
     retries: int
     env: Mapping[str, str | os.PathLike[str]] | None
     cwd: str | os.PathLike[str] | None
     reentrant: bool
     key: str | None
-    memory: int | str | None
+    memory: int | str | Sequence[int | str] | None
     gpus: float | str
     resources: Mapping[str, float | str] | None
     priority: int
-    after: "Job[Any] | int | Iterable[Job[Any] | int] | None"
+    after: "Job[Any] | int | str | Iterable[Job[Any] | int | str] | None"
     node: str | None
     nodes: int
     files: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
     fetch: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
     stdout: str | os.PathLike[str] | None
     stderr: str | os.PathLike[str] | None
+    group: str | None
+    after_any: "Job[Any] | int | str | Iterable[Job[Any] | int | str] | None"
+    after_each: str | None
+    max_running: int | None
+    max_fails: int | None
 
 
 class PilotKeywords(TypedDict, total=False):
@@ -78,11 +87,6 @@ class PilotKeywords(TypedDict, total=False):
     auto: bool
     max: int
     idle: float | str
-
-
-def short_name(text: str) -> str:
-    text = units.printable(text[: MAX_NAME + 1])
-    return text if len(text) <= MAX_NAME else text[: MAX_NAME - 3] + "..."
 
 
 def function_name(function: object) -> str:
@@ -164,19 +168,50 @@ def _key(given: object) -> str | None:
     return given and given.encode(errors="backslashreplace").decode()
 
 
-def _after(given: Any, origin: str) -> tuple[int, ...]:
+def _ladder(what: str, given: Any, read: Callable[[str, object], N]) -> tuple[N, ...]:
+    """One amount, or rising ones, as a list or with commas between them."""
+    if isinstance(given, str) and "," in given:
+        steps: Sequence[object] = given.split(",")
+    else:
+        steps = given if isinstance(given, list | tuple) else () if given is None else (given,)
+    if given is not None and not 0 < len(steps) <= MAX_LADDER:
+        raise ValueError(f"{what} has {len(steps):,} steps, but must have 1 to {MAX_LADDER}")
+    amounts = tuple(read(what, each) for each in steps)
+    if any(lower >= higher for lower, higher in pairwise(amounts)):
+        raise ValueError(f"{what} is {given!r}, but each step must be more than the one before")
+    return amounts
+
+
+def set_after(options: Options, what: str, given: Any, origin: str) -> None:
+    """`what` is "after" or "after_any"."""
     from sexton.client.job import Job  # the command line does without futures
 
     several = isinstance(given, Iterable) and not isinstance(given, str | bytes)
-    ids = set()
+    ids, must_be_done = set(), what == "after"
+    groups = {each: None for each in options.after_groups if each.must_be_done != must_be_done}
     for each in given if several else () if given is None else [given]:
         is_job = isinstance(each, Job)
         if is_job and each._origin != origin:
-            raise ValueError(f"after has {each._title()}, which is of another pool")
-        ids.add(each.id if is_job else units.count("after", each, least=1, most=2**53))
+            raise ValueError(f"{what} has {each._title()}, which is of another pool")
+        if isinstance(each, str) and not units.is_id(each):
+            groups[AfterGroup(units.group_name(what, each), 0, must_be_done)] = None
+        else:
+            ids.add(each.id if is_job else units.count(what, each, least=1, most=2**53))
         if len(ids) > MAX_AFTER:
-            raise ValueError(f"after has too many jobs; the limit is {MAX_AFTER:,}")
-    return tuple(sorted(ids))
+            raise ValueError(
+                f"{what} has too many jobs; the limit is {MAX_AFTER:,}, so name a group"
+            )
+        if len(groups) > MAX_AFTER_GROUPS:
+            raise ValueError(f"{what} has too many groups; the limit is {MAX_AFTER_GROUPS}")
+    setattr(options, what, tuple(sorted(ids)))
+    options.after_groups = tuple(groups)
+
+
+def largest(options: Options) -> Options:
+    """As they are at the top of their ladder of memory."""
+    return (
+        structs.replace(options, memory=options.next_memory[-1]) if options.next_memory else options
+    )
 
 
 def paths(what: str, given: Any) -> tuple[bytes, ...]:
@@ -218,7 +253,8 @@ def combine(base: Options, given: Mapping[str, Any], origin: str = "") -> Option
         elif key == "cpus":
             options.cpus = units.amount(key, value)
         elif key == "timeout":
-            options.timeout_s = None if value is None else units.seconds(key, value, zero=False)
+            times = _ladder(key, value, partial(units.seconds, zero=False))
+            options.timeout_s, options.next_timeout_s = times[0] if times else None, times[1:]
         elif key == "grace":
             options.grace_s = units.seconds(key, value)
         elif key == "retries":
@@ -235,15 +271,20 @@ def combine(base: Options, given: Mapping[str, Any], origin: str = "") -> Option
         elif key == "key":
             options.key = _key(value)
         elif key == "memory":
-            options.memory = 0 if value is None else units.size(key, value)
+            sizes = _ladder(key, value, units.size)
+            options.memory, options.next_memory = sizes[0] if sizes else 0, sizes[1:]
         elif key == "gpus":
             options.gpus = _gpus(value)
         elif key == "resources":
             options.resources = _resources(value)
         elif key == "priority":
             options.priority = units.count(key, value, least=-units.MOST)
-        elif key == "after":
-            options.after = _after(value, origin)
+        elif key in ("after", "after_any"):
+            set_after(options, key, value, origin)
+        elif key in ("group", "after_each"):
+            setattr(options, key, None if value is None else units.group_name(key, value))
+        elif key in ("max_running", "max_fails"):
+            setattr(options, key, 0 if value is None else units.count(key, value, least=1))
         elif key == "node":
             options.node = None if value is None else units.label(key, value)
         elif key == "files":

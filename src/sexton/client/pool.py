@@ -8,12 +8,12 @@ from concurrent.futures import Executor
 from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack, cast
 
-from sexton.client import dependencies, options
+from sexton.client import dependencies, groups, options
 from sexton.client import map as mapping
 from sexton.client.connection import Connection
 from sexton.client.dask import without_key
 from sexton.client.job import Job
-from sexton.client.options import HookCommand, JobKeywords, PilotKeywords, function_name, short_name
+from sexton.client.options import HookCommand, JobKeywords, PilotKeywords, function_name
 from sexton.client.pilot import Pilot
 from sexton.client.runner import ConnectedRunner
 from sexton.client.serialize.serializer import WorkerOptions
@@ -23,6 +23,7 @@ from sexton.contain import capacity
 from sexton.model import units
 from sexton.model.jobs import Options
 from sexton.model.nodes import ControllerSettings
+from sexton.model.units import short_name
 from sexton.protocol import client as cp
 from sexton.worker import chunk
 from sexton.worker.cancelled import Cancelled
@@ -55,6 +56,7 @@ class Pool(Executor):
     _starts_workers_ahead = True
     _options = Options()  # a view has its own
     _files: tuple[bytes, ...] = ()
+    _is_group_named = False  # by its user
 
     def __init__(
         self,
@@ -140,11 +142,17 @@ class Pool(Executor):
         key: a job with this key that is live or done is returned, and not run again.
         memory, gpus, resources: what else each job holds. A job over its `memory` is killed.
         priority: jobs with a higher number start first; 0 by default.
-        after: jobs that must be done first.
+        after, after_any: jobs or groups that must be done first, or must have ended in any way.
         node: the one node to run on.
         nodes: the number of nodes on which the job starts at once.
         files: paths to copy into a scratch directory, in which the job then runs.
         fetch: patterns of files to bring back from that directory.
+        stdout, stderr: files to which the job's node writes its output.
+        group: the name of the group to add the jobs to. Otherwise each `map` has its own.
+        after_each: a group whose job at the same position must be done first.
+        max_running, max_fails: how many of the group may run at once, and may fail.
+
+        `memory` and `timeout` may be lists. A job that passes one value runs again with the next.
         """
         runner, without_ids = self._runner, None
         if "after" in given and isinstance(runner, ConnectedRunner):
@@ -152,7 +160,13 @@ class Pool(Executor):
         view = self._view(options.combine(self._options, given, runner.origin))
         if without_ids:
             after = dependencies.After(view._options.after if "after" in given else ())
+            if "after" not in given and view._options.after_groups:
+                options.set_after(view._options, "after", None, "")
             view._options.after, after.jobs = after, without_ids
+        if "group" in given:
+            view._is_group_named = given["group"] is not None
+        if not view._options.group and groups.needs_group(view._options):
+            view._options.group = groups.new_name("jobs")
         if "files" in given:
             view._files = options.paths("files", given["files"])
         runner.check_options(view._options, given)
@@ -230,9 +244,12 @@ class Pool(Executor):
         """Returns the job with this id, which may be another client's, or raises `KeyError`."""
         return self._runner.job(units.count("the job's id", id, most=2**53))
 
-    def jobs(self) -> list[Job[Any]]:
-        """Returns every job in the state directory, by id. Without one, returns the live jobs."""
-        return self._runner.jobs()
+    def jobs(self, group: str | None = None) -> list[Job[Any]]:
+        """Returns every job in the state directory, by id. Without one, returns the live jobs.
+
+        Of a `group`, it returns each input's latest job, in the order of the inputs.
+        """
+        return self._runner.jobs(None if group is None else units.group_name("group", group))
 
     def nodes(self) -> list[dict[str, Any]]:
         """Returns the nodes, as `sexton nodes --json` prints them."""

@@ -19,6 +19,7 @@ from sexton.contain.startup import say
 from sexton.model.jobs import UNIT, Final, Outcome, OutputStream, Reason, State, Value
 from sexton.model.nodes import ControllerSettings
 from sexton.model.pilots import PilotSpec
+from sexton.model.results import read as read_results
 from sexton.model.units import printable
 from sexton.protocol import client as cp
 from sexton.store.client_store import ClientStore
@@ -37,6 +38,8 @@ class CommandReport(NamedTuple):
     stdout: list[Value]
     stderr: list[Value]
     found: bool  # it was done before this run
+    row: dict[str, Any]  # for a table of results, with the names of a job's JSON
+    results_error: str
 
 
 class _RunConnection(Connection):
@@ -86,7 +89,20 @@ class _ReportingJob(Job[None]):
         found = self._found
         leftovers = 0 if found else self.leftovers
         output = outcome.output("stdout"), outcome.output("stderr")
-        return CommandReport(item, self._title(), self.state, problem, leftovers, *output, found)
+        code, (values, error) = self._outcome.returncode, read_results(self._outcome)
+        row = {
+            "id": self._id,
+            "state": self.state,
+            "reason": self.reason,
+            "exit_code": code if code is not None and code >= 0 else None,
+            "attempts": self.attempts,
+            "wall_time": self.wall_time,
+            "cpu_time": self.cpu_time,
+            "peak_memory": self.peak_memory,
+            "results": values,
+        }
+        what = item, self._title(), self.state, problem, leftovers
+        return CommandReport(*what, *output, found, row, error)
 
 
 class CommandPool:
@@ -96,17 +112,18 @@ class CommandPool:
         settings: ControllerSettings,
         state: str | None,
         pilot: PilotSpec | None,
+        check: Callable[[Callable[[cp.Query], Any]], None],
         report: Callable[[CommandReport], None],
         output: tuple[int, int],
     ) -> None:
         """`report` is called on another thread. A job that streams writes to `output`.
 
-        Raises ValueError if no job could run.
+        `check` may ask the new controller, and raises if the jobs cannot run.
         """
         cpus = (settings.setup and settings.setup.cpus) or 0
         if pilot:
             cpus += pilot.most * pilot.nodes * (pilot.agent.cpus or _LARGE_NODE)
-        self.at_once = max(1, cpus // maker.options.cpus)
+        self.cpus = cpus
         self.grace_s = maker.options.grace_s
         self.housekeeping_failed = False  # known once it is closed
         self._maker = maker
@@ -116,6 +133,7 @@ class CommandPool:
         self._uploader = Uploader(transport.store)
         self.read = transport.store.take_output  # a report's stdout or stderr, once
         self.stop = connection.stop  # safe in a signal handler
+        self.together = connection.together
         self.is_stalled = connection.session.is_stalled
         is_followed = transport.has_journal or pilot
         self._output = (os.dup(output[0]), os.dup(output[1])) if is_followed else None
@@ -123,24 +141,17 @@ class CommandPool:
         self._watcher: threading.Thread | None = None
         if pilot:
             connection.ask(cp.AddPilot(pilot))
-        self._check_options()
+        try:
+            check(connection.ask)
+        except BaseException:
+            connection.close(0)
+            raise
         # A run has no `undrain`, so the failure of an earlier run's script must not outlast it.
         for node in connection.ask(cp.ListNodes()) if transport.has_journal else ():
             if node["local"] and node["drained_by"] in ("prolog", "housekeeping"):
                 connection.ask(cp.Drain(node["name"], None))
         if any(setup and setup.housekeeping for setup in (settings.setup, pilot and pilot.agent)):
             self._watcher = start_thread(self._watch, connection.events())
-
-    def _check_options(self) -> None:
-        ask, options = self._connection.ask, self._maker.options
-        try:
-            if self._maker.has_needs and (why := ask(cp.Explain(options, None))):
-                raise ValueError(f"each job {why}")
-            for job_id in options.after[-1:]:
-                ask(cp.ShowJob(job_id))
-        except ValueError:
-            self._connection.close(0)
-            raise
 
     def _watch(self, events: Iterator[dict[str, Any]]) -> None:
         """Housekeeping ends after its job, and the last one while the pool is closing."""

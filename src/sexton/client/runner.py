@@ -40,6 +40,7 @@ class ConnectedRunner:
         self.workers = workers
         self.ask, self.check = connection.ask, connection.check
         self.store = connection.transport.store
+        self.keeps_params = connection.transport.has_journal
         self.origin = self.store.directory
         self.dask = DaskWindow(connection)
         self._transport = connection.transport
@@ -74,6 +75,7 @@ class ConnectedRunner:
             raise ValueError("key needs a state directory; give the pool one with state=")
         if options.NEEDS.isdisjoint(given) or (is_private and not self.cpus):
             return
+        wanted = options.largest(wanted)
         needs = tuple(getattr(wanted, name) for name in options.NEEDS)
         if needs not in self._possible and (why := self.ask(cp.Explain(wanted, None))):
             named = ", ".join(f"{k}={v!r}" for k, v in given.items() if k in options.NEEDS)
@@ -103,12 +105,15 @@ class ConnectedRunner:
         given: Options,
         files: Paths,
         on_pickled: Callable[[Task], None] | None = None,
+        params: bytes = b"",
     ) -> Job[Any]:
         """`function` is what the method of that name returned."""
         task, holds = self._serializer.call(function, args, kwargs)
         if on_pickled:
             on_pickled(task)
-        return self._submit(given.name or name, task, given, files, results.read_call, holds)
+        return self._submit(
+            given.name or name, task, given, files, results.read_call, holds, params
+        )
 
     def command(
         self, name: str, argv: Argv, args: Any, stdin: bytes | None, given: Options, files: Paths
@@ -120,13 +125,23 @@ class ConnectedRunner:
         return self._submit(given.name or name, task, given, files, reader, ref)
 
     def _submit(
-        self, name: str, task: Task, given: Options, files: Paths, reader: ResultReader, holds: Any
+        self,
+        name: str,
+        task: Task,
+        given: Options,
+        files: Paths,
+        reader: ResultReader,
+        holds: Any,
+        params: bytes = b"",
     ) -> Job[Any]:
         if files:
             given, held_files = self._serializer.with_files(given, files)
             holds = holds, held_files
         job: Job[Any] = Job(self.connection, self.origin, name, reader, holds)
-        self.connection.submit(job, self._serializer.context.now(), cp.Submit(task, given, name))
+        if given.group or given.key:
+            job._group, job._key = given.group, given.key
+        submit = cp.Submit(task, given, name, (), params)
+        self.connection.submit(job, self._serializer.context.now(), submit)
         return job
 
     def share(self, value: object) -> Any:
@@ -183,12 +198,13 @@ class ConnectedRunner:
         self.connection.watch([job := self._look_up(WatchedJob, view)])
         return job
 
-    def jobs(self) -> list[Job[Any]]:
+    def jobs(self, group: str | None) -> list[Job[Any]]:
+        """A group that does not exist has none."""
         found: list[Job[Any]] = []
-        while page := self.ask(cp.ListJobs(cp.Selection(), found[-1].id if found else 0, True)):
-            found += self._handles(page)
-            if not (found and found[-1].id == page[-1]["id"]):
-                break
+        selection, after = cp.Selection(lenient=True, group=group, by_input=bool(group)), 0
+        while (page := self.ask(cp.ListJobs(selection, after, True)))["jobs"]:
+            found += self._handles(page["jobs"])
+            after = page["next"]
         return found
 
     def _handles(self, views: list[dict[str, Any]]) -> list[Job[Any]]:
@@ -205,6 +221,7 @@ class ConnectedRunner:
         argv = view["command"]
         reader = partial(results.read_command, argv) if argv else results.read_call
         job = kind(self.connection, self.origin, view["name"], reader, self)
+        job._group, job._key = view["group"], view["key"]
         job._on_accepted(view["id"])
         return job
 

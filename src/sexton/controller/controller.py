@@ -11,7 +11,7 @@ from functools import partial
 from sexton import core
 from sexton.controller.operations import Operations
 from sexton.controller.outbox import Outbox
-from sexton.core import events, records
+from sexton.core import events, placement, records
 from sexton.core.state import ClusterState, Unsaved
 from sexton.journal.interface import Journal, JournalError
 from sexton.store.value_store import ValueStore
@@ -37,7 +37,7 @@ class Controller:
         self.shortages: dict[str, str] = {}  # what this process cannot do for now, and why
         self.is_placing = True
         self._changes = partial(records.pending, cluster)
-        self._retry_timer = Timer(loop)
+        self._retry_timer, self._range_timer = Timer(loop), Timer(loop)
 
     @property
     def journal_error(self) -> str:
@@ -56,12 +56,14 @@ class Controller:
                     agent.send(effect.message, effect.context)
             elif type(effect) is events.DiscardEffect:
                 self.store.discard_after_commit(effect.outcome)
+            elif type(effect) is events.ReleaseEffect:
+                self.store.release_after_commit(effect.outcome)
             elif type(effect) is events.DisconnectEffect and effect.node in outbox.agents:
                 outbox.agents[effect.node].drop()
         self.flush_soon()
 
     def place(self) -> None:
-        if self.cluster.bucket_heap and self.is_placing and not self.journal_error:
+        if placement.has_work(self.cluster) and self.is_placing and not self.journal_error:
             self.apply(events.Place())
 
     def commit(self) -> bool:
@@ -72,9 +74,10 @@ class Controller:
         if self.commit_error:
             return False
         self.store.before_commit()
+        groups = records.pending_groups(cluster)
         try:
             self.journal.commit(
-                cluster.last_job, len(unsaved.entries), unsaved.finals, self._changes
+                cluster.last_job, len(unsaved.entries), unsaved.finals, groups, self._changes
             )
         except JournalError as error:
             self.commit_error = str(error)
@@ -99,6 +102,8 @@ class Controller:
                 agent.flush_stops()
         if self.journal_error and not self._retry_timer.is_set:
             self._retry_timer.set(_RETRY_S, self._retry)
+        if self.cluster.ending_ranges and is_committed and not self._range_timer.is_set:
+            self._range_timer.set(0, lambda: self.apply(events.EndRanges()))
         if self.operations.running:
             self.operations.wake()
         for listener in self.flush_listeners:

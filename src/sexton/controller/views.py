@@ -1,12 +1,13 @@
-"""Jobs, nodes and events as users see them: the objects that `--json` prints."""
+"""Jobs, groups, nodes and events as users see them: the objects that `--json` prints."""
 
 from collections import Counter
 from typing import Any
 
-from sexton.core import explain
+from sexton.core import explain, groups, unmade
 from sexton.core.state import ClusterState, NodeState
 from sexton.journal.interface import History, JobRow
-from sexton.model import resources
+from sexton.model import resources, results
+from sexton.model.groups import GroupRecord, decode_params
 from sexton.model.jobs import FINAL, STATES, Outcome
 from sexton.model.records import EventRecord
 from sexton.model.tasks import SLOT_NUMBER, Command
@@ -21,19 +22,25 @@ def _text(data: bytes) -> str:
     return data.decode(errors="backslashreplace")
 
 
-def job(cluster: ClusterState, row: JobRow) -> View:
+def job(cluster: ClusterState, journal: History, row: JobRow, now: float | None) -> View:
     final = row.final
     if final:
         state, reason, attempts, node = final.state, final.reason, final.attempts, final.node
-    else:
-        live = cluster.jobs[row.id]
+    elif live := cluster.jobs.get(row.id):
         ranks = cluster.ranks(live)
         state, reason, attempts = live.state, None, live.attempts
         node = ranks[0].lane.node.name if ranks and state != "queued" else None
+    else:
+        of = cluster.range_of(row.id)
+        state, reason, attempts, node = of.state if of else "queued", None, 0, None
     outcome = final.outcome if final else _NOTHING
     code = outcome.returncode
     lines = outcome.error.splitlines() or [""]
     ran = bool(final and final.attempts)
+    found, results_error = results.read(outcome)
+    elapsed = outcome.wall_s if ran else None
+    if node and now and not final and (started := journal.event_times(row.id).get("start")):
+        elapsed = max(0.0, now - started)
     return {
         "id": row.id,
         "name": row.name,
@@ -49,11 +56,18 @@ def job(cluster: ClusterState, row: JobRow) -> View:
         "wall_time": outcome.wall_s if ran else None,
         "cpu_time": outcome.cpu_s if ran else None,
         "peak_memory": outcome.peak_bytes if ran else None,
+        "elapsed": elapsed,
+        "retried_as": row.retried_as,
+        "group": row.group,
+        "params": decode_params(row.params),
+        "results": found,
+        "results_error": results_error or None,
     }
 
 
-def job_in_full(cluster: ClusterState, journal: History, row: JobRow, journal_error: str) -> View:
-    live = cluster.jobs.get(row.id)
+def job_details(cluster: ClusterState, journal: History, row: JobRow, journal_error: str) -> View:
+    """What a job has in full."""
+    live = unmade.find(cluster, row.id)
     record = None if live else journal.job(row.id)
     spec, context = live or (record and record.spec), (live or record)
     assert spec and context
@@ -62,8 +76,7 @@ def job_in_full(cluster: ClusterState, journal: History, row: JobRow, journal_er
     if live and live.state == "queued" and live.attempt is None and journal_error:
         why = f"waits because {journal_error}"
     times = journal.event_times(row.id)
-    view = job(cluster, row)
-    return view | {
+    return {
         "why": why,
         "pids": cluster.stuck_pids(live) if live else (),
         "command": [_text(word.replace(SLOT_NUMBER, b"{%}")) for word in task.argv]
@@ -74,16 +87,32 @@ def job_in_full(cluster: ClusterState, journal: History, row: JobRow, journal_er
         "needs": resources.show_need(resources.need_of(options, None)) | {"nodes": options.nodes},
         "priority": options.priority,
         "after": options.after,
+        "after_any": options.after_any,
+        "after_groups": [each.group for each in options.after_groups],
+        "stdout": options.stdout and _text(options.stdout),
+        "stderr": options.stderr and _text(options.stderr),
         "timeout": options.timeout_s,
         "retries": options.retries,
         "reentrant": options.may_rerun,
-        "submitted": times.get("submit"),
+        "submitted": spec.submitted_at or times.get("submit"),
         "started": times.get("start"),
-        "ended": times.get(view["state"]) if row.final else None,
-        "retried_as": journal.retried([row.id]).get(row.id),
+        "ended": times.get(row.final.state) if row.final else None,
         "traceback": row.final.outcome.error
-        if row.final and view["reason"] == "exception"
+        if row.final and row.final.reason == "exception"
         else (row.final and row.final.outcome.stack) or None,
+    }
+
+
+def group(cluster: ClusterState, record: GroupRecord) -> View:
+    live = cluster.groups.get(record.name)
+    counts = dict(live.counts) if live else dict.fromkeys(STATES, 0) | record.ended
+    return {
+        "name": record.name,
+        "jobs": counts,
+        "total": sum(counts.values()),
+        "time_left": groups.time_left_s(cluster, live) if live else None,
+        "max_running": record.max_running or None,
+        "max_fails": record.max_fails or None,
     }
 
 

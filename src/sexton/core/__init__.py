@@ -13,17 +13,25 @@ from sexton.core import (
     autoscale,
     events,
     grants,
+    groups,
+    jobs,
     lanes,
     lending,
     nodes,
     pilots,
     placement,
+    ranges,
     records,
     repairs,
     submit,
 )
 from sexton.core.state import ClusterState
-from sexton.core.stop import on_owner_died, on_signal_requested, on_stop_requested
+from sexton.core.stop import (
+    on_owner_died,
+    on_signal_requested,
+    on_stop_requested,
+    stop_failing_groups,
+)
 from sexton.model.records import Snapshot
 from sexton.protocol import agent as ap
 
@@ -32,6 +40,8 @@ __all__ = ["ClusterState", "apply"]
 _HANDLERS: dict[type, Callable[[ClusterState, Any], None]] = {
     Snapshot: records.on_restored,
     events.Submitted: submit.on_submitted,
+    events.FoundForGroup: groups.on_found,
+    events.EndRanges: ranges.on_end_ranges,
     events.StopRequested: on_stop_requested,
     events.OwnerDied: on_owner_died,
     events.SignalRequested: on_signal_requested,
@@ -46,6 +56,7 @@ _HANDLERS: dict[type, Callable[[ClusterState, Any], None]] = {
     events.HousekeepingKilled: grants.on_housekeeping_killed,
     events.EventLogged: repairs.on_event_logged,
     events.NodeRecounted: repairs.on_recounted,
+    events.GroupRecounted: repairs.on_group_recounted,
     events.AttemptReclaimed: repairs.on_reclaimed,
     events.PilotAdded: pilots.on_added,
     events.PilotSubmitted: pilots.on_submitted,
@@ -73,9 +84,11 @@ def apply(cluster: ClusterState, event: events.Event, now: float) -> list[events
     effects = cluster.effects = []
     cluster.now = now
     _HANDLERS[type(event)](cluster, event)
-    while cluster.orphans:
+    while cluster.orphans or cluster.failing_groups or cluster.due_gates:
         orphans, cluster.orphans = cluster.orphans, []
         on_stop_requested(cluster, events.StopRequested("cancel", orphans))
+        stop_failing_groups(cluster)
+        jobs.open_gates(cluster)
     if cluster.lenders:
         lending.rebalance(cluster)
     return effects

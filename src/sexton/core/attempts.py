@@ -4,12 +4,12 @@ from typing import Any
 
 from msgspec import structs
 
-from sexton.core import grants, jobs, lanes, ledger
-from sexton.core.events import DiscardEffect
+from sexton.core import grants, jobs, ladders, lanes, ledger
+from sexton.core.events import DiscardEffect, ReleaseEffect
 from sexton.core.state import Attempt, ClusterState, Gang, JobState
 from sexton.core.transitions import move
 from sexton.model.jobs import Outcome, Reason
-from sexton.model.records import EventRecord
+from sexton.model.records import EarlierOutput, EventRecord
 from sexton.protocol import agent as ap
 
 MAX_RERUNS = 5
@@ -147,6 +147,7 @@ def _finish_rank(
         cpu_s=sum(each.cpu_s for each in outcomes),
         peak_bytes=max(each.peak_bytes for each in outcomes),
         leftovers=sum(each.leftovers for each in outcomes),
+        results=next((each.results for each in outcomes if each.results), b""),
         ranks=tuple(Outcome(stdout=each.stdout, stderr=each.stderr) for each in outcomes),
     )
     for rank in gang.ranks:
@@ -167,7 +168,9 @@ def _conclude(
     if reason is None:
         jobs.end(cluster, job, "succeed", None, outcome, node)
     elif not (stopped or outcome.broken) and _may_rerun(job, reason):
-        cluster.effects.append(DiscardEffect(outcome))
+        output = Outcome(stdout=outcome.stdout, stderr=outcome.stderr, ranks=outcome.ranks)
+        cluster.unsaved.outputs.append(EarlierOutput(job.id, job.attempts, output))
+        cluster.effects += DiscardEffect(Outcome(value=outcome.value)), ReleaseEffect(output)
         cluster.log(EventRecord("requeue", job.id, detail={"reason": reason}))
         cluster.unsaved.requeued[job.id] = job
         jobs.requeue(cluster, job)
@@ -182,6 +185,8 @@ def _may_rerun(job: JobState, reason: Reason) -> bool:
     if reason in ("lost", "prolog"):
         job.losses += 1
         return job.options.may_rerun and job.losses <= MAX_RERUNS
+    if ladders.climb(job, reason):
+        return True
     job.failures += 1
     return job.failures <= job.options.retries
 

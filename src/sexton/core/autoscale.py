@@ -4,11 +4,14 @@ A pilot that fails, or ends unused while the jobs that it was requested for stil
 against its request. The gaps between requests then grow, and after a few it asks for no more.
 """
 
+from collections import Counter
+from itertools import islice
+
 from msgspec import structs
 
 from sexton.core import pilots, placement, prospects, queues
 from sexton.core.events import Place, Scale
-from sexton.core.state import AutoscaleState, ClusterState
+from sexton.core.state import AutoscaleState, Bucket, ClusterState
 from sexton.model import resources
 from sexton.model.jobs import UNIT
 from sexton.model.pilots import PilotRecord
@@ -63,8 +66,22 @@ def demand(cluster: ClusterState, request: PilotRecord) -> tuple[int, str]:
             why_unfit = why_unfit or why
             cpus = need.cpus if need.nodes == 1 else max(need.cpus, _node_cpus(cluster, request))
             if not why:
-                waiting += queues.count(cluster, bucket, 1 + enough // cpus) * cpus * need.nodes
+                count = _count_jobs(cluster, bucket, 1 + enough // cpus)
+                waiting += count * cpus * need.nodes
     return waiting, why_unfit
+
+
+def _count_jobs(cluster: ClusterState, bucket: Bucket, most: int) -> int:
+    """Those that could start, or at least `most` of them."""
+    queued = (queues.job_at(cluster, sort_key) for sort_key in bucket.sort_keys)
+    counts = Counter(job.group for job in islice(filter(None, queued), most))
+    for of in cluster.ranges.values():
+        if of.need == bucket.need and of.state == "queued":
+            counts[of.group] += of.record.size()
+    for group, count in counts.items():
+        if group and group.record.max_running:
+            counts[group] = max(0, min(count, group.record.max_running - group.placed))
+    return counts.total()
 
 
 def _node_cpus(cluster: ClusterState, request: PilotRecord) -> int:

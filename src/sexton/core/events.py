@@ -2,12 +2,24 @@
 
 from msgspec import Struct
 
-from sexton.model.jobs import Context, Final, Outcome
+from sexton.model.groups import GroupRecord, Span
+from sexton.model.jobs import Context, Final, Outcome, State
 from sexton.model.pilots import AllocationStatus, PilotSpec, PilotStopMode
 from sexton.model.records import EventRecord, Snapshot
 from sexton.protocol import agent as ap
 from sexton.protocol.agent import Exited, Join, Report, Returned, StopMode
 from sexton.protocol.client import Changed, Submit
+
+
+class Replaced(Struct):
+    """The job that has ended, and whose input a submit runs again."""
+
+    job: int
+    state: State
+    origin: int
+    group: GroupRecord | None
+    position: int
+    keeps_position: bool
 
 
 class Submitted(Struct):
@@ -19,11 +31,39 @@ class Submitted(Struct):
     submits: list[Submit]
     private: bool = False
     failed_dependencies: frozenset[int] = frozenset()  # of those named in `after`
+    # All the groups that they name, and for the gates that they need, the inputs not `done`.
+    groups: dict[str, GroupRecord] = {}
+    not_done: dict[tuple[str, int], int] = {}
+    replaced: dict[int, Replaced] = {}
+    time: float = 0.0  # since the epoch
+
+
+class FoundForGroup(Struct):
+    """A key has found an input's job, which is not in the group that the input was given to."""
+
+    group: GroupRecord
+    job: int
+    origin: int
+    params: bytes
+    adopts: bool  # the job is `done` and in no group, so it joins this one
+
+
+class GroupRecounted(Struct):
+    """An audit has counted some of its states anew."""
+
+    group: GroupRecord
+    counts: dict[State, int]
+    placed: int | None = None
+
+
+class EndRanges(Struct):
+    """Ends some of the jobs that are not yet made and will never run. It is due while any are."""
 
 
 class StopRequested(Struct):
     stop_mode: StopMode
     jobs: list[int]
+    unmade: list[Span] = []
 
 
 class OwnerDied(Struct):
@@ -159,7 +199,8 @@ Event = (
     | NodeLeaving | NodeGone | DrainRequested | HousekeepingKilled | Tick | Place | Snapshot
     | EndedAfterLoss | EventLogged | NodeRecounted | AttemptReclaimed | Report | Returned
     | PilotAdded | PilotSubmitted | PilotRefused | PilotPolled | PilotStopRequested | Scale
-    | LendRequested | NodeResized | NodeShort | Exited
+    | LendRequested | NodeResized | NodeShort | Exited | FoundForGroup | EndRanges
+    | GroupRecounted
 )  # fmt: skip
 
 
@@ -180,10 +221,16 @@ class DiscardEffect(Struct, gc=False):
     outcome: Outcome
 
 
+class ReleaseEffect(Struct, gc=False):
+    """Its job's client will not read this outcome's files. A journal may keep them."""
+
+    outcome: Outcome
+
+
 class DisconnectEffect(Struct, gc=False):
     """The node was presumed lost, so it must join anew."""
 
     node: str
 
 
-Effect = ToAgentEffect | ToClientEffect | DiscardEffect | DisconnectEffect
+Effect = ToAgentEffect | ToClientEffect | DiscardEffect | ReleaseEffect | DisconnectEffect

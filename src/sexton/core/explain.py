@@ -1,8 +1,9 @@
 """Says in words why a job is not running, and why a node takes none."""
 
-from sexton.core import nodes, placement, prospects
+from sexton.core import groups, nodes, placement, prospects
 from sexton.core.state import ClusterState, JobState, NodeState
 from sexton.model import resources
+from sexton.model.jobs import Options
 from sexton.model.resources import Requirements
 
 
@@ -88,10 +89,16 @@ def why_unschedulable(cluster: ClusterState, need: Requirements) -> str | None:
     return f"waits for node {closed.name}, which takes no jobs: {node_state(cluster, closed)[1]}"
 
 
+def _dependencies(cluster: ClusterState, options: Options) -> str:
+    live = [str(each) for each in (*options.after, *options.after_any) if cluster.is_live(each)]
+    ids = [f"job {', '.join(live[:10])}{' and more' * (len(live) > 10)}"] if live else []
+    names = [f"group {each.group}" for each in options.after_groups if each.group in cluster.groups]
+    return " and ".join(ids + names) or "its turn to be ended"
+
+
 def why_waiting(cluster: ClusterState, job: JobState) -> str | None:
     if job.state == "waiting":
-        live = [str(each) for each in job.options.after if each in cluster.jobs]
-        return f"waits for job {', '.join(live[:10])}{' and more' * (len(live) > 10)}"
+        return f"waits for {_dependencies(cluster, job.options)}"
     if job.state != "queued":
         return None
     if ranks := cluster.ranks(job):
@@ -99,6 +106,9 @@ def why_waiting(cluster: ClusterState, job: JobState) -> str | None:
         if node.shortage:
             return f"waits on node {node.name}, where {node.shortage}"
         return f"is starting on node {node.name}"
+    if job.group and groups.is_full(job.group):
+        record = job.group.record
+        return f"waits as group {record.name} may run only {record.max_running:,} at once"
     if why := why_unschedulable(cluster, job.need):
         return why
     found = _candidates(cluster, job.need)

@@ -1,8 +1,8 @@
 """Adds a job to the state, queues it again, and ends it."""
 
-from sexton.core import queues
+from sexton.core import dependencies, groups, queues, unmade
 from sexton.core.events import ToClientEffect
-from sexton.core.state import ClusterState, JobState
+from sexton.core.state import ClusterState, JobState, Waiter
 from sexton.core.transitions import Move, move
 from sexton.model.jobs import Final, Outcome, Reason
 from sexton.model.records import EventRecord
@@ -10,27 +10,44 @@ from sexton.protocol.client import Changed
 
 
 def add(cluster: ClusterState, job: JobState) -> None:
-    """Of the jobs that it comes after, those that are not live count as done."""
-    if job.options.after:
-        for earlier in cluster.jobs.keys() & job.options.after:
-            cluster.dependants.setdefault(earlier, []).append(job.id)
-            job.waits += 1
-            job.state = "waiting"
+    options = job.options
+    if options.after or options.after_any or options.after_groups:
+        dependencies.register(cluster, job, job.id, options)
     cluster.jobs[job.id] = job
     cluster.counts[job.state] += 1
-    if job.options.key is not None:
-        cluster.keys[job.options.key] = job.id
-    if job.options.parent:
-        cluster.children.setdefault(job.options.parent, set()).add(job.id)
+    if job.group:
+        groups.count_live(job.group, job.position, job.state, 1)
+    if options.key is not None:
+        cluster.keys[options.key] = job.id
+    if options.stdout or options.stderr:
+        cluster.output_paths |= dict.fromkeys(options.output_paths(), job.id)
+    if options.parent:
+        cluster.children.setdefault(options.parent, set()).add(job.id)
     queues.add(cluster, job)
 
 
+def admit(cluster: ClusterState, job: JobState) -> None:
+    """For one that has just been added."""
+    if job.waits:
+        notify_owner(cluster, job)
+    else:
+        queues.enqueue(cluster, job)
+
+
+def news_of(cluster: ClusterState, job: JobState, pids: tuple[int, ...] = ()) -> Changed:
+    attempt = cluster.attempts.get(job.attempt) if job.attempt and job.state != "queued" else None
+    node = attempt.lane.node.name if attempt else None
+    return Changed(job.id, job.state, pids, job.attempts, node)
+
+
 def notify_owner(cluster: ClusterState, job: JobState, pids: tuple[int, ...] = ()) -> None:
-    cluster.effects.append(ToClientEffect(job.owner, Changed(job.id, job.state, pids)))
+    cluster.effects.append(ToClientEffect(job.owner, news_of(cluster, job, pids)))
 
 
 def requeue(cluster: ClusterState, job: JobState) -> None:
     was, job.attempt = job.state, None
+    if job.group:
+        job.group.placed -= 1
     move(cluster, job, "requeue")
     queues.enqueue(cluster, job)
     if was != job.state:
@@ -46,23 +63,51 @@ def end(
     node: str | None = None,
 ) -> None:
     _end(cluster, job, how, reason, outcome, node)
-    ended = [job] if job.id in cluster.dependants else []
+    if job.id in cluster.dependants:
+        _pass_on(cluster, [job])
+
+
+def _pass_on(cluster: ClusterState, ended: list[JobState]) -> None:
     for earlier in ended:
-        for job_id in cluster.dependants.pop(earlier.id, ()):
-            later = cluster.jobs.get(job_id)
-            if later and earlier.state != "done":
-                _end(cluster, later, "fail", "dependency", failed_dependency(earlier.id), None)
-                ended.append(later)
-            elif later:
-                later.waits -= 1
-                if not later.waits:
-                    move(cluster, later, "ready")
-                    queues.enqueue(cluster, later)
-                    notify_owner(cluster, later)
+        if waiters := cluster.dependants.pop(earlier.id, None):
+            failure = None if earlier.state == "done" else dependencies.job_not_done(earlier.id)
+            ended += _release(cluster, waiters, failure)
 
 
-def failed_dependency(job_id: int) -> Outcome:
-    return Outcome(reason="dependency", error=f"it comes after job {job_id}, which was not done")
+def open_gates(cluster: ClusterState) -> None:
+    while cluster.due_gates:
+        group, gate = cluster.due_gates.pop()
+        if not gate.live and group.gates.get(gate.record.size) is gate:
+            del group.gates[gate.record.size]
+            cluster.unsaved.groups[group] = None
+            count = gate.record.not_done
+            failure = dependencies.group_not_done(group.record.name, count) if count else None
+            _pass_on(cluster, _release(cluster, gate.waiters, failure))
+
+
+def _release(
+    cluster: ClusterState, waiters: list[tuple[Waiter, bool]], failure: Outcome | None
+) -> list[JobState]:
+    """One thing that they wait for is over. Returns the jobs that fail of it."""
+    failed = []
+    for waiter, must_be_done in waiters:
+        if not dependencies.is_waiting(cluster, waiter):
+            continue
+        waiter.waits -= 1
+        if failure and must_be_done:
+            if isinstance(waiter, JobState):
+                _end(cluster, waiter, "fail", "dependency", failure, None)
+                failed.append(waiter)
+            else:
+                unmade.end_all(cluster, waiter, failure)
+        elif not waiter.waits:
+            if isinstance(waiter, JobState):
+                move(cluster, waiter, "ready")
+                queues.enqueue(cluster, waiter)
+                notify_owner(cluster, waiter)
+            else:
+                unmade.set_ready(cluster, waiter)
+    return failed
 
 
 def _end(
@@ -78,6 +123,13 @@ def _end(
     key = job.options.key
     if key is not None and cluster.keys.get(key) == job.id:
         del cluster.keys[key]
+    if job.group:
+        groups.on_ended(cluster, job.group, job)
+        if job.id in cluster.last_made:
+            cluster.due_ranges[cluster.last_made.pop(job.id)] = None
+    for path in job.options.output_paths() if cluster.output_paths else ():
+        if cluster.output_paths.get(path) == job.id:
+            del cluster.output_paths[path]
     if parent := job.options.parent:
         cluster.children[parent].discard(job.id)
         if not cluster.children[parent]:

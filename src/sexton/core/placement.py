@@ -11,7 +11,7 @@ waits for one generation of later jobs at most, and no job needs to say how long
 from collections.abc import Iterator
 from itertools import islice
 
-from sexton.core import lanes, ledger, queues
+from sexton.core import groups, lanes, ledger, queues, ranges
 from sexton.core.events import Place
 from sexton.core.state import Attempt, Bucket, ClusterState, Gang, JobState, Lane, NodeState
 from sexton.model import resources
@@ -50,13 +50,27 @@ def _can_be_met(cluster: ClusterState, bucket: Bucket) -> bool:
     return is_known or _are_enough(_capable_nodes(cluster, need), need)
 
 
+def has_work(cluster: ClusterState) -> bool:
+    return bool(cluster.bucket_heap or cluster.holding_groups or cluster.due_ranges)
+
+
 def on_place(cluster: ClusterState, _: Place) -> None:
+    ranges.make_due(cluster)
+    if cluster.holding_groups:
+        groups.release_held(cluster)
+    # A job that was let go may have no node to run on, and must not keep the next one back.
+    while not _place_queued(cluster) and groups.release_held(cluster):
+        pass
+
+
+def _place_queued(cluster: ClusterState) -> bool:
+    """Returns whether some job is blocked."""
     blocked: list[Bucket] = []
     while len(blocked) < MAX_BLOCKED and (bucket := queues.take_bucket(cluster)):
-        while (job := queues.first(cluster, bucket)) and _place(cluster, job, blocked):
-            queues.pop_first(cluster, bucket)
+        job = _place_bucket(cluster, bucket, blocked)
         if job is None:
             queues.put_back(cluster, bucket)
+            ranges.make_due(cluster)
         elif _can_be_met(cluster, bucket):
             bucket.met_in_epoch = cluster.epoch
             if bucket.blocked_key != job.sort_key:
@@ -68,6 +82,26 @@ def on_place(cluster: ClusterState, _: Place) -> None:
             cluster.unschedulable[bucket] = None
     for bucket in blocked:
         queues.put_back(cluster, bucket)
+    return bool(blocked)
+
+
+def _place_bucket(cluster: ClusterState, bucket: Bucket, blocked: list[Bucket]) -> JobState | None:
+    """Returns the job that did not fit, or None if it is another's turn."""
+    while job := queues.first(cluster, bucket):
+        group = job.group
+        if group and groups.is_full(group):
+            queues.take_first(bucket)
+            groups.hold(cluster, group, job)
+            continue
+        if not _place(cluster, job, blocked):
+            return job
+        queues.pop_first(cluster, bucket)
+        if group:
+            groups.on_placed(cluster, group)
+            if job.id in cluster.last_made:
+                cluster.due_ranges[cluster.last_made.pop(job.id)] = None
+                break
+    return None
 
 
 def _place(cluster: ClusterState, job: JobState, blocked: list[Bucket]) -> bool:
@@ -90,15 +124,16 @@ def _place(cluster: ClusterState, job: JobState, blocked: list[Bucket]) -> bool:
             _assign_gang(cluster, job, chosen)
         return len(chosen) == need.nodes
     lane_key = (job.context.id, type(job.task), need, options.env, options.may_rerun)
-    has_files = options.files or options.fetch
+    # Behind a job that fails, the next in its lane would start before its group could be stopped.
+    is_alone = options.files or options.fetch or (job.group and job.group.record.max_fails)
     if chosen:
         node = chosen[0]
-        alone = has_files or need.gpus or node.info.hooks
+        alone = is_alone or need.gpus or node.info.hooks
         lane = Lane(cluster.last_attempt + 1, node, None if alone else lane_key)
         _assign(cluster, job, lane)
         lanes.mark_refillable(cluster, lane)
         return True
-    if blocked or has_files:
+    if blocked or is_alone:
         return False
     following = lanes.with_room(cluster, lane_key) or _reuse_exited_lane(cluster, need)
     if following:

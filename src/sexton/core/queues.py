@@ -9,7 +9,6 @@ go to more parents, and each of those holds a process.
 """
 
 from heapq import heappop, heappush
-from itertools import islice
 
 from sexton.core.state import Bucket, ClusterState, JobState, OwnerState
 
@@ -94,12 +93,6 @@ def has_jobs(cluster: ClusterState, bucket: Bucket) -> bool:
     return bool(bucket.sort_keys)
 
 
-def count(cluster: ClusterState, bucket: Bucket, most: int) -> int:
-    """Its jobs, without those that ended in the queue."""
-    live = (sort_key for sort_key in bucket.sort_keys if sort_key & _MASK in cluster.jobs)
-    return sum(1 for _ in islice(live, most))
-
-
 def job_at(cluster: ClusterState, sort_key: int) -> JobState | None:
     """None if it has ended."""
     return cluster.jobs.get(sort_key & _MASK)
@@ -107,6 +100,11 @@ def job_at(cluster: ClusterState, sort_key: int) -> JobState | None:
 
 def some_job(cluster: ClusterState, bucket: Bucket) -> JobState | None:
     return cluster.jobs[bucket.sort_keys[0] & _MASK] if has_jobs(cluster, bucket) else None
+
+
+def take_first(bucket: Bucket) -> None:
+    """For a job that is not being placed."""
+    heappop(bucket.sort_keys)
 
 
 def pop_first(cluster: ClusterState, bucket: Bucket) -> None:

@@ -1,6 +1,6 @@
 """Turns the state's changes into records for the journal, and its records back into a state."""
 
-from sexton.core import grants, jobs, ledger, queues
+from sexton.core import grants, groups, jobs, ladders, ledger, queues, ranges
 from sexton.core.state import Attempt, ClusterState, Gang, JobState, Lane, NodeState, Unsaved
 from sexton.core.submit import JobFactory
 from sexton.core.transitions import move
@@ -14,7 +14,18 @@ _COPIED = set(stored.AttemptRecord.__struct_fields__[5:]) - {"pids", "gang"}
 
 def is_saved(cluster: ClusterState) -> bool:
     unsaved = cluster.unsaved
-    return not (unsaved.entries or unsaved.attempts or unsaved.nodes or unsaved.pilots)
+    return not (
+        unsaved.entries or unsaved.attempts or unsaved.nodes or unsaved.pilots or unsaved.groups
+        or unsaved.ranges
+    )  # fmt: skip
+
+
+def pending_groups(cluster: ClusterState) -> stored.GroupChanges | None:
+    unsaved = cluster.unsaved
+    if not unsaved.groups:
+        return None
+    changed = [(groups.record_of(group), bool(group.live)) for group in unsaved.groups]
+    return stored.GroupChanges(changed, unsaved.positions)
 
 
 def pending(cluster: ClusterState) -> stored.Changes:
@@ -38,23 +49,34 @@ def pending(cluster: ClusterState) -> stored.Changes:
         [name for name in unsaved.nodes if name not in cluster.nodes],
         [pilot for pilot in unsaved.pilots.values() if pilot.id in cluster.pilots],
         [each for each in unsaved.pilots if each not in cluster.pilots],
+        [each.record for first, each in unsaved.ranges.items() if first in cluster.ranges],
+        [first for first in unsaved.ranges if first not in cluster.ranges],
+        list(unsaved.replacements.values()),
+        unsaved.adoptions,
+        unsaved.outputs,
     )
 
 
 def mark_saved(cluster: ClusterState) -> None:
+    for group in cluster.unsaved.groups:
+        if not group.live:
+            del cluster.groups[group.record.name]
     cluster.unsaved = Unsaved()
 
 
 def _job_record(job: JobState) -> stored.JobRecord:
-    spec = stored.JobSpec(job.task, job.options, job.private)
-    return stored.JobRecord(job.id, job.owner, job.serial, job.name, job.context, spec)
+    spec = stored.JobSpec(job.task, job.options, job.private, job.submitted_at)
+    row = job.position, job.params, job.origin
+    return stored.JobRecord(job.id, job.owner, job.serial, job.name, job.context, spec, None, *row)
 
 
 def _attempt_counts(cluster: ClusterState, job: JobState) -> stored.AttemptCounts:
     current = cluster.attempts.get(job.attempt or 0)
     ranks = (current.gang.ranks if current.gang else [current]) if current else []
     ended = job.attempts - any(rank.began for rank in ranks)
-    return stored.AttemptCounts(ended, job.failures, job.losses)
+    return stored.AttemptCounts(
+        ended, job.failures, job.losses, job.memory_steps, job.timeout_steps
+    )
 
 
 def _attempt_record(each: Attempt) -> stored.AttemptRecord:
@@ -88,21 +110,41 @@ def on_restored(cluster: ClusterState, event: stored.Snapshot) -> None:
         cluster.nodes[node.name] = node
     cluster.pilots = {pilot.id: pilot for pilot in sorted(event.pilots, key=lambda each: each.id)}
     cluster.live_pilots = {k: v for k, v in cluster.pilots.items() if v.state not in FINAL_PILOT}
-    make = JobFactory().make
+    for group in event.groups:
+        groups.load(cluster, group)
+    cluster.unsaved.groups.clear()
+    for record in event.ranges:
+        ranges.add(cluster, record, cluster.groups[record.pattern.spec.options.group or ""])
+    factory = JobFactory()
     for each in event.jobs:
-        what = (each.name, each.context, each.spec.task, each.spec.options, each.spec.private)
-        job = make(each.id, each.owner, each.serial, *what)
-        if counts := each.counts:
-            job.attempts, job.failures, job.losses = counts.attempts, counts.failures, counts.losses
-        jobs.add(cluster, job)
+        jobs.add(cluster, _restore_job(cluster, factory, each))
     gangs = _restore_attempts(cluster, event.attempts)
     for job_id in sorted(set().union(*cluster.children.values())):  # parents first
         queues.follow_parent(cluster, cluster.jobs[job_id])
     for job in cluster.jobs.values():
         if job.attempt is None and not job.waits:
             queues.enqueue(cluster, job)
+    for of in cluster.ranges.values():
+        ranges.register(cluster, of)
+        ranges.resume(cluster, of)
     for gang in gangs:
         grants.review(cluster, gang)
+
+
+def _restore_job(cluster: ClusterState, factory: JobFactory, saved: stored.JobRecord) -> JobState:
+    spec = saved.spec
+    what = (saved.name, saved.context, spec.task, spec.options, spec.private)
+    job = factory.make(saved.id, saved.owner, saved.serial, *what)
+    job.group = cluster.groups.get(spec.options.group or "")
+    job.position, job.params, job.origin = saved.position, saved.params, saved.origin
+    job.submitted_at = spec.submitted_at
+    if counts := saved.counts:
+        job.attempts, job.failures, job.losses = counts.attempts, counts.failures, counts.losses
+        for _ in range(counts.memory_steps):
+            ladders.climb(job, "memory")
+        for _ in range(counts.timeout_steps):
+            ladders.climb(job, "timeout")
+    return job
 
 
 def _restore_attempts(cluster: ClusterState, records: list[stored.AttemptRecord]) -> list[Gang]:
@@ -137,6 +179,8 @@ def _restore_attempts(cluster: ClusterState, records: list[stored.AttemptRecord]
 
 def _resume(cluster: ClusterState, job: JobState, ranks: list[Attempt]) -> None:
     job.attempt = ranks[0].id
+    if job.group:
+        groups.on_placed(cluster, job.group)
     for rank in ranks:
         rank.job = job
     if any(rank.began for rank in ranks):

@@ -1,9 +1,11 @@
 """What an audit may set right. Each is an ordinary event, and is in the journal like any other."""
 
-from sexton.core import attempts, grants, ledger
-from sexton.core.events import AttemptReclaimed, EventLogged, NodeRecounted
+from sexton.core import attempts, grants, groups, ledger
+from sexton.core.events import AttemptReclaimed, EventLogged, GroupRecounted, NodeRecounted
 from sexton.core.state import ClusterState
 from sexton.model import resources
+from sexton.model.jobs import FINAL
+from sexton.model.records import EventRecord
 
 
 def on_event_logged(cluster: ClusterState, event: EventLogged) -> None:
@@ -20,6 +22,14 @@ def on_recounted(cluster: ClusterState, event: NodeRecounted) -> None:
             ledger.hold(cluster, attempt)
     cluster.record_node_event("recount", node, {"free": resources.show(node.free), "by": "audit"})
     ledger.refresh(cluster, node)
+
+
+def on_group_recounted(cluster: ClusterState, event: GroupRecounted) -> None:
+    group = groups.load(cluster, event.group)
+    group.counts |= event.counts
+    group.live = sum(count for state, count in group.counts.items() if state not in FINAL)
+    group.placed = group.placed if event.placed is None else event.placed
+    cluster.log(EventRecord("recount", detail={"group": group.record.name, "by": "audit"}))
 
 
 def on_reclaimed(cluster: ClusterState, event: AttemptReclaimed) -> None:

@@ -1,4 +1,4 @@
-"""All that the core knows. It holds live jobs only.
+"""All that the core knows. It holds live jobs only, and the groups that have some.
 
 A lane is a queue of attempts that one node runs one after another. Only the first of them holds a
 grant; each of the others gets its own when the one before it is released. That is how short jobs
@@ -12,10 +12,21 @@ from collections import Counter, deque
 from msgspec import Struct, field
 
 from sexton.core.events import Effect, ToAgentEffect
-from sexton.model.jobs import Context, Final, Options, Outcome, Reason, State
+from sexton.model.groups import GateRecord, GroupRecord, Positions
+from sexton.model.jobs import FINAL, Context, Final, Options, Outcome, Reason, State
 from sexton.model.nodes import NodeInfo
 from sexton.model.pilots import PilotRecord
-from sexton.model.records import Detail, DrainedBy, EventRecord, Phase, Presence
+from sexton.model.records import (
+    Adoption,
+    Detail,
+    DrainedBy,
+    EarlierOutput,
+    EventRecord,
+    Phase,
+    Presence,
+    RangeRecord,
+    Replacement,
+)
 from sexton.model.resources import Requirements, Resources
 from sexton.model.tasks import Task
 from sexton.protocol.agent import Instruction
@@ -64,6 +75,35 @@ class Lane(Struct, eq=False):
     exited: int = 0  # this many of the first have ended, but their reports are yet to come
 
 
+class Gate(Struct, eq=False):
+    """Where jobs wait for the first inputs of a group."""
+
+    record: GateRecord
+    live: int = 0  # of those inputs
+    waiters: "list[tuple[Waiter, bool]]" = []  # and whether each needs the inputs `done`
+
+
+class GroupState(Struct, eq=False):
+    record: GroupRecord  # its `ended` and `gates` are filled in as it is saved
+    counts: dict[State, int]  # of its inputs, each by its latest job
+    live: int = 0
+    placed: int = 0  # jobs that a node has been given
+    held: list[int] = []  # a heap of the sort keys of jobs that `max_running` keeps back
+    gates: dict[int, Gate] = {}  # by size
+    # Since it was last idle: when a job was first placed, how many have run, and when one last did.
+    busy_at: float | None = None
+    runs: int = 0
+    ran_at: float = 0.0
+
+
+class RangeState(Struct, eq=False):
+    record: RangeRecord
+    group: GroupState
+    need: Requirements
+    waits: int = 0
+    state: State = "queued"  # of all its jobs that are not yet made
+
+
 class JobState(Struct, eq=False, gc=False):
     id: int
     owner: int
@@ -74,13 +114,23 @@ class JobState(Struct, eq=False, gc=False):
     options: Options
     need: Requirements
     private: bool
+    group: GroupState | None = None
+    position: int = 0
+    params: bytes = b""
+    origin: int = 0  # only of a retry
+    submitted_at: float = 0.0  # only of a range's job
     sort_key: int = 0  # its place among all queued jobs; see `queues`
     state: State = "queued"
     attempt: int | None = None
     attempts: int = 0  # those that began
     failures: int = 0
     losses: int = 0
-    waits: int = 0  # for so many other jobs
+    memory_steps: int = 0
+    timeout_steps: int = 0
+    waits: int = 0  # for so many jobs and gates
+
+
+Waiter = JobState | RangeState
 
 
 class Gang(Struct, eq=False):
@@ -153,14 +203,29 @@ class Unsaved(Struct):
     attempts: dict[int, Attempt] = {}
     nodes: dict[str, NodeState] = {}
     pilots: dict[int, PilotRecord] = {}
+    groups: dict[GroupState, None] = {}
+    positions: list[Positions] = []
+    ranges: dict[int, RangeState] = {}
+    replacements: dict[int, Replacement] = {}
+    adoptions: list[Adoption] = []
+    outputs: list[EarlierOutput] = []
 
 
 class ClusterState(Struct):
     release_after_s: float = 0.0
     jobs: dict[int, JobState] = {}
-    counts: Counter[State] = field(default_factory=Counter)
+    counts: Counter[State] = field(default_factory=Counter)  # also of jobs that are not yet made
     keys: dict[str, int] = {}
-    dependants: dict[int, list[int]] = {}
+    output_paths: dict[bytes, int] = {}
+    dependants: dict[int, list[tuple[Waiter, bool]]] = {}  # and whether each needs the job `done`
+    groups: dict[str, GroupState] = {}
+    due_gates: list[tuple[GroupState, Gate]] = []  # their inputs may all have ended
+    failing_groups: dict[GroupState, None] = {}  # they have just reached their `max_fails`
+    holding_groups: dict[GroupState, None] = {}  # they have jobs `held`
+    ranges: dict[int, RangeState] = {}  # by their first ids
+    last_made: dict[int, RangeState] = {}  # by the job that makes way for the next of its range
+    due_ranges: dict[RangeState, None] = {}  # they have no such job
+    ending_ranges: dict[RangeState, None] = {}
     attempts: dict[int, Attempt] = {}
     nodes: dict[str, NodeState] = {}
     owners: dict[int, OwnerState] = {}
@@ -207,6 +272,21 @@ class ClusterState(Struct):
         self.log(EventRecord(kind, None, None, node.name, detail))
         self.unsaved.nodes[node.name] = node
         self.node_changes += 1
+
+    @property
+    def live(self) -> int:
+        return sum(count for state, count in self.counts.items() if state not in FINAL)
+
+    def range_of(self, job_id: int) -> RangeState | None:
+        """For a job that is live, but not yet made."""
+        for each in self.ranges.values():
+            record = each.record
+            if 0 <= job_id - record.pattern.id < record.numbers.count:
+                return each if any(a <= job_id <= b for a, b in record.spans()) else None
+        return None
+
+    def is_live(self, job_id: int) -> bool:
+        return job_id in self.jobs or (bool(self.ranges) and self.range_of(job_id) is not None)
 
     def stuck_pids(self, job: JobState) -> tuple[int, ...]:
         ranks = self.ranks(job)

@@ -1,14 +1,19 @@
-"""Stops and signals jobs, as their clients ask."""
+"""Stops and signals jobs, as their clients ask, and stops groups that have failed too often."""
 
-from sexton.core import attempts, jobs
+from sexton.core import attempts, jobs, unmade
 from sexton.core.events import OwnerDied, SignalRequested, StopRequested
-from sexton.core.state import ClusterState
+from sexton.core.state import ClusterState, GroupState
 from sexton.model.jobs import Outcome, Reason
 from sexton.protocol.agent import SignalAttempt, StopAttempt
 
 
 def on_stop_requested(cluster: ClusterState, event: StopRequested) -> None:
     reason: Reason = "kill" if event.stop_mode == "kill" else "cancel"
+    if cluster.ranges:
+        single = [(each, each) for each in event.jobs if each not in cluster.jobs]
+        for span in (*event.unmade, *single):
+            if of := cluster.range_of(span[0]):
+                unmade.end(cluster, of, span, Outcome(reason=reason))
     # From the back, so that a dependant is cancelled with the rest, and does not fail of them.
     for job_id in sorted(event.jobs, reverse=True):
         job = cluster.jobs.get(job_id)
@@ -31,6 +36,26 @@ def on_stop_requested(cluster: ClusterState, event: StopRequested) -> None:
                 cluster.record_event(reason, attempt)
                 attempts.begin_stopping(cluster, attempt, reason)
             cluster.send(attempt.lane.node, StopAttempt(attempt.id, event.stop_mode))
+
+
+def too_many_failures(group: GroupState) -> Outcome:
+    record = group.record
+    limit = f"{record.max_fails:,} failure{'s' * (record.max_fails != 1)}"
+    return Outcome(reason="cancel", error=f"group {record.name} reached its limit of {limit}")
+
+
+def stop_failing_groups(cluster: ClusterState) -> None:
+    while cluster.failing_groups:
+        group = cluster.failing_groups.popitem()[0]
+        outcome = too_many_failures(group)
+        for of in cluster.ranges.values():
+            if of.group is group:
+                unmade.end_all(cluster, of, outcome)
+        members = [job for job in cluster.jobs.values() if job.group is group] if group.live else []
+        for job in sorted(members, key=lambda each: -each.id):
+            if job.attempt is None and job.id in cluster.jobs:
+                jobs.end(cluster, job, "cancel", "cancel", outcome)
+        on_stop_requested(cluster, StopRequested("cancel", [job.id for job in members]))
 
 
 def on_owner_died(cluster: ClusterState, event: OwnerDied) -> None:

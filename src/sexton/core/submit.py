@@ -1,11 +1,13 @@
 """Makes jobs of the submits that a client has sent."""
 
-from sexton.core import jobs, queues
-from sexton.core.events import Submitted
-from sexton.core.state import ClusterState, JobState
+from sexton.core import dependencies, groups, jobs, ranges, stop, unmade
+from sexton.core.events import Replaced, Submitted
+from sexton.core.state import ClusterState, GroupState, JobState
+from sexton.core.transitions import Move
 from sexton.model import resources
+from sexton.model.groups import Numbers
 from sexton.model.jobs import Context, Options, Outcome
-from sexton.model.records import EventRecord
+from sexton.model.records import EventRecord, JobRecord, JobSpec, RangeRecord
 from sexton.model.resources import Requirements
 from sexton.model.tasks import Call, Task, Unsendable
 
@@ -50,21 +52,72 @@ class JobFactory:
 def on_submitted(cluster: ClusterState, event: Submitted) -> None:
     make = JobFactory().make
     not_done = set(event.failed_dependencies)
-    for serial, submit in enumerate(event.submits, event.serial):
+    loaded = {name: groups.load(cluster, record) for name, record in event.groups.items()}
+    for (name, size), count in event.not_done.items():
+        dependencies.ensure_gate(cluster, loaded[name], size, count)
+    for place, submit in enumerate(event.submits):
         cluster.last_job += 1
         what = (submit.name, event.context, submit.task, submit.options, event.private)
-        job = make(cluster.last_job, event.owner, serial, *what)
+        job = make(cluster.last_job, event.owner, event.serial + place, *what)
+        options, old = job.options, event.replaced.get(place) if event.replaced else None
+        if old:
+            groups.replace(cluster, old, job.id)
+            job.origin = old.origin
+        job.params, unrun = submit.params, None
+        if options.group:
+            _join(cluster, job, loaded[options.group], old, submit.numbers)
+            if options.max_fails and not old and groups.has_failed(loaded[options.group]):
+                unrun = stop.too_many_failures(loaded[options.group])
+        if not_done and (causes := not_done.intersection(options.after)):
+            unrun = dependencies.job_not_done(min(causes))
+        if type(job.task) is Unsendable:
+            unrun = Outcome(reason="exception", error=job.task.error, is_unpicklable=True)
+        if submit.numbers:
+            _add_range(cluster, job, submit.numbers, event.time, unrun)
+            continue
         cluster.unsaved.new_jobs.append(job)
         cluster.log(EventRecord("submit", job.id))
         jobs.add(cluster, job)
-        if type(job.task) is Unsendable:
+        if unrun:
             not_done.add(job.id)
-            outcome = Outcome(reason="exception", error=job.task.error, is_unpicklable=True)
-            jobs.end(cluster, job, "fail", "exception", outcome)
-        elif not_done and (causes := not_done.intersection(job.options.after)):
-            not_done.add(job.id)
-            jobs.end(cluster, job, "fail", "dependency", jobs.failed_dependency(min(causes)))
-        elif job.waits:
-            jobs.notify_owner(cluster, job)
+            how: Move = "cancel" if unrun.reason == "cancel" else "fail"
+            jobs.end(cluster, job, how, unrun.reason, unrun)
         else:
-            queues.enqueue(cluster, job)
+            jobs.admit(cluster, job)
+
+
+def _join(
+    cluster: ClusterState,
+    job: JobState,
+    group: GroupState,
+    old: Replaced | None,
+    numbers: Numbers | None,
+) -> None:
+    job.group, record, options = group, group.record, job.options
+    if old and old.keeps_position:
+        job.position = old.position
+    else:
+        count = numbers.count if numbers else 1
+        job.position = groups.add_inputs(cluster, group, job.origin or job.id, count)
+    record.max_running = options.max_running or record.max_running
+    record.max_fails = options.max_fails or record.max_fails
+
+
+def _add_range(
+    cluster: ClusterState, first: JobState, numbers: Numbers, time: float, unrun: Outcome | None
+) -> None:
+    """Its first job is made at once, as that is how a submit which is sent again is known."""
+    assert first.group
+    cluster.last_job += numbers.count - 1
+    spec = JobSpec(first.task, first.options, first.private, time)
+    pattern = JobRecord(first.id, first.owner, first.serial, first.name, first.context, spec)
+    pattern.position = first.position
+    added = ranges.add(
+        cluster, RangeRecord(pattern, numbers, [(first.id, cluster.last_job)]), first.group
+    )
+    ranges.register(cluster, added)
+    if unrun:
+        unmade.end_all(cluster, added, unrun)
+        ranges.end_next(cluster, added)
+    else:
+        ranges.make_next(cluster, added)

@@ -48,3 +48,6 @@ def move(cluster: ClusterState, job: JobState, how: Move) -> None:
     job.state = TABLE[was][how]
     cluster.counts[was] -= 1
     cluster.counts[job.state] += 1
+    if job.group:
+        job.group.counts[was] -= 1
+        job.group.counts[job.state] += 1

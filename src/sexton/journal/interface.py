@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, Protocol
 
-from sexton.model.jobs import Final, State
-from sexton.model.records import Changes, EventRecord, JobRecord
+from sexton.model.groups import GroupRecord
+from sexton.model.jobs import Final, Outcome, State
+from sexton.model.records import Changes, EventRecord, GroupChanges, JobRecord
 
 PAGE = 1000  # the most rows that one query returns
 
@@ -21,12 +22,24 @@ class JobRow(NamedTuple):
     id: int
     name: str
     final: Final | None
+    group: str | None = None
+    position: int = 0
+    params: bytes = b""
+    origin: int = 0  # only of a retry
+    retried_as: int | None = None
+
+
+class Filter(NamedTuple):
+    states: list[State] | None = None  # live jobs come if any live state is among them
+    group: str | None = None
+    # Only each input's latest job comes, and its origin takes the place of its id.
+    by_input: bool = False
 
 
 class History(Protocol):
     """The queries. They see what has been committed, and any of them may raise JournalError."""
 
-    ended: Counter[State]
+    ended: Counter[State]  # without the jobs that were retried
     last_job: int
     last_event: int
 
@@ -43,12 +56,42 @@ class History(Protocol):
     def done_with_key(self, key: str) -> int | None:
         return None
 
+    def failed_with_key(self, key: str) -> JobRow | None:
+        """The last that ended in another way than `done`, unless it was retried."""
+        return None
+
+    def origins(self, first: int, last: int) -> list[int]:
+        """Of the retries with ids in this range."""
+        return []
+
+    def replaced_by(self, row: JobRow) -> list[JobRow]:
+        """The earlier jobs of its input."""
+        return []
+
+    def earlier_output(self, job_id: int, number: int) -> Outcome | None:
+        return None
+
+    def group(self, name: str) -> GroupRecord | None: ...
+
+    def groups(self, after: tuple[int, str], limit: int) -> list[GroupRecord]:
+        """By their first origins and their names. With a negative limit, the last ones."""
+
+    def origin_at(self, group: str, position: int) -> int | None: ...
+
+    def count_ended(self, group: GroupRecord, size: int) -> Counter[State] | None:
+        """Of its first `size` inputs. It reads each of their rows."""
+        return None
+
+    def count_not_done(self, group: GroupRecord, size: int) -> int:
+        counts = self.count_ended(group, size) or Counter()
+        return counts["failed"] + counts["cancelled"]
+
     def submitted(self, owner: int, serial: int, since: int) -> dict[int, int]:
         """The ids above `since` of an owner's submits, by their serials from this one on."""
         return {}
 
-    def pages(self, first: int, last: int, states: list[State] | None) -> Iterator[list[JobRow]]:
-        """The jobs with ids in this range. Live ones come if any live state is asked for."""
+    def page(self, first: int, last: int, wanted: Filter) -> tuple[list[JobRow], int]:
+        """The first jobs with ids in this range, and up to which id it has looked."""
 
     def job(self, job_id: int) -> JobRecord | None:
         return None
@@ -75,7 +118,12 @@ class Journal(History, Protocol):
     is_disk_full: bool
 
     def commit(
-        self, last_job: int, events: int, finals: list[Final], changes: Callable[[], Changes]
+        self,
+        last_job: int,
+        events: int,
+        finals: list[Final],
+        groups: GroupChanges | None,
+        changes: Callable[[], Changes],
     ) -> None:
         """Records all of a batch, or raises JournalError and records none of it.
 
@@ -90,7 +138,8 @@ class Journal(History, Protocol):
         """Raises JournalError unless jobs stay in it after their end."""
         return
 
-    def forget(self, finals: list[Final]) -> None:
+    def forget(self, rows: list[JobRow], groups: GroupChanges) -> None:
+        """A group that is left with no job goes too."""
         return
 
     def has_file(self, name: str) -> bool:

@@ -9,10 +9,10 @@ import sqlite3
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-from sexton.journal import schema
+from sexton.journal import format1, schema
 
 # By the format that each starts from. A step must not commit, as `executescript` does.
-STEPS: dict[int, Callable[[sqlite3.Connection], object]] = {}
+STEPS: dict[int, Callable[[sqlite3.Connection], object]] = {1: format1.migrate}
 
 
 def migrate(db: sqlite3.Connection, path: str) -> None:

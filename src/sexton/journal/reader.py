@@ -7,12 +7,14 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import msgspec
+from msgspec import structs
 from msgspec.msgpack import Decoder
 
-from sexton.journal import schema
-from sexton.journal.interface import PAGE, History, JobRow
+from sexton.journal import format1, schema
+from sexton.journal.interface import PAGE, Filter, History, JobRow
 from sexton.model import records, released
-from sexton.model.jobs import FINAL, Context, Final, State
+from sexton.model.groups import GroupRecord
+from sexton.model.jobs import FINAL, Context, Final, Outcome, State
 from sexton.model.pilots import PilotRecord
 from sexton.model.records import EventRecord, JobRecord
 
@@ -21,7 +23,11 @@ _CONTEXT = Decoder(Context)
 _SPEC = Decoder(records.JobSpec)
 _ATTEMPT_COUNTS = Decoder(records.AttemptCounts)
 _FINAL = Decoder(Final)
-_JOB = "SELECT id, owner, serial, name, context, spec, state, record FROM jobs"
+_GROUP = Decoder(GroupRecord)
+_OUTCOME = Decoder(Outcome)
+_INPUT = "group_name, position, params, origin"
+_JOB = f"SELECT id, owner, serial, name, context, spec, state, record, {_INPUT} FROM jobs"
+_ROW = f"SELECT id, name, state, record, {_INPUT}, retried_as FROM jobs"
 
 
 def _placeholders(values: Collection[object]) -> str:
@@ -42,6 +48,8 @@ class JournalReader(History):
 
     def _open(self) -> sqlite3.Connection:
         db = schema.connect(self.path)
+        if schema.format_of(db) == 1:
+            format1.adapt(db)
         db.execute("PRAGMA query_only = ON")
         return db
 
@@ -91,16 +99,32 @@ class JournalReader(History):
             live_jobs(),
             every("attempts", records.AttemptRecord),
             list(map(released.pilot, every("pilots", PilotRecord))),
+            every("groups WHERE is_live", GroupRecord),
+            every("ranges ORDER BY id", records.RangeRecord),
         )
 
     def _job_record(self, row: Any, contexts: dict[int, Context]) -> JobRecord:
-        job_id, owner, serial, name, context, spec, state, record = row
+        job_id, owner, serial, name, context, spec, state, record, group, *rest = row
         if context not in contexts:
             found = self._rows("SELECT record FROM contexts WHERE id = ?", context)
             contexts[context] = self._decode(found[0][0] if found else b"", _CONTEXT)
         counts = self._decode(record, _ATTEMPT_COUNTS) if record and state is None else None
         spec = self._decode(spec, _SPEC)
-        return JobRecord(job_id, owner, serial, name, contexts[context], spec, counts)
+        if group != spec.options.group:  # it was adopted
+            spec.options = structs.replace(spec.options, group=group)
+        position, params, origin = rest
+        of_input = position or 0, params or b"", origin or 0
+        return JobRecord(job_id, owner, serial, name, contexts[context], spec, counts, *of_input)
+
+    def _job_rows(self, condition: str, *values: object) -> list[JobRow]:
+        return [
+            JobRow(
+                job_id, name, self._decode(record, _FINAL) if state else None, group,
+                position or 0, params or b"", origin or 0, retried_as,
+            )
+            for job_id, name, state, record, group, position, params, origin, retried_as
+            in self._rows(f"{_ROW} WHERE {condition}", *values)
+        ]  # fmt: skip
 
     def _by_ids(self, query: str, ids: Collection[int]) -> Iterator[Any]:
         ordered = list(ids)
@@ -123,31 +147,84 @@ class JournalReader(History):
         found: int | None = self._rows(query, key)[0][0]
         return found
 
+    def failed_with_key(self, key: str) -> JobRow | None:
+        condition = "key = ? AND state != 'done' AND retried_as ISNULL ORDER BY id DESC LIMIT 1"
+        return next(iter(self._job_rows(condition, key)), None)
+
+    def origins(self, first: int, last: int) -> list[int]:
+        # Of a wide range, it is quicker to go through the retries.
+        index = "origin > 0 AND +id" if last - first > PAGE else "+origin > 0 AND id"
+        rows = self._rows(f"SELECT origin FROM jobs WHERE {index} BETWEEN ? AND ?", first, last)
+        return [origin for (origin,) in rows]
+
+    def replaced_by(self, row: JobRow) -> list[JobRow]:
+        condition = "(id = ? OR origin = ?) AND id < ?"
+        return self._job_rows(condition, row.origin, row.origin, row.id) if row.origin else []
+
+    def earlier_output(self, job_id: int, number: int) -> Outcome | None:
+        rows = self._rows("SELECT record FROM outputs WHERE job = ? AND number = ?", job_id, number)
+        return self._decode(rows[0][0], _OUTCOME) if rows else None
+
+    def group(self, name: str) -> GroupRecord | None:
+        rows = self._rows("SELECT record FROM groups WHERE name = ?", name)
+        return self._decode(rows[0][0], _GROUP) if rows else None
+
+    def groups(self, after: tuple[int, str], limit: int) -> list[GroupRecord]:
+        order = "first_origin, name" if limit > 0 else "first_origin DESC, name DESC"
+        query = f"SELECT record FROM groups WHERE (first_origin, name) > (?, ?) ORDER BY {order}"
+        rows = self._rows(f"{query} LIMIT ?", *after, abs(limit))
+        return [self._decode(record, _GROUP) for (record,) in rows[:: 1 if limit > 0 else -1]]
+
+    def origin_at(self, group: str, position: int) -> int | None:
+        rows = self._rows(
+            """SELECT origin + ?2 - position FROM positions WHERE name = ?1 AND position <= ?2
+               ORDER BY position DESC LIMIT 1""",
+            group, position,
+        )  # fmt: skip
+        return rows[0][0] if rows else None
+
+    def count_ended(self, group: GroupRecord, size: int) -> Counter[State]:
+        counts: Counter[State] = Counter()
+        for within in ("origin ISNULL AND id", "origin"):
+            query = f"""SELECT state, count(*) FROM jobs WHERE {within} BETWEEN ? AND ?
+                AND group_name = ? AND position <= ? AND state NOTNULL AND retried_as ISNULL
+                GROUP BY state"""
+            counts.update(
+                dict(self._rows(query, group.first_origin, group.last_origin, group.name, size))
+            )
+        return counts
+
     def submitted(self, owner: int, serial: int, since: int) -> dict[int, int]:
-        query = "SELECT serial, id FROM jobs WHERE id > ? AND owner = ? AND serial >= ?"
-        return dict(self._rows(query, since, owner, serial))
+        """The jobs of a range share a serial, which stands for the first."""
+        query = "SELECT serial, min(id) FROM jobs WHERE id > ? AND owner = ? AND serial >= ?"
+        return dict(self._rows(f"{query} GROUP BY serial", since, owner, serial))
 
-    def _first_id_from(self, job_id: int) -> int:
-        return self._rows("SELECT min(id) FROM jobs WHERE id >= ?", job_id)[0][0] or 0
+    def _first_from(self, number: int, column: str = "id") -> int:
+        query = f"SELECT {column} FROM jobs WHERE {column} >= ? ORDER BY {column} LIMIT 1"
+        return next((found for (found,) in self._rows(query, number)), 0)
 
-    def pages(self, first: int, last: int, states: list[State] | None) -> Iterator[list[JobRow]]:
-        ended = [state for state in states or FINAL if state in FINAL]
-        live = states is None or len(ended) < len(states)
-        wanted = f"(state IN ({_placeholders(ended)}){' OR state IS NULL' * live})"
-        query = f"""
-            SELECT id, name, state, record FROM jobs
-            WHERE id BETWEEN ? AND ? AND {wanted if ended else "state IS NULL"}
-            ORDER BY id LIMIT {PAGE}"""
-        while first := self._first_id_from(first):
-            if first > last:
-                return
-            end = min(last, first + MAX_SCANNED) if ended else last
-            rows = self._rows(query, first, end, *ended)
-            yield [
-                JobRow(job_id, name, self._decode(record, _FINAL) if state else None)
-                for job_id, name, state, record in rows
-            ]
-            first = (rows[-1][0] if len(rows) == PAGE else end) + 1
+    def page(self, first: int, last: int, wanted: Filter) -> tuple[list[JobRow], int]:
+        ended = [state for state in wanted.states or FINAL if state in FINAL]
+        live = wanted.states is None or len(ended) < len(wanted.states)
+        test = f"(state IN ({_placeholders(ended)}){' OR state IS NULL' * live})"
+        test, values = (test if ended else "state IS NULL"), [*map(str, ended)]
+        if wanted.group is not None:
+            test, values = f"{test} AND group_name = ?", [*values, wanted.group]
+        tests = {"id": test}  # by the column that gives the order
+        if wanted.by_input:
+            test += " AND retried_as ISNULL"
+            tests = {"id": f"{test} AND origin ISNULL", "origin": test}
+        if ended and first < last:
+            starts = (self._first_from(first, column) for column in tests)
+            first = min(filter(None, starts), default=last)
+            last = min(last, first + MAX_SCANNED)
+        found: dict[int, JobRow] = {}
+        for column, test in tests.items():
+            condition = f"{column} BETWEEN ? AND ? AND {test} ORDER BY {column} LIMIT {PAGE}"
+            rows = self._job_rows(condition, first, last, *values)
+            found |= {getattr(row, column): row for row in rows}
+            last = getattr(rows[-1], column) if len(rows) == PAGE else last
+        return [found[key] for key in sorted(found) if key <= last], last
 
     def job(self, job_id: int) -> JobRecord | None:
         rows = self._rows(f"{_JOB} WHERE id = ?", job_id)

@@ -16,12 +16,25 @@ import msgspec
 
 from sexton.journal.interface import JournalError
 
-FORMAT = 1
+FORMAT = 2
 _APPLICATION = 0x53585430
 # A larger file is not read whole at the start, which would take as long as its history.
 _CHECKED_BYTES = 16 << 20
 _SMALLEST_PAGE = 512
 _ROWS = 32
+
+# What format 2 added.
+GROUP_TABLES = {
+    "groups": "(name TEXT PRIMARY KEY, first_origin INTEGER, is_live INTEGER, record BLOB)",
+    "positions": "(name TEXT, position INTEGER, origin INTEGER, PRIMARY KEY (name, position))",
+    "ranges": "(id INTEGER PRIMARY KEY, record BLOB NOT NULL)",
+    "outputs": "(job INTEGER, number INTEGER, record BLOB NOT NULL, PRIMARY KEY (job, number))",
+}
+GROUP_INDEXES = (
+    "CREATE INDEX retries ON jobs (origin) WHERE origin IS NOT NULL",
+    "CREATE INDEX live_groups ON groups (is_live) WHERE is_live",
+    "CREATE INDEX groups_in_order ON groups (first_origin, name)",
+)
 
 _SCHEMA = f"""
 BEGIN;
@@ -37,7 +50,11 @@ CREATE TABLE jobs (
     context INTEGER NOT NULL,
     retried_as INTEGER,
     record BLOB,  -- its attempt counts, and then its end
-    spec BLOB NOT NULL
+    spec BLOB NOT NULL,
+    group_name TEXT,
+    position INTEGER,
+    params BLOB,  -- JSON
+    origin INTEGER  -- of a retry: its input's first job
 );
 CREATE INDEX live_jobs ON jobs (id) WHERE state IS NULL;
 CREATE INDEX keyed_jobs ON jobs (key) WHERE key IS NOT NULL;
@@ -56,6 +73,8 @@ CREATE TABLE events (
     detail BLOB  -- JSON
 );
 CREATE INDEX stories ON events (job);
+{"".join(f"CREATE TABLE {name} {columns};" for name, columns in GROUP_TABLES.items())}
+{";".join(GROUP_INDEXES)};
 PRAGMA application_id = {_APPLICATION};
 PRAGMA user_version = {FORMAT};
 COMMIT;

@@ -15,11 +15,11 @@ from typing import Any
 import msgspec
 
 from sexton.journal import migrations, schema
-from sexton.journal.interface import Journal
+from sexton.journal.interface import JobRow, Journal
 from sexton.journal.reader import MAX_SCANNED, JournalReader
 from sexton.journal.schema import encode
 from sexton.model.jobs import Final
-from sexton.model.records import Changes
+from sexton.model.records import Changes, GroupChanges
 from sexton.model.tasks import inputs
 
 _RESERVE_BYTES = 4 << 20
@@ -103,24 +103,31 @@ class JournalWriter(JournalReader, Journal):
         self._note_commits(self._commits)
 
     def commit(
-        self, last_job: int, events: int, finals: list[Final], changes: Callable[[], Changes]
+        self,
+        last_job: int,
+        events: int,
+        finals: list[Final],
+        groups: GroupChanges | None,
+        changes: Callable[[], Changes],
     ) -> None:
         batch, ended = changes(), self.ended.copy()
         ended.update(final.state for final in finals)
+        ended.subtract(each.state for each in batch.replacements)
         counters = {
             "last_job": last_job,
             "last_attempt": batch.last_attempt,
             "last_event": self.last_event + events,
-            **{str(state): count for state, count in ended.items() if finals},
+            **{str(state): count for state, count in ended.items() if count != self.ended[state]},
         }
-        self._transact(partial(self._write, batch), counters)
+        self._transact(partial(self._write, batch, groups), counters)
         self.ended, self.last_job, self.last_event = ended, last_job, counters["last_event"]
 
-    def _write(self, changes: Changes) -> None:
-        def many(statement: str, rows: list[Any]) -> None:
-            if rows:
-                self._db.executemany(statement, rows)
+    def _many(self, statement: str, rows: list[Any]) -> None:
+        if rows:
+            self._db.executemany(statement, rows)
 
+    def _write(self, changes: Changes, groups: GroupChanges | None) -> None:
+        many = self._many
         jobs, finals, now = changes.jobs, changes.finals, self._clock()
         fresh = {job.context.id: job.context for job in jobs}
         fresh = {key: context for key, context in fresh.items() if key not in self._contexts}
@@ -129,12 +136,17 @@ class JournalWriter(JournalReader, Journal):
         schema.insert(
             self._db,
             "jobs",
-            "(?, NULL, ?, ?, ?, ?, ?, NULL, NULL, ?)",
+            "(?, NULL, ?, ?, ?, ?, ?, NULL, NULL, ?, "
+            "nullif(?, ''), nullif(?, 0), nullif(?, ''), nullif(?, 0))",
             [
-                (j.id, j.name, j.spec.options.key, j.owner, j.serial, j.context.id, encode(j.spec))
+                (
+                    j.id, j.name, j.spec.options.key, j.owner, j.serial, j.context.id,
+                    encode(j.spec), j.spec.options.group or "", j.position, j.params or "",
+                    j.origin,
+                )
                 for j in jobs
             ],
-        )
+        )  # fmt: skip
         many(
             "UPDATE jobs SET record = ? WHERE id = ?",
             [(encode(counts), job_id) for job_id, counts in changes.attempt_counts],
@@ -146,6 +158,7 @@ class JournalWriter(JournalReader, Journal):
         needed = ((job.id, inputs(job.spec.task, job.context, job.spec.options)) for job in jobs)
         files = [(job_id, name) for job_id, some in needed for name, _ in some]
         files += [(final.job, name) for final in finals for name, _ in final.outcome.files()]
+        files += [(old.job, name) for old in changes.outputs for name, _ in old.outcome.files()]
         many("REPLACE INTO files VALUES (?, ?)", files)
         many("REPLACE INTO attempts VALUES (?, ?)", [(a.id, encode(a)) for a in changes.attempts])
         many("DELETE FROM attempts WHERE id = ?", [(each,) for each in changes.attempts_over])
@@ -165,17 +178,49 @@ class JournalWriter(JournalReader, Journal):
         )
         many(
             "UPDATE jobs SET retried_as = ? WHERE id = ?",
-            [(e.detail["as"], e.job) for e in changes.entries if e.type == "retry" and e.detail],
+            [(each.retry, each.job) for each in changes.replacements],
+        )
+        many(
+            "UPDATE jobs SET group_name = ?, position = ?, params = ? WHERE id = ?",
+            [(each.group, each.position, each.params, each.job) for each in changes.adoptions],
+        )
+        many(
+            "REPLACE INTO outputs VALUES (?, ?, ?)",
+            [(each.job, each.number, encode(each.outcome)) for each in changes.outputs],
+        )
+        many(
+            "REPLACE INTO ranges VALUES (?, ?)", [(r.pattern.id, encode(r)) for r in changes.ranges]
+        )
+        many("DELETE FROM ranges WHERE id = ?", [(each,) for each in changes.ranges_over])
+        if groups:
+            self._write_groups(groups)
+
+    def _write_groups(self, changes: GroupChanges) -> None:
+        self._many(
+            """INSERT INTO groups VALUES (?1, ?2, ?3, ?4) ON CONFLICT (name)
+               DO UPDATE SET first_origin = ?2, is_live = ?3, record = ?4""",
+            [(g.name, g.first_origin, int(is_live), encode(g)) for g, is_live in changes.groups],
+        )
+        self._many(
+            "REPLACE INTO positions VALUES (?, ?, ?)",
+            [(each.group, each.position, each.origin) for each in changes.positions],
         )
 
-    def forget(self, finals: list[Final]) -> None:
+    def forget(self, rows: list[JobRow], groups: GroupChanges) -> None:
         ended = self.ended.copy()
-        ended.subtract(final.state for final in finals)
+        ended.subtract(row.final.state for row in rows if row.final and not row.retried_as)
+        ids = [(row.id,) for row in rows]
+        empty = [
+            (g.name,) for g, is_live in groups.groups if not (is_live or any(g.ended.values()))
+        ]
 
         def write() -> None:
-            for table, column in (("jobs", "id"), ("events", "job"), ("files", "job")):
-                ids = [(final.job,) for final in finals]
-                self._db.executemany(f"DELETE FROM {table} WHERE {column} = ?", ids)
+            self._many("DELETE FROM jobs WHERE id = ?", ids)
+            for table in ("events", "files", "outputs"):
+                self._many(f"DELETE FROM {table} WHERE job = ?", ids)
+            self._write_groups(groups)
+            for table in ("groups", "positions"):
+                self._many(f"DELETE FROM {table} WHERE name = ?", empty)
 
         self._transact(write, {str(state): count for state, count in ended.items()})
         self.ended = ended
@@ -186,7 +231,7 @@ class JournalWriter(JournalReader, Journal):
     def shrink(self) -> Iterator[None]:
         unused = {key for (key,) in self._rows("SELECT id FROM contexts")}
         first = 0
-        while unused and (first := self._first_id_from(first + 1)):
+        while unused and (first := self._first_from(first + 1)):
             query = "SELECT DISTINCT context FROM jobs WHERE id BETWEEN ? AND ?"
             unused -= {key for (key,) in self._rows(query, first, first + MAX_SCANNED)}
             first = min(first + MAX_SCANNED, self.last_job)

@@ -65,7 +65,7 @@ def _stop_dead_pools(controller: Controller, owner: int | None, path: str) -> li
     """Ends the jobs and pilots of private pools other than ours. Returns the jobs that live on."""
     cluster = controller.cluster
     jobs, pilots = cluster.jobs.values(), cluster.live_pilots.values()
-    if owner is not None and (count := sum(not job.private for job in jobs)):
+    if owner is not None and (count := cluster.live - sum(job.private for job in jobs)):
         raise StateError(
             f"{path} holds {count:,} unfinished jobs of a service, which a "
             "private pool would cancel; use `sexton up`, or another directory"

@@ -1,10 +1,11 @@
 """Answers queries about a state directory in which no service runs.
 
 It holds the directory's lock as a controller does, but only reads, so it starts nothing and changes
-no job. It ends when its one client does.
+no job. It ends when its one client does, or is idle, so that a pager keeps nobody else waiting.
 """
 
 import os
+import select
 import socket
 from contextlib import suppress
 
@@ -17,6 +18,8 @@ from sexton.journal.reader import JournalReader
 from sexton.protocol import client as cp
 from sexton.store.state_dir import IN_USE, StateDirectory
 from sexton.wire import frames
+
+_IDLE_S = 1.0
 
 
 def _answer(ctx: ReadContext, request: cp.Request) -> cp.Response:
@@ -37,7 +40,7 @@ def main(path: str, fd: int) -> None:
         if directory.lock() is None:
             os._exit(IN_USE)
         journal = JournalReader(directory.journal)
-        ctx = ReadContext(core.ClusterState(), journal)
+        ctx = ReadContext(core.ClusterState(), journal, directory.blobs)
         core.apply(ctx.cluster, journal.snapshot(), 0)
     except (JournalError, OSError) as error:
         peer.sendall(frames.encode([cp.Response(0, None, str(error))]))
@@ -45,7 +48,7 @@ def main(path: str, fd: int) -> None:
     buffer, decoder = bytearray(), frames.Decoder[cp.Request](cp.Request)
     with suppress(ConnectionError):
         peer.sendall(frames.encode([cp.Response(0, None)]))
-        while data := peer.recv(1 << 16):
+        while select.select([peer], [], [], _IDLE_S)[0] and (data := peer.recv(1 << 16)):
             buffer += data
             for request in decoder.take(buffer):
                 peer.sendall(frames.encode([_answer(ctx, request)]))

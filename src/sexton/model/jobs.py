@@ -76,7 +76,7 @@ class Context(ArrayRecord):
         return files_among(self.initializer, self.code, self.settings, self.sources, *self.shared)
 
 
-class AfterGroup(ArrayRecord, frozen=True):
+class AfterGroup(Struct, array_like=True, gc=False, frozen=True):
     """Makes a job wait for the first `size` inputs of a group. Later ones may depend on it."""
 
     group: Name
@@ -119,6 +119,11 @@ class Options(ArrayRecord):
     @property
     def may_rerun(self) -> bool:
         return self.reentrant or self.retries > 0
+
+    def output_paths(self) -> set[bytes]:
+        """The files that no other job may write at the same time."""
+        paths = (path for path in (self.stdout, self.stderr) if path)
+        return {path for path in paths if not path.startswith(b"/dev/") or b"/shm/" in path}
 
 
 class Outcome(ArrayRecord):

@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from sexton.model.jobs import ArrayRecord, Context, Final, Options, Outcome, Reason
+from sexton.model.groups import GroupRecord, Numbers, Positions, Span
+from sexton.model.jobs import ArrayRecord, Context, Final, Options, Outcome, Reason, State
 from sexton.model.nodes import NodeInfo
 from sexton.model.pilots import PilotRecord
 from sexton.model.resources import Requirements
@@ -24,6 +25,7 @@ class JobSpec(ArrayRecord):
     task: Task
     options: Options
     private: bool = False  # it ends with the pool that submitted it
+    submitted_at: float = 0.0  # for a job of a range, whose `submit` event may come much later
 
 
 class AttemptCounts(ArrayRecord):
@@ -32,6 +34,8 @@ class AttemptCounts(ArrayRecord):
     attempts: int = 0
     failures: int = 0
     losses: int = 0
+    memory_steps: int = 0  # up its ladder
+    timeout_steps: int = 0
 
 
 class JobRecord(ArrayRecord):
@@ -42,6 +46,51 @@ class JobRecord(ArrayRecord):
     context: Context
     spec: JobSpec
     counts: AttemptCounts | None = None
+    position: int = 0
+    params: bytes = b""
+    origin: int = 0  # only of a retry
+
+
+class RangeRecord(ArrayRecord):
+    """Jobs that differ only in a number. Each gets a record of its own when its turn is near."""
+
+    pattern: JobRecord  # with the id and the position of the first
+    numbers: Numbers
+    unmade: list[Span]
+    # Those that will never run, and the outcome that each is to get.
+    ending: list[tuple[int, int, Outcome]] = []  # noqa: RUF012 (msgspec copies it)
+
+    def spans(self) -> list[Span]:
+        """Of both kinds, in order."""
+        return sorted([*self.unmade, *((first, last) for first, last, _ in self.ending)])
+
+    def size(self) -> int:
+        return sum(last - first + 1 for first, last in self.spans())
+
+
+class Replacement(ArrayRecord):
+    """A job that has ended gives up its input's row to a retry."""
+
+    job: int
+    state: State
+    retry: int
+
+
+class Adoption(ArrayRecord):
+    """A job in no group was found under its key, and becomes an input of this one."""
+
+    job: int
+    group: str
+    position: int
+    params: bytes
+
+
+class EarlierOutput(ArrayRecord):
+    """Of an attempt that was not its job's last."""
+
+    job: int
+    number: int
+    outcome: Outcome
 
 
 class AttemptRecord(ArrayRecord):
@@ -97,6 +146,15 @@ class Snapshot(Struct):
     jobs: Iterable[JobRecord]
     attempts: list[AttemptRecord]
     pilots: list[PilotRecord]
+    groups: list[GroupRecord] = []
+    ranges: list[RangeRecord] = []
+
+
+class GroupChanges(ArrayRecord):
+    """The part of a commit that even a journal in memory keeps."""
+
+    groups: list[tuple[GroupRecord, bool]]  # and whether it has live jobs
+    positions: list[Positions]
 
 
 class Changes(ArrayRecord):
@@ -114,3 +172,8 @@ class Changes(ArrayRecord):
     nodes_over: list[str]
     pilots: list[PilotRecord]
     pilots_over: list[int]
+    ranges: list[RangeRecord]
+    ranges_over: list[int]
+    replacements: list[Replacement]
+    adoptions: list[Adoption]
+    outputs: list[EarlierOutput]

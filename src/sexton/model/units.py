@@ -22,6 +22,7 @@ _SECONDS = {
 }
 MAX_S = 3650 * 86400
 MOST = 1_000_000
+MAX_NAME = 200
 
 
 def _number(name: str, value: object, expected: str, *, signed: bool = False) -> float:
@@ -100,6 +101,17 @@ def label(name: str, value: object) -> str:
     return value
 
 
+def is_id(text: str) -> bool:
+    """Whether it reads as a job's id or a range of them, and so not as a group's name."""
+    return bool(re.fullmatch(r"\s*[-+]?[\d_.]+([eE][-+]?\d+|-\d*)?\s*", text))
+
+
+def group_name(name: str, value: object) -> str:
+    if isinstance(value, int) or is_id(label(name, value)):
+        raise ValueError(f"{name} is {value!r}, which reads as a job's id; put a letter before it")
+    return str(value)
+
+
 def signal_number(name: str, value: object) -> int:
     """Takes 10, "10", "USR1" or "sigusr1"."""
     text = str(int(value) if isinstance(value, int) else value).strip().upper()
@@ -133,3 +145,8 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def short_name(text: str) -> str:
+    text = printable(text[: MAX_NAME + 1])
+    return text if len(text) <= MAX_NAME else text[: MAX_NAME - 3] + "..."

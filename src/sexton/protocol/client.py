@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sexton.model.groups import Numbers
 from sexton.model.jobs import (
     ArrayRecord,
     Context,
@@ -38,6 +39,8 @@ class Submit(ArrayRecord, tag=2):
     name: str = ""
     # It also comes after these submits, whose ids its client does not know yet. 1 is the last one.
     after_submits: tuple[Id, ...] = ()
+    params: bytes = b""
+    numbers: Numbers | None = None  # its jobs have consecutive ids, and it is told the first
 
 
 class Answered(ArrayRecord, tag=9):
@@ -68,6 +71,10 @@ class Selection(ArrayRecord):
     ranges: list[tuple[Id, Id]] | None = None  # with both ends; None means all
     states: list[State] | None = None
     lenient: bool = False  # an id that names no job is no error
+    group: str | None = None
+    where: list[tuple[str, str]] = []  # noqa: RUF012 (msgspec copies it) params and their values
+    # An id stands for its input's latest job, and jobs come in the order of their inputs.
+    by_input: bool = False
 
 
 class Status(ArrayRecord, tag=1):
@@ -78,7 +85,7 @@ class ListJobs(ArrayRecord, tag=2):
     """One page, and where the next begins."""
 
     selection: Selection
-    after: Id = 0
+    after: Id = 0  # the `next` of the page before
     in_full: bool = False
 
 
@@ -101,10 +108,13 @@ class SignalJobs(ArrayRecord, tag=5):
 
 class RetryJobs(ArrayRecord, tag=6):
     selection: Selection
+    options: Options | None = None
+    changed: tuple[str, ...] = ()  # the fields of those that replace each job's own
 
 
 class ForgetJobs(ArrayRecord, tag=7):
     selection: Selection
+    older_than_s: float | None = None
 
 
 class ListEvents(ArrayRecord, tag=8):
@@ -118,6 +128,7 @@ class ReadOutput(ArrayRecord, tag=9):
     stream: OutputStream
     offset: Id
     attempt: int  # the number of the one that the offset is in
+    only_that: bool = False  # or else it goes on to the latest attempt
 
 
 class ListNodes(ArrayRecord, tag=10):
@@ -206,12 +217,25 @@ class ListProcesses(ArrayRecord, tag=32):
     job: Id
 
 
+class ListGroups(ArrayRecord, tag=33):
+    """One page, oldest first."""
+
+    after: tuple[Id, str] = (0, "")  # the `next` of the page before
+    name: str | None = None  # only this one
+
+
+class ListColumns(ArrayRecord, tag=34):
+    """The names of these jobs' params, and of their results."""
+
+    selection: Selection
+
+
 Query = (
     Status | ListJobs | ShowJob | AwaitJobs | SignalJobs | RetryJobs | ForgetJobs | ListEvents
     | ReadOutput | ListNodes | EnsureAgent | Down | Explain | Drain | ListHousekeeping
     | KillHousekeeping | Audit | AddPilot | ListPilots | AwaitPilots | ReadPilotLog
     | ListWorkers | Resize | AwaitCpus
-    | Overview | ListTimelineEvents | ListProcesses
+    | Overview | ListTimelineEvents | ListProcesses | ListGroups | ListColumns
 )  # fmt: skip
 # A controller that died may have acted on these, so they are not put to the next one.
 NEVER_RESENT = (SignalJobs, RetryJobs, AddPilot)
@@ -293,6 +317,8 @@ class Changed(ArrayRecord, tag=11):
     job: int
     state: State
     pids: tuple[int, ...] = ()  # those that make it stuck
+    attempts: int = 0
+    node: str | None = None
 
 
 class Response(ArrayRecord, tag=15):

@@ -152,7 +152,7 @@ def _cause(job: dict[str, Any]) -> str:
 def _failures(ask: Ask) -> str:
     causes: Counter[str] = Counter()
     rows: list[list[object]] = []
-    for job in list_jobs(ask, cp.Selection(states=["failed"])):
+    for job in list_jobs(ask, cp.Selection(states=["failed"], by_input=True)):
         causes[_cause(job)] += 1
         if len(rows) < _FAILURES:
             node, error = job["node"] or "", job["error"] or ""

@@ -6,6 +6,7 @@ import secrets
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 from urllib.parse import quote
 
@@ -19,6 +20,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
+from sexton.client.blocking import list_jobs
 from sexton.model.jobs import Id, OutputStream, State
 from sexton.model.pilots import PilotStopMode
 from sexton.model.units import printable
@@ -52,9 +54,11 @@ def _timeline(source: PageSource, request: Request) -> object:
 
 def _jobs(source: PageSource, request: Request) -> object:
     state = _given(request, "state", State | None)
-    selection = cp.Selection(states=state and [state])
-    page = source.ask(cp.ListJobs(selection, _given(request, "after", Id, 0)))
-    return {"jobs": page[:_LISTED], "more": len(page) >= _LISTED}
+    selection, after = cp.Selection(states=state and [state]), _given(request, "after", Id, 0)
+    found = list_jobs(source.ask, selection, after)
+    # As in the counts, a job that was retried is left out.
+    page = list(islice((job for job in found if not (state and job["retried_as"])), _LISTED))
+    return {"jobs": page, "more": len(page) >= _LISTED}
 
 
 def _job(source: PageSource, request: Request) -> object:

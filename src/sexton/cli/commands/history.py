@@ -1,118 +1,70 @@
-"""The commands that show jobs: `status`, `list`, `show`, `logs` and `events`."""
+"""The commands that tell of one job: `show`, `logs` and `events`."""
 
 import shlex
 from typing import Any
 
 import click
+from msgspec import structs
 
-from sexton.cli import common, ids
+from sexton.cli import common, ids, selecting
 from sexton.cli.output import printer, status, words
 from sexton.cli.output.words import JsonView
-from sexton.client.blocking import BlockingClient, follow_output
-from sexton.model.jobs import STATES, OutputStream, State
+from sexton.client.blocking import follow_output
+from sexton.client.offline import RecordsClient
+from sexton.model import units
+from sexton.model.groups import merged
+from sexton.model.jobs import FINAL, OutputStream
 from sexton.model.units import show_returncode, show_size
 from sexton.protocol import client as cp
+from sexton.store.state_dir import NoService
 
 _TIMES = ("submitted", "started", "ended")
-
-
-@click.command("status")
-@common.with_client
-def status_command(client: BlockingClient, as_json: bool) -> None:
-    """Show the service, and how many jobs are in each state.
-
-    \b
-    Example:
-      sexton status --json
-    """
-    report = client.ask(cp.Status())
-    if as_json:
-        common.print_json(report)
-        return
-    controller, audit = report["controller"], report["audit"]
-
-    def counts(of: dict[str, int]) -> str:
-        return ", ".join(f"{count:,} {name}" for name, count in of.items() if count) or "none"
-
-    found = status.plural(audit["findings"], "finding") if audit and audit["findings"] else "clean"
-    _print_fields({
-        "service": f"{client.directory.path}, pid {controller['pid']}",
-        "trouble": controller["trouble"],
-        "shortage": "; ".join(report["shortages"]),
-        "jobs": counts(report["jobs"]),
-        "nodes": counts(report["nodes"]),
-        "audit": f"{found}, at {words.when(audit['time'])}" if audit else "not yet run",
-    })  # fmt: skip
-
-
-def _print_fields(fields: dict[str, Any]) -> None:
-    for name, value in fields.items():
-        if value not in (None, "", [], 0):
-            common.out(f"{name + ':':11} {words.cell(value)}")
-
-
-def _job_row(job: JsonView) -> list[object]:
-    return [job["id"], words.state(job), job["node"], words.duration(job["wall_time"]), job["name"]]
-
-
-@click.command("list")
-@click.argument("jobs", nargs=-1, metavar="[ID|RANGE]...")
-@click.option("--only", metavar="STATE,...", help="Only jobs in these states.")
-@click.option("--failed", is_flag=True, help="The same as --only failed.")
-@click.option("--all", "every", is_flag=True, hidden=True, expose_value=False)
-@common.with_client
-def list_command(
-    client: BlockingClient, jobs: tuple[str, ...], only: str | None, failed: bool, as_json: bool
-) -> None:
-    """List jobs, by id.
-
-    \b
-    Example:
-      sexton list --only running,stuck
-    """
-    states: list[State] = ["failed"] * failed
-    for name in only.lower().replace(",", " ").split() if only else ():
-        if name not in STATES:
-            raise ValueError(f"{name!r} is no state; they are {', '.join(STATES)}")
-        states.append(name)
-    selection = cp.Selection(ids.ranges(jobs) if jobs else None, states or None)
-    common.show(as_json, client.jobs(selection), "ID STATE NODE TIME NAME", _job_row)
+_job_argument = click.argument("job", metavar="[ID]", required=False)
 
 
 @click.command("show")
-@click.argument("job", metavar="ID")
-@common.with_client
-def show_command(client: BlockingClient, job: str, as_json: bool) -> None:
+@_job_argument
+@selecting.group_flags
+@common.with_records
+def show_command(
+    client: RecordsClient, job: str | None, group: str | None, where: tuple[str, ...], as_json: bool
+) -> None:
     """Show one job, and why it waits if it does.
 
     \b
     Example:
       sexton show 7
     """
-    view = client.ask(cp.ShowJob(ids.one(job)))
+    view = client.ask(cp.ShowJob(selecting.one(client.ask, job, group, where)))
     if as_json:
         common.print_json(view)
         return
     needs = {name: n for name, n in view["needs"].items() if (name, n) != ("nodes", 1)}
     unrepeated = view["reason"] == "lost" and not view["reentrant"]
-    _print_fields({
+    common.print_fields({
         "job": view["id"],
         "name": view["name"],
+        "group": view["group"],
+        "params": words.pairs(view["params"]),
         "state": words.state(view),
         "why": view["why"] and f"it {view['why']}",
         "error": view["error"],
+        "results": view["results_error"] or words.pairs(view["results"]),
         "rerun": "no, as it is not reentrant" if unrepeated else None,
         "stuck pids": view["pids"],
         "command": view["command"] and shlex.join(view["command"]),
         "directory": view["cwd"],
+        "stdout": view["stdout"],
+        "stderr": view["stderr"],
         "key": view["key"],
         "needs": words.amounts(needs),
         "priority": view["priority"] or None,
-        "after": view["after"][:20],
+        "after": [*view["after"], *view["after_any"], *view["after_groups"]][:20],
         "node": view["node"],
         "attempts": view["attempts"] or None,
         **{name: view[name] and words.when(view[name]) for name in _TIMES},
         "wall time": words.duration(view["wall_time"]),
+        "elapsed": None if view["wall_time"] is not None else words.duration(view["elapsed"]),
         "CPU time": words.duration(view["cpu_time"]),
         "memory": view["peak_memory"] and f"{show_size(view['peak_memory'])} at its peak",
         "leftovers": view["leftovers"] or None,
@@ -123,48 +75,90 @@ def show_command(client: BlockingClient, job: str, as_json: bool) -> None:
 
 
 @click.command("logs")
-@click.argument("job", metavar="ID")
+@_job_argument
+@selecting.group_flags
 @click.option("-f", "--follow", "wait", is_flag=True, help="Go on until the job has ended.")
+@click.option("--attempt", metavar="N", help="Of this attempt, from 1.  [default: the last]")
 @common.service_flags
-def logs_command(job: str, wait: bool, state: str | None, as_json: bool) -> None:
+def logs_command(
+    job: str | None,
+    group: str | None,
+    where: tuple[str, ...],
+    wait: bool,
+    attempt: str | None,
+    state: str | None,
+    as_json: bool,
+) -> None:
     """Print a job's stdout and stderr, byte for byte.
 
     \b
-    Example:
+    Examples:
       sexton logs -f 7
+      sexton logs --group fit --where seed=3 --attempt 1
     """
-    with common.service(state, persists=wait) as client:
+    with common.records(state, persists=wait) as client:
+        number = 0 if attempt is None else units.count("--attempt", attempt, least=1)
+        view = client.ask(cp.ShowJob(job_id := selecting.one(client.ask, job, group, where)))
+        if wait and client.no_service and view["state"] not in FINAL:
+            raise NoService(client.no_service)
         kept: dict[OutputStream, bytearray] = {"stdout": bytearray(), "stderr": bytearray()}
-        places = dict.fromkeys(kept, (0, 0))
-        for stream, data in follow_output(client.ask, ids.one(job), places, wait=wait):
+        places = dict.fromkeys(kept, (0, number))
+        pieces = follow_output(client.ask, job_id, places, wait=wait, only_that=bool(number))
+        for stream, data in pieces:
             if as_json:
                 kept[stream] += data
             else:
                 printer.write(1 if stream == "stdout" else 2, data)
         if as_json:
             texts = {str(name): data.decode(errors="replace") for name, data in kept.items()}
-            common.print_json({"id": ids.one(job), **texts})
+            common.print_json({"id": job_id, **texts})
+        for stream in filter(view.get, kept):
+            status.say(f"the {stream} of job {job_id} goes to {view[stream]}")
 
 
 @click.command("events")
-@click.argument("job", metavar="[ID]", required=False)
+@_job_argument
+@selecting.group_flags
 @click.option("-f", "--follow", "wait", is_flag=True, help="Go on as more happens.")
 @common.service_flags
-def events_command(job: str | None, wait: bool, state: str | None, as_json: bool) -> None:
-    """List the events of one job, or of the whole service.
+def events_command(
+    job: str | None,
+    group: str | None,
+    where: tuple[str, ...],
+    wait: bool,
+    state: str | None,
+    as_json: bool,
+) -> None:
+    """List the events of one job, of a group, or of the whole service.
 
     \b
     Example:
       sexton events 7
     """
-    with common.service(state, persists=wait) as client:
+    with common.records(state, persists=wait) as client:
         which, after = None if job is None else ids.one(job), 0
+        selection = selecting.of((), group, where)
+        if group:
+            client.ask(cp.ListGroups(name=group))
+        selecting.check_where(client.ask, selection)
         while page := client.ask(cp.ListEvents(which, after, wait)):
             after = page[-1]["seq"]
+            if group or where:
+                page = _selected(client, selection, page)
             if as_json:
                 printer.write(1, b"".join(map(common.json_line, page)))
-            else:
+            elif page:
                 common.out("\n".join(map(_event_line, page)))
+
+
+def _selected(
+    client: RecordsClient, selection: cp.Selection, page: list[JsonView]
+) -> list[JsonView]:
+    spans = merged((event["job"], event["job"]) for event in page if "job" in event)
+    jobs = {
+        job["id"] for job in client.jobs(structs.replace(selection, ranges=spans, lenient=True))
+    }
+    return [event for event in page if event.get("job") in jobs]
 
 
 def _event_line(event: JsonView) -> str:

@@ -1,130 +1,98 @@
 """The commands that act on jobs: `wait`, `cancel`, `kill`, `signal`, `retry` and `forget`."""
 
+import re
 from collections.abc import Callable
-from itertools import islice
 from typing import Any
 
 import click
+from msgspec import structs
 
-from sexton.cli import common, ids
-from sexton.cli.output import status, words
-from sexton.client.blocking import BlockingClient
+from sexton.cli import common, flags, selecting, waiting
+from sexton.cli.output import status
+from sexton.client import options
+from sexton.client.uploads import Uploader
 from sexton.model import units
+from sexton.model.jobs import Options
 from sexton.protocol import client as cp
 from sexton.protocol.agent import StopMode
 
-_MAX_LINES = 10
+# The fields of `Options` that each option sets, where they have other names.
+_FIELDS = {
+    "timeout": ("timeout_s", "next_timeout_s"),
+    "memory": ("memory", "next_memory"),
+    "grace": ("grace_s",),
+}
 
 
 def _on_jobs(name: str) -> Callable[[Callable[..., Any]], click.Command]:
     def decorate(function: Callable[..., Any]) -> click.Command:
-        for flag in (
-            common.service_flags,
-            click.option("--failed", is_flag=True, help="The jobs that failed."),
-            click.option("--all", "every", is_flag=True, help="Every job."),
-            click.argument("jobs", nargs=-1, metavar="[ID|RANGE]..."),
-        ):
-            function = flag(function)
-        return click.command(name)(function)
+        return click.command(name)(selecting.job_flags(common.service_flags(function)))
 
     return decorate
 
 
-def _selection(flags: dict[str, Any]) -> cp.Selection:
-    named, every, failed = flags["jobs"], flags["every"], flags["failed"]
-    if named and every:
-        raise ValueError("give ids or --all, not both")
-    if not (named or every or failed):
-        raise ValueError("name the jobs: ids, ranges such as 10-20, --all or --failed")
-    return cp.Selection(ids.ranges(named) if named else None, ["failed"] if failed else None)
-
-
-def _await(stop_mode: StopMode | None, timeout: str | None, flags: dict[str, Any]) -> int:
+def _await(stop_mode: StopMode | None, timeout: str | None, given: dict[str, Any]) -> int:
     with common.plain_errors():
-        selection = _selection(flags)
-    with common.service(flags["state"], timeout, persists=True) as client:
-        # While the journal cannot be written, jobs die but do not become final.
-        probe = cp.AwaitJobs(cp.Selection([]), stop_mode) if stop_mode else None
-        answer = client.ask(cp.AwaitJobs(selection, stop_mode, timeout is not None), probe=probe)
-        client.deadline = None
-        if selection.ranges is None and answer["last"]:
-            selection.ranges = [(1, answer["last"])]  # not those that were submitted meanwhile
-            selection.lenient = True
-        if flags["as_json"]:
-            touched = cp.Selection(answer["live"], lenient=True)
-            shown = touched if stop_mode and not flags["jobs"] else selection
-            common.print_array(client.jobs(shown))
-        for job_id in answer["stuck"][:_MAX_LINES]:
-            pids = ", ".join(map(str, client.ask(cp.ShowJob(job_id))["pids"]))
-            status.say(f"job {job_id} is stuck: SIGKILL did not end pid {pids}")
-        bad = answer["stuck"] or (stop_mode is None and _report_failures(client, selection))
-    return status.NOT_DONE if bad else status.OK
-
-
-def _report_failures(client: BlockingClient, selection: cp.Selection) -> bool:
-    selection.states = selection.states or ["failed", "cancelled"]
-    bad = list(islice(client.jobs(selection), _MAX_LINES + 1))
-    for job in bad[:_MAX_LINES]:
-        error = f": {job['error']}" if job["error"] else ""
-        status.say(f"job {job['id']} ({job['name']}): {words.state(job)}{error}")
-    if len(bad) > _MAX_LINES:
-        status.say("and more; see `sexton list --only failed,cancelled`")
-    return bool(bad)
+        selection = selecting.take(given)
+    if stop_mode:
+        return waiting.stop(given["state"], timeout, selection, stop_mode, given["as_json"])
+    return waiting.wait(given["state"], timeout, selection, given["as_json"])
 
 
 @_on_jobs("wait")
 @common.timeout_flag
-def wait_command(timeout: str | None, **flags: Any) -> int:
+def wait_command(timeout: str | None, **given: Any) -> int:
     """Wait until jobs have ended. The status is 1 unless all are done.
 
     \b
     Example:
-      sexton wait --all --timeout 2h
+      sexton wait --group fit --timeout 2h
     """
-    return _await(None, timeout, flags)
+    return _await(None, timeout, given)
 
 
 @_on_jobs("cancel")
 @common.timeout_flag
-def cancel_command(timeout: str | None, **flags: Any) -> int:
+def cancel_command(timeout: str | None, **given: Any) -> int:
     """Stop jobs with SIGTERM, then SIGKILL after their grace, and wait until they are gone.
 
     \b
     Example:
       sexton cancel 10-20
     """
-    return _await("cancel", timeout, flags)
+    return _await("cancel", timeout, given)
 
 
 @_on_jobs("kill")
 @common.timeout_flag
-def kill_command(timeout: str | None, **flags: Any) -> int:
+def kill_command(timeout: str | None, **given: Any) -> int:
     """Stop jobs with SIGKILL at once, and wait until they are gone.
 
     \b
     Example:
       sexton kill --all
     """
-    return _await("kill", timeout, flags)
+    return _await("kill", timeout, given)
 
 
 @_on_jobs("signal")
 @click.option("-s", "--signal", "name", metavar="SIG", required=True, help="A name or number.")
-def signal_command(name: str, **flags: Any) -> int:
+def signal_command(name: str, **given: Any) -> int:
     """Send a signal to the main process of each running job.
 
     \b
     Example:
       sexton signal -s USR1 7
     """
-    with common.service(flags["state"]) as client:
-        selection = _selection(flags)
+    with common.service(given["state"]) as client:
+        selection = selecting.take(given)
+        selecting.check_where(client.ask, selection)
         signalled = client.ask(cp.SignalJobs(selection, units.signal_number("-s", name)))
-        if flags["as_json"]:
+        if given["as_json"]:
             common.print_json(signalled)
     named = {first for first, last in selection.ranges or () if first == last}
     missed = sorted(named.difference(signalled))
-    for job_id in missed[:_MAX_LINES]:
+    for job_id in missed[: waiting.MAX_LINES]:
         status.say(f"job {job_id} is not running, or its node is out of reach")
     if not signalled and not missed:
         status.say("none of these jobs is running")
@@ -132,37 +100,69 @@ def signal_command(name: str, **flags: Any) -> int:
 
 
 @_on_jobs("retry")
-def retry_command(**flags: Any) -> None:
+@flags.option_flags
+def retry_command(state: str | None, as_json: bool, **given: Any) -> None:
     """Run jobs that have ended again, as new jobs, and print the new ids.
 
-    --failed and --all leave out jobs that are done, or were retried before.
+    Each takes the place of the old job, and jobs that failed for want of it run again too. Without
+    ids, jobs that are done are left out. The options that are given replace the old ones.
 
     \b
     Example:
-      sexton retry --failed
+      sexton retry --group fit --failed --memory 32G
     """
-    with common.service(flags["state"]) as client:
-        selection = _selection(flags)
-        if flags["every"] and not flags["failed"]:
+    with common.service(state) as client:
+        selection = selecting.take(given)
+        del given["every"]
+        if selection.ranges is None and not selection.states:
             selection.states = ["failed", "cancelled"]
-        pairs = client.ask(cp.RetryJobs(selection))
-        if flags["as_json"]:
-            common.print_json([new for _, new in pairs])
-        elif pairs:
-            common.out("\n".join(str(new) for _, new in pairs))
+        selecting.check_where(client.ask, selection)
+        query, held = _retry_query(selection, given, Uploader(client.store))
+        if query.options and (why := client.ask(cp.Explain(options.largest(query.options), None))):
+            status.say(f"each job will wait: it {why}")
+        answer = client.ask(query)
+        del held
+        if as_json:
+            common.print_json(answer["jobs"])
+        elif answer["jobs"]:
+            common.out("\n".join(map(str, answer["jobs"])))
+    if count := len(answer["dependants"]):
+        status.say(f"also retried {status.plural(count, 'job')} that had failed for want of these")
+
+
+def _retry_query(
+    selection: cp.Selection, option_flags: dict[str, Any], uploader: Uploader
+) -> tuple[cp.RetryJobs, object]:
+    """Also returns what keeps the files that are to be sent."""
+    given = {k: v for k, v in flags.options(option_flags).items() if v or v == ""}
+    for name in ("name", "cwd", "stdout", "stderr", *flags.AMOUNTS):
+        if found := re.search(r"(?<!\$)\{[^{}]*\}", given.get(name, "")):
+            raise ValueError(f"retry fills in no placeholders, but --{name} has {found[0]}")
+    if not given:
+        return cp.RetryJobs(selection), None
+    new, held = options.combine(Options(), given), None
+    if "files" in given:
+        files, held = uploader.gather(options.paths("--send", given["files"]), new.cwd or b".")
+        new = structs.replace(new, files=files)
+    changed = tuple(field for name in given for field in _FIELDS.get(name, (name,)))
+    return cp.RetryJobs(selection, new, changed), held
 
 
 @_on_jobs("forget")
-def forget_command(**flags: Any) -> None:
+@click.option("--older-than", metavar="TIME", help="Only jobs that ended this long ago, as 30d.")
+def forget_command(older_than: str | None, **given: Any) -> None:
     """Remove jobs that have ended, with their events, output and results.
 
     \b
     Example:
-      sexton forget --all
+      sexton forget --older-than 30d
     """
-    with common.service(flags["state"]) as client:
-        counts = client.ask(cp.ForgetJobs(_selection(flags)))
-        if flags["as_json"]:
+    with common.service(given["state"]) as client:
+        age_s = None if older_than is None else units.seconds("--older-than", older_than)
+        selection = selecting.take(given, may_be_all=age_s is not None)
+        selecting.check_where(client.ask, selection)
+        counts = client.ask(cp.ForgetJobs(selection, age_s))
+        if given["as_json"]:
             common.print_json(counts)
             return
     kept = f"; kept {counts['kept']:,} that are live or in housekeeping" if counts["kept"] else ""

@@ -4,10 +4,11 @@ import time
 
 import click
 
-from sexton.cli import common, ids
+from sexton.cli import common, ids, selecting
 from sexton.cli.output import status, words
 from sexton.cli.output.words import JsonView
 from sexton.client.blocking import BlockingClient
+from sexton.client.offline import RecordsClient
 from sexton.model.units import printable, show_size
 from sexton.protocol import client as cp
 
@@ -27,8 +28,8 @@ def _node_row(node: JsonView) -> list[object]:
 
 
 @click.command("nodes")
-@common.with_client
-def nodes_command(client: BlockingClient, as_json: bool) -> None:
+@common.with_records
+def nodes_command(client: RecordsClient, as_json: bool) -> None:
     """List the nodes, what is in use of each, and what holds it.
 
     \b
@@ -88,8 +89,8 @@ def housekeeping_command() -> None:
 
 
 @housekeeping_command.command("list")
-@common.with_client
-def _list_housekeeping(client: BlockingClient, as_json: bool) -> None:
+@common.with_records
+def _list_housekeeping(client: RecordsClient, as_json: bool) -> None:
     """List the jobs whose nodes are not all released.
 
     \b
@@ -112,6 +113,7 @@ def _list_housekeeping(client: BlockingClient, as_json: bool) -> None:
 @click.option("--job", metavar="ID", help="Kill the housekeeping of this job.")
 @click.option("--node", metavar="NODE", help="Kill the housekeeping on this node.")
 @click.option("--all", "every", is_flag=True, help="Kill all housekeeping.")
+@selecting.group_flags
 @common.with_client
 def _kill_housekeeping(
     client: BlockingClient,
@@ -119,6 +121,8 @@ def _kill_housekeeping(
     job: str | None,
     node: str | None,
     every: bool,
+    group: str | None,
+    where: tuple[str, ...],
     as_json: bool,
 ) -> int:
     """Kill housekeeping, and so release its nodes. They are not drained.
@@ -129,10 +133,17 @@ def _kill_housekeeping(
     """
     if target:
         job, node = (target, node) if target.isdigit() else (job, target)
-    if every == bool(job or node):
+    if every == bool(job or node or group or where):
         raise ValueError("name a job or a node, or give --all")
-    query = cp.KillHousekeeping(ids.one(job) if job else None, node and printable(node))
-    killed = client.ask(query)
+    jobs: list[int | None] = [ids.one(job) if job else None]
+    if group or where:
+        selecting.check_where(
+            client.ask, selection := selecting.of([job] if job else (), group, where)
+        )
+        held = {each["job"] for each in client.ask(cp.ListHousekeeping())}
+        jobs = [each["id"] for each in client.jobs(selection) if each["id"] in held]
+    queries = (cp.KillHousekeeping(each, node and printable(node)) for each in jobs)
+    killed = [each for query in queries for each in client.ask(query)]
     if as_json:
         common.print_json(killed)
     left = [each for each in killed if not each["ended"]]

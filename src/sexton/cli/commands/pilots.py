@@ -9,6 +9,7 @@ from sexton.cli.output import printer
 from sexton.cli.output.words import JsonView
 from sexton.client import options
 from sexton.client.blocking import BlockingClient
+from sexton.client.offline import RecordsClient
 from sexton.model import units
 from sexton.model.pilots import PilotStopMode
 from sexton.protocol import client as cp
@@ -52,8 +53,8 @@ def _row(view: JsonView) -> list[object]:
 
 
 @pilot_command.command("list")
-@common.with_client
-def _list(client: BlockingClient, as_json: bool) -> None:
+@common.with_records
+def _list(client: RecordsClient, as_json: bool) -> None:
     """List the pilots.
 
     \b
@@ -70,8 +71,8 @@ def _id(text: str) -> int:
 
 @pilot_command.command("logs")
 @click.argument("which", metavar="ID")
-@common.with_client
-def _logs(client: BlockingClient, which: str, as_json: bool) -> None:
+@common.with_records
+def _logs(client: RecordsClient, which: str, as_json: bool) -> None:
     """Print what a pilot's engine and agents wrote.
 
     \b

@@ -4,7 +4,6 @@ import os
 import select
 import signal
 import time
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
 from contextlib import suppress
@@ -17,29 +16,34 @@ import click
 
 from sexton.cli import flags, submitting
 from sexton.cli.feeder import Feeder
-from sexton.cli.inputs import InputError, Plan
+from sexton.cli.inputs import InputError
 from sexton.cli.output import printer, status
-from sexton.cli.output.status import plural, say
+from sexton.cli.output.status import say
+from sexton.cli.output.summary import Summary
+from sexton.cli.preparing import Preparation
 from sexton.client import options
-from sexton.client.commands import SubmitMaker
+from sexton.client.blocking import Ask
 from sexton.client.run import CommandPool, CommandReport, start_thread
 from sexton.contain import capacity, shortage
 from sexton.model import units
 from sexton.model.nodes import ControllerSettings
 from sexton.model.pilots import PilotSpec
+from sexton.protocol.client import ShowJob
 
 if TYPE_CHECKING:
     from sexton.cli.output.progress import Bar
+    from sexton.cli.results_file import ResultsFile
 
 # How many jobs, beyond those that run, may be submitted and not yet printed.
 _AHEAD = 256
 _AHEAD_IN_ORDER = 4096
+_AHEAD_BY_PRIORITY = 100_000
 _TICK_S = 0.1
 _STALLED_S = 1.0
 # How long a run that was told to end waits for whoever reads its output.
 _LINGER_S = 1.0
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_MAX_LINES = 10
+_OF_EARLIER_JOBS = ("key", "after", "after_any", "after_each")
 _FOR_AGENTS = ("prolog", "housekeeping", "hook_timeout", "containment")
 
 _StartPool = Callable[..., CommandPool]
@@ -51,7 +55,7 @@ _StartPool = Callable[..., CommandPool]
 )
 @click.option("--keep-order", "-k", is_flag=True, help="Print output in the order of the input.")
 @click.option("--tag", is_flag=True, help="Begin each line of output with its job's values.")
-@click.option("--max-fails", metavar="N", help="Cancel the rest once N jobs have failed.")
+@click.option("--results", metavar="FILE", help="Write a CSV table with a row for each input.")
 @click.option("--state", metavar="DIR", help="Keep a journal, and run only what is not done.")
 @click.option("--offer", metavar="NAME=N", multiple=True, help="Offer memory, gpus or a resource.")
 @click.option("--pilot", metavar="ENGINE", help="Run on slurm, ray or ssh, and with -j here too.")
@@ -62,7 +66,7 @@ def run_command(
     jobs: str | None,
     keep_order: bool,
     tag: bool,
-    max_fails: str | None,
+    results: str | None,
     state: str | None,
     offer: tuple[str, ...],
     pilot: str | None,
@@ -80,12 +84,14 @@ def run_command(
     Examples:
       sexton run -j4 -- gzip -k {} ::: *.txt
       find . -name '*.wav' -print0 | sexton run -0 -- flac {}
-      sexton run --table grid.csv --timeout 1h -- python train.py --lr {lr}
+      sexton run --table grid.csv --results out.csv -- python train.py --lr {lr}
       sexton run --range 1-1000 --shell -- './sim {} > out/{}.txt'
     """
     with status.bad_input(InputError, ValueError, OSError, RuntimeError):
+        max_fails = job_flags.pop("max_fails")  # of this run, and not of those that it resumes
         max_failures = None if max_fails is None else units.count("--max-fails", max_fails, least=1)
-        plan = flags.take_plan(job_flags, elsewhere=pilot not in (None, "local"))
+        elsewhere = pilot not in (None, "local")
+        prepared = Preparation(job_flags, elsewhere=elsewhere, resumable=state is not None)
         agent = {name: job_flags.pop(name) for name in _FOR_AGENTS}
         request = _pilot(pilot, flags.take_pilot(job_flags), agent)
         jobs = submitting.jobs(jobs)
@@ -93,21 +99,39 @@ def run_command(
         named = flags.pairs("--offer", offer)
         offered = {name: named.pop(name, None) for name in ("memory", "gpus")}
         setup = options.node_setup(cpus, resources=named, **offered, **agent) if cpus else None
-        if state is None and (job_flags["key"] or job_flags["after"]):
+        if state is None and any(job_flags[name] for name in _OF_EARLIER_JOBS):
             raise ValueError("--key and --after refer to earlier jobs, so they need --state")
-        given = flags.options(job_flags)
-        maker = SubmitMaker(given, several=not plan.once, resumable=state is not None)
+        prepared.finish(job_flags, is_group=True)
+        maker = prepared.maker
+        if results is not None and prepared.reads(results):
+            raise ValueError(f"--results is {results!r}, which holds the inputs; name another file")
         if dry_run:
-            submitting.print_commands(plan, maker)
+            submitting.print_commands(prepared.plan, maker)
             return status.OK
         if request is None or (pilot == "local" and not request.setup):
             # Another machine, or a set-up line, may bring what this one lacks.
-            maker.check_program(plan.program)
-        start_pool = partial(CommandPool, maker, ControllerSettings(setup), state, request)
-        run = _ForegroundRun(plan, start_pool, keep_order, tag, max_failures)
+            maker.check_program(prepared.plan.program)
+        table = None
+        if results is not None:
+            from sexton.cli.results_file import ResultsFile  # only it needs sqlite3
+
+            table = ResultsFile(results)
+            prepared.plan = table.follow(prepared.plan)
+        check = partial(_check, prepared)
+        start_pool = partial(CommandPool, maker, ControllerSettings(setup), state, request, check)
+        run = _ForegroundRun(prepared, start_pool, keep_order, tag, max_failures, table)
     code = run.finish()
-    plan.warn_of_ignored_input()
+    prepared.plan.warn_of_ignored_input()
     return code
+
+
+def _check(prepared: Preparation, ask: Ask) -> None:
+    maker = prepared.maker
+    if (maker.has_needs or prepared.has_own_needs) and (unmet := prepared.unmet_need(ask)):
+        raise ValueError(" ".join(unmet))
+    for job_id in (*maker.options.after[-1:], *maker.options.after_any[-1:]):
+        ask(ShowJob(job_id))
+    prepared.link_groups(ask)
 
 
 def _pilot(engine: str | None, given: dict[str, Any], agent: dict[str, Any]) -> PilotSpec | None:
@@ -116,72 +140,28 @@ def _pilot(engine: str | None, given: dict[str, Any], agent: dict[str, Any]) -> 
     return None if engine is None else options.pilot_spec(engine, given | agent)
 
 
-class _Summary:
-    """The last lines of a run: what failed, and what was swept. Silent if there is neither."""
-
-    def __init__(self) -> None:
-        self.states: Counter[str] = Counter()
-        self.ended = 0
-        self._found = 0
-        self._problems: list[str] = []
-        self._leftovers = 0
-        self._jobs_with_leftovers = 0
-        self._leftover_lines: list[str] = []
-
-    @property
-    def failed(self) -> int:
-        return self.states["failed"] + self.states["stuck"]
-
-    def add(self, report: CommandReport) -> None:
-        self.ended += 1
-        self._found += report.found
-        self.states[report.state] += 1
-        if report.state in ("failed", "stuck") and len(self._problems) < _MAX_LINES:
-            self._problems.append(f"{report.title}: {report.problem}")
-        if report.leftovers:
-            self._leftovers += report.leftovers
-            self._jobs_with_leftovers += 1
-            if len(self._leftover_lines) < _MAX_LINES:
-                self._leftover_lines.append(f"{report.title}: left {report.leftovers:,}")
-
-    def show(self, total: int | None) -> None:
-        if self._found:
-            say(f"{self._found:,} of {plural(total or self.ended, 'job')} had been done before")
-        unstarted = max(0, (total or 0) - self.ended)
-        if unstarted or self.states["done"] < self.ended:
-            counts = {state: self.states[state] for state in ("failed", "stuck", "cancelled")}
-            counts["not started"] = unstarted
-            rest = "".join(f", {count:,} {state}" for state, count in counts.items() if count)
-            say(f"{self.states['done']:,} of {plural(self.ended + unstarted, 'job')} done{rest}")
-            _list(self._problems, self.failed)
-        if self._leftovers:
-            processes = plural(self._leftovers, "leftover process")
-            say(f"swept {processes} of {plural(self._jobs_with_leftovers, 'job')}")
-            _list(self._leftover_lines, self._jobs_with_leftovers)
-
-
-def _list(lines: list[str], count: int) -> None:
-    for line in lines:
-        say(line, "  ")
-    if count > len(lines):
-        say(f"and {count - len(lines):,} more", "  ")
-
-
 class _ForegroundRun:
     def __init__(
-        self, plan: Plan, start: _StartPool, keep_order: bool, tag: bool, max_failures: int | None
+        self,
+        prepared: Preparation,
+        start: _StartPool,
+        keep_order: bool,
+        tag: bool,
+        max_failures: int | None,
+        table: "ResultsFile | None",
     ) -> None:
+        self._table = table
         self._keep_order = keep_order
         self._tag = tag
         self._max_failures = max_failures
         self._reports: SimpleQueue[CommandReport | None] = SimpleQueue()
-        self._summary = _Summary()
+        self._summary = Summary()
         self._held: dict[int, CommandReport] = {}
         self._printed = 0
         self._status: int | None = None  # set once the run is cut short
         self._unwritable: dict[int, OSError] = {}
         self._bar: Bar | None = None
-        self._typed = plan.typed
+        self._typed = prepared.plan.typed
         self._began = self._drawn_at = time.monotonic()
         self._interrupted = False
         self._deadlines: SimpleQueue[float] = SimpleQueue()
@@ -194,8 +174,7 @@ class _ForegroundRun:
         os.close(stderr_end)
         # With a limit on failures nothing is queued, so no job starts after the last one allowed.
         self._room_follows_output = not max_failures
-        ahead = 0 if max_failures else _AHEAD_IN_ORDER if keep_order else _AHEAD
-        self._feeder = Feeder(plan, self._pool, ahead, lambda: self._reports.put(None))
+        self._feeder = self._start_feeder(prepared)
         self._pumps = [start_thread(self._pump, stdout, 1), start_thread(self._pump, stderr, 2)]
         start_thread(self._watch_stdout)
         start_thread(self._leave_at_deadline)
@@ -203,6 +182,17 @@ class _ForegroundRun:
             if signal.getsignal(signum) != signal.SIG_IGN:
                 signal.signal(signum, self._on_signal)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _start_feeder(self, prepared: Preparation) -> Feeder:
+        plan, maker, first = prepared.plan, prepared.maker, 0
+        at_once = max(1, self._pool.cpus // prepared.fewest_cpus)
+        at_once = min(at_once, maker.options.max_running or at_once)
+        ahead = _AHEAD_IN_ORDER if self._keep_order else _AHEAD
+        if self._max_failures:
+            ahead = 0
+        elif "priority" in maker.per_input:
+            ahead, first = _AHEAD_BY_PRIORITY, 0 if plan.total is None else _AHEAD_BY_PRIORITY
+        return Feeder(plan, self._pool, at_once, ahead, first, lambda: self._reports.put(None))
 
     def _on_signal(self, signum: int, _: object) -> None:
         """Only Ctrl-C kills when repeated: `timeout` and a closing terminal send theirs twice."""
@@ -225,6 +215,12 @@ class _ForegroundRun:
                 deadline = min(deadline, self._deadlines.get(timeout=left_s))
         self._pool.close(force=True)
         time.sleep(_LINGER_S)
+        if self._table:
+            with suppress(Empty):
+                while True:
+                    if report := self._reports.get_nowait():
+                        self._table.add(report)
+            self._table.write()
         os._exit(self._status or status.INTERRUPTED)
 
     def _cut_short(self, code: int) -> None:
@@ -260,11 +256,15 @@ class _ForegroundRun:
 
     def finish(self) -> int:
         self._follow()
+        if self._table and not self._table.is_on_stream:
+            self._table.write()  # the pool may be slow to close
         self._pool.close(force=False)
         # A stuck process may hold the pipes open.
         for pump in self._pumps:
             pump.join(_TICK_S if self._summary.states["stuck"] else None)
         self._erase_bar()
+        if self._table:
+            self._table.write()
         return self._summarize()
 
     def _follow(self) -> None:
@@ -288,6 +288,8 @@ class _ForegroundRun:
 
     def _take(self, report: CommandReport) -> None:
         self._summary.add(report)
+        if self._table:
+            self._table.add(report)
         if self._max_failures and self._summary.failed >= self._max_failures and not self._status:
             self._cut_short(status.NOT_DONE)
         if not self._room_follows_output:
@@ -339,6 +341,8 @@ class _ForegroundRun:
         summary.show(feeder.total)
         for fd, error in self._unwritable.items():
             say(f"cannot write to {'stdout' if fd == 1 else 'stderr'}: {error.strerror}")
+        if unwritten := self._table and self._table.problem:
+            say(unwritten)
         breakage = self._pool.breakage()
         if feeder.error and not isinstance(feeder.error, BrokenExecutor):  # that is the breakage
             say(str(feeder.error))
@@ -348,6 +352,6 @@ class _ForegroundRun:
             return self._status
         if feeder.error and not isinstance(feeder.error, RuntimeError):
             return status.BAD_INPUT
-        if breakage or feeder.error or self._pool.housekeeping_failed:
+        if breakage or unwritten or feeder.error or self._pool.housekeeping_failed:
             return status.NOT_DONE
         return status.OK if summary.states["done"] == summary.ended else status.NOT_DONE

@@ -45,7 +45,7 @@ def top_command(state: str | None, as_json: bool) -> None:
         with common.plain_errors():
             _watch(StateDirectory(state))
         return
-    with common.service(state) as client:
+    with common.records(state) as client:
         view = client.ask(cp.Overview())
         if as_json:
             common.print_json(view)

@@ -1,13 +1,14 @@
 """The commands for a browser: `web` and `report`."""
 
 import os
+from contextlib import closing
 from importlib.util import find_spec
 
 import click
 
 from sexton.cli import common
 from sexton.cli.output import status
-from sexton.client.offline import records_of
+from sexton.client.offline import RecordsClient
 from sexton.store.state_dir import NoService, StateDirectory
 from sexton.web import report
 
@@ -61,8 +62,11 @@ def report_command(file: str, state: str | None) -> None:
     """
     with common.plain_errors():
         directory = StateDirectory(state)
-        with records_of(directory) as ask:
-            page = report.make(ask, os.path.basename(directory.path))
+        if not directory.has("journal.db"):
+            remedy = "name a state directory with --state"
+            raise click.ClickException(f"{directory.path} holds no journal; {remedy}")
+        with closing(RecordsClient(directory)) as client:
+            page = report.make(client.ask, os.path.basename(directory.path))
         try:
             with open(file, "w", encoding="utf-8") as out:
                 out.write(page)

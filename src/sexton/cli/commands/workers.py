@@ -6,6 +6,7 @@ from sexton.cli import common, flags
 from sexton.cli.output import status
 from sexton.cli.output.words import JsonView
 from sexton.client.blocking import BlockingClient
+from sexton.client.offline import RecordsClient
 from sexton.model.jobs import UNIT
 from sexton.model.units import printable
 from sexton.protocol import client as cp
@@ -13,8 +14,8 @@ from sexton.store.state_dir import StateDirectory
 
 
 @click.command("workers")
-@common.with_client
-def workers_command(client: BlockingClient, as_json: bool) -> None:
+@common.with_records
+def workers_command(client: RecordsClient, as_json: bool) -> None:
     """List the Python workers of every node.
 
     \b

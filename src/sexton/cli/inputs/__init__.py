@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from functools import cache, partial
+from functools import cache
 from itertools import count, islice
 from math import prod
 from typing import Any, NamedTuple
@@ -35,6 +35,17 @@ class Plan(NamedTuple):
     typed: bool = False  # the input comes from a terminal
     once: bool = False  # there is no input
     check_stdin: Callable[[], None] | None = None
+    template: Template | None = None
+    # Reads all the items once more, before `items` is read. A pipe has none.
+    preview: Callable[[], _ItemStream] | None = None
+    numbers: tuple[int, int] | None = None  # of a range: the first, and how many digits each has
+    files: Sequence[os.stat_result] = ()  # that it reads
+
+    def placeholders_in(self, word: str) -> list[str]:
+        """Those of a flag's value that are filled in."""
+        assert self.template
+        is_unfilled = self.once and self.template.used_by(word)
+        return [] if is_unfilled else self.template.placeholders_in(word)
 
     def warn_of_ignored_input(self) -> None:
         """Call it at the end, by when a slow pipe may have written."""
@@ -56,10 +67,14 @@ def plan(
     env: Mapping[str, str] | None = None,
     cwd: str | None = None,
     elsewhere: bool = False,
+    flags: Sequence[str] = (),
+    name: str | None = None,
 ) -> Plan:
     """Choose the source and check it. `span` is --range, and `null` is -0.
 
-    `env` and `cwd` are the flags of those names. With `elsewhere`, other machines may run the jobs.
+    `env`, `cwd` and `name` are the flags of those names, and may hold braces of their own. `flags`
+    are the values of the others that take placeholders. With `elsewhere`, other machines may run
+    the jobs.
     """
     command, lists = split(words)
     files = [each for each in lists if each[0].startswith("::::")]
@@ -90,6 +105,7 @@ def plan(
     pitfalls.refuse_stdin(arguments, " ".join(command))
     chosen_shell: ShellName | None = "bash" if bash else "/bin/sh" if shell else None
     planner = _Planner(command, chosen_shell, literal, env or {}, cwd or ".", elsewhere)
+    planner.add_flags(flags, name)
     try:
         if file is not None:
             planned = planner.from_file(file)
@@ -121,7 +137,10 @@ class _Planner:
         self._command = command
         self._shell = shell
         self._literal = literal
-        self._added_env = env
+        self._flags: Sequence[str] = ()
+        self._to_job = [*env.values(), cwd]  # with these, a job gets a value that is no argument
+        self._texts = self._to_job
+        self._statuses: list[os.stat_result] = []
         self._env = {**os.environ, **env}
         self._cwd = cwd
         self._elsewhere = elsewhere
@@ -129,6 +148,9 @@ class _Planner:
         self._reads_stdin = False
         self._template: Template | None = None
         self.files = ExitStack()
+
+    def add_flags(self, flags: Sequence[str], name: str | None) -> None:
+        self._flags, self._texts = flags, [*self._to_job, name or ""]
 
     def template(self, **rows: Any) -> Template:
         """`rows` are the keywords with which `Template` is told what each row holds."""
@@ -145,8 +167,8 @@ class _Planner:
         if not self._literal:
             has_input = template.has_placeholder or pitfalls.stdin_holds_input()
             pitfalls.check_braces(command, template.is_placeholder, has_input, warn)
-        if template.has_placeholder:
-            pitfalls.check_env(self._added_env, warn)
+        for text in self._texts if template.source and not self._literal else ():
+            pitfalls.check_flag(text, template.placeholders_in(text), warn)
         if self._shell is None:
             pitfalls.check_operators(command, warn)
         words = " ".join(command).split() if self._shell else command
@@ -166,13 +188,20 @@ class _Planner:
                 template.fill(1, sum((rows[index % len(rows)] for rows in groups), ()))
             longest = (max(rows, key=lambda row: sum(map(len, row))) for rows in groups)
             template.fill(total, sum(longest, ()))
-        return Plan(_fill(template, lists.rows()), total, template.program)
+        return _repeatable(lambda: _fill(template, lists.rows()), total, template.program)
 
     def from_stdin(self, null: bool) -> Plan:
         template = self.template(append=null)
+        if not template.has_placeholder and (
+            any(map(template.used_by, self._flags))
+            or (any(map(template.used_by, self._texts)) and pitfalls.stdin_holds_input())
+        ):
+            template = self.template()
         if not template.has_placeholder:
+            template.names = []
             item = template.fill(1, ())
-            return Plan(iter([item._replace(tag=item.name)]), 1, template.program, once=True)
+            only = [item._replace(tag=item.name)]
+            return _repeatable(lambda: iter(only), 1, template.program)._replace(once=True)
         source = self._open("-")
         remedy = "add --literal if the braces are the command's own"
 
@@ -190,7 +219,7 @@ class _Planner:
     def from_file(self, path: str) -> Plan:
         source, shell = self._open(path), self._shell or "/bin/sh"
         check = pitfalls.ShellCheck(self._env, self._elsewhere, self._warn).check
-        checked = 0
+        checked, of_flags = 0, Template(["{}"], None, literal=self._literal, numbered=True)
 
         def read() -> _ItemStream:
             nonlocal checked
@@ -198,18 +227,29 @@ class _Planner:
                 if shell == "/bin/sh" and line > checked:
                     check(script, f"{source.name}, line {line}: ")
                     checked = line
-                yield script_item(position, script, shell)
+                yield script_item(position, script, shell, of_flags)
 
-        return _stream([source], read, None)
+        return _stream([source], read, None)._replace(template=of_flags)
 
     def from_table(self, path: str, comment: str | None) -> Plan:
         from .table import Table  # only a table pays for importing csv
 
         source = self._open(path)
-        table = Table(source, [] if self._literal else self._command, comment, self._warn)
-        template = self.template(width=len(table.columns), numbered=True, column=table.find)
-        rows = partial(table.rows, template.needs)
-        return _stream([source], lambda: _fill(template, rows()), template.program)
+        words, texts = ([], []) if self._literal else ([*self._command, *self._flags], self._texts)
+        table = Table(source, words, comment, self._warn, texts)
+        columns = table.columns
+        rows: dict[str, Any] = {"width": len(columns), "numbered": True, "column": table.find}
+        rows |= {"columns": columns, "source": source.name}
+        template = self.template(**rows, append=False)
+        if not template.has_placeholder and not any(map(template.used_by, self._to_job)):
+            template = self.template(**rows)
+        used = [at + 1 for word in (*self._flags, *self._texts) for at in template.used_by(word)]
+
+        def read() -> _ItemStream:
+            for position, row in enumerate(table.rows(max([template.needs, *used])), 1):
+                yield template.fill(position, *row)
+
+        return _stream([source], read, template.program)
 
     def finish(self, planned: Plan) -> Plan:
         def items() -> _ItemStream:
@@ -229,6 +269,8 @@ class _Planner:
 
         check_stdin()
         program = "bash" if self._shell == "bash" else planned.program
+        template = planned.template or self._template
+        planned = planned._replace(template=template, files=self._statuses)
         return planned._replace(items=items(), program=program, check_stdin=check_stdin)
 
     def _open(self, path: str) -> InputSource:
@@ -236,14 +278,21 @@ class _Planner:
         if source.is_stdin and self._reads_stdin:
             raise InputError("stdin is named twice, but can be read only once; save it to a file")
         self._reads_stdin |= source.is_stdin
+        self._statuses.append(source.status)
         return source
 
 
 def _stream(files: list[InputSource], read: Callable[[], _ItemStream], program: str | None) -> Plan:
     """Read a regular file twice, first to check and count it, and a pipe once, on demand."""
-    total = sum(1 for _ in read()) if all(each.regular for each in files) else None
+    if not all(each.regular for each in files):
+        return Plan(read(), None, program, any(each.typed for each in files))
+    total = sum(1 for _ in read())
     # The bound keeps out lines that the jobs themselves append.
-    return Plan(islice(read(), total), total, program, any(each.typed for each in files))
+    return _repeatable(lambda: islice(read(), total), total, program)
+
+
+def _repeatable(read: Callable[[], _ItemStream], total: int, program: str | None) -> Plan:
+    return Plan(read(), total, program, preview=read)
 
 
 def _fill(template: Template, rows: Iterable[Sequence[str]]) -> _ItemStream:
@@ -262,5 +311,8 @@ def _from_range(template: Template, span: str) -> Plan:
     if first > last:
         raise InputError(f"--range {show(span)} runs backwards; put the smaller number first")
     digits = max(len(end) if end.startswith("0") else 0 for end in ends)
-    rows = ((str(number).zfill(digits),) for number in range(first, last + 1))
-    return Plan(_fill(template, rows), last - first + 1, template.program)
+
+    def read() -> _ItemStream:
+        return _fill(template, ((str(each).zfill(digits),) for each in range(first, last + 1)))
+
+    return _repeatable(read, last - first + 1, template.program)._replace(numbers=(first, digits))

@@ -74,11 +74,11 @@ def check_braces(
         )
 
 
-def check_env(env: Mapping[str, str], warn: Warn) -> None:
-    for name, value in env.items():
-        if found := re.search(r"(?<!\$)\{([#%1.]|/[/.]?|)\}", value):
-            remedy = f"to have it filled in, begin the command with env {name}={value}"
-            warn(f"{found[0]} stays as it is in --env; {remedy}")
+def check_flag(text: str, placeholders: Sequence[str], warn: Warn) -> None:
+    """For a flag whose braces may be its own."""
+    for found in re.findall(r"(?<!\$)\{[^\W\d]\w*\}", text):
+        if found not in placeholders:
+            warn(f"{found} names no column, so it stays as it is in {show(text)}")
 
 
 def check_operators(words: Sequence[str], warn: Warn) -> None:

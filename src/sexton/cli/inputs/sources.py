@@ -78,7 +78,8 @@ class InputSource:
                 problem = "the input should come from stdin, which is closed"
                 raise InputError(f"{problem}; pipe it in, or list values after :::") from None
             raise InputError(f"cannot open {self.name}: {error.strerror}; check the path") from None
-        self.regular = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
+        self.status = os.fstat(self._file.fileno())
+        self.regular = stat.S_ISREG(self.status.st_mode)
         self.is_stdin = path in ("-", "/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
         self.typed = self._file.isatty()
         self._start = self._file.tell() if self.regular else 0

@@ -6,10 +6,12 @@ two ways is refused with its line, never guessed at.
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from itertools import chain, islice, tee
 from typing import NamedTuple
+
+from sexton.model.groups import fold
 
 from .sources import InputError, InputSource, Warn, show
 from .template import MODIFIERS, column_names
@@ -39,15 +41,22 @@ class _Candidate(NamedTuple):
 
 class Table:
     def __init__(
-        self, source: InputSource, command: list[str], comment: str | None, warn: Warn
+        self,
+        source: InputSource,
+        command: list[str],
+        comment: str | None,
+        warn: Warn,
+        texts: Sequence[str] = (),
     ) -> None:
+        """Braces in `texts` may name columns too, but need not."""
         names, required = column_names(command)
+        names += column_names(texts)[0]
         self._source = source
         self._comment = comment
         self._warn = warn
         self._in_section = False
-        self._names = set(map(_fold, names))
-        self._required = set(map(_fold, required))
+        self._names = set(map(fold, names))
+        self._required = set(map(fold, required))
         header = self._find_header()
         self._check_quotes(header.text, header.line, header.delimiter)
         self.columns = header.cells
@@ -64,10 +73,10 @@ class Table:
 
     def find(self, name: str, strict: bool) -> int | None:
         """The column of that name, or None. If `strict`, None only for what may be plain text."""
-        key = _fold(name)
+        key = fold(name)
         if not key:
             return None
-        keys = list(map(_fold, self.columns))
+        keys = list(map(fold, self.columns))
         found = [index for index, column in enumerate(self.columns) if column == name.strip()]
         found = found or [index for index, column in enumerate(keys) if column == key]
         label = show("{" + name + "}")
@@ -85,8 +94,8 @@ class Table:
             raise InputError(f"{label} names no column of {self._source.name}; {remedy}")
         return None
 
-    def rows(self, needs: int) -> Iterator[list[str]]:
-        """The rows that hold anything. Each must reach column number `needs`."""
+    def rows(self, needs: int) -> Iterator[tuple[list[str], int]]:
+        """The rows that hold anything, with their lines. Each must reach column number `needs`."""
         lines = self._below or islice(self._lines(), self._header_end, None)
         self._below = None
         width = len(self.columns)
@@ -112,7 +121,7 @@ class Table:
                     problem = "is run as a job, as are rows like it"
                     self._warn(str(self._row_error(line, text, problem + hint)))
                     has_warned = True
-                yield cells[:width]
+                yield cells[:width], line
             line += len(text)
 
     def _row_error(self, line: int, text: list[str], problem: str) -> InputError:
@@ -235,13 +244,9 @@ class Table:
         )
 
 
-def _fold(name: str) -> str:
-    return " ".join(name.split()).casefold()
-
-
 def _keys(cells: list[str]) -> set[str]:
     """All that braces may hold to mean one of these columns."""
-    return {_fold(cell) + modifier for cell in cells if cell for modifier in ("", *MODIFIERS)}
+    return {fold(cell) + modifier for cell in cells if cell for modifier in ("", *MODIFIERS)}
 
 
 def _is_section(cells: list[str]) -> bool:
@@ -258,4 +263,4 @@ def _is_misspelt(name: str, keys: list[str]) -> bool:
         return False
     from difflib import get_close_matches
 
-    return bool(get_close_matches(_fold(name), keys, cutoff=0.8))
+    return bool(get_close_matches(fold(name), keys, cutoff=0.8))

@@ -6,6 +6,7 @@ Values are never scanned for placeholders, and never become part of a shell scri
 import os
 import re
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from shlex import join, quote
 from typing import Literal, NamedTuple
 
@@ -32,6 +33,7 @@ class Item(NamedTuple):
     values: Sequence[str] = ()
     template: "Template | None" = None
     shell: ShellName | None = None
+    line: int = 0  # of a table
 
     def quoted(self) -> str:
         """As a line for a shell. It shows every job in slot 1."""
@@ -55,6 +57,18 @@ class Item(NamedTuple):
         """Fills in the placeholders of a flag's value."""
         return self.template.expand(word, self.position, self.values) if self.template else [word]
 
+    def params(self) -> dict[str, str]:
+        names = self.template.names if self.template else ()
+        return dict(zip_longest(names, self.values, fillvalue=""))
+
+    def place(self, word: str) -> str:
+        """For a message: where the values come from that fill in a flag's value."""
+        assert self.template
+        if not self.line:
+            return f"input {self.position} ({show(self.tag, 60)})"
+        columns = ", ".join(show(self.template.names[at], 40) for at in self.template.used_by(word))
+        return f"{self.template.source}, line {self.line}" + f", column {columns}" * bool(columns)
+
 
 class _Placeholder(NamedTuple):
     text: str
@@ -73,8 +87,21 @@ def column_names(words: Sequence[str]) -> tuple[list[str], list[str]]:
     return [name for name in names if not name.isdigit()], required
 
 
-def script_item(position: int, script: str, shell: ShellName) -> Item:
-    return Item(position, _checked(_shell_argv(shell, script)), script, script, shell=shell)
+def script_item(position: int, script: str, shell: ShellName, template: "Template") -> Item:
+    """`template` is for the placeholders in flags."""
+    argv = _checked(_shell_argv(shell, script))
+    return Item(position, argv, script, script, (script,), template, shell)
+
+
+def _param_names(columns: Sequence[str]) -> list[str]:
+    """A column with no name, or with an earlier one's, goes by its number too."""
+    names: dict[str, None] = {}
+    for number, column in enumerate(columns, 1):
+        name = column or str(number)
+        while name in names:
+            name += f"_{number}"
+        names[name] = None
+    return list(names)
 
 
 class Template:
@@ -94,7 +121,12 @@ class Template:
         numbered: bool = False,
         column: Callable[[str, bool], int | None] | None = None,
         append: bool = True,
+        columns: Sequence[str] = (),
+        source: str = "",
     ) -> None:
+        self.names = _param_names(columns or [""] * width)
+        self.source = source
+        self._parsed: dict[str, _WordParts] = {}
         self._width = width
         self._shell = shell
         self._literal = literal
@@ -116,7 +148,7 @@ class Template:
         self.needs = max((each.needs for each in used), default=0)
         self.program = None if shell or _placeholders(self._words[0]) else words[0]
 
-    def fill(self, position: int, values: Sequence[str]) -> Item:
+    def fill(self, position: int, values: Sequence[str], line: int = 0) -> Item:
         if self._shell is None:
             argv: list[str] = []
             for parts in self._words:
@@ -135,13 +167,31 @@ class Template:
                 argv += [_integer(" ".join(got), placeholder)] if arithmetic else got
             name = _join(self._words[0], position, values)
         name = name.replace(_SLOT, "{%}")
-        return Item(position, _checked(argv), " ".join(values), name, values, self, self._shell)
+        tag = " ".join(values)
+        return Item(position, _checked(argv), tag, name, values, self, self._shell, line)
 
     def is_placeholder(self, name: str) -> bool:
         return self._resolve(name) is not None
 
+    def _parse_flag(self, word: str) -> _WordParts:
+        if word not in self._parsed:
+            self._parsed[word] = self._parse(word)
+        return self._parsed[word]
+
+    def placeholders_in(self, word: str) -> list[str]:
+        """Of a flag's value, as they are written."""
+        return (
+            [] if self._literal else [each.text for each in _placeholders(self._parse_flag(word))]
+        )
+
+    def used_by(self, word: str) -> list[int]:
+        """The values that a flag takes, by their places."""
+        found = [] if self._literal else _placeholders(self._parse_flag(word))
+        places = (range(each.needs - each.width, each.needs) for each in found if each.needs)
+        return sorted({at for some in places for at in some})
+
     def expand(self, word: str, position: int, values: Sequence[str]) -> list[str]:
-        parts = self._parse(word)
+        parts = self._parse_flag(word)
         if any(each.needs > len(values) for each in _placeholders(parts)):
             problem = f"{show(word)} has a placeholder for which input {position} has no value"
             raise InputError(problem)

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from sexton.cli.output import words
 from sexton.cli.output.words import JsonView, cell
+from sexton.model.jobs import FINAL
 from sexton.model.units import printable
 
 _STYLES = {
@@ -36,7 +37,8 @@ def frame(
     lines = [Text.assemble(("sexton", "bold"), "  ", (f"{path:{room}}  {clock}", "dim"))]
     if isinstance(view, dict):
         lines += _summary(view, width, plain)
-        sections = [_problems(view, width), _nodes(view, plain), _pilots(view), _running(view)]
+        sections = [_problems(view, width), _groups(view, plain), _nodes(view, plain)]
+        sections += _pilots(view), _running(view)
         lines += _fit([each for each in sections if each.rows], height and height - len(lines))
     elif view:
         lines += [Text(), *_wrapped("! stopped  ", view, width, "bold red")]
@@ -84,16 +86,6 @@ def _wrapped(label: str, text: str, width: int, style: str) -> list[Text]:
     ]
 
 
-def _span(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    minutes, rest = divmod(int(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    if hours >= 48:
-        return f"{hours // 24}d {hours % 24}h"
-    return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
-
-
 def _meter(share: float, width: int, style: str, plain: bool) -> Text:
     full = max(int(min(1, share) * width), share > 0)
     on, off = "#." if plain else "█░"
@@ -108,7 +100,7 @@ def _summary(view: JsonView, width: int, plain: bool) -> list[Text]:
     figures = f"{ended * 100 // total}%  {ended:,}/{total:,}"
     if rate:
         figures += f"  {rate:,.1f}/s" if rate >= 0.1 else f"  {rate * 3600:,.1f}/h"
-        figures += f"  {_span(view['time_left'])} left"
+        figures += f"  {words.span(view['time_left'])} left"
     room = min(40, width - len(figures) - 2)
     meter = [_meter(ended / total, room, "green", plain), Text("  ")] if room >= 5 else []
     lines = [Text.assemble(*meter, (figures, "bold")), Text()]
@@ -133,7 +125,7 @@ def _problems(view: JsonView, width: int) -> _Section:
         found.append(("audit", "the last one had findings; see `sexton audit`", "red"))
     for job in view["stuck"]:
         pids = ", ".join(map(str, job["pids"]))
-        where = f"job {job['id']} on {job['node']} for {_span(job['age'])}"
+        where = f"job {job['id']} on {job['node']} for {words.span(job['age'])}"
         found.append(("stuck", f"{where}: pid {pids} outlived SIGKILL", "bold red"))
     for node in view["closed_nodes"]:
         state = _node_state(node)
@@ -141,7 +133,7 @@ def _problems(view: JsonView, width: int) -> _Section:
     for job in view["housekeeping"]:
         what = f"job {job['id']} holds {words.amounts(job['resources'])} on {job['node']}"
         why = ", until its other nodes are clean" * (job["state"] == "held")
-        found.append(("housekeeping", f"{what} for {_span(job['age'])}{why}", "magenta"))
+        found.append(("housekeeping", f"{what} for {words.span(job['age'])}{why}", "magenta"))
     lists = ("stuck", "closed_nodes", "housekeeping")
     unlisted = sum(view["totals"][name] - len(view[name]) for name in lists)
     widest = max((len(label) for label, _, _ in found), default=0)
@@ -171,6 +163,21 @@ def _table(heads: str, rows: Sequence[Sequence[object]], total: int) -> _Section
         columns.append(texts)
     head, *lines = [Text("  ").join(row) for row in zip(*columns, strict=True)] or [Text()]
     return _Section(head, [[line] for line in lines], total)
+
+
+def _groups(view: JsonView, plain: bool) -> _Section:
+    def row(group: JsonView) -> list[object]:
+        jobs, left = group["jobs"], group["time_left"]
+        share = sum(jobs[state] for state in FINAL) / (group["total"] or 1)
+        return [
+            group["name"], _meter(share, 8, "green", plain), words.ended(group),
+            jobs["running"] or None, jobs["failed"] or None, left and words.span(left),
+        ]  # fmt: skip
+
+    groups = sorted(view["groups"], key=lambda group: not group["jobs"]["running"])
+    return _table(
+        "GROUP PROGRESS ENDED> RUNNING> FAILED> LEFT>", list(map(row, groups)), len(groups)
+    )
 
 
 def _node_state(node: JsonView) -> str:
@@ -213,7 +220,7 @@ def _running(view: JsonView) -> _Section:
         node = job["node"] + (f" +{job['nodes'] - 1}" if job["nodes"] > 1 else "")
         held = job["resources"]
         return [
-            job["id"], job["state"], _span(job["age"]), node, held["cpus"], held["gpus"] or None,
+            job["id"], job["state"], words.span(job["age"]), node, held["cpus"], held["gpus"] or None,
             job["name"],
         ]  # fmt: skip
 

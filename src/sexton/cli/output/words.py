@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from sexton.model.jobs import FINAL
 from sexton.model.units import printable, show_returncode, show_size
 
 JsonView = dict[str, Any]  # of a job, a node or the like, as `--json` prints it
@@ -23,6 +24,20 @@ def amounts(resources: dict[str, Any]) -> str:
     return " ".join(f"{name}={amount}".replace(" ", "") for name, amount in shown.items())
 
 
+def pairs(values: dict[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in values.items())
+
+
+def counts(of: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in of.items() if count) or "none"
+
+
+def ended(group: JsonView) -> str:
+    """Such as "40/160 (25%)"."""
+    count, total = sum(group["jobs"][state] for state in FINAL), group["total"]
+    return f"{count:,}/{total:,} ({count * 100 // (total or 1)}%)"
+
+
 def cell(value: object) -> str:
     if isinstance(value, list):
         value = ",".join(map(str, value))
@@ -38,3 +53,13 @@ def duration(seconds: float | None) -> str | None:
         return None if seconds is None else f"{seconds:.2f}s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def span(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    minutes, rest = divmod(int(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours >= 48:
+        return f"{hours // 24}d {hours % 24}h"
+    return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"

@@ -16,7 +16,7 @@ from sexton.controller.lifecycle import stop_jobs
 from sexton.controller.operations import Operation
 from sexton.controller.requests import dispatch, submit
 from sexton.controller.requests.context import RequestContext
-from sexton.core import lanes, pilots
+from sexton.core import jobs, lanes, pilots, unmade
 from sexton.core.events import PilotStopRequested
 from sexton.journal.interface import JournalError
 from sexton.model.jobs import Context
@@ -216,16 +216,16 @@ class ClientHandler:
         self._outbox.subscribers.add(self)
 
     def _watch(self, ids: list[int], is_own: bool) -> None:
-        jobs = self._cluster.jobs
-        finals = self._ctx.journal.finals([each for each in ids if each not in jobs])
+        cluster = self._cluster
+        finals = self._ctx.journal.finals([each for each in ids if each not in cluster.jobs])
         for job_id in ids:
-            job = jobs.get(job_id)
+            job = unmade.find(cluster, job_id)
             if job is None:
                 self.send(finals.get(job_id) or submit.forgotten(job_id))
                 continue
             if job.owner != self.owner:
                 self._outbox.watch(self, job_id, is_own)
-            self.send(cp.Changed(job_id, job.state, self._cluster.stuck_pids(job)))
+            self.send(jobs.news_of(cluster, job, cluster.stuck_pids(job)))
             if job_id in self._outbox.progress:
                 self.send(self._outbox.progress[job_id])
 

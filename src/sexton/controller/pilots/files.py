@@ -27,6 +27,16 @@ _RESTART_S = 30.0
 _NO_RESTART_S = 0.5
 
 
+def read_log(directory: str, limit: int = _MAX_LOG) -> bytes | None:
+    """Its end."""
+    try:
+        with open(f"{directory}/log", "rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - limit))
+            return file.read(limit)
+    except OSError:
+        return None
+
+
 class PilotFiles:
     def __init__(
         self,
@@ -85,13 +95,7 @@ class PilotFiles:
         write_private(f"{directory}/ticket", msgspec.json.encode(config) + b"\n")
 
     def log(self, pilot: int, limit: int = _MAX_LOG) -> bytes | None:
-        """Its end."""
-        try:
-            with open(f"{self.directory(pilot)}/log", "rb") as file:
-                file.seek(max(0, file.seek(0, os.SEEK_END) - limit))
-                return file.read(limit)
-        except OSError:
-            return None
+        return read_log(self.directory(pilot), limit)
 
     def log_tail(self, pilot: PilotRecord) -> str:
         log = self.log(pilot.id, _LOG_TAIL_BYTES)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from sexton.contain.startup import say
 from sexton.controller.operations import AgentRpc, Operation
+from sexton.controller.requests import audit_groups
 from sexton.controller.requests.context import RequestContext
 from sexton.core.events import AttemptReclaimed, EventLogged, NodeRecounted
 from sexton.core.state import ClusterState, NodeState
@@ -115,7 +116,8 @@ def _scan(ctx: RequestContext, names: Collection[str]) -> AgentRpc[ScanResult]:
 
 
 def run(ctx: RequestContext, *, fix: bool, balance: GrantBalance | None = None) -> Operation:
-    cluster = ctx.cluster
+    """With a `balance` it reads only what is new, and so not the history of groups."""
+    cluster, is_whole = ctx.cluster, balance is None
     balance = balance or GrantBalance()
     ledger, last_event = _ledger(cluster), ctx.journal.last_event
     findings = list(_within_ledger(cluster))
@@ -136,6 +138,10 @@ def run(ctx: RequestContext, *, fix: bool, balance: GrantBalance | None = None) 
     findings += _against_nodes(cluster, ledger, scanned)
 
     fixed = (yield from _repair(ctx, findings, scanned)) if fix else [False] * len(findings)
+    yield True  # so that journal and counts are at one commit
+    for text in (yield from audit_groups.run(ctx, fix=fix, with_history=is_whole)):
+        findings.append(Finding("miscounted_group", "", text))
+        fixed.append(fix)
     if cluster.pilots:
         for kind, engine, text, repaired in (yield from ctx.pilot_manager().find_strays(fix)):
             findings.append(Finding(kind, engine, text))
@@ -150,7 +156,8 @@ def run_periodic(ctx: RequestContext, balance: GrantBalance) -> Operation:
     try:
         for finding in (yield from run(ctx, fix=False, balance=balance)):
             job = f", job {finding['job']}" if finding["job"] else ""
-            say(f"audit: node {finding['node']}{job}: {finding['text']}")
+            where = f"node {finding['node']}{job}: " if finding["node"] else ""
+            say(f"audit: {where}{finding['text']}")
     except JournalError as error:
         say(str(error))
 

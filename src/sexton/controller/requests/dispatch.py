@@ -1,13 +1,23 @@
 """Finds the function that answers each query. One that takes long, or waits, is an `Operation`."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from types import GeneratorType
 from typing import Any
 
 import msgspec
 
 from sexton.controller.operations import Operation
-from sexton.controller.requests import finished, jobs, nodes, overview, pilots, selections
+from sexton.controller.requests import (
+    forget,
+    groups,
+    jobs,
+    nodes,
+    overview,
+    pilots,
+    retry,
+    selections,
+)
 from sexton.controller.requests.context import BadRequest, ReadContext, RequestContext
 from sexton.core import explain
 from sexton.core.events import PilotStopRequested, StopRequested
@@ -40,32 +50,34 @@ def _audit(ctx: RequestContext, query: cp.Audit) -> Operation:
 _READS: dict[type, Callable[[ReadContext, Any], Any]] = {
     cp.Status: lambda ctx, _: ctx.status(),
     cp.ListJobs: jobs.list_jobs,
+    cp.ListColumns: jobs.list_columns,
+    cp.ListGroups: groups.list_groups,
+    cp.ShowJob: jobs.show,
+    cp.AwaitJobs: jobs.wait,
+    cp.ListEvents: jobs.list_events,
+    cp.ReadOutput: jobs.read_output,
+    cp.Overview: overview.overview,
     cp.ListTimelineEvents: overview.timeline,
+    cp.ListNodes: nodes.list_nodes,
+    cp.ListWorkers: nodes.list_workers,
+    cp.ListHousekeeping: nodes.list_housekeeping,
+    cp.ListPilots: pilots.list_pilots,
+    cp.ReadPilotLog: pilots.read_log,
 }
 _OTHERS: dict[type, Callable[[RequestContext, Any], Any]] = {
     cp.EnsureAgent: _ensure_agent,
     cp.Down: lambda ctx, query: ctx.lifecycle.close_within(query.timeout_s),
     cp.Explain: _explain,
     cp.Audit: _audit,
-    cp.Overview: overview.overview,
-    cp.ShowJob: jobs.show,
-    cp.AwaitJobs: jobs.wait,
     cp.SignalJobs: jobs.signal,
-    cp.ListEvents: jobs.list_events,
-    cp.ReadOutput: jobs.read_output,
     cp.ListProcesses: jobs.list_processes,
-    cp.RetryJobs: finished.retry,
-    cp.ForgetJobs: finished.forget,
-    cp.ListNodes: nodes.list_nodes,
+    cp.RetryJobs: retry.retry,
+    cp.ForgetJobs: forget.forget,
     cp.Drain: nodes.drain,
     cp.Resize: nodes.resize,
-    cp.ListWorkers: nodes.list_workers,
-    cp.ListHousekeeping: nodes.list_housekeeping,
     cp.KillHousekeeping: nodes.kill_housekeeping,
     cp.AddPilot: pilots.add,
-    cp.ListPilots: pilots.list_pilots,
     cp.AwaitPilots: pilots.stop,
-    cp.ReadPilotLog: pilots.read_log,
     cp.AwaitCpus: lambda ctx, _: None,  # only a job has any to wait for
 }
 
@@ -74,7 +86,7 @@ def _call(ctx: ReadContext, query: cp.Query) -> Any:
     if read := _READS.get(type(query)):
         return read(ctx, query)
     if not isinstance(ctx, RequestContext):
-        raise BadRequest("that needs a service; start one with `sexton up`")
+        raise BadRequest(ctx.no_service)
     return _OTHERS[type(query)](ctx, query)
 
 
@@ -91,7 +103,10 @@ def answer(ctx: ReadContext, request: cp.Request) -> Operation:
             value = yield from value
     except (BadRequest, JournalError) as error:
         return cp.Response(request.id, None, str(error))
-    if isinstance(value, list) and len(msgspec.msgpack.encode(value)) > MAX_FRAME - 100:
+    is_page = isinstance(request.query, cp.ListJobs) and request.query.in_full
+    if (is_page or isinstance(value, list)) and len(
+        msgspec.msgpack.encode(value)
+    ) > MAX_FRAME - 100:
         return cp.Response(request.id, None, "the answer is too large to send; ask for less")
     return cp.Response(request.id, value)
 
@@ -105,6 +120,7 @@ def answer_without_journal(ctx: RequestContext, request: cp.Request) -> cp.Respo
         ids = query.pilots or list(ctx.cluster.live_pilots)
         ctx.apply(PilotStopRequested(query.stop_mode, ids))
     if isinstance(query, cp.AwaitJobs) and query.stop_mode:
-        ctx.apply(StopRequested(query.stop_mode, selections.live(ctx, query.selection)))
+        with suppress(JournalError):
+            ctx.apply(StopRequested(query.stop_mode, *selections.live(ctx, query.selection)))
         error = f"the {query.stop_mode} was sent, but is not recorded yet: {error}"
     return cp.Response(request.id, None, error)

@@ -5,7 +5,7 @@ import time
 from sexton.controller import views
 from sexton.controller.operations import AgentRpc, Operation
 from sexton.controller.requests import selections
-from sexton.controller.requests.context import BadRequest, RequestContext
+from sexton.controller.requests.context import BadRequest, ReadContext, RequestContext
 from sexton.core import events
 from sexton.core.state import Attempt
 from sexton.protocol import agent as ap
@@ -14,7 +14,7 @@ from sexton.protocol import client as cp
 _ANSWER_TIMEOUT_S = 5.0
 
 
-def list_nodes(ctx: RequestContext, _: cp.ListNodes) -> list[views.View]:
+def list_nodes(ctx: ReadContext, _: cp.ListNodes) -> list[views.View]:
     cluster = ctx.cluster
     return [views.node(cluster, node) for _, node in sorted(cluster.nodes.items())]
 
@@ -54,8 +54,10 @@ def resize(ctx: RequestContext, query: cp.Resize) -> Operation:
     return views.node(ctx.cluster, node)
 
 
-def list_workers(ctx: RequestContext, query: cp.ListWorkers) -> Operation:
+def list_workers(ctx: ReadContext, query: cp.ListWorkers) -> Operation:
     """A node that does not answer in time is left out."""
+    if not isinstance(ctx, RequestContext):
+        return []
     rpc = AgentRpc(ctx.operations, ap.WorkerList)
     for agent in ctx.agents.values():
         rpc.ask(agent, ap.QueryWorkers(rpc.id))
@@ -67,7 +69,7 @@ def list_workers(ctx: RequestContext, query: cp.ListWorkers) -> Operation:
     ]
 
 
-def list_housekeeping(ctx: RequestContext, _: cp.ListHousekeeping) -> list[views.View]:
+def list_housekeeping(ctx: ReadContext, _: cp.ListHousekeeping) -> list[views.View]:
     grants: dict[int, list[Attempt]] = {}
     for each in ctx.cluster.attempts.values():
         if each.phase != "running":

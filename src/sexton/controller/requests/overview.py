@@ -24,11 +24,11 @@ _WINDOW_S = 30.0
 _ENOUGH_ENDS = 50
 
 
-def overview(ctx: RequestContext, query: object) -> View:
+def overview(ctx: ReadContext, query: object) -> View:
     """Each list is cut at MAX_ROWS, and `totals` has their full lengths."""
     cluster, now = ctx.cluster, time.time()
     view = ctx.status()
-    rate = _rate(ctx, now)
+    rate = _rate(ctx, now) if isinstance(ctx, RequestContext) else None
     running, stuck, cleaning = _holders(cluster)
     nodes = [(explain.node_state(cluster, each), each) for each in cluster.nodes.values()]
     closed = [each for each in nodes if each[0][1] and (each[0][0] != "left" or each[1].stuck)]
@@ -50,9 +50,9 @@ def overview(ctx: RequestContext, query: object) -> View:
     return view | {
         "time": now,
         "total": sum(view["jobs"].values()),
-        "live": len(cluster.jobs),
+        "live": cluster.live,
         "rate": rate,
-        "time_left": len(cluster.jobs) / rate if rate else None,
+        "time_left": cluster.live / rate if rate else None,
         "cpus": {"total": cpus, "used": round(cpus - sum(each["cpus"] for each in free), 4)},
         "node_counts": view["nodes"],
         "nodes": by_name(present),
@@ -90,7 +90,7 @@ def _holders(cluster: ClusterState) -> tuple[list[Attempt], list[Attempt], list[
     return list(running.values()), stuck, cleaning
 
 
-def _attempt(ctx: RequestContext, attempt: Attempt, since: str, now: float) -> View:
+def _attempt(ctx: ReadContext, attempt: Attempt, since: str, now: float) -> View:
     job, node = ctx.cluster.jobs.get(attempt.job_id), attempt.lane.node
     began = ctx.journal.event_times(attempt.job_id).get(since)
     if attempt.phase != "running":
@@ -123,7 +123,7 @@ def _node(node: NodeState, state: str, reason: str | None) -> View:
     }
 
 
-def _next(ctx: RequestContext) -> View | None:
+def _next(ctx: ReadContext) -> View | None:
     """The first queued job that no node has been sent, and why it waits."""
     cluster = ctx.cluster
     # The first places of a heap hold its least items, and these may be of jobs that have ended.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from sexton.controller.operations import Operation
-from sexton.controller.requests.context import BadRequest, RequestContext
+from sexton.controller.requests.context import BadRequest, ReadContext, RequestContext
 from sexton.core import pilots
 from sexton.core.events import PilotAdded, PilotStopRequested
 from sexton.model.pilots import PilotRecord
@@ -12,7 +12,7 @@ from sexton.protocol import client as cp
 MAX_PILOTS = 1000
 
 
-def _find(ctx: RequestContext, pilot_id: int) -> PilotRecord:
+def _find(ctx: ReadContext, pilot_id: int) -> PilotRecord:
     if pilot := ctx.cluster.pilots.get(pilot_id):
         return pilot
     raise BadRequest(f"there is no pilot {pilot_id}")
@@ -34,7 +34,7 @@ def add(ctx: RequestContext, query: cp.AddPilot) -> dict[str, Any]:
     return pilots.view(cluster.pilots[pilot_id])
 
 
-def list_pilots(ctx: RequestContext, _: cp.ListPilots) -> list[dict[str, Any]]:
+def list_pilots(ctx: ReadContext, _: cp.ListPilots) -> list[dict[str, Any]]:
     return list(map(pilots.view, ctx.cluster.pilots.values()))
 
 
@@ -48,10 +48,14 @@ def stop(ctx: RequestContext, query: cp.AwaitPilots) -> Operation:
     return list(map(pilots.view, chosen))
 
 
-def read_log(ctx: RequestContext, query: cp.ReadPilotLog) -> bytes:
+def read_log(ctx: ReadContext, query: cp.ReadPilotLog) -> bytes:
     """That of an automatic request is its last pilots'."""
-    pilot, files = _find(ctx, query.pilot), ctx.pilot_manager().files
+    from sexton.controller.pilots import files  # it is slow to import
+
+    pilot = _find(ctx, query.pilot)
+    root = ctx.pilots_directory()
     if not pilot.request.auto:
-        return files.log(pilot.id) or b""
-    made = [each for each in ctx.cluster.pilots.values() if each.parent == pilot.id][-10:]
-    return b"".join(b"pilot %d:\n%s" % (p.id, files.log(p.id, 1 << 16) or b"") for p in made)
+        return files.read_log(f"{root}/{pilot.id}") or b""
+    made = [each.id for each in ctx.cluster.pilots.values() if each.parent == pilot.id][-10:]
+    logs = ((each, files.read_log(f"{root}/{each}", 1 << 16) or b"") for each in made)
+    return b"".join(b"pilot %d:\n%s" % each for each in logs)

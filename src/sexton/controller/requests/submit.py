@@ -1,21 +1,22 @@
 """Decides of each submit whether it is a new job, a job that exists, or refused."""
 
+import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from msgspec import structs
 
-from sexton.controller.requests.context import RequestContext
-from sexton.core.events import StopRequested, Submitted
-from sexton.journal.interface import JournalError
-from sexton.model.jobs import Context, Final, Outcome
+from sexton.controller.requests import selections
+from sexton.controller.requests.context import BadRequest, RequestContext
+from sexton.core.events import FoundForGroup, Replaced, StopRequested, Submitted
+from sexton.journal.interface import JobRow, JournalError
+from sexton.model.groups import GroupRecord
+from sexton.model.jobs import AfterGroup, Context, Final, Options, Outcome
+from sexton.model.tasks import Command
 from sexton.protocol.client import Accepted, KeyTaken, Refused, Submit
 
 MAX_LIVE_JOBS = 10_000_000
-
-
-class _Refusal(Exception):
-    pass
 
 
 def forgotten(job_id: int) -> Final:
@@ -30,6 +31,7 @@ def take(
     submits: list[Submit],
     reply: Callable[[Accepted | Refused], None],
     earlier: Sequence[int] = (),
+    retried: JobRow | None = None,
 ) -> int:
     """Deals with as many of the first submits as are alike in this, and returns their number.
 
@@ -39,38 +41,232 @@ def take(
     if why := _why_closed(ctx, owner, submits[0].options.parent):
         reply(Refused(len(submits), why))
         return len(submits)
-    count, keys, not_done = 0, set[str | None](), set[int]()
+    private = ctx.lifecycle.owner is not None
+    batch = _Batch(ctx, Submitted(owner, serial, context, [], private), retried)
+    taken = batch.event.submits
     try:
         for submit in submits:
             if submit.after_submits:
-                _name_by_ids(submit, earlier, cluster.last_job, count)
-            options = submit.options
-            if options.key is not None or options.after:
-                if cluster.unsaved.finals and not ctx.controller.commit():
-                    raise _Refusal(ctx.controller.commit_error)
-                if options.key in keys or _find(ctx, options.key):
-                    break
-                keys |= {options.key} - {None}
-                not_done |= _not_done(ctx, options.after, cluster.last_job + count)
-            keep_inputs(submit.task, context, options)
-            count += 1
-    except (_Refusal, JournalError, OSError) as error:
-        if not count:
+                _name_by_ids(submit, earlier, cluster.last_job, len(taken))
+            if not batch.prepare(submit):
+                break
+            keep_inputs(submit.task, context, submit.options)
+            taken.append(submit)
+            if submit.numbers:  # the ids of a batch are consecutive
+                break
+        if not taken:
+            return _take_found(ctx, submits, reply)
+    except (BadRequest, JournalError, OSError) as error:
+        if not taken:
             reply(Refused(1, str(error)))
             return 1
-    if not count:
-        found: list[int] = []
-        while len(found) < len(submits) and (job := _find(ctx, submits[len(found)].options.key)):
-            found.append(job)
-        reply(Accepted(found, tuple(found)))
-        return len(found)
-    ids = list(range(cluster.last_job + 1, cluster.last_job + 1 + count))
+    ids = list(range(cluster.last_job + 1, cluster.last_job + 1 + len(taken)))
     reply(Accepted(ids))
-    private = ctx.lifecycle.owner is not None
-    ctx.apply(Submitted(owner, serial, context, submits[:count], private, frozenset(not_done)))
+    ctx.apply(batch.finish())
     if ctx.lifecycle.closing and private:
         ctx.apply(StopRequested("cancel", ids))
+    return len(taken)
+
+
+def _take_found(
+    ctx: RequestContext, submits: list[Submit], reply: Callable[[Accepted | Refused], None]
+) -> int:
+    """The first submits, whose keys find jobs."""
+    found: dict[int, None] = {}
+    joining: list[tuple[Submit, JobRow]] = []
+    for submit in submits:
+        if not (job_id := _find(ctx, submit.options.key)) or job_id in found:
+            break
+        found[job_id] = None
+        if (
+            submit.options.group
+            and (row := selections.one(ctx, job_id)).group != submit.options.group
+        ):
+            joining.append((submit, row))
+    names = {submit.options.group or "" for submit, _ in joining}
+    records = {name: _group(ctx, name) for name in names}
+    reply(Accepted(list(found), tuple(found)))
+    for submit, row in joining:
+        adopts = bool(row.final and not row.group and not row.retried_as)
+        group = records[submit.options.group or ""]
+        ctx.apply(FoundForGroup(group, row.id, row.origin or row.id, submit.params, adopts))
+    return len(found)
+
+
+def _group(ctx: RequestContext, name: str) -> GroupRecord:
+    return ctx.group(name) or GroupRecord(name, ctx.cluster.last_job + 1)
+
+
+def count_not_done(ctx: RequestContext, group: GroupRecord, size: int) -> int:
+    """Of the group's first inputs, those that have ended in another way."""
+    count = group.ended.get("failed", 0) + group.ended.get("cancelled", 0)
+    if count and size < group.size:
+        _commit(ctx)
+        return ctx.journal.count_not_done(group, size)
     return count
+
+
+def _commit(ctx: RequestContext) -> None:
+    if not ctx.controller.commit():
+        raise BadRequest(ctx.controller.commit_error)
+
+
+class _Batch:
+    """Looks up in the journal what the core must know of some submits."""
+
+    def __init__(self, ctx: RequestContext, event: Submitted, retried: JobRow | None) -> None:
+        self._ctx, self._cluster = ctx, ctx.cluster
+        self.event = event
+        self._retried = retried
+        self._keys: set[str] = set()
+        self._paths: set[bytes] = set()
+        self._not_done: set[int] = set()
+        self._added: dict[str, int] = {}  # how many inputs it adds to each group
+
+    def finish(self) -> Submitted:
+        """Leaves out what was looked up for a submit that was not taken after all."""
+        event = self.event
+        event.failed_dependencies, event.time = frozenset(self._not_done), time.time()
+        if event.groups:
+            named = {each.options.group for each in event.submits}
+            event.groups = {k: v for k, v in event.groups.items() if v.size or k in named}
+        return event
+
+    def prepare(self, submit: Submit) -> bool:
+        """False if it must begin another batch, or its key finds a job. Raises BadRequest."""
+        ctx, options, old = self._ctx, submit.options, self._retried
+        follows = options.after or options.after_any or options.after_groups or options.after_each
+        if options.key is not None or follows:
+            unsaved = self._cluster.unsaved
+            if unsaved.finals or (options.after_each and unsaved.positions):
+                _commit(ctx)
+            if self._depends_on_batch(options):
+                return False
+        if options.key is not None:
+            if options.key in self._keys or _find(ctx, options.key):
+                return False
+            self._keys.add(options.key)
+            old = old or ctx.journal.failed_with_key(options.key)
+        if submit.numbers:
+            self._check_range(submit)
+        if options.stdout or options.stderr:
+            self._claim_paths(submit)
+        position = self._replace(old, options) if old else 0
+        if name := options.group:
+            if name not in self._added:
+                self.event.groups[name], self._added[name] = _group(ctx, name), 0
+            if not position:
+                self._added[name] += 1
+                position = self.event.groups[name].size + self._added[name]
+        if follows:
+            submit.options = self._resolve(options, position)
+        return True
+
+    def _depends_on_batch(self, options: Options) -> bool:
+        """Then the core must have the submits before it first."""
+        if self.event.replaced and (options.after or options.after_any or options.after_each):
+            retried = {each.job for each in self.event.replaced.values()}
+            if not retried.isdisjoint((*options.after, *options.after_any)):
+                return True
+        names = (options.after_each, *(each.group for each in options.after_groups))
+        return any(name in self._added for name in names)
+
+    def _check_range(self, submit: Submit) -> None:
+        assert submit.numbers
+        options = submit.options
+        if type(submit.task) is not Command or not options.group or options.parent:
+            raise BadRequest("only commands in a group can be submitted as a range")
+        if (
+            options.key is not None
+            or options.files
+            or options.after_each
+            or self._ctx.lifecycle.owner
+        ):
+            raise BadRequest("these jobs cannot be submitted as a range")
+        if self._cluster.live + submit.numbers.count > MAX_LIVE_JOBS:
+            raise BadRequest(f"the queue would pass its limit of {MAX_LIVE_JOBS:,} jobs")
+
+    def _claim_paths(self, submit: Submit) -> None:
+        """Of a range, only the first job's are looked at."""
+        paths = submit.options.output_paths()
+        if numbers := submit.numbers:
+            paths = {numbers.fill_bytes(path, 0) for path in paths}
+        for path in paths:
+            if (other := self._cluster.output_paths.get(path)) or path in self._paths:
+                who = f"job {other}, which has not ended," if other else "another job"
+                raise BadRequest(f"{who} writes its output to {os.fsdecode(path)!r} too")
+        self._paths |= paths
+
+    def _replace(self, old: JobRow, options: Options) -> int:
+        """Returns the position that it takes over, or 0."""
+        assert old.final
+        group = self._ctx.group(old.group) if old.group else None
+        keeps = bool(group) and old.group == options.group
+        if group and keeps and not self._retried:
+            # Under a key it may come with new dependencies, and these may be waiting for its place.
+            is_awaited = any(old.position <= gate.size for gate in group.gates)
+            is_own = any(each.group == group.name for each in options.after_groups)
+            keeps = not (is_own or (is_awaited and (options.after or options.after_any)))
+        what = old.id, old.final.state, old.origin or old.id, group, old.position, keeps
+        self.event.replaced[len(self.event.submits)] = Replaced(*what)
+        return old.position if keeps else 0
+
+    def _resolve(self, options: Options, position: int) -> Options:
+        """Names each job that it comes after by its last retry, and each group with its size."""
+        after = options.after
+        if options.after_each:
+            after += (self._partner(options.after_each, position),)
+        after, after_any = self._latest(after, True), self._latest(options.after_any, False)
+        gates = tuple(map(self._gate, options.after_groups))
+        if (after, after_any, gates) == (options.after, options.after_any, options.after_groups):
+            return options
+        return structs.replace(
+            options, after=after, after_any=after_any, after_groups=gates, after_each=None
+        )
+
+    def _partner(self, name: str, position: int) -> int:
+        group = self._find_group(name)
+        if not position:
+            raise BadRequest("after_each pairs the jobs of two groups, but it is in none")
+        origin = self._ctx.journal.origin_at(name, position) if position <= group.size else None
+        if origin is None:
+            what = f"job number {position:,} of group {name}"
+            raise BadRequest(f"it is to come after {what}, but that has only {group.size:,}")
+        return origin
+
+    def _find_group(self, name: str) -> GroupRecord:
+        if name not in self.event.groups:
+            self.event.groups[name] = selections.find_group(self._ctx, name)
+        if not self.event.groups[name].size:
+            raise BadRequest(f"there is no group {name!r}")
+        return self.event.groups[name]
+
+    def _gate(self, after: AfterGroup) -> AfterGroup:
+        group = self._find_group(after.group)
+        size = min(after.size or group.size, group.size)
+        if (group.name, size) not in self.event.not_done:
+            is_there = any(gate.size == size for gate in group.gates)
+            count = 0 if is_there else count_not_done(self._ctx, group, size)
+            self.event.not_done[group.name, size] = count
+        return AfterGroup(group.name, size, after.must_be_done)
+
+    def _latest(self, ids: tuple[int, ...], must_be_done: bool) -> tuple[int, ...]:
+        ctx, cluster = self._ctx, self._cluster
+        newest = cluster.last_job + len(self.event.submits)
+        over = {n for n in ids if not cluster.is_live(n) and not cluster.last_job < n <= newest}
+        if not over:
+            return ids
+        if 0 in over:
+            raise BadRequest("it is to come after a job that was refused")
+        if retried := selections.retried(ctx, over):
+            ids = tuple(sorted({retried.get(each, each) for each in ids}))
+            over = {n for n in (retried.get(each, each) for each in over) if not cluster.is_live(n)}
+        outcomes = ctx.journal.are_done(over)
+        if unknown := over - outcomes.keys():
+            raise BadRequest(f"it is to come after job {min(unknown)}, but there is no such job")
+        if must_be_done:
+            self._not_done |= {each for each, is_done in outcomes.items() if not is_done}
+        return ids
 
 
 def _name_by_ids(submit: Submit, earlier: Sequence[int], last_job: int, count: int) -> None:
@@ -78,7 +274,7 @@ def _name_by_ids(submit: Submit, earlier: Sequence[int], last_job: int, count: i
     ids = set(submit.options.after)
     for back in submit.after_submits:
         if not 0 < back <= count + len(earlier):
-            raise _Refusal("it is to come after a submit that the controller has not seen")
+            raise BadRequest("it is to come after a submit that the controller has not seen")
         ids.add(last_job + count + 1 - back if back <= count else earlier[count - back])
     submit.options = structs.replace(submit.options, after=tuple(sorted(ids)))
     submit.after_submits = ()
@@ -113,16 +309,3 @@ def _find(ctx: RequestContext, key: str | None) -> int | None:
     if key is None:
         return None
     return ctx.cluster.keys.get(key) or ctx.journal.done_with_key(key)
-
-
-def _not_done(ctx: RequestContext, after: tuple[int, ...], newest: int) -> set[int]:
-    cluster = ctx.cluster
-    over = {n for n in after if n not in cluster.jobs and not cluster.last_job < n <= newest}
-    if not over:
-        return over
-    if 0 in over:
-        raise _Refusal("it is to come after a job that was refused")
-    outcomes = ctx.journal.are_done(over)
-    if unknown := over - outcomes.keys():
-        raise _Refusal(f"it is to come after job {min(unknown)}, but there is no such job")
-    return {each for each, done in outcomes.items() if not done}
