@@ -1,4 +1,4 @@
-"""The environment that a job gets."""
+"""The environment, limits and output paths that a job gets."""
 
 import math
 import os
@@ -8,7 +8,9 @@ from contextlib import suppress
 
 from msgspec import structs
 
+from sexton.contain import limits
 from sexton.contain.directories import make_directory
+from sexton.contain.output_files import OutputPaths
 from sexton.contain.startup import say
 from sexton.model import units
 from sexton.model.jobs import UNIT, Context, Options
@@ -33,7 +35,7 @@ _THREAD_VARIABLES = (
 # Names the thread variables that are our choice, which a job's own pool may choose anew.
 _CHOSEN = b"SEXTON_THREAD_VARIABLES"
 _DEVICES = b"CUDA_VISIBLE_DEVICES"
-_GRANT_VARIABLES = [b"SEXTON_RANK", b"SEXTON_HOSTS", b"SEXTON_SCRATCH"]
+_GRANT_VARIABLES = [b"SEXTON_RANK", b"SEXTON_HOSTS", b"SEXTON_SCRATCH", b"SEXTON_RESULT"]
 # These describe a machine or an allocation, so a remote node uses its own.
 _NODE_PREFIXES = (b"SLURM_", b"SLURMD_", b"HOSTNAME", b"TMPDIR", b"XDG_RUNTIME_DIR", b"SSH_")
 # Names the variables that a pilot's set-up lines changed.
@@ -66,6 +68,17 @@ def for_jobs(context: Context, options: Options, node: str, remote: bool) -> dic
     env[b"SEXTON_NODE"] = os.fsencode(node)
     env[b"SEXTON_CPUS"] = units.show_amount(options.cpus).encode()
     return env
+
+
+def limits_for(context: Context, remote: bool) -> limits.Limits:
+    return tuple(each for each in context.limits if not remote or each[0] in limits.ON_ANY_NODE)
+
+
+def output_paths(assign: Assign) -> OutputPaths | None:
+    options = assign.options
+    return (
+        (options.stdout, options.stderr, assign.rank) if options.stdout or options.stderr else None
+    )
 
 
 def with_grant(assign: Assign, devices: tuple[str, ...]) -> Assign:

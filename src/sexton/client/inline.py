@@ -109,13 +109,15 @@ def _ends_the_program(error: BaseException) -> bool:
 @contextmanager
 def _job_environment(job_id: int, attempt: int, given: Options) -> Iterator[None]:
     """What a job would see in a worker. Those variables and the directory are then put back."""
-    with tempfile.TemporaryDirectory(prefix="sexton-inline-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="sexton-inline-") as directory:
+        os.mkdir(scratch := f"{directory}/scratch", 0o700)
         env = dict(given.env) | {
             b"SEXTON_JOB": b"%d" % job_id,
             b"SEXTON_ATTEMPT": b"%d" % attempt,
             b"SEXTON_NODE": os.fsencode(rundir.node_name()),
             b"SEXTON_CPUS": units.show_amount(given.cpus).encode(),
             b"SEXTON_SCRATCH": os.fsencode(scratch),
+            b"SEXTON_RESULT": os.fsencode(f"{directory}/result"),
         }
         before, cwd = {name: os.environb.get(name) for name in env}, os.getcwd()
         try:
@@ -158,7 +160,8 @@ class InlineRunner:
             _refuse("files or fetch")
         if wanted.nodes > 1:
             _refuse("second node")
-        _warn_unused({name: given.get(name) for name in ("timeout", "memory", "key")})
+        unused = ("timeout", "memory", "key", "stdout", "stderr")
+        _warn_unused({name: given.get(name) for name in unused})
 
     def function(self, value: Any) -> Any:
         return value

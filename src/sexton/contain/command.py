@@ -3,9 +3,11 @@
 import errno
 import os
 import signal
-from contextlib import suppress
-from typing import TYPE_CHECKING
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
+from sexton.contain import limits, output_files
 from sexton.contain.channel import Payload, write_all
 from sexton.contain.directories import make_directory
 
@@ -109,20 +111,36 @@ def copy_file(fd: int, path: str) -> int:
     return size
 
 
+class CommandSetup(NamedTuple):
+    """What a keeper's commands have from their submitter."""
+
+    env: dict[bytes, bytes]
+    umask: int | None
+    limits: limits.LimitChanges
+
+
 def start_command(
-    command: "RunCommand", env: dict[bytes, bytes], outputs: list[CommandOutput], directory: str
+    command: "RunCommand", setup: CommandSetup, outputs: list[CommandOutput], directory: str
 ) -> int:
-    """Raises OSError, naming the program or the directory, if the command cannot start."""
+    """Raises OutputFileError, or else OSError that names the program or the directory."""
     ends = {number: output.write_end for number, output in enumerate(outputs, 1)}
-    try:
+    env = setup.env | command.env
+    with ExitStack() as stack:
         if command.input is not None:
             ends[0] = _open_input(command.input, directory)
-        # posix_spawn takes neither of these as an argument.
+            stack.callback(os.close, ends[0])
+        # posix_spawn takes no umask, directory or PATH as an argument.
+        if setup.umask is not None:
+            stack.callback(os.umask, os.umask(setup.umask))
+        if command.output_paths:
+            ends |= stack.enter_context(output_files.opened(command.output_paths, ends))
         os.chdir(command.cwd)
         os.putenv(b"PATH", env.get(b"PATH", os.defpath))
-        actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in ends.items()]
 
         def start(argv: list[bytes]) -> int:
+            if setup.limits:
+                return _start_limited(argv, env, ends, setup.limits)
+            actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in ends.items()]
             return os.posix_spawnp(
                 argv[0], argv, env, file_actions=actions, setpgroup=0, setsigdef=_IGNORED
             )
@@ -138,9 +156,20 @@ def start_command(
                 raise
         # A script with no #! line, which shells and xargs run too.
         return start([b"/bin/sh", b"-c", b'exec "$@"', b"sh", *command.argv])
-    finally:
-        if 0 in ends:
-            os.close(ends[0])
+
+
+def _start_limited(
+    argv: list[bytes], env: dict[bytes, bytes], ends: dict[int, int], wanted: limits.LimitChanges
+) -> int:
+    """By a fork, which is slower. The keeper must not have these limits even for a moment."""
+    import subprocess  # slow to import, and seldom needed
+
+    child = subprocess.Popen(
+        argv, env=env, stdin=ends.get(0), stdout=ends.get(1), stderr=ends.get(2),
+        close_fds=False, process_group=0, preexec_fn=partial(limits.apply, wanted),
+    )  # fmt: skip
+    child.returncode = 0  # or `subprocess` would reap it in the keeper's place
+    return child.pid
 
 
 def find_program(name: bytes, path: bytes, cwd: bytes) -> bytes | None:

@@ -22,5 +22,7 @@ def make_directory(path: str, *, parents: bool = False) -> None:
             make_directory(parent, parents=True)
         with suppress(FileExistsError):
             os.mkdir(path, 0o700)
+            with suppress(OSError):
+                os.chmod(path, 0o700)  # a worker has its submitter's umask, which may be 177
     if os.lstat(path).st_uid != os.geteuid() and os.stat(parent).st_mode & stat.S_ISVTX:
         raise PermissionError(errno.EACCES, "another user has taken its name", path)

@@ -15,11 +15,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from sexton.contain import messages, namespaces, rundir, scratch, shortage, startup
+from sexton.contain import limits, messages, namespaces, rundir, scratch, shortage, startup
 from sexton.contain.channel import Channel, ClaimPipe
 from sexton.contain.clock import boot_time
-from sexton.contain.command import CommandOutput, start_command
+from sexton.contain.command import CommandOutput, CommandSetup, start_command
 from sexton.contain.containment import Containment, marks, set_mark
+from sexton.contain.output_files import OutputFileError
 from sexton.contain.process import Process, identify, table
 from sexton.contain.sweep import Sweep
 
@@ -99,7 +100,7 @@ class Keeper:
         self._channel, self._claims, self._worker_fds = Channel(fds[0]), ClaimPipe(fds[1]), fds[2:]
         self._poll = select.poll()
         self._pending: deque[messages.RunCommand] = deque()
-        self._base_env: dict[bytes, bytes] = {}
+        self._setup = CommandSetup({}, None, [])
         self._main: _MainProcess | None = None
         self._orphaned = False
         self._fence = math.inf
@@ -230,7 +231,8 @@ class Keeper:
     def _start(self, command: messages.RunCommand) -> None:
         attempt, blobs = command.attempt, self._config.blobs
         if command.base_env is not None:
-            self._base_env = command.base_env | marks()
+            env = command.base_env | marks()
+            self._setup = CommandSetup(env, command.umask, limits.changes(command.limits))
         if not self._claims.claim(attempt):
             return
         streams = ("stdout", "stderr") if command.capture else ()
@@ -241,23 +243,32 @@ class Keeper:
             for stream in streams:
                 outputs.append(CommandOutput(blobs, f"{attempt}.{stream}", command.live))
             before = table.clock()
-            pid = start_command(command, self._base_env | command.env, outputs, blobs)
-        except OSError as error:
+            pid = start_command(command, self._setup, outputs, blobs)
+        except (OSError, OutputFileError) as error:
             for output in outputs:
                 output.finish()
-            if shortage.is_shortage(error):  # it ends, which also frees a process
-                self._send(messages.not_started(error))
-                self._on_agent_gone()
-                return
-            action = "enter the directory" if error.filename == command.cwd else "run"
-            name = os.fsdecode(error.filename or command.argv[0])
-            returncode = 127 if isinstance(error, FileNotFoundError) else 126
-            cause = f"cannot {action} {name!r}: {error.strerror}"
-            self._send(messages.TreeEnded(attempt, returncode, 0, 0, cause))
+            self._on_not_started(command, error)
             return
         for output in outputs:
             self._poll.register(output.fd, select.POLLIN)
         self._set_main(_MainProcess(attempt, identify(pid, before), command.grace_s, outputs))
+
+    def _on_not_started(
+        self, command: messages.RunCommand, error: OSError | OutputFileError
+    ) -> None:
+        """The statuses are a shell's."""
+        if isinstance(error, OutputFileError):
+            returncode, cause = 1, f"{error}: {error.__cause__.strerror}"
+        elif shortage.is_shortage(error):  # it ends, which also frees a process
+            self._send(messages.not_started(error))
+            self._on_agent_gone()
+            return
+        else:
+            action = "enter the directory" if error.filename == command.cwd else "run"
+            name = os.fsdecode(error.filename or command.argv[0])
+            returncode = 127 if isinstance(error, FileNotFoundError) else 126
+            cause = f"cannot {action} {name!r}: {error.strerror}"
+        self._send(messages.TreeEnded(command.attempt, returncode, 0, 0, cause))
 
     def _set_main(self, main: _MainProcess) -> None:
         self._main = main

@@ -15,6 +15,8 @@ from typing import Literal, NamedTuple
 
 from sexton.contain import shortage
 from sexton.contain.channel import Frame, Payload
+from sexton.contain.limits import Limits
+from sexton.contain.output_files import OutputPaths
 
 WORKER = 0
 RESULT = "result"  # the kind of a call's result
@@ -30,6 +32,10 @@ class RunCommand(NamedTuple):
     grace_s: float
     capture: bool
     live: bool  # its output is in files from the first byte, for others to read
+    # An agent of version 0.1.0 sends none of the rest.
+    output_paths: OutputPaths | None = None
+    umask: int | None = None  # these two come with `base_env`, and last as long
+    limits: Limits = ()
 
 
 class StopTree(NamedTuple):
@@ -149,6 +155,9 @@ class WorkerSetup(NamedTuple):
     is_retry: bool = False
     is_remote: bool = False
     workers: int = 0
+    result_prefix: bytes = b""  # with an attempt's id, it is SEXTON_RESULT
+    umask: int | None = None
+    limits: Limits = ()
 
 
 STACK_OFFSET = 4096

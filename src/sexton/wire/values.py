@@ -125,7 +125,8 @@ def write(directory: str, name: str, segments: list[Any]) -> tuple[str, int]:
     path = f"{directory}/{name}"
     make_directory(directory)
     try:
-        with open(path, "wb") as file:
+        # A worker has its submitter's umask, so the mode is not left to that.
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             for segment in segments:
                 file.write(bytes(-file.tell() % _ALIGNMENT))
                 file.writelines(segment)

@@ -19,8 +19,10 @@ from sexton.contain import (
     containment,
     forkserver,
     keeper,
+    limits,
     messages,
     namespaces,
+    output_files,
     process,
     rundir,
     scratch,
@@ -141,7 +143,7 @@ class WorkerProcess:
         self._running = current.running = running
         self._cached: tuple[Stored, Callable[..., object]] | None = None
         self._in_user_code = self._is_in_initializer = False
-        self._terminated = self._has_served = False
+        self._terminated = self._has_served = self._is_redirected = False
         self._calls_left: int | None = None
         self._handler = self._on_sigterm
         self._masks: dict[int, Iterable[int]] = {}  # of the threads that are forking
@@ -259,9 +261,15 @@ class WorkerProcess:
             output.keep_through_crashes(setup.crash_file, is_captured=bool(setup.logs))
         except OSError as failure:
             _give_up(self._channel, failure)
+        if setup.umask is not None:
+            os.umask(setup.umask)
+        limits.apply(changed := limits.changes(setup.limits))
         ok, error = self._run_user_code(self._initialize, setup)
         if not ok and _is_short(error) and not self._is_in_initializer:
-            _give_up(self._channel, error)
+            if not limits.may_have_caused(changed, error):
+                _give_up(self._channel, error)
+            # No wait would help, as the next worker gets the same limits.
+            error.add_note(f"{shortage.describe(error)}; raise it where the job is submitted")
         output.flush()
         if self._terminated:
             self._die()
@@ -286,7 +294,7 @@ class WorkerProcess:
         if random := sys.modules.get("numpy.random"):
             random.seed()  # or every fork would draw the same numbers
         sys.breakpointhook = refuse_breakpoint
-        self._baseline = reset.Baseline()
+        self._baseline = reset.Baseline(setup.result_prefix)
         relay = self._channel.relay if setup.number else lambda *_: None
         self._namespace = namespace.Namespace(setup, self._baseline, relay, self._external)
         initializer, finalizer = self._namespace.prepare()
@@ -301,7 +309,7 @@ class WorkerProcess:
     def _serve(self, attempt: int, job: int, number: int, *call: Any) -> bool:
         """Takes the fields of a call's frame. Returns False if it was the worker's last."""
         began, is_first, self._has_served = time.monotonic(), not self._has_served, True
-        self._baseline.name_job(job, number)
+        self._baseline.name_job(attempt, job, number)
         running = self._running
         running.attempt = attempt
         self._has_begun = False
@@ -312,6 +320,9 @@ class WorkerProcess:
             running.end()
         running.attempt = 0
         output.flush()
+        if self._is_redirected:
+            self._is_redirected = False
+            output.set_redirected(stdout=False)
         restored = self._baseline.restore()
         ok, stored, error = store(attempt, ok, value, self._blobs, self._is_durable)
         is_unpicklable = stored is None and not isinstance(value, Failure)
@@ -349,11 +360,14 @@ class WorkerProcess:
         cwd: bytes | None,
         in_scratch: bool,
         update: tuple[Stored | None, Stored | None] | None = None,
+        output_paths: output_files.OutputPaths | None = None,
     ) -> object:
         self._baseline.enter_directory()
         if update:
             self._namespace.update(*update)
             self._baseline.take()
+        if output_paths:  # before the function is loaded, as its imports may print
+            self._redirect(output_paths)
         if variables.is_loading:  # the last load failed, or an import brought settings
             variables.end_loading()
         modules = len(sys.modules)
@@ -380,6 +394,15 @@ class WorkerProcess:
                 os.environb[b"SEXTON_SCRATCH"] = cwd
         self._has_begun = True
         return function(*args, **kwargs)
+
+    def _redirect(self, paths: output_files.OutputPaths) -> None:
+        try:
+            with output_files.opened(paths, {}) as fds:
+                self._is_redirected = True
+                output.set_redirected(stdout=1 in fds)
+                self._baseline.redirect(fds)
+        except output_files.OutputFileError as error:
+            raise Failure(str(error)) from error.__cause__
 
     def _load(self, stored: Stored, what: str) -> Any:
         try:

@@ -27,6 +27,8 @@ _libc = ctypes.CDLL(None)
 class _WholeLines(io.FileIO):
     """Writes whole lines, as workers share their stdout. The rest waits in the crash file."""
 
+    is_shared = True  # but not while it is a call's own file
+
     def __init__(self, memory: mmap.mmap) -> None:
         super().__init__(1, "w", closefd=False)
         self._memory: mmap.mmap | bytearray = memory
@@ -41,7 +43,7 @@ class _WholeLines(io.FileIO):
         with self._lock:
             text = self._line + (new := bytes(data))
             end = text.rfind(b"\n") + 1
-            if len(text) - end > STACK_OFFSET - 2 or b"\r" in new:
+            if len(text) - end > STACK_OFFSET - 2 or b"\r" in new or not self.is_shared:
                 end = len(text)
             self._hold(text[end:])
             if end:
@@ -111,6 +113,13 @@ def flush() -> None:
 
 def flush_native() -> None:
     _libc.fflush(None)
+
+
+def set_redirected(*, stdout: bool) -> None:
+    """Call it before the streams change places, so that what was printed stays with its call."""
+    flush()
+    flush_native()
+    _WholeLines.is_shared = not stdout
 
 
 class Logs:

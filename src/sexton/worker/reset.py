@@ -66,9 +66,10 @@ def _directory() -> bytes:
 class _InPlaceVariable:
     """An environment variable that changes with every call. `setenv` never frees an old value."""
 
-    def __init__(self, name: bytes) -> None:
+    def __init__(self, name: bytes, room: int = 0) -> None:
+        """It can hold a number, and `room` more bytes."""
         self.name = name
-        self._memory = ctypes.create_string_buffer(name + b"=", len(name) + 32)
+        self._memory = ctypes.create_string_buffer(name + b"=", len(name) + room + 32)
         self.install()
 
     def install(self) -> None:
@@ -79,21 +80,26 @@ class _InPlaceVariable:
 
 
 class Baseline:
-    def __init__(self) -> None:
+    def __init__(self, result_prefix: bytes) -> None:
         self._settings = _settings()
         self._job = _InPlaceVariable(b"SEXTON_JOB")
         self._attempt = _InPlaceVariable(b"SEXTON_ATTEMPT")
+        self._result_prefix = result_prefix
+        self._result: _InPlaceVariable | None = None  # the initializer is no job, and has none
         self._number = 0  # of the last attempt
+        self._redirected: dict[int, int] = {}  # for this call: what each stream is to be again
         self._fds: list[int] = []
         self._env: dict[bytes, bytes] = {}
         self._values: list[Any] = []
 
     def take(self) -> None:
         """The process as it is now is what each call gets."""
+        kept = self._redirected
         for fd in self._fds:
-            os.close(fd)
+            if fd not in kept.values():
+                os.close(fd)
         here = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
-        self._fds = [os.dup(0), os.dup(1), os.dup(2), here]
+        self._fds = [*(kept.get(number) or os.dup(number) for number in range(3)), here]
         self._directory = _directory()
         self._env = dict(_environ)
         self._values = list(map(call, self._settings))
@@ -123,7 +129,18 @@ class Baseline:
         except OSError:
             os.fchdir(self._fds[3])
 
-    def name_job(self, job: int, number: int) -> None:
+    def redirect(self, fds: dict[int, int]) -> None:
+        """Until `restore`, even if a `take` comes first."""
+        for number, fd in fds.items():
+            self._redirected[number] = self._fds[number]
+            os.dup2(fd, number)
+
+    def name_job(self, attempt: int, job: int, number: int) -> None:
+        if prefix := self._result_prefix:  # an agent of version 0.1.0 reads no results
+            value = b"%s%d" % (prefix, attempt)
+            _environ[b"SEXTON_RESULT"] = self._env[b"SEXTON_RESULT"] = value
+            self._result = self._result or _InPlaceVariable(b"SEXTON_RESULT", len(prefix))
+            self._result.set(value)
         value = _environ[b"SEXTON_JOB"] = self._env[b"SEXTON_JOB"] = b"%d" % job
         self._job.set(value)
         if number != self._number:
@@ -147,6 +164,7 @@ class Baseline:
             os.dup2(stdin, 0)
             os.dup2(stdout, 1)
             os.dup2(stderr, 2)
+            self._redirected.clear()
             os.umask(self._umask)
             if _environ != self._env:
                 setup_check.on_undone("the environment")
@@ -162,4 +180,6 @@ class Baseline:
             os.environb[name] = value
         self._job.install()
         self._attempt.install()
+        if self._result:
+            self._result.install()
         time.tzset()

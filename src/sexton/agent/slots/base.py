@@ -13,6 +13,7 @@ from typing import Protocol
 from sexton.agent.attempts import AttemptReport
 from sexton.agent.keeper_handle import KeeperHandle, NodeConfig
 from sexton.agent.slots.queue import SlotQueue
+from sexton.agent.slots.result_files import ResultFiles
 from sexton.contain import channel, containment, messages, shortage
 from sexton.model.jobs import Context, Outcome, OutputStream, Reason
 from sexton.model.units import printable
@@ -91,6 +92,7 @@ class Slot(ABC):
         self._loop = host.node.loop
         self._queue = SlotQueue()
         self.attempts = self._queue.attempts
+        self._result_files = ResultFiles(host.node, self.mark)
         self.keeper: KeeperHandle | None = None
         self._ready: ByteStream | None = None  # where attempts go, once they can be claimed
         self._announced = 0  # the last attempt that was reported as started
@@ -283,7 +285,8 @@ class Slot(ABC):
             outcome.peak_bytes, self._peak_bytes = max(outcome.peak_bytes, self._peak_bytes), 0
         if self._is_interrupted:
             outcome.reason = outcome.reason or "cancel"
-        finished = ap.Finished(self.attempts.popleft().attempt, outcome)
+        attempt = self.attempts.popleft().attempt
+        finished = ap.Finished(attempt, self._result_files.take(attempt, outcome))
         if self.attempts:
             self._loop.soon(self._advance)
             if len(self.attempts) > 3 and len(self.attempts) * outcome.wall_s > 2 * _BUSY_TURN_S:

@@ -2,10 +2,14 @@
 
 import os
 
+from msgspec import structs
+
 from sexton.agent import environment
+from sexton.agent.attempts import FIRST_HOOK
 from sexton.agent.keeper_handle import KeeperHandle
 from sexton.agent.slots.base import Slot, reason_for
 from sexton.contain import channel, messages
+from sexton.contain.limits import Limits
 from sexton.model.jobs import Context, Outcome, OutputStream
 from sexton.model.tasks import SLOT_NUMBER, Command
 from sexton.model.units import printable
@@ -20,11 +24,18 @@ class CommandSlot(Slot):
     def _frame(self, assign: Assign, context: Context) -> channel.Frame:
         task, options, node = assign.task, assign.options, self.node
         assert isinstance(task, Command)
+        if options.env and any(SLOT_NUMBER in value for _, value in options.env):
+            filled = tuple((name, self._with_number(value)) for name, value in options.env)
+            options = structs.replace(options, env=filled)
         base = None
+        limits: Limits = ()
         if (key := (context.id, options.cpus, options.env)) != self._sent_context:
             self._sent_context = key
             base = environment.for_jobs(context, options, node.name, node.remote)
+            limits = environment.limits_for(context, node.remote)
         env = {b"SEXTON_JOB": b"%d" % assign.job, b"SEXTON_ATTEMPT": b"%d" % assign.number}
+        if assign.attempt < FIRST_HOOK:
+            env[b"SEXTON_RESULT"] = self._result_files.path(assign.attempt)
         cwd = options.cwd or context.cwd
         if node.remote and not options.cwd and not os.path.isdir(cwd):
             cwd = environment.remote_context(context, node.run_dir).cwd
@@ -32,9 +43,13 @@ class CommandSlot(Slot):
         env[b"SEXTON_SCRATCH"] = cwd if options.files or options.fetch else own
         argv = task.argv
         if SLOT_NUMBER in b"".join(argv):
-            argv = [word.replace(SLOT_NUMBER, b"%d" % self._host.number_of(self)) for word in argv]
+            argv = list(map(self._with_number, argv))
         what = base, assign.attempt, argv, task.input, cwd, env
-        return messages.encode(messages.RunCommand(*what, options.grace_s, task.capture, node.live))
+        how = options.grace_s, task.capture, node.live, environment.output_paths(assign)
+        return messages.encode(messages.RunCommand(*what, *how, context.umask, limits))
+
+    def _with_number(self, text: bytes) -> bytes:
+        return text.replace(SLOT_NUMBER, b"%d" % self._host.number_of(self))
 
     def output_path(self, stream: OutputStream) -> str | None:
         return f"{self.node.blobs}/{self.attempts[0].attempt}.{stream}"

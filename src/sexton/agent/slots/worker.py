@@ -98,6 +98,9 @@ class WorkerSlot(Slot):
             is_retry=context.is_retry,
             is_remote=node.remote,
             workers=context.workers,
+            result_prefix=self._result_files.prefix,
+            umask=context.umask,
+            limits=environment.limits_for(context, node.remote),
         )
         self._sent_context, self._first_context = context.id, assign.context
         if node.logs and context.private:
@@ -123,10 +126,12 @@ class WorkerSlot(Slot):
         named = (assign.attempt, assign.job, assign.number)
         in_scratch = bool(options.files or options.fetch)
         frame = (*named, call.function, call.arguments, call.reusable, options.cwd, in_scratch)
-        if context.id == self._sent_context or not self.keeper:
-            return frame
-        self._sent_context = context.id
-        return (*frame, (context.settings, context.sources))
+        update = None
+        if context.id != self._sent_context and self.keeper:
+            self._sent_context, update = context.id, (context.settings, context.sources)
+        if update or options.stdout or options.stderr:
+            return (*frame, update, environment.output_paths(assign))
+        return frame
 
     def add(self, assign: Assign, context: Context) -> None:
         if self._is_last_call:
@@ -362,4 +367,5 @@ class WorkerSlot(Slot):
         for path in filter(None, [self._code, self._crash_file, *map(self.output_path, STREAMS)]):
             with suppress(FileNotFoundError):
                 os.unlink(path)
+        self._result_files.remove_late()
         super().close()
