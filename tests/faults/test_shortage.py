@@ -207,10 +207,10 @@ def test_a_controller_with_no_descriptor_left_still_answers(service, greeting):
         service.ok("down")
 
 
-def test_jobs_get_the_limit_on_open_files_that_the_service_was_started_with(service):
-    service.ok("up -j1", preexec_fn=file_limit(200, 4096))
+def test_hooks_get_the_limit_on_open_files_that_the_service_was_started_with(service):
+    service.ok("up -j1 --prolog 'ulimit -n >limit'", preexec_fn=file_limit(200, 4096))
     with sexton.connect() as pool:
-        assert pool.command("ulimit -n").result(30).stdout == b"200\n"
+        assert pool.command("cat limit").result(30).stdout == b"200\n"
 
 
 def test_connections_with_no_key_get_a_quarter_of_the_descriptors(service):

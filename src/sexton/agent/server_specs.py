@@ -29,7 +29,7 @@ class StartedServer(NamedTuple):
 
 class ServerSpecs:
     def __init__(self, run_dir: str, blobs: str, containment: str) -> None:
-        """Make it before the limit on open files is raised: jobs get the old one."""
+        """Make it before the limit on open files is raised: keepers get the old one."""
         open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._settings = run_dir, blobs, containment, open_files
         self._marks = marks() | {rundir.mark_name(run_dir).encode(): b"0" * MARK_WIDTH}

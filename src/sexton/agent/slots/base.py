@@ -13,7 +13,7 @@ from typing import Protocol
 from sexton.agent.attempts import AttemptReport
 from sexton.agent.keeper_handle import KeeperHandle, NodeConfig
 from sexton.agent.slots.queue import SlotQueue
-from sexton.agent.slots.result_files import ResultFiles
+from sexton.agent.slots.result_files import SlotResultFiles
 from sexton.contain import channel, containment, messages, shortage
 from sexton.model.jobs import Context, Outcome, OutputStream, Reason
 from sexton.model.units import printable
@@ -92,7 +92,7 @@ class Slot(ABC):
         self._loop = host.node.loop
         self._queue = SlotQueue()
         self.attempts = self._queue.attempts
-        self._result_files = ResultFiles(host.node, self.mark)
+        self._result_files = SlotResultFiles(host.node, self.mark)
         self.keeper: KeeperHandle | None = None
         self._ready: ByteStream | None = None  # where attempts go, once they can be claimed
         self._announced = 0  # the last attempt that was reported as started

@@ -16,9 +16,7 @@ from sexton.contain import scratch
 from sexton.model.jobs import MAX_RESULTS_BYTES, Outcome
 
 
-class ResultFiles:
-    """Those of one slot."""
-
+class SlotResultFiles:
     def __init__(self, node: NodeConfig, mark: str) -> None:
         self._loop = node.loop
         self.prefix = os.fsencode(f"{node.run_dir}/result-{mark}-")  # the attempt's id follows
