@@ -5,9 +5,12 @@ The promises have limits, and `Limits` is the one place that knows them.
 
 from collections import Counter, defaultdict
 
+from msgspec import structs
+
 from sexton import core
+from sexton.controller.requests import selections
 from sexton.core.attempts import MAX_RERUNS
-from sexton.model.jobs import UNIT
+from sexton.model.jobs import FINAL, UNIT
 from sexton.protocol import agent as ap
 from sexton.protocol import client as cp
 from simulator.disk import SimulatedJournal
@@ -29,6 +32,16 @@ class Limits:
         self.forgotten = set()  # attempts, whose node lost its spool
         self.unspooled = set()  # attempts, whose end met a full spool
         self.cut_off = set()  # attempts, whose end was cut from their spool
+        self.stopped_groups = set()  # their jobs may be stopped unasked
+
+    def on_asked_to_stop_group(self, query):
+        self.stopped_groups.add(query.selection.group)
+
+    def on_failed_in_group(self, name):
+        self.stopped_groups.add(name)
+
+    def may_stop(self, tree):
+        return tree.assign.options.group in self.stopped_groups
 
     def on_presumed_lost(self, attempts):
         self.presumed_lost.update(attempts)
@@ -200,11 +213,13 @@ class NothingIsLost(Checker):
     def on_accepted(self, submit, job):
         self.demand(job in self._jobs, "job", job, "is acknowledged, but not in the journal")
         spec, key = self._jobs[job], submit.options.key
-        same = token(spec.task) == token(submit.task) or (key and key == spec.options.key)
+        own = submit.numbers.fill_bytes(token(submit.task), 0) if submit.numbers else token(submit.task)
+        same = token(spec.task) == own or (key and key == spec.options.key)
         self.demand(same, "job", job, "is not what was submitted")
 
     def on_refused(self, submit):
-        taken = any(token(spec.task) == token(submit.task) for spec in self._jobs.values())
+        own = token(submit.task).partition(b"-")[0]
+        taken = any(token(spec.task).partition(b"-")[0] == own for spec in self._jobs.values())
         self.demand(not taken, submit, "was refused, but is a job")
 
     def on_shown(self, final):
@@ -224,11 +239,13 @@ class NothingIsLost(Checker):
                 self._results.setdefault(record.attempt, self._ends[int(record.outcome.value)])
 
     def on_rest(self):
-        self.demand(self._finals.keys() == self._jobs.keys(), "some job has no final state")
+        ids = set(range(1, self.world.service.controller.cluster.last_job + 1))
+        self.demand(self._finals.keys() == self._jobs.keys() == ids, "some job has no final state")
         excused = self.limits.presumed_lost | self.limits.forgotten | self.limits.cut_off
         for attempt in self._results.keys() - excused:
             tree = self._results[attempt]
-            if tree and not tree.assign.hosts and tree.assign.job not in self._stopped:
+            is_stopped = tree and (tree.assign.job in self._stopped or self.limits.may_stop(tree))
+            if tree and not tree.assign.hosts and not is_stopped:
                 final = self._finals[tree.assign.job]
                 self.demand(final.outcome.value == b"%d" % tree.pid, tree, "succeeded:", final)
                 self.demand(final.state == "done", tree, "succeeded:", final)
@@ -259,6 +276,7 @@ class OnlyOurs(Checker):
             cause == "timeout"
             or tree.kind == "housekeeping"
             or (assign.job, cause) in self._asked
+            or self.limits.may_stop(tree)
             or (assign.hosts and cause == "cancel")
             or assign.attempt in self.limits.presumed_lost
             or tree.machine.agent.session.leaving,
@@ -273,6 +291,7 @@ class AtMostOnce(Checker):
         super().__init__(*arguments)
         self._runs = defaultdict(list)
         self._tokens, self._keys, self._states = set(), {}, {}
+        self._ladders = {}
         self._hidden, self._journalled = set(), set()  # attempts
 
     def on_hid(self, attempts):
@@ -289,7 +308,10 @@ class AtMostOnce(Checker):
         for final in changes.finals:
             self._states[final.job] = final.state
         for job in changes.jobs:
-            self.demand(token(job.spec.task) not in self._tokens, "a submit makes a second job")
+            is_retry = job.serial == 0 and job.origin
+            is_new = token(job.spec.task) not in self._tokens
+            self.demand(is_new or is_retry, "a submit makes a second job")
+            self._ladders[job.id] = len(job.spec.options.next_timeout_s)
             self._tokens.add(token(job.spec.task))
             if key := job.spec.options.key:
                 earlier = self._states.get(self._keys[key]) if key in self._keys else "failed"
@@ -300,17 +322,92 @@ class AtMostOnce(Checker):
         if tree.kind != "job":
             return
         assign, options = tree.assign, tree.assign.options
-        runs = self._runs[token(assign.task), assign.rank]
+        runs = self._runs[assign.job, assign.rank]
         runs.append(tree)
         # Each planned stop of a node allows another.
         most = 1 + options.retries + MAX_RERUNS + self.world.seen["Leaving"]
-        count = 1 + sum(map(self._counts, runs[:-1]))
+        steps = self._ladders[assign.job] - len(options.next_timeout_s)
+        count = 1 + sum(map(self._counts, runs[:-1])) - steps
         self.demand(count <= (most if options.may_rerun else 1), tree, "runs again")
         for other in self.trees(assign.job):
             same = other.assign.attempt - other.assign.rank == assign.attempt - assign.rank
             self.demand(same or other.kind == "housekeeping", tree, "overlaps", other)
         for earlier in options.after:
             self.demand(self._states.get(earlier) == "done", tree, "does not wait for", earlier)
+        for earlier in options.after_any:
+            self.demand(earlier in self._states, tree, "does not wait for", earlier)
+
+
+class GroupsAddUp(Checker):
+    """It keeps a table of its own, from the jobs that are committed."""
+
+    promise = "groups add up"
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._jobs, self._states = {}, {}
+        self._rows = defaultdict(dict)  # each group's latest job at each position
+        self._passed = defaultdict(set)  # the states in which each position has ever ended
+
+    def on_committed(self, changes, state):
+        for job in changes.jobs:
+            self._jobs[job.id] = job
+        for old in changes.replacements:
+            before, retry = self._jobs[old.job], self._jobs[old.retry]
+            self.demand(retry.origin == (before.origin or before.id), retry, "has another origin")
+            row = self._rows[before.spec.options.group].pop(before.position, old.job)
+            self.demand(row == old.job or not before.position, "job", old.job, "is retried twice")
+        replaced = {old.job for old in changes.replacements}
+        for job in changes.jobs:
+            if (name := job.spec.options.group) and job.id not in replaced:
+                self.demand(job.position not in self._rows[name], job, "shares its position")
+                self._rows[name][job.position] = job.id
+        for old in changes.adoptions:
+            job = self._jobs[old.job]
+            job.position = old.position
+            job.spec.options = structs.replace(job.spec.options, group=old.group)
+            self._rows[old.group][old.position] = old.job
+            self._passed[old.group, old.position].add("done")
+        for final in changes.finals:
+            job, self._states[final.job] = self._jobs[final.job], final.state
+            self._passed[name := job.spec.options.group, job.position].add(final.state)
+            if name and final.state == "failed" and self.world.groups[name][1]:
+                self.world.check("failed_in_group", name)
+        for name, group in state.groups.items():
+            ended = Counter(map(self._states.get, self._rows[name].values()))
+            counted = {each: group.counts[each] for each in FINAL}
+            self.demand(all(ended[k] == n for k, n in counted.items()), name, counted, ended)
+
+    def on_started(self, tree):
+        options = tree.assign.options
+        if tree.kind != "job" or self.limits.may_linger(tree):
+            return
+        if most := options.group and self.world.groups[options.group][0]:
+            trees = (each for machine in self.world.machines for each in machine.trees)
+            running = {
+                each.assign.job
+                for each in trees
+                if each.kind == "job" and each.assign.options.group == options.group
+                and not self.limits.may_linger(each)
+            }  # fmt: skip
+            self.demand(len(running) <= most, running, "run at once in", options.group)
+            self.world.note("a group is full" if len(running) == most else "room", options.group)
+        for after in options.after_groups:
+            self.world.note("a gate was passed", after)
+            wanted = {"done"} if after.must_be_done else FINAL
+            for position, job in self._rows[after.group].items():
+                has_passed = position > after.size or self._passed[after.group, position] & wanted
+                self.demand(has_passed, tree, "does not wait for job", job)
+
+    def on_rest(self):
+        ctx = self.world.service.ctx
+        for name in self.world.groups:
+            stored = ctx.journal.group(name)
+            ended = Counter(map(self._states.get, self._rows[name].values()))
+            self.demand(ended == +Counter(stored.ended if stored else {}), name, stored, ended)
+            selection = cp.Selection(group=name, by_input=True)
+            listed = [row.id for page in selections.pages(ctx, selection) for row in page]
+            self.demand(sorted(listed) == sorted(self._rows[name].values()), name, listed)
 
 
 class ShortageIsWeather(Checker):
@@ -375,6 +472,10 @@ def summary(state):
             job.failures,
             job.losses,
             job.waits,
+            job.position,
+            job.origin,
+            job.params,
+            job.options.timeout_s,
         )
         for job in state.jobs.values()
     }
@@ -386,7 +487,21 @@ def summary(state):
         ("node", n.name): (repr(n.free), repr(n.total), n.drain, n.stuck, n.presumed_lost)
         for n in state.nodes.values()
     }
-    return jobs | attempts | nodes | {"keys": state.keys}
+    groups = {
+        ("group", name): (
+            {k: n for k, n in g.counts.items() if k not in ("running", "stopping")},
+            g.live,
+            g.placed,
+            {size: (gate.record, gate.live) for size, gate in g.gates.items()},
+        )
+        for name, g in state.groups.items()
+        if g.live
+    }
+    ranges = {
+        ("range", first): (r.record.unmade, r.record.ending, r.record.unmade and r.waits)
+        for first, r in state.ranges.items()
+    }
+    return jobs | attempts | nodes | groups | ranges | {"keys": state.keys}
 
 
 def make(world):
@@ -398,6 +513,7 @@ def unrest(world):
     """What is not yet at rest, with every node back at full capacity."""
     state = world.service.controller.cluster
     found = [f"job {job.id} is {job.state}" for job in state.jobs.values()]
+    found += [f"range {first} is not over" for first in state.ranges]
     found += [f"attempt {each.id} is {each.phase}" for each in state.attempts.values()]
     for machine in world.machines:
         node, agent = state.nodes.get(machine.name), machine.agent

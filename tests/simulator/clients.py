@@ -1,11 +1,14 @@
 """Clients that drive the real session over the simulated network, and ask for all kinds of job."""
 
 from sexton.client.session import ClientSession
-from sexton.model.jobs import UNIT, Final, Options
+from sexton.model.groups import Numbers, encode_params
+from sexton.model.jobs import UNIT, AfterGroup, Final, Options
 from sexton.model.tasks import Command
 from sexton.protocol import client as cp
 from simulator.clock import Party
 from simulator.machines import CONTEXT
+
+MARK = "1" * 9
 
 
 class Client:
@@ -58,6 +61,12 @@ class Client:
                     self.world.check("accepted", submit, job)
                     self.known.append(job)
                     self.open[job] = None
+                    if submit.numbers:
+                        rest = dict.fromkeys(range(job + 1, job + submit.numbers.count))
+                        self.known += rest
+                        self.open |= rest
+                        self._session.watch(rest)
+                self._flush()
             elif isinstance(message, cp.Refused):
                 self.world.note("submit refused", message.why)
                 for submit in handles:
@@ -76,13 +85,21 @@ class Client:
         short = world.chance(0.3)
         wall_s = 0.0005 if short else random.choice([0.05, 0.5, 2, 2, 16])
         options = self._options()
-        for _ in range(random.randint(4, 14) if short else random.randint(1, 3)):
+        if world.groups and world.chance(0.6):
+            self._join_group(options)
+        is_range = options.group and not (options.key or options.after_each) and world.chance(0.3)
+        count = random.randint(4, 14) if short else random.randint(1, 3)
+        for number in range(1 if is_range else count):
             seconds = 1 if short and world.chance(0.05) else wall_s
             manner = b"flaky" if world.chance(0.25) else b"sound"
             task = Command([b"%d" % next(world.numbers), b"%g" % seconds, manner])
             if world.chance(0.1):
                 task.input = ("1.input", 1 << 20)
-            self.unanswered.append(submit := cp.Submit(task, options))
+            submit = cp.Submit(task, options, params=encode_params({"1": str(number)}))
+            if is_range:
+                task.argv[0] += f"-{MARK}".encode()
+                task.input, submit.numbers = None, Numbers(0, count + 3, 0, MARK, "2" * 9)
+            self.unanswered.append(submit)
             self._session.submit(submit, CONTEXT, submit)
         self._flush()
 
@@ -107,6 +124,37 @@ class Client:
                 options.resources = (("licence", UNIT),)
             options.node = choice([None, None, machine.name])
         return options
+
+    def _join_group(self, options):
+        world, choice = self.world, self.world.random.choice
+        names = list(world.groups)
+        options.group = choice(names)
+        options.max_running, options.max_fails = world.groups[options.group]
+        if world.chance(0.3):
+            options.after_groups = (AfterGroup(choice(names), 0, world.chance(0.6)),)
+        if world.chance(0.15):
+            options.after_each = choice(names)
+        if self.known and world.chance(0.15):
+            options.after_any = (choice(self.known[-6:]),)
+        if options.timeout_s and world.chance(0.5):
+            options.next_timeout_s = (1.5, 3)
+
+    def _selection(self):
+        world, random = self.world, self.world.random
+        where = [("1", str(random.randint(0, 3)))] if world.chance(0.3) else []
+        return cp.Selection(group=random.choice(list(world.groups)), where=where)
+
+    def retry(self):
+        if self.world.groups and self.end:
+            selection = self._selection() if self.world.chance(0.7) else cp.Selection()
+            selection.states = ["failed", "cancelled"][: self.world.random.randint(1, 2)]
+            self.ask(cp.RetryJobs(selection))
+
+    def stop_group(self):
+        if self.world.groups and self.world.chance(0.5):
+            query = cp.AwaitJobs(self._selection(), self.world.random.choice(["cancel", "kill"]), True)
+            self.world.check("asked_to_stop_group", query)
+            self.ask(query)
 
     def _pick(self):
         return self.world.random.choice(list(self.open))

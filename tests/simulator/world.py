@@ -6,8 +6,10 @@ All chance comes from one generator, and all time from one clock, so a seed repl
 from collections import defaultdict
 from itertools import count
 from random import Random
+from unittest import mock
 from zlib import crc32
 
+from sexton.core import ranges
 from sexton.protocol import client as cp
 from simulator import checkers, faults
 from simulator.clients import Client
@@ -33,6 +35,9 @@ class World:
         self._show, self._only = show, only
         self.hooked = self.random.choice([0, 0.5, 1])
         self.delays_reports = seed % 4 == 3  # the rest keep the races of reports that come at once
+        limits = ([0, 0, 1, 3], [0, 0, 0, 2])  # max_running and max_fails
+        names = ["a", "b", "c"][: self.random.choice([0, 0, 1, 2, 3])]
+        self.groups = {name: tuple(map(self.random.choice, limits)) for name in names}
         self.service = Service(self)
         self.machines = [
             Machine(self, f"n{index}", remote=index > 0 or self.chance(0.4))
@@ -77,8 +82,9 @@ class World:
 
     def run(self):
         try:
-            self._storm()
-            self._calm()
+            with mock.patch.multiple(ranges, MADE_AT_ONCE=2, ENDED_AT_ONCE=2):
+                self._storm()
+                self._calm()
         finally:
             self.service.close()
         return self
@@ -90,6 +96,7 @@ class World:
             machine.start_agent()
         self.clients += [Client(self) for _ in range(random.randint(1, 3))]
         deeds = [Client.submit] * 4 + [Client.stop] * 2 + [Client.operate] * 2 + [Client.signal]
+        deeds += [Client.retry, Client.stop_group] * bool(self.groups)
         enabled = random.sample(faults.ALL, random.choice([1, 2, 4, 8, len(faults.ALL)]))
         share, end = random.choice([0.15, 0.3, 0.5]), self.clock.now + STORM_S
         while self.clock.now < end:

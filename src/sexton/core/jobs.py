@@ -2,7 +2,7 @@
 
 from sexton.core import dependencies, groups, queues, unmade
 from sexton.core.events import ToClientEffect
-from sexton.core.state import ClusterState, JobState, Waiter
+from sexton.core.state import ClusterState, JobState, RangeState, Waiter
 from sexton.core.transitions import Move, move
 from sexton.model.jobs import Final, Outcome, Reason
 from sexton.model.records import EventRecord
@@ -94,19 +94,18 @@ def _release(
         if not dependencies.is_waiting(cluster, waiter):
             continue
         waiter.waits -= 1
-        if failure and must_be_done:
-            if isinstance(waiter, JobState):
-                _end(cluster, waiter, "fail", "dependency", failure, None)
-                failed.append(waiter)
-            else:
+        if isinstance(waiter, RangeState):
+            if failure and must_be_done:
                 unmade.end_all(cluster, waiter, failure)
-        elif not waiter.waits:
-            if isinstance(waiter, JobState):
-                move(cluster, waiter, "ready")
-                queues.enqueue(cluster, waiter)
-                notify_owner(cluster, waiter)
-            else:
+            if not waiter.waits:
                 unmade.set_ready(cluster, waiter)
+        elif failure and must_be_done:
+            _end(cluster, waiter, "fail", "dependency", failure, None)
+            failed.append(waiter)
+        elif not waiter.waits:
+            move(cluster, waiter, "ready")
+            queues.enqueue(cluster, waiter)
+            notify_owner(cluster, waiter)
     return failed
 
 

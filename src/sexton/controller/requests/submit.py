@@ -138,7 +138,7 @@ class _Batch:
         follows = options.after or options.after_any or options.after_groups or options.after_each
         if options.key is not None or follows:
             unsaved = self._cluster.unsaved
-            if unsaved.finals or (options.after_each and unsaved.positions):
+            if unsaved.finals or unsaved.adoptions or (options.after_each and unsaved.positions):
                 _commit(ctx)
             if self._depends_on_batch(options):
                 return False
