@@ -17,9 +17,11 @@ import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from sexton.client import feeders
 from sexton.client.dependencies import After, id_of
 from sexton.client.job import Job
 from sexton.client.job_updates import Breakage, Events, JobUpdater
@@ -58,6 +60,7 @@ class Connection:
         self._session_lock = threading.RLock()
         self._pid = os.getpid()
         self._outbox: SimpleQueue[_Outgoing] = SimpleQueue()
+        self.feeders = feeders.Feeders(on_idle=partial(self._outbox.put, None))
         self._updater = JobUpdater(transport.store)
         self._responses: dict[int, SimpleQueue[cp.Response]] = {}
         self._event_readers = weakref.WeakSet[Events]()
@@ -98,7 +101,7 @@ class Connection:
     def check(self) -> None:
         if self.broken:
             raise self.broken.error()
-        if self._is_shut:
+        if self._is_shut and (self._has_quit or not self.feeders.include_this_thread()):
             raise RuntimeError("cannot schedule new futures after shutdown")
 
     def _check_open(self) -> None:
@@ -112,6 +115,8 @@ class Connection:
 
     def stop(self, stop_mode: StopMode, jobs: list[int] | None = None) -> None:
         """By default, all that this client submitted. Safe in a signal handler."""
+        if jobs is None:
+            self.feeders.stop()
         self._outbox.put(cp.Stop(stop_mode, jobs))
 
     def send(self, message: ArrayRecord) -> None:
@@ -191,6 +196,7 @@ class Connection:
     def quit(self, force: bool) -> None:
         """Stops all of this client's jobs, and ends after the last."""
         self._is_shut = True
+        self.feeders.stop()
         if self.transport.is_private:
             self._has_quit = True
             self._outbox.put(cp.Quit(force))
@@ -291,7 +297,7 @@ class Connection:
             while sock and messages:
                 self._write(sock, messages[:_MAX_BATCH])
                 del messages[:_MAX_BATCH]
-            if self._is_shut and not self._has_quit:
+            if self._is_shut and not self._has_quit and not self.feeders.are_busy():
                 with self._lock:
                     if outbox.empty() and self._updater.ended == self._submitted:
                         self.disconnect(force=False)
@@ -406,6 +412,7 @@ class Connection:
         with self._lock:
             self._is_shut = self._is_closed = True
             self._outbox.put(None)
+        self.feeders.stop()
         self._threads[0].join()
         while not self._outbox.empty():
             if isinstance(item := self._outbox.get(), tuple):
@@ -444,6 +451,8 @@ def _finish_all() -> None:
     interrupted = not at_prompt and isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     private = [each for each in _open.copy() if each.transport.is_private]
     with suppress(KeyboardInterrupt):
+        if not interrupted:
+            feeders.finish_all()
         for connection in _open.copy().keys() - private:
             connection.flush()
         if not interrupted:

@@ -16,10 +16,11 @@ from contextlib import contextmanager
 from importlib import import_module
 from itertools import count
 from threading import RLock
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from sexton.client import options, results
 from sexton.client.errors import JobError, NoSuchJob, broken
+from sexton.client.feeders import Feeders
 from sexton.client.job import Job
 from sexton.client.serialize.serializer import WorkerOptions
 from sexton.contain import rundir
@@ -148,6 +149,7 @@ class InlineRunner:
         self, worker: _InlineWorker, lock: RLock, make_pool: _MakePool, *, is_nested: bool = False
     ) -> None:
         self.origin, self.check = worker.origin, worker.check
+        self.feeders = Feeders()
         self._worker = worker
         self._lock = lock
         self._make_pool = make_pool
@@ -164,6 +166,12 @@ class InlineRunner:
         return value
 
     share = function
+
+    def pinned(self) -> Self:
+        return self
+
+    def wait(self, wait: Callable[[float | None], bool], timeout_s: float | None) -> bool:
+        return wait(timeout_s)
 
     def can_pickle(self, args: object) -> bool:
         return True
@@ -182,6 +190,7 @@ class InlineRunner:
                 try:
                     return function(*args, **kwargs)
                 finally:
+                    children.feeders.stop()
                     running.end()
                     current.running = outer
 
@@ -258,12 +267,18 @@ class InlineRunner:
 
     resize = restart_workers
 
-    def shutdown(self, *_: object, **__: object) -> None:
-        """Nothing is running, so every way to end the pool is the same."""
+    def shutdown(self, wait: bool, cancel_futures: bool) -> None:
+        """The rest of a slow input runs now, even without `wait`: no other thread runs jobs."""
+        if not cancel_futures:
+            self.feeders.finish()
+        self.close()
+
+    def close(self, *_: object, **__: object) -> None:
+        self.feeders.stop()
         if not self._is_nested:
             self._worker.stop()
 
-    close = end_workers = shutdown
+    end_workers = close
 
 
 def start_inline(

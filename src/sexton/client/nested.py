@@ -171,9 +171,15 @@ class _NestedRunner(ConnectedRunner):
         if cancel_futures:
             self.connection.stop("withdraw")
         if wait:
+            if self.feeders.are_busy():
+                self.wait(self._finish_feeders, None)
             self.ask(cp.Status())  # every submit has its id by then
             for job in list(self.connection.session.own_jobs.values()):
                 job._wait_for_end(None)
+
+    def _finish_feeders(self, _: float | None) -> bool:
+        self.feeders.finish()
+        return True
 
     def end_workers(self, force: bool) -> None:
         """The workers are not its own, so it stops only its jobs."""
@@ -200,6 +206,7 @@ def current_pool() -> Pool:
 
             def end() -> None:
                 running.pool = None
+                connection.feeders.stop()
                 connection.disconnect(force=True)
                 connection.join()
 

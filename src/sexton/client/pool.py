@@ -5,14 +5,15 @@ import shlex
 import subprocess
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from functools import partial
-from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, Unpack, cast
 
 from sexton.client import dependencies, options
-from sexton.client import map as mapping
 from sexton.client.connection import Connection
 from sexton.client.dask import without_key
 from sexton.client.job import Job
+from sexton.client.map import results as mapping
+from sexton.client.map.parts import Parts
+from sexton.client.map.plan import Plan
 from sexton.client.options import HookCommand, JobKeywords, PilotKeywords, function_name, short_name
 from sexton.client.pilot import Pilot
 from sexton.client.runner import ConnectedRunner
@@ -24,7 +25,6 @@ from sexton.model import units
 from sexton.model.jobs import Options
 from sexton.model.nodes import ControllerSettings
 from sexton.protocol import client as cp
-from sexton.worker import chunk
 from sexton.worker.cancelled import Cancelled
 
 if TYPE_CHECKING:
@@ -172,22 +172,27 @@ class Pool(Executor):
         fn: Callable[..., T],
         *iterables: Iterable[Any],
         timeout: float | None = None,
-        chunksize: int = 1,
+        chunksize: int | Literal["auto"] = 1,
         buffersize: int | None = None,
+        ordered: bool = True,
+        return_exceptions: bool = False,
+        progress: bool = False,
     ) -> Iterator[T]:
-        """Yields each item's result, in order. At most `buffersize` jobs are submitted ahead."""
-        mapping.check(chunksize, buffersize)
+        """Calls `fn` on each item, and yields the results, even while a slow input is being read.
+
+        timeout: how long after this call a wait for a result raises `TimeoutError`.
+        chunksize: how many items make one job. With "auto", it follows the time that they take.
+        buffersize: how many jobs may be submitted ahead of the results; with "auto", items.
+        ordered: if False, results are yielded as they finish.
+        return_exceptions: an item's exception is yielded in its place, and the map goes on.
+        progress: shows a progress bar, in a terminal or a notebook.
+        """
         runner, name, given = self._runner, function_name(fn), self._options
+        plan = Plan(timeout, chunksize, buffersize, ordered, return_exceptions, progress)
+        plan = plan.checked(runner, given)
         runner.check()
-        items: Iterator[tuple[Any, ...]] = zip(*iterables, strict=False)
-        if chunksize > 1:
-            fn, items = partial(chunk.run, fn), mapping.chunks(items, chunksize)  # type: ignore[assignment]
-        labels = mapping.Labels(name, chunksize, runner.can_pickle)
-        call = partial(runner.call, name, runner.function(fn), kwargs={}, files=self._files)
-        submit: Callable[..., Job[Any]] = partial(call, given=given, on_pickled=labels.note_task)
-        if given.key is not None:
-            submit = mapping.keyed(submit, given, chunksize)
-        return mapping.results(submit, items, timeout, buffersize, labels)
+        function = runner.function(plan.job_function(fn, runner, given))
+        return mapping.start(Parts(runner, name, function, given, self._files, plan), iterables)
 
     def command(
         self, argv_or_text: Sequence[Argument] | Argument, *, input: bytes | str | None = None

@@ -39,6 +39,7 @@ class ConnectedRunner:
         self.connection = connection
         self.workers = workers
         self.ask, self.check = connection.ask, connection.check
+        self.feeders, self.wait = connection.feeders, connection.wait
         self.store = connection.transport.store
         self.origin = self.store.directory
         self.dask = DaskWindow(connection)
@@ -60,6 +61,13 @@ class ConnectedRunner:
         other._parent = self  # whose end would shut the connection down
         other.workers = workers
         other._serializer = Serializer(self._transport, workers, is_nested=False)
+        return other
+
+    def pinned(self) -> Self:
+        """One whose jobs get the directory, environment and settings of this moment."""
+        other = copy.copy(self)
+        other._parent = self
+        other._serializer = self._serializer.pinned()
         return other
 
     def start_workers(self) -> None:
@@ -227,6 +235,7 @@ class ConnectedRunner:
         if cancel_futures:
             self.connection.stop("withdraw")
         if wait:
+            self.feeders.finish()
             self.connection.join()
 
     def end_workers(self, force: bool) -> None:

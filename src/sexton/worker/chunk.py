@@ -1,29 +1,163 @@
-"""What `map` runs when its `chunksize` is more than 1.
+"""What `map` runs when a job is a chunk of several items.
 
-Only this loop knows which call of a chunk raised. It says so in a note, as that reaches the client
-in the traceback's text even if the exception's pickle leaves it out.
+`run` ends at the first exception. Only its loop knows which call raised. It says so in a note, as
+that reaches the client in the traceback's text even if the exception's pickle leaves it out.
+
+`run_each` and `run_for` give each item an outcome of its own, which is pickled apart from the rest.
 """
 
+import math
+import os
+import pickle
 import re
+import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+from sexton.script.reducers import Reduced
+from sexton.wire import values
 from sexton.worker import argument_text
+from sexton.worker.cancelled import Cancelled
+
+Chunk = tuple[tuple[Any, ...], ...]
 
 _NOTE = "Raised by call {} of its chunk, with the arguments ({})"
 NOTE_PATTERN = r"Raised by call (\d+) of its chunk, with the arguments \((.*)\)"
 
 
-def run(function: Callable[..., Any], chunk: tuple[tuple[Any, ...], ...]) -> list[Any]:
+class Failed(NamedTuple):
+    """Stands in a chunk's outcomes for an item that has no result."""
+
+    error: BaseException | None  # or None, if `problem` says what went wrong
+    problem: str
+    traceback: str
+    arguments: str  # as text, or empty if they are not known
+    is_unpicklable: bool = False
+
+
+class ItemsFailed(Exception):
+    """Fails a chunk's job, so that its retries and its key act as usual, and carries the rest."""
+
+    def __init__(self, outcomes: list[Any], failed: int, wall_s: float) -> None:
+        super().__init__(outcomes, failed, wall_s)
+        self.outcomes, self.failed, self.wall_s = outcomes, failed, wall_s
+
+    def __str__(self) -> str:
+        return f"{self.failed:,} of the chunk's {len(self.outcomes):,} items failed"
+
+
+def run(function: Callable[..., Any], chunk: Chunk) -> list[Any]:
     results: list[Any] = []
     try:
         for args in chunk:
             results.append(function(*args))
     except BaseException as error:
-        shown = argument_text.show(argument_text.take(chunk[len(results)], keep_objects=True))
-        add_note(error, _NOTE.format(len(results), shown))
+        add_note(error, _NOTE.format(len(results), _show(chunk[len(results)])))
         raise
     return results
+
+
+def run_each(function: Callable[..., Any], pack: "Packer", chunk: Chunk) -> list[Any]:
+    """If all goes well it returns what `run` does, so either may find the other's job by a key."""
+    return run_for(function, pack, chunk, math.inf)[0]
+
+
+def run_for(
+    function: Callable[..., Any], pack: "Packer", chunk: Chunk, limit_s: float
+) -> tuple[list[Any], float]:
+    """Begins no more items after `limit_s`. Returns the outcomes so far, and the time taken."""
+    outcomes: list[Any] = []
+    failed, pid, began = 0, os.getpid(), time.monotonic()
+    for args in chunk:
+        try:
+            outcome = function(*args)
+        except BaseException as error:
+            if isinstance(error, Cancelled) or os.getpid() != pid or pack.ends_the_chunk(error):
+                raise
+            outcome, failed = pack.error(error, args), failed + 1
+        else:
+            if type(outcome) not in values.ATOMS:
+                outcome = pack.result(outcome, args)
+                failed += type(outcome) is Failed
+        outcomes.append(outcome)
+        if time.monotonic() - began > limit_s:
+            break
+    if failed:
+        raise ItemsFailed(outcomes, failed, time.monotonic() - began)
+    return outcomes, time.monotonic() - began
+
+
+class Packer:
+    """Makes an item's outcome. This one is for an inline pool, which pickles nothing."""
+
+    def ends_the_chunk(self, error: BaseException) -> bool:
+        return isinstance(error, KeyboardInterrupt) or type(error).__name__ == "BdbQuit"
+
+    def result(self, value: object, args: tuple[Any, ...]) -> object:
+        return value
+
+    def error(self, error: BaseException, args: tuple[Any, ...]) -> object:
+        return Failed(error, "", "", _show(args))
+
+
+class _InBandWriter(values.Writer):
+    def in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        return True
+
+
+class PicklingPacker(Packer):
+    """An outcome that cannot be pickled, or unpickled, fails only its own item."""
+
+    def __init__(self, has_other_readers: bool) -> None:
+        self._has_other_readers = has_other_readers
+
+    def ends_the_chunk(self, error: BaseException) -> bool:
+        return False
+
+    def result(self, value: object, args: tuple[Any, ...]) -> object:
+        if type(value) is tuple and values.ATOMS.issuperset(map(type, value)):
+            return value
+        try:
+            return Reduced(load_result, (self._pickle(value),))
+        except Exception as error:
+            problem = f"its result could not be pickled: {error!r}"
+            return Failed(None, problem, "", _show(args), is_unpicklable=True)
+
+    def error(self, error: BaseException, args: tuple[Any, ...]) -> object:
+        from sexton.worker.outcomes import describe
+
+        trace, shown = describe(error), _show(args)
+        try:
+            return Reduced(load_error, (self._pickle(error), trace, shown))
+        except Exception as cause:
+            problem = f"its exception, a {type(error).__name__}, could not be pickled: {cause!r}"
+            return Failed(None, problem, trace, shown, is_unpicklable=True)
+
+    def _pickle(self, value: object) -> bytes:
+        from sexton.worker.outcomes import ResultPickler  # which a client has no use for
+
+        writer = _InBandWriter()
+        ResultPickler(writer, self._has_other_readers).dump(value)
+        return b"".join(writer.take().pieces)
+
+
+def load_result(pickled: bytes) -> Any:
+    """Journals hold pickles that name this function and the next."""
+    try:
+        return values.load(pickled, "", values.KEEP_OWN_CLASSES)
+    except Exception as error:
+        return Failed(None, f"its result could not be unpickled: {error!r}", "", "")
+
+
+def load_error(pickled: bytes, trace: str, arguments: str) -> Failed:
+    try:
+        return Failed(values.load(pickled, "", values.KEEP_OWN_CLASSES), "", trace, arguments)
+    except Exception as error:
+        return Failed(None, f"its exception could not be unpickled: {error!r}", trace, arguments)
+
+
+def _show(args: tuple[Any, ...]) -> str:
+    return argument_text.show(argument_text.take(args, keep_objects=True))
 
 
 def take_note(error: BaseException) -> tuple[int, str] | None:

@@ -1,12 +1,13 @@
 """Turns a pool's calls and commands into submits, with all that must travel with them."""
 
+import copy
 import os
 import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from msgspec import structs
 
@@ -158,6 +159,13 @@ class Serializer:
         self._pickler = Pickler(self._store, workers.import_main)
         self._uploader = Uploader(self._store)
         self.context = PoolContext(transport, workers, self._pickler, is_nested=is_nested)
+
+    def pinned(self) -> Self:
+        """A copy whose context stays as it is now, and which keeps that context's files."""
+        other, now = copy.copy(self), self.context.now()
+        other.context = copy.copy(self.context)
+        other.context.now = lambda: now
+        return other
 
     def share(self, value: object) -> Shared:
         ref = self._pickler.dump(value, inline_bytes=0, role="shared")

@@ -1,0 +1,90 @@
+"""Names the item that an error is about.
+
+The input may be gone by then, so each job has a label from its submit until its result is taken. A
+label is small, however large the item.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from sexton.client.errors import RemoteTraceback
+from sexton.model.tasks import Call, Task, Unsendable
+from sexton.wire.values import ATOMS
+from sexton.worker import argument_text, chunk
+from sexton.worker.argument_text import Outline
+
+Arguments = tuple[Any, ...]
+# Objects whose pickle takes no more than this are kept, so that their own repr can be shown.
+# A class of the script travels with its instances, and a small one takes about half of it.
+_SMALL_BYTES = 2048
+
+ItemLabel = Arguments | Outline
+
+
+class ChunkLabel(NamedTuple):
+    """The first and the last of a chunk's items that are in question."""
+
+    places: tuple[int, int]
+    labels: list[ItemLabel]
+
+
+Label = ItemLabel | ChunkLabel
+
+
+def _is_small(task: Task | None, items: int) -> bool:
+    return task is None or (
+        type(task) is Call
+        and type(task.arguments) is bytes
+        and len(task.arguments) <= _SMALL_BYTES * items
+        and not task.shared
+    )
+
+
+def of_item(args: Arguments, task: Task | None, items: int = 1) -> ItemLabel:
+    """`task` is the pickle of its job, if there is one, and has so many `items`."""
+    is_small = _is_small(task, items)
+    if is_small and ATOMS.issuperset(map(type, args)):
+        return args
+    return argument_text.take(args, keep_objects=is_small)
+
+
+def of_chunk(
+    items: chunk.Chunk, task: Task | None, can_pickle: Callable[[Arguments], bool]
+) -> ChunkLabel:
+    first, last = 0, len(items) - 1
+    if type(task) is Unsendable:
+        bad = next((at for at, each in enumerate(items) if not can_pickle(each)), None)
+        if bad is not None:
+            first = last = bad
+    return ChunkLabel((first, last), [of_item(items[at], task, len(items)) for at in (first, last)])
+
+
+def _show(label: ItemLabel) -> str:
+    pieces = argument_text.take(label, keep_objects=True) if isinstance(label, tuple) else label
+    return argument_text.show(pieces)
+
+
+def name_item(error: BaseException, function: str, index: int, arguments: str) -> None:
+    """Adds a note, which leaves the exception's type, args and str as they are."""
+    chunk.add_note(error, f"In item {index} of the map: {function}({arguments})")
+
+
+def name_job(error: BaseException, function: str, start: int, label: Label) -> None:
+    """For an error of the whole job whose first item has the index `start`."""
+    if not isinstance(label, ChunkLabel):
+        name_item(error, function, start, _show(label))
+    elif known := chunk.take_note(error) or _from_traceback(error):
+        name_item(error, function, start + known[0], known[1])
+    elif label.places[0] == label.places[1]:
+        name_item(error, function, start + label.places[0], _show(label.labels[0]))
+    else:
+        first, last = (start + place for place in label.places)
+        calls = " to ".join(f"{function}({_show(each)})" for each in label.labels)
+        chunk.add_note(error, f"In the chunk of items {first} to {last} of the map: {calls}")
+
+
+def _from_traceback(error: BaseException) -> tuple[int, str] | None:
+    cause = error.__cause__
+    found = re.findall(chunk.NOTE_PATTERN, str(cause)) if isinstance(cause, RemoteTraceback) else []
+    return (int(found[-1][0]), found[-1][1]) if found else None

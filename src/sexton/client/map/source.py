@@ -1,0 +1,79 @@
+"""Reads a map's input in the thread that asks for it, and passes it on as items or as chunks."""
+
+from collections.abc import Callable, Iterable, Iterator, Sized
+from itertools import count, islice, repeat
+from typing import Any, Protocol
+
+from sexton.client.map.labels import Arguments
+from sexton.client.map.parts import Parts
+
+# Takes an item or a chunk, and the index at which that starts.
+Sink = Callable[[Any, int], object]
+
+
+def is_in_memory(iterable: Iterable[Any]) -> bool:
+    """A container, or an iterator over one. Reading it waits for nothing."""
+    kind = type(iterable)
+    is_builtin_iterator = kind.__module__ == "builtins" and hasattr(kind, "__length_hint__")
+    return isinstance(iterable, Sized) or is_builtin_iterator or kind in (count, repeat)
+
+
+def length(iterables: tuple[Iterable[Any], ...]) -> int | None:
+    """How many items there will be, if that can be told."""
+    try:
+        return min(len(each) for each in iterables if type(each) not in (count, repeat))  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+class Input(Protocol):
+    def read(self, limit: int | None) -> None:
+        """Has `limit` more items or chunks submitted, or all. Raises the input's own exception."""
+
+    def wait_for(self, is_ready: Callable[[], object], timeout_s: float | None) -> bool:
+        """Waits for a change in the map's parts."""
+
+    def stop(self) -> None: ...
+
+    def release(self) -> None:
+        """Nobody will call `read` again."""
+
+
+class Source:
+    def __init__(self, items: Iterator[Arguments], parts: Parts, sink: Sink) -> None:
+        self.items = items
+        self.sink = sink
+        self.count = 0  # of the items that it has passed on
+        self._parts = parts
+        size = parts.plan.chunksize
+        self._chunksize = 1 if size == "auto" else size
+
+    def read(self, limit: int | None) -> None:
+        parts = self._parts
+        if parts.total is None and not parts.is_cut_short and not self.pass_on(limit):
+            parts.end_input(self.count)
+
+    def pass_on(self, limit: int | None) -> bool:
+        """Returns False if the input has ended."""
+        size, sink, first = self._chunksize, self.sink, self.count
+        if size == 1:
+            for item in islice(self.items, limit):
+                sink(item, self.count)
+                self.count += 1
+        else:
+            for chunk in islice(iter(lambda: tuple(islice(self.items, size)), ()), limit):
+                sink(chunk, self.count)
+                self.count += len(chunk)
+        if limit is not None and self.count - first == limit * size:
+            return True
+        self.items = iter(())  # `zip` would hold on to an item
+        return False
+
+    def wait_for(self, is_ready: Callable[[], object], timeout_s: float | None) -> bool:
+        with self._parts.changed:
+            return bool(self._parts.changed.wait_for(is_ready, timeout_s))
+
+    def stop(self) -> None:
+        """It reads only when it is asked to."""
+
+    release = stop
