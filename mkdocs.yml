@@ -31,6 +31,7 @@ nav:
       - tutorial/commands.md
       - tutorial/cluster.md
   - How-to guides:
+      - how-to/map.md
       - how-to/inputs.md
       - how-to/resume.md
       - how-to/service.md

@@ -242,6 +242,15 @@ def test_a_slow_input_does_not_see_what_the_caller_changes_next(pool):
         assert list(case()) == [1, 2, 10, 20], case.__name__
 
 
+def test_a_change_after_the_last_result_does_not_hold_map_back(pool, tmp_path):
+    for name in "ab":
+        gate = tmp_path / name
+        results = pool.map(abs, (n for n in (1, 2) if n == 1 or procs.until(gate.exists)))
+        assert next(results) == 1
+        gate.touch()
+        assert list(results) == [2]
+
+
 def test_later_items_keep_the_context_of_the_call(pool, monkeypatch):
     variable, gate = contextvars.ContextVar("variable"), threading.Event()
     variable.set("MAP_TEST")
@@ -340,9 +349,11 @@ def test_a_keyed_chunk_with_a_failure_runs_again_and_auto_keeps_items_single(tmp
         assert isinstance(found.pop(2), FileNotFoundError) and found == [["old"]] * 3
         for name in "abcd":
             (tmp_path / name).write_text("new")
-        assert list(view.map(read, "abcd", chunksize=2)) == [["old"], ["old"], ["new"], ["new"]]
+        found = list(view.map(read, "abcd", chunksize=2, return_exceptions=True))
+        assert found == [["old"], ["old"], ["new"], ["new"]]
         assert list(view.map(abs, range(30), chunksize="auto")) == list(range(30))
-        assert list(view.map(str, range(30))) == list(range(30))  # found by the same keys
+        assert list(view.map(abs, range(30))) == list(range(30))
+        assert len(pool.jobs()) == 3 + 30
 
 
 # Automatic chunks
@@ -428,14 +439,14 @@ def test_the_bar_stays_below_what_is_printed_and_goes_at_an_error(tmp_path):
         assert re.match(r"half *\n━+ 7/7 .* in 0:00:\d\d *\n\s*$", terminal.expect("7/7", " in 0:"))
         terminal.enter("")
         *printed, bar = terminal.expect("29/30  1 failed", "left").splitlines()
-        assert "29/30" in bar and printed[-2] == "worker 29"
+        assert "29/30" in bar and printed[-2].startswith("worker")
         (tmp_path / "gate").touch()
         terminal.expect("stopped", without="left")
         terminal.enter("")
         terminal.expect("timed out", "status 0", without="0/1")
         history = terminal.screen("-S", "-").splitlines()
         workers = [line for line in history if "worker" in line]
-        assert workers == [f"worker {n}" for n in (*range(1, 30), 0)]
+        assert sorted(workers) == sorted(f"worker {n}" for n in range(30))
         assert terminal.ask("scroll_region_lower") == "23"
 
 

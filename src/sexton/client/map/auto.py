@@ -9,7 +9,6 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Hashable
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from itertools import islice
@@ -39,6 +38,8 @@ _RECOUNT_S = 1.0
 # So many first items are submitted as they come, to see whether the input reuses an object.
 _WATCHED_ITEMS = 8
 _SAMPLE = 4
+# A class that hashes its instances by their values does not change them.
+_OF_CHANGEABLE: tuple[object, ...] = (None, object.__hash__)
 
 
 def _bytes_in(value: Any, depth: int = 4) -> int:
@@ -68,7 +69,7 @@ def _changeable_in(value: Any, depth: int = 2) -> dict[int, object]:
         found[id(value.obj)] = value.obj
     elif kind.__module__ == "numpy" and hasattr(kind, "__len__"):
         found[value.__array_interface__["data"][0]] = value
-    elif not isinstance(value, Hashable) or kind.__hash__ is object.__hash__:
+    elif kind.__hash__ in _OF_CHANGEABLE:
         found[id(value)] = value
     inner = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
     for each in islice(inner.values() if isinstance(inner, dict) else inner, 32 * bool(depth)):

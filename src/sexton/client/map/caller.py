@@ -6,6 +6,7 @@ only the user's own functions that are on the stack, and not those that they wil
 
 import ast
 import linecache
+import math
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
@@ -22,6 +23,8 @@ _CHANGING_METHODS = frozenset({
     "add", "append", "cleanup", "clear", "close", "discard", "extend", "fill", "insert", "pop",
     "popitem", "popleft", "remove", "reverse", "sort", "update",
 })  # fmt: skip
+_TAKERS = frozenset({"dict", "extend", "list", "max", "min", "set", "sorted", "sum", "tuple"})
+_WRAPPERS = frozenset({"enumerate", "zip"})
 _UNKNOWN = object()
 
 
@@ -30,8 +33,10 @@ def will_disturb(reach: Reach) -> bool:
     while frame:
         if is_own_code(frame.f_globals):
             lines = linecache.getlines(frame.f_code.co_filename, frame.f_globals)
-            if (tree := _parse("".join(lines))) and _Caller(frame, tree, reach).will_disturb():
-                return True
+            if tree := _parse("".join(lines)):
+                caller = _Caller(frame, tree, reach)
+                if (disturbs := caller.will_disturb()) or caller.last_line:
+                    return disturbs
         frame = frame.f_back
     return False
 
@@ -52,8 +57,9 @@ def _spans(node: Any, line: int) -> bool:
 def _nodes(scope: ast.AST, line: int) -> Iterator[Any]:
     """Those of the scope itself, without the scopes in it that are not running."""
     for node in ast.iter_child_nodes(scope):
-        is_running = isinstance(node, _COMPREHENSIONS) and _spans(node, line)
-        if is_running or not isinstance(node, (*_FUNCTIONS, *_COMPREHENSIONS)):
+        if isinstance(node, _COMPREHENSIONS) and not _spans(node, line):
+            yield from (node, first := node.generators[0].iter, *_nodes(first, line))
+        elif not isinstance(node, _FUNCTIONS):
             yield node
             yield from _nodes(node, line)
 
@@ -63,7 +69,12 @@ def _ends_with_a_map(block: ast.With, line: int) -> bool:
     call = getattr(last, "value", None)
     if isinstance(call, ast.Call) and _name_of(call) == "append" and call.args:
         call = call.args[0]
-    return _spans(last, line) and isinstance(call, ast.Call) and _name_of(call) == "map"
+    return _is_the_map(call, line)
+
+
+def _is_the_map(node: object, line: int) -> bool:
+    is_method = isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "map"
+    return is_method and _spans(node, line)
 
 
 def _name_of(call: ast.Call) -> str:
@@ -83,16 +94,49 @@ class _Caller:
         ]
         self._nodes = list(_nodes(scopes[-1] if scopes else tree, line))
         self._locals: Mapping[str, object] = frame.f_locals
+        self._around = [n for n in self._nodes if hasattr(n, "lineno") and _spans(n, line)]
+        self._result_names = {
+            getattr(target, "id", "")
+            for node in self._around
+            if isinstance(node, ast.Assign) and _is_the_map(node.value, line)
+            for target in node.targets
+        }
+        self.last_line = self._last_line()
+
+    def _is_the_results(self, node: ast.AST) -> bool:
+        if isinstance(node, ast.Name):
+            return node.id in self._result_names and node.lineno >= self._line
+        if isinstance(node, ast.Call) and _name_of(node) in _WRAPPERS:
+            return any(map(self._is_the_results, node.args))
+        return _is_the_map(node, self._line)
+
+    def _last_line(self) -> int | None:
+        """Of the first code that takes the results, after which the input no longer matters."""
+        ends: list[int] = []
+        for node in self._nodes:
+            if isinstance(node, ast.For):
+                taken = [node.iter]
+            elif isinstance(node, _COMPREHENSIONS):
+                taken = [node.generators[0].iter] * (not isinstance(node, ast.GeneratorExp))
+            elif isinstance(node, ast.Call) and _name_of(node) == "next":
+                taken = [each for each in node.args if _is_the_map(each, self._line)]
+            else:
+                taken = (
+                    node.args if isinstance(node, ast.Call) and _name_of(node) in _TAKERS else []
+                )
+            if any(map(self._is_the_results, taken)):
+                ends.append(node.end_lineno or node.lineno)
+        return min(ends, default=None)
 
     def will_disturb(self) -> bool:
-        around = [node for node in self._nodes if hasattr(node, "lineno")]
-        around = [node for node in around if _spans(node, self._line)]
+        around, last = self._around, self.last_line
         if any(isinstance(n, ast.With) and _ends_with_a_map(n, self._line) for n in around):
             return True  # what the block has opened or set is about to be undone
         if self._reach.waits_for_threads:
             return False  # it is meant to run beside other code, and may be waiting for the caller
-        first = min((n.lineno for n in around if isinstance(n, _LOOPS)), default=self._line)
-        later = [node for node in self._nodes if getattr(node, "lineno", 0) >= first]
+        loops = [n for n in around if isinstance(n, _LOOPS) and not (last and _spans(n, last))]
+        first = min((loop.lineno for loop in loops), default=self._line)
+        later = [n for n in self._nodes if first <= getattr(n, "lineno", 0) <= (last or math.inf)]
         # An input may wait for a flag, so setting one is no reason to wait for the input.
         flags = [
             target
@@ -101,7 +145,9 @@ class _Caller:
             for target in node.targets
         ]
         changes = (node for node in later if node not in flags)
-        return any(map(self._changes_something, changes)) or self._reads_the_same(later, around)
+        return any(map(self._changes_something, changes)) or self._reads_the_same(
+            later, bool(loops)
+        )
 
     def _value(self, node: ast.AST) -> object:
         """Of a name or an attribute. An element stands for its container."""
@@ -134,15 +180,12 @@ class _Caller:
             return node.attr in self._reach.names and self._is_data(node.value)
         return isinstance(node, ast.Subscript) and self._is_data(node.value)
 
-    def _reads_the_same(self, later: list[Any], around: list[Any]) -> bool:
+    def _reads_the_same(self, later: list[Any], repeats: bool) -> bool:
         """Whether it will go on to use an iterator that the input reads from."""
         names = [node for node in later if isinstance(node, ast.Name)]
         renewed = {node.id for node in names if isinstance(node.ctx, ast.Store)}
-        statements = [node for node in around if isinstance(node, ast.stmt)]
+        statements = [node for node in self._around if isinstance(node, ast.stmt)]
         end = getattr(statements[-1], "iter", statements[-1]).end_lineno if statements else 0
-        loops = [node for node in around if isinstance(node, _LOOPS)]
-        # A loop over the results themselves does not make the map again.
-        repeats = any(not (isinstance(n, ast.For) and _spans(n.iter, self._line)) for n in loops)
         return any(
             (repeats or node.lineno > (end or 0))
             and node.id not in renewed
