@@ -146,8 +146,9 @@ class Parts:
     def abandon(self) -> None:
         """Nobody wants the rest, so jobs that have not begun are cancelled."""
         self.is_abandoned = True
-        parts, self.by_start = self.by_start, {}
-        for job, *_ in list(parts.values()):
+        parts = list(self.by_start.values())
+        self.by_start.clear()
+        for job, *_ in parts:
             job._stop("withdraw")
 
 

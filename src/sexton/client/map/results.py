@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError
+from concurrent.futures._base import FINISHED
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -112,8 +113,21 @@ class _Map:
     def results(self) -> Iterator[Any]:
         if self._progress:
             self._progress.has_consumer = True
+        plan, by_start = self._plan, self._parts.by_start
+        is_plain = plan.ordered and plan.chunksize == 1 and not plan.buffersize
         try:
-            while (values := self._take()) is not None:
+            while True:
+                # The usual case is kept out of `_take`, whose calls would slow every map.
+                while is_plain and (part := by_start.get(self._taken)):
+                    job = part[0]
+                    if job._state != FINISHED or job._unloaded or job._exception is not None:
+                        break
+                    del part, job
+                    self._taken += 1
+                    yield by_start.pop(self._taken - 1)[0]._result
+                part = job = None  # type: ignore[assignment]
+                if (values := self._take()) is None:
+                    return
                 if len(values) == 1:
                     yield values.pop()  # so that nothing here keeps it
                 else:
