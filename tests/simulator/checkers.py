@@ -213,7 +213,11 @@ class NothingIsLost(Checker):
     def on_accepted(self, submit, job):
         self.demand(job in self._jobs, "job", job, "is acknowledged, but not in the journal")
         spec, key = self._jobs[job], submit.options.key
-        own = submit.numbers.fill_bytes(token(submit.task), 0) if submit.numbers else token(submit.task)
+        own = (
+            submit.numbers.fill_bytes(token(submit.task), 0)
+            if submit.numbers
+            else token(submit.task)
+        )
         same = token(spec.task) == own or (key and key == spec.options.key)
         self.demand(same, "job", job, "is not what was submitted")
 

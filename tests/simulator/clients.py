@@ -152,7 +152,9 @@ class Client:
 
     def stop_group(self):
         if self.world.groups and self.world.chance(0.5):
-            query = cp.AwaitJobs(self._selection(), self.world.random.choice(["cancel", "kill"]), True)
+            query = cp.AwaitJobs(
+                self._selection(), self.world.random.choice(["cancel", "kill"]), True
+            )
             self.world.check("asked_to_stop_group", query)
             self.ask(query)
 

@@ -146,6 +146,7 @@ class InlineRunner:
     """Takes the place of a `ConnectedRunner`."""
 
     cpus = dask = None
+    keeps_params = False
 
     def __init__(
         self, worker: _InlineWorker, lock: RLock, make_pool: _MakePool, *, is_nested: bool = False
@@ -162,7 +163,9 @@ class InlineRunner:
             _refuse("files or fetch")
         if wanted.nodes > 1:
             _refuse("second node")
-        unused = ("timeout", "memory", "key", "stdout", "stderr")
+        if wanted.after_groups or wanted.after_each:
+            _refuse("groups to come after")
+        unused = ("timeout", "memory", "key", "stdout", "stderr", "max_fails")
         _warn_unused({name: given.get(name) for name in unused})
 
     def function(self, value: Any) -> Any:

@@ -11,6 +11,7 @@ from sexton.client import dependencies, groups, options
 from sexton.client.connection import Connection
 from sexton.client.dask import without_key
 from sexton.client.job import Job
+from sexton.client.map import group as map_group
 from sexton.client.map import results as mapping
 from sexton.client.map.parts import Parts
 from sexton.client.map.plan import Plan
@@ -205,6 +206,9 @@ class Pool(Executor):
         plan = Plan(timeout, chunksize, buffersize, ordered, return_exceptions, progress)
         plan = plan.checked(runner, given)
         runner.check()
+        given = map_group.options_for(runner, given, name, self._is_group_named)
+        if given.after_each:
+            iterables = map_group.paired(runner, given, plan, iterables)
         function = runner.function(plan.job_function(fn, runner, given))
         return mapping.start(Parts(runner, name, function, given, self._files, plan), iterables)
 

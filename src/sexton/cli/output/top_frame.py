@@ -220,8 +220,8 @@ def _running(view: JsonView) -> _Section:
         node = job["node"] + (f" +{job['nodes'] - 1}" if job["nodes"] > 1 else "")
         held = job["resources"]
         return [
-            job["id"], job["state"], words.span(job["age"]), node, held["cpus"], held["gpus"] or None,
-            job["name"],
+            job["id"], job["state"], words.span(job["age"]), node, held["cpus"],
+            held["gpus"] or None, job["name"],
         ]  # fmt: skip
 
     heads = "JOB> STATE AGE> NODE CPUS> GPUS> NAME"

@@ -1,4 +1,4 @@
-"""Names the item that an error is about.
+"""Names the item that an error is about, and gives its job params.
 
 The input may be gone by then, so each job has a label from its submit until its result is taken. A
 label is small, however large the item.
@@ -6,9 +6,13 @@ label is small, however large the item.
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from numbers import Number
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from sexton.client.errors import RemoteTraceback
+from sexton.model.groups import encode_params
 from sexton.model.tasks import Call, Task, Unsendable
 from sexton.wire.values import ATOMS
 from sexton.worker import argument_text, chunk
@@ -18,6 +22,7 @@ Arguments = tuple[Any, ...]
 # Objects whose pickle takes no more than this are kept, so that their own repr can be shown.
 # A class of the script travels with its instances, and a small one takes about half of it.
 _SMALL_BYTES = 2048
+_MAX_PARAM_CHARACTERS = 1000
 
 ItemLabel = Arguments | Outline
 
@@ -58,6 +63,17 @@ def of_chunk(
         if bad is not None:
             first = last = bad
     return ChunkLabel((first, last), [of_item(items[at], task, len(items)) for at in (first, last)])
+
+
+def params(args: Arguments) -> bytes:
+    return encode_params({str(place): _param(each) for place, each in enumerate(args, 1)})
+
+
+def _param(value: object) -> str:
+    with suppress(Exception):  # the methods of its class may raise
+        if isinstance(value, str | Number | PurePath) and len(str(value)) <= _MAX_PARAM_CHARACTERS:
+            return str(value)
+    return argument_text.show(argument_text.take((value,), keep_objects=False))
 
 
 def _show(label: ItemLabel) -> str:

@@ -23,7 +23,7 @@ from sexton.worker.chunk import Chunk, ItemsFailed
 
 # A job, the index of its first item, how many items it was given, and its label.
 Part = tuple[Job[Any], int, int, Label]
-# In a job's pool, the list of a job's waiters has an `append` for those that wait on an event.
+# A nested pool's list of waiters overrides `append`, and expects each to have an event.
 _append: Callable[[list[Any], Any], None] = list.append
 
 
@@ -69,17 +69,17 @@ class Parts:
         self._call = runner.call
         self._function = function
         self._files = files
+        self._keeps_params = runner.keeps_params
         self._no_keywords: dict[str, Any] = {}
         self._splits = False
 
-    def _submit(self, args: Arguments, start: int, key_suffix: str) -> Job[Any]:
+    def _submit(self, args: Arguments, start: int, key_suffix: str, params: bytes) -> Job[Any]:
         """The one place where a map submits a job. `start` is the index of its first item."""
         given = self.given
         if given.key is not None:
             given = structs.replace(given, key=f"{given.key}/{start}{key_suffix}")
-        return self._call(
-            self.name, self._function, args, self._no_keywords, given, self._files, self._on_pickled
-        )
+        what = self.name, self._function, args, self._no_keywords, given, self._files
+        return self._call(*what, self._on_pickled, params)
 
     def _on_pickled(self, task: Task) -> None:
         if self._splits and type(task) is Unsendable:
@@ -91,7 +91,8 @@ class Parts:
         self._call = self.runner.pinned().call
 
     def add_item(self, args: Arguments, start: int) -> None:
-        self._add((self._submit(args, start, ""), start, 1, labels.of_item(args, self.task)))
+        job = self._submit(args, start, "", labels.params(args) if self._keeps_params else b"")
+        self._add((job, start, 1, labels.of_item(args, self.task)))
 
     def add_chunk(self, items: Chunk, start: int, *more: object) -> int:
         """`more` are further arguments for the job. Returns how many jobs it took."""
@@ -105,7 +106,7 @@ class Parts:
         return len(items)
 
     def _add_chunk(self, items: Chunk, start: int, size: int | str, more: Arguments) -> None:
-        job = self._submit((items, *more), start, f"+{size}")
+        job = self._submit((items, *more), start, f"+{size}", b"")
         label = labels.of_chunk(items, self.task, self.runner.can_pickle)
         self._add((job, start, len(items), label))
 

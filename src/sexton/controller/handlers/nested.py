@@ -17,6 +17,7 @@ from sexton.wire.connection import Peer
 # A node is trusted with jobs, not with the service or with this machine.
 _ALLOWED = (
     cp.Status, cp.ListNodes, cp.Explain, cp.SignalJobs, cp.ShowJob, cp.ListJobs, cp.ListWorkers,
+    cp.ListGroups,
 )  # fmt: skip
 _AS_ANY_CLIENT = (cp.UseContext, cp.Stop, cp.Watch, cp.Request, cp.Hello, cp.Answered)
 
