@@ -4,11 +4,11 @@ The input may be gone by then, so each job has a label from its submit until its
 label is small, however large the item.
 """
 
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from numbers import Number
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from sexton.client.errors import RemoteTraceback
@@ -71,8 +71,10 @@ def params(args: Arguments) -> bytes:
 
 def _param(value: object) -> str:
     with suppress(Exception):  # the methods of its class may raise
-        if isinstance(value, str | Number | PurePath) and len(str(value)) <= _MAX_PARAM_CHARACTERS:
-            return str(value)
+        if isinstance(value, str | Number | os.PathLike):
+            text = os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
+            if len(text) <= _MAX_PARAM_CHARACTERS:
+                return text
     return argument_text.show(argument_text.take((value,), keep_objects=False))
 
 
