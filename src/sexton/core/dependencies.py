@@ -1,7 +1,8 @@
 """What a job waits for: other jobs, and gates, which stand for the first inputs of a group.
 
 A gate opens once none of its inputs is live. So an input that is retried before then counts by its
-retry. Inputs that join the group later are not waited for, so no two jobs can wait for each other.
+retry. Inputs that join the group later are not waited for. So only a job that takes an old position
+can come to wait for itself, and `would_wait_for_itself` is asked before it does.
 """
 
 from sexton.core.state import ClusterState, Gate, GroupState, RangeState, Waiter
@@ -44,6 +45,46 @@ def is_waiting(cluster: ClusterState, waiter: Waiter) -> bool:
     if type(waiter) is RangeState:
         return waiter.record.pattern.id in cluster.ranges
     return waiter.state == "waiting"
+
+
+def would_wait_for_itself(
+    cluster: ClusterState, group: GroupState, position: int, options: Options
+) -> bool:
+    """Whether a job at this position would hold up something that it is to come after."""
+    ids = {*options.after, *options.after_any}
+    sizes = [(cluster.groups.get(each.group), each.size) for each in options.after_groups]
+    earlier = filter(None, (cluster.jobs.get(each) or cluster.range_of(each) for each in ids))
+    if not any(each.waits for each in earlier) and not any(
+        of and of.counts["waiting"] for of, _ in sizes
+    ):
+        return False
+    seen: set[int] = set()
+    waiters = _behind_gates(group, position, seen)
+    for waiter, _ in waiters:
+        if id(waiter) in seen or not is_waiting(cluster, waiter):
+            continue
+        seen.add(id(waiter))
+        if isinstance(waiter, RangeState):
+            position = waiter.record.pattern.position
+            own = [n for n in (*ids, *cluster.dependants) if cluster.range_of(n) is waiter]
+        else:
+            position, own = waiter.position, [waiter.id]
+        if ids.intersection(own):
+            return True
+        if waiter.group:
+            if any(of is waiter.group and position <= size for of, size in sizes):
+                return True
+            waiters += _behind_gates(waiter.group, position, seen)
+        for job_id in own:
+            waiters += cluster.dependants.get(job_id, ())
+    return False
+
+
+def _behind_gates(group: GroupState, position: int, seen: set[int]) -> list[tuple[Waiter, bool]]:
+    gates = [each for size, each in group.gates.items() if position <= size]
+    waiters = [waiter for gate in gates if id(gate) not in seen for waiter in gate.waiters]
+    seen.update(map(id, gates))
+    return waiters
 
 
 def job_not_done(job_id: int) -> Outcome:

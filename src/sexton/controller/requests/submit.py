@@ -9,6 +9,7 @@ from msgspec import structs
 
 from sexton.controller.requests import selections
 from sexton.controller.requests.context import BadRequest, RequestContext
+from sexton.core.dependencies import would_wait_for_itself
 from sexton.core.events import FoundForGroup, Replaced, StopRequested, Submitted
 from sexton.journal.interface import JobRow, JournalError
 from sexton.model.groups import GroupRecord
@@ -147,6 +148,8 @@ class _Batch:
                 return False
             self._keys.add(options.key)
             old = old or ctx.journal.failed_with_key(options.key)
+        if old and follows and self.event.submits:  # to look for a cycle, the core must have them
+            return False
         if submit.numbers:
             self._check_range(submit)
         if options.stdout or options.stderr:
@@ -160,6 +163,15 @@ class _Batch:
                 position = self.event.groups[name].size + self._added[name]
         if follows:
             submit.options = self._resolve(options, position)
+            group = self._cluster.groups.get(name or "")
+            if (
+                old
+                and group
+                and would_wait_for_itself(ctx.cluster, group, position, submit.options)
+            ):
+                raise BadRequest(
+                    f"it would wait for itself, as it comes after a job that waits for group {name}"
+                )
         return True
 
     def _depends_on_batch(self, options: Options) -> bool:
@@ -202,11 +214,8 @@ class _Batch:
         assert old.final
         group = self._ctx.group(old.group) if old.group else None
         keeps = bool(group) and old.group == options.group
-        if group and keeps and not self._retried:
-            # Under a key it may come with new dependencies, and these may be waiting for its place.
-            is_awaited = any(old.position <= gate.size for gate in group.gates)
-            is_own = any(each.group == group.name for each in options.after_groups)
-            keeps = not (is_own or (is_awaited and (options.after or options.after_any)))
+        if not self._retried and any(each.group == old.group for each in options.after_groups):
+            keeps = False  # its old position is among those that it is to come after
         what = old.id, old.final.state, old.origin or old.id, group, old.position, keeps
         self.event.replaced[len(self.event.submits)] = Replaced(*what)
         return old.position if keeps else 0
