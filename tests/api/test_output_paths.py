@@ -105,8 +105,8 @@ def test_a_file_that_cannot_be_opened_fails_the_job_unrun(here, pool):
     causes = {"fifo": "nobody reads", "folder": "Is a directory", "file/out": "Not a directory"}
     for name, cause in causes.items():
         given = pool.options(stdout="fine", stderr=name)
-        for job in (given.command("touch ran"), given.submit(os.mkdir, "ran")):
-            error = str(job.exception(30))
+        for start in (partial(given.command, "touch ran"), partial(given.submit, os.mkdir, "ran")):
+            error = str(start().exception(30))
             assert f"cannot write its stderr to '{here / name}'" in error and cause in error
     pool.submit(print, "next").result(30)
     assert (os.path.exists("ran"), text("fine")) == (False, "")
@@ -120,7 +120,10 @@ def test_on_a_service_and_on_several_nodes(service):
         assert text("call") == "python\nchild\npart native"
         logs = [cli.sexton(f"logs {each.id}") for each in (job, after)]
         assert [(each.stdout, each.stderr) for each in logs] == [
-            (b"", b"error\n"),
+            (
+                b"",
+                b"error\nsexton: the stdout of job 1 goes to %s\n" % bytes(Path("call").absolute()),
+            ),
             (b"next\n", b""),
         ]
 

@@ -44,3 +44,32 @@ def test_format_1_opens_whole(service):
         assert pool.options(key="greeting").command("false").id == 1
         assert pool.command("true").id == 10
         assert pool.audit() == []
+
+
+def test_format_2_opens_whole(service):
+    shutil.copytree(SAMPLES / "format-2/state", service.state)
+
+    def counts():
+        groups = service.json("groups")
+        return {g["name"]: {state: n for state, n in g["jobs"].items() if n} for g in groups}
+
+    ended = {"fit": {"done": 3}, "mapped": {"done": 2}}
+    live = {"slow": {"running": 1, "queued": 1}, "each": {"waiting": 2}, "many": {"waiting": 1000}}
+    assert counts() == ended | live
+    service.up()
+    service.ok("wait 7-1010")
+    assert counts() == ended | {
+        "slow": {"done": 2},
+        "each": {"done": 2},
+        "many": {"done": 1000},
+    }
+    assert [(j["id"], j["params"], j["results"]) for j in service.json("list --group fit")] == [
+        (1, {"1": "1"}, {"square": 1}),
+        (4, {"1": "2"}, {"square": 4}),
+        (3, {"1": "3"}, {"square": 9}),
+    ]
+    logs = ("2 --attempt 1", "2", "10", "--group many --where 1=9")
+    assert [service.ok(f"logs {each}") for each in logs] == ["try 1\n", "try 2\n", "b\n", "9\n"]
+    with sexton.connect() as pool:
+        assert [job.result() for job in pool.jobs(group="mapped")] == [1, 2]
+        assert pool.audit() == []

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from sexton.journal import migrations, schema
+from sexton.journal.interface import Filter
 from sexton.journal.reader import JournalReader
 from sexton.journal.writer import JournalWriter
 from sexton.model import released
@@ -33,11 +34,12 @@ def contents(path):
     """All that a reader can say of the journal."""
     with closing(JournalReader(path)) as reader:
         live = reader.snapshot()
-        rows = [row for page in reader.pages(1, reader.last_job, None) for row in page]
-        assert rows
+        rows, last = reader.page(1, reader.last_job, Filter())
+        assert rows and last == reader.last_job
         jobs = [reader.job(row.id) for row in rows]
         events = reader.events(None, 0)
-        return list(live.jobs), live.nodes, live.attempts, live.pilots, rows, jobs, events
+        held = live.nodes, live.attempts, live.pilots, live.groups, live.ranges
+        return list(live.jobs), held, rows, jobs, events
 
 
 def query(path, statement):

@@ -107,6 +107,8 @@ def test_a_node_that_comes_back_starts_nothing_that_was_given_up(monkeypatch, re
     machine.start_agent()
     submit = submitter(world, Options(cpus=machine.cpus, reentrant=reentrant))
     submit(*[None] * 20)  # so that they are known to be short
+    while world.service.controller.cluster.jobs:
+        world.clock.run_for(0.5)
     submit(("1.input", 1 << 20), None)
     node, runner = world.service.controller.cluster.nodes["n0"], machine.agent.runner
     stale = set(node.attempts)

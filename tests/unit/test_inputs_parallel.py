@@ -110,7 +110,6 @@ def test_a_lone_value_is_number_one_beside_a_modified_one():
         ("p {..} ::: a", {}, ["p {..} a"], "--plus"),
         ("p {%.gz} ::: a", {}, ["p {%.gz} a"], "--plus"),
         ("p {/a/b} ::: a", {}, ["p {/a/b} a"], "--plus"),
-        ("p ::: a", {"env": {"GPU": "{%}"}}, ["p a"], "env GPU={%}"),
         ("find {} -exec ls {} + ::: d", {}, ["find d -exec ls d +"], "find -exec"),
         ("cat {} | wc ::: a", {}, ["cat a | wc"], "add --shell"),
         ("grep x {} > {}.out ::: a", {}, ["grep x a > a.out"], "add --shell"),

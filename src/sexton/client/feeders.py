@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 
 
-class Feeder(threading.Thread):
+class FeederThread(threading.Thread):
     """It is a daemon, as nothing can interrupt a read that never returns."""
 
     is_stopped = False
@@ -25,7 +25,7 @@ class Feeder(threading.Thread):
         raise NotImplementedError
 
 
-_all: dict[Feeder, None] = {}  # of every pool
+_all: dict[FeederThread, None] = {}  # of every pool
 os.register_at_fork(after_in_child=_all.clear)
 
 
@@ -34,9 +34,9 @@ class Feeders:
 
     def __init__(self, on_idle: Callable[[], object] = lambda: None) -> None:
         self.on_idle = on_idle
-        self._own: dict[Feeder, None] = {}
+        self._own: dict[FeederThread, None] = {}
 
-    def start(self, feeder: Feeder) -> bool:
+    def start(self, feeder: FeederThread) -> bool:
         """Returns False if no thread can be had."""
         self._own[feeder] = _all[feeder] = None
         try:
@@ -46,14 +46,14 @@ class Feeders:
             return False
         return True
 
-    def remove(self, feeder: Feeder) -> None:
+    def remove(self, feeder: FeederThread) -> None:
         self._own.pop(feeder, None)
         _all.pop(feeder, None)
         self.on_idle()
 
     def include_this_thread(self) -> bool:
         thread = threading.current_thread()
-        return isinstance(thread, Feeder) and thread in self._own and not thread.is_stopped
+        return isinstance(thread, FeederThread) and thread in self._own and not thread.is_stopped
 
     def are_busy(self) -> bool:
         # Twice, as one may pass work to another and go idle while they are being asked.
@@ -69,7 +69,7 @@ class Feeders:
             feeder.stop()
 
 
-def _finish(feeders: dict[Feeder, None]) -> None:
+def _finish(feeders: dict[FeederThread, None]) -> None:
     while busy := [each for each in feeders.copy() if each in _all and each.is_busy()]:
         for feeder in busy:
             feeder.finish()

@@ -13,8 +13,8 @@ from sexton.client.dask import without_key
 from sexton.client.job import Job
 from sexton.client.map import group as map_group
 from sexton.client.map import results as mapping
-from sexton.client.map.parts import Parts
-from sexton.client.map.plan import Plan
+from sexton.client.map.parts import MapParts
+from sexton.client.map.plan import MapPlan
 from sexton.client.options import HookCommand, JobKeywords, PilotKeywords, function_name
 from sexton.client.pilot import Pilot
 from sexton.client.runner import ConnectedRunner
@@ -203,14 +203,14 @@ class Pool(Executor):
         progress: shows a progress bar, in a terminal or a notebook.
         """
         runner, name, given = self._runner, function_name(fn), self._options
-        plan = Plan(timeout, chunksize, buffersize, ordered, return_exceptions, progress)
+        plan = MapPlan(timeout, chunksize, buffersize, ordered, return_exceptions, progress)
         plan = plan.checked(runner, given)
         runner.check()
         given = map_group.options_for(runner, given, name, self._is_group_named)
         if given.after_each:
             iterables = map_group.paired(runner, given, plan, iterables)
         function = runner.function(plan.job_function(fn, runner, given))
-        return mapping.start(Parts(runner, name, function, given, self._files, plan), iterables)
+        return mapping.start(MapParts(runner, name, function, given, self._files, plan), iterables)
 
     def command(
         self, argv_or_text: Sequence[Argument] | Argument, *, input: bytes | str | None = None

@@ -15,9 +15,9 @@ from itertools import islice
 from typing import Any
 
 from sexton.client.dask import offered_cpus
-from sexton.client.feeders import Feeder
+from sexton.client.feeders import FeederThread
 from sexton.client.map.labels import Arguments
-from sexton.client.map.parts import Part, Parts, outcomes_of
+from sexton.client.map.parts import MapParts, Part, outcomes_of
 from sexton.client.runner import ConnectedRunner
 from sexton.model.jobs import UNIT
 from sexton.model.tasks import Call
@@ -77,8 +77,8 @@ def _changeable_in(value: Any, depth: int = 2) -> dict[int, object]:
     return found
 
 
-class Chunker(Feeder):
-    def __init__(self, parts: Parts, expected: int | None, streamed: list[int]) -> None:
+class Chunker(FeederThread):
+    def __init__(self, parts: MapParts, expected: int | None, streamed: list[int]) -> None:
         """`streamed` are the places of the arguments that do not come from a container."""
         super().__init__(name="sexton map chunks", daemon=True)
         assert isinstance(parts.runner, ConnectedRunner)

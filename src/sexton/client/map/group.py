@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import structs
 
 from sexton.client import groups
-from sexton.client.map.plan import Plan, Runner
+from sexton.client.map.plan import MapPlan, Runner
 from sexton.client.map.source import length
 from sexton.client.runner import ConnectedRunner
 from sexton.model.jobs import Options
@@ -27,7 +27,7 @@ def options_for(runner: Runner, given: Options, function: str, is_named: bool) -
     return given
 
 
-def paired(runner: Runner, given: Options, plan: Plan, iterables: Iterables) -> Iterables:
+def paired(runner: Runner, given: Options, plan: MapPlan, iterables: Iterables) -> Iterables:
     """For `after_each`. It reads the whole input, as a map of another size must not begin."""
     if plan.chunksize != 1:
         raise ValueError("after_each pairs single items, so chunksize must be 1")

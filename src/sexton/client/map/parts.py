@@ -16,7 +16,7 @@ from msgspec import structs
 from sexton.client.job import Job
 from sexton.client.map import labels
 from sexton.client.map.labels import Arguments, Label
-from sexton.client.map.plan import Plan, Runner
+from sexton.client.map.plan import MapPlan, Runner
 from sexton.model.jobs import Options
 from sexton.model.tasks import Task, Unsendable
 from sexton.worker.chunk import Chunk, ItemsFailed
@@ -31,7 +31,7 @@ class _UnsendableChunk(Exception):
     pass
 
 
-class _Waiter:
+class _PartWaiter:
     """A job calls it as it ends. A callback would be late while one of the user's blocks."""
 
     __slots__ = ("_about", "_on_end")
@@ -46,7 +46,7 @@ class _Waiter:
     add_exception = add_cancelled = add_result
 
 
-class Parts:
+class MapParts:
     def __init__(
         self,
         runner: Runner,
@@ -54,7 +54,7 @@ class Parts:
         function: object,
         given: Options,
         files: tuple[bytes, ...],
-        plan: Plan,
+        plan: MapPlan,
     ) -> None:
         """`function` is what the runner's method of that name returned."""
         self.runner, self.name, self.given, self.plan = runner, name, given, plan
@@ -120,7 +120,7 @@ class Parts:
                 if job._is_over():
                     self._on_end(part)
                 else:
-                    _append(job._waiters, _Waiter(self._on_end, part))
+                    _append(job._waiters, _PartWaiter(self._on_end, part))
 
     def _on_end(self, part: Part) -> None:
         with self.changed:
@@ -153,7 +153,7 @@ class Parts:
             job._stop("withdraw")
 
 
-def outcomes_of(job: Job[Any], plan: Plan) -> tuple[list[Any], float] | None:
+def outcomes_of(job: Job[Any], plan: MapPlan) -> tuple[list[Any], float] | None:
     """Of a chunk that keeps its items apart and has ended, with its time. None if it has none."""
     try:
         error = job.exception()

@@ -41,7 +41,7 @@ def _checked_size(chunksize: Any) -> int:
     return size
 
 
-class Plan(NamedTuple):
+class MapPlan(NamedTuple):
     timeout_s: float | None
     chunksize: int | Literal["auto"]
     buffersize: int | None
@@ -49,7 +49,7 @@ class Plan(NamedTuple):
     return_exceptions: bool
     progress: bool
 
-    def checked(self, runner: Runner, given: Options) -> "Plan":
+    def checked(self, runner: Runner, given: Options) -> "MapPlan":
         size = self.chunksize
         if size != "auto":
             size = _checked_size(size)

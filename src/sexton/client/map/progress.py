@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 
 from sexton.client.map import displays
-from sexton.client.map.parts import Part, Parts, outcomes_of
+from sexton.client.map.parts import MapParts, Part, outcomes_of
 from sexton.client.progress import Counts
 from sexton.worker.chunk import Failed
 
@@ -16,11 +16,11 @@ _TICK_S = 0.1
 # How long a full bar waits for the last results to be taken, so as to come after what they print.
 _LINGER_S = 1.0
 
-_open: dict["Progress", None] = {}
+_open: dict["MapProgress", None] = {}
 
 
-class Progress:
-    def __init__(self, parts: Parts, expected: int | None) -> None:
+class MapProgress:
+    def __init__(self, parts: MapParts, expected: int | None) -> None:
         self.has_consumer = False
         self._parts = parts
         self._expected = expected

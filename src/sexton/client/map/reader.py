@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from typing import Any
 
-from sexton.client.feeders import Feeder
+from sexton.client.feeders import FeederThread
 from sexton.client.map.labels import Arguments
-from sexton.client.map.parts import Parts
+from sexton.client.map.parts import MapParts
 from sexton.client.map.source import Source
 from sexton.client.map.ties import Reach
 from sexton.worker.chunk import add_note
@@ -30,8 +30,8 @@ _LATE_NOTE = (
 )
 
 
-class Reader(Feeder):
-    def __init__(self, source: Source, parts: Parts, reach: Reach, *, is_inline: bool) -> None:
+class Reader(FeederThread):
+    def __init__(self, source: Source, parts: MapParts, reach: Reach, *, is_inline: bool) -> None:
         super().__init__(name="sexton map input", daemon=True)
         self._source = source
         self._sink = source.sink

@@ -13,19 +13,19 @@ from typing import TYPE_CHECKING, Any
 from sexton.client.errors import JobError, PicklingFailed
 from sexton.client.job import Job
 from sexton.client.map import labels
-from sexton.client.map.parts import Part, Parts, outcomes_of
+from sexton.client.map.parts import MapParts, Part, outcomes_of
 from sexton.client.map.plan import is_importing
-from sexton.client.map.source import Input, Sink, Source, is_in_memory, length
+from sexton.client.map.source import Input, ItemSink, Source, is_in_memory, length
 from sexton.client.results import with_traceback
 from sexton.client.runner import ConnectedRunner
 from sexton.worker.chunk import Failed
 
 if TYPE_CHECKING:
     from sexton.client.map.auto import Chunker
-    from sexton.client.map.progress import Progress
+    from sexton.client.map.progress import MapProgress
 
 
-def start(parts: Parts, iterables: tuple[Iterable[Any], ...]) -> Iterator[Any]:
+def start(parts: MapParts, iterables: tuple[Iterable[Any], ...]) -> Iterator[Any]:
     """It is no generator itself, as the jobs must run even if no result is ever asked for."""
     run = _Map(parts)
     try:
@@ -40,7 +40,7 @@ def start(parts: Parts, iterables: tuple[Iterable[Any], ...]) -> Iterator[Any]:
 
 
 class _Map:
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: MapParts) -> None:
         self.has_threads = False
         self._parts, self._plan, self._runner = parts, parts.plan, parts.runner
         timeout_s = parts.plan.timeout_s
@@ -50,7 +50,7 @@ class _Map:
         self._source: Source | None = None
         self._input: Input | None = None
         self._chunker: Chunker | None = None
-        self._progress: Progress | None = None
+        self._progress: MapProgress | None = None
         self._taken = 0  # of the items
         self._error: BaseException | None = None  # to raise after the results that are in hand
 
@@ -59,10 +59,10 @@ class _Map:
         items = zip(*iterables, strict=False)
         streamed = [at for at, each in enumerate(iterables) if not is_in_memory(each)]
         if plan.progress:
-            from sexton.client.map.progress import Progress
+            from sexton.client.map.progress import MapProgress
 
-            self._progress, self.has_threads = Progress(parts, length(iterables)), True
-        sink: Sink = parts.add_item if plan.chunksize == 1 else parts.add_chunk
+            self._progress, self.has_threads = MapProgress(parts, length(iterables)), True
+        sink: ItemSink = parts.add_item if plan.chunksize == 1 else parts.add_chunk
         if plan.chunksize == "auto":
             sink = self._start_chunker(length(iterables), streamed)
         self._input = self._source = Source(items, parts, sink)
@@ -71,7 +71,7 @@ class _Map:
             self._start_reader(self._source)
         self._input.read(plan.buffersize)
 
-    def _start_chunker(self, expected: int | None, streamed: list[int]) -> Sink:
+    def _start_chunker(self, expected: int | None, streamed: list[int]) -> ItemSink:
         from sexton.client.map.auto import Chunker
 
         self._parts.pin_context()

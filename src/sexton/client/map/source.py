@@ -5,10 +5,10 @@ from itertools import count, islice, repeat
 from typing import Any, Protocol
 
 from sexton.client.map.labels import Arguments
-from sexton.client.map.parts import Parts
+from sexton.client.map.parts import MapParts
 
 # Takes an item or a chunk, and the index at which that starts.
-Sink = Callable[[Any, int], object]
+ItemSink = Callable[[Any, int], object]
 
 
 def is_in_memory(iterable: Iterable[Any]) -> bool:
@@ -40,7 +40,7 @@ class Input(Protocol):
 
 
 class Source:
-    def __init__(self, items: Iterator[Arguments], parts: Parts, sink: Sink) -> None:
+    def __init__(self, items: Iterator[Arguments], parts: MapParts, sink: ItemSink) -> None:
         self.items = items
         self.sink = sink
         self.count = 0  # of the items that it has passed on
