@@ -9,12 +9,13 @@ from sexton import core
 from sexton.controller.controller import Controller
 from sexton.controller.handlers.agent import AgentHandler
 from sexton.controller.lifecycle import Lifecycle
-from sexton.controller.requests import audit
+from sexton.controller.requests import audit, submit
 from sexton.controller.requests.context import RequestContext
-from sexton.core.events import Submitted
+from sexton.journal.interface import Filter
 from sexton.journal.writer import JournalWriter
 from sexton.model.jobs import UNIT, Context, Options, Outcome
 from sexton.model.nodes import AgentId, NodeInfo
+from sexton.model.records import GroupChanges
 from sexton.model.tasks import Command
 from sexton.protocol import agent as ap
 from sexton.protocol.client import Submit
@@ -100,7 +101,7 @@ class Rig:
     def submit(self, **options):
         context = Context(1, b"/", {}, b"", [], [], [])
         submits = [Submit(Command([b"true"]), Options(**options), "job")]
-        self.controller.apply(Submitted(1, 0, context, submits, False, frozenset()))
+        submit.take(self.ctx, 1, 0, context, submits, lambda _: None)
         self.loop.run()
 
     def audit(self, fix=False):
@@ -149,6 +150,19 @@ def test_a_wrong_sum_is_recounted(rig, wrong):
     assert rig.audit(fix=True) == {("imbalance", "a"): True}
     assert (rig.free(), rig.audit()) == (HELD, {})
     assert rig.journal.events(None, 0)[-1][2].type == "recount"
+
+
+@pytest.mark.parametrize("state", ["done", "running", "queued"])
+def test_a_miscounted_group_is_counted_anew(rig, state):
+    for _ in range(4):
+        rig.submit(node="b", group="fit")
+    rig.b.finish(2)
+    group = rig.cluster.groups["fit"]
+    right = dict(group.counts)
+    group.counts[state] += 1
+    assert rig.audit() == {("miscounted_group", ""): False}
+    assert rig.audit(fix=True) == {("miscounted_group", ""): True}
+    assert (group.counts, rig.audit()) == (right, {})
 
 
 def test_a_job_without_a_grant_gets_it_back(rig):
@@ -217,7 +231,7 @@ def test_the_periodic_audit_logs_what_it_finds_and_mends_nothing(rig, monkeypatc
 
     assert findings() == 0
     rig.a.finish(1)
-    rig.journal.forget(list(rig.journal.finals([1]).values()))
+    rig.journal.forget(rig.journal.page(1, 1, Filter())[0], GroupChanges([], []))
     assert (findings(), logged, dict(balance.held)) == (0, [], {})
     rig.cluster.nodes["a"].free.cpus = 0
     assert (findings(), findings()) == (1, 1)

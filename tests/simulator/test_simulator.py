@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from msgspec import structs
 
 from sexton import core
 from sexton.agent import session
@@ -14,7 +15,7 @@ from sexton.agent.session import Session
 from sexton.agent.spool import SpoolAdd
 from sexton.client.session import ClientSession
 from sexton.controller.controller import Controller
-from sexton.core import attempts, events, ledger, records
+from sexton.core import attempts, dependencies, events, groups, ledger, records
 from sexton.journal.writer import JournalWriter
 from sexton.model.jobs import Outcome
 from sexton.protocol import agent as ap
@@ -34,7 +35,7 @@ RARITIES = [
     "Stuck", "Returned", "Cleaned", "StopHousekeeping", "SignalAttempt", "ScanResult", "Left",
     "fenced", "presumed lost", "refused", "submit refused", "spool write failed",
     "killed before a commit", "killed after a commit", "killed before a send",
-    "killed after a spool write", "Shortage",
+    "killed after a spool write", "Shortage", "a gate was passed", "a group is full",
 ]  # fmt: skip
 
 
@@ -231,6 +232,26 @@ def the_end_of_a_shortage_is_not_told(patch):
     return [faults.starve_machine]
 
 
+def a_group_is_never_full(patch):
+    patch.setattr(groups, "is_full", lambda _: False)
+
+
+def a_retry_leaves_the_old_job_in_the_counts(patch):
+    def replace(original, cluster, old, retry):
+        original(cluster, old, retry)
+        if old.group:
+            cluster.groups[old.group.name].counts[old.state] += 1
+
+    wrap(patch, groups, "replace", replace)
+
+
+def nobody_waits_for_a_group(patch):
+    def register(original, cluster, waiter, job_id, options):
+        original(cluster, waiter, job_id, structs.replace(options, after_groups=()))
+
+    wrap(patch, dependencies, "register", register)
+
+
 @pytest.mark.parametrize(
     ("sabotage", "complaint"),
     [
@@ -254,6 +275,9 @@ def the_end_of_a_shortage_is_not_told(patch):
         (a_shortage_hands_back_a_rank, "a shortage fails no job"),
         (a_start_that_is_taken_back_is_a_loss, "a shortage fails no job"),
         (the_end_of_a_shortage_is_not_told, "no convergence: .* marked short"),
+        (a_group_is_never_full, "groups add up: .* run at once"),
+        (a_retry_leaves_the_old_job_in_the_counts, "groups add up"),
+        (nobody_waits_for_a_group, "groups add up: .* does not wait for"),
     ],
     ids=lambda each: getattr(each, "__name__", ""),
 )

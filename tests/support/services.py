@@ -1,5 +1,7 @@
 """Drives a service and its agents through the command line."""
 
+import csv
+import io
 import json
 import shlex
 import signal
@@ -35,6 +37,18 @@ class Service:
 
     def until(self, job_id, state):
         return procs.until(lambda: (job := self.job(job_id))["state"] == state and job)
+
+    def ids(self, line):
+        """The ids that `submit` or `retry` prints."""
+        return list(map(int, self.ok(line).split()))
+
+    def counts(self, name):
+        """Of a group's jobs, for the states that have any."""
+        (group,) = (each for each in self.json("groups") if each["name"] == name)
+        return {state: count for state, count in group["jobs"].items() if count}
+
+    def table(self, flags=""):
+        return list(csv.DictReader(io.StringIO(self.ok(f"list --csv {flags}"))))
 
     def node(self, name):
         return next((node for node in self.json("nodes") if node["name"] == name), None)

@@ -50,6 +50,7 @@ class Preparation:
         self.plan = flags.take_plan(job_flags, elsewhere=elsewhere)
         self._paths: dict[int, int] = {}  # the input that has each, by its hash
         self._needs: dict[object, tuple[Options, Item]] = {}
+        self._ask: Ask | None = None  # once needs that no node can meet are refused
 
     def finish(self, job_flags: dict[str, Any], *, is_group: bool) -> None:
         given = flags.options(job_flags)
@@ -93,8 +94,14 @@ class Preparation:
             for path in own.output_paths():
                 self._check_path(path, item)
             if self.has_own_needs and len(self._needs) < _MAX_NEEDS:
-                self._needs.setdefault(resources.need_of(own, None), (own, item))
+                self._note_need(own, item)
             yield item
+
+    def _note_need(self, own: Options, item: Item) -> None:
+        if (need := resources.need_of(own, None)) not in self._needs:
+            self._needs[need] = own, item
+            if self._ask and (unmet := self._unmet_own_need(self._ask, own, item)):
+                raise ValueError(" ".join(unmet))
 
     def _check_path(self, path: bytes, item: Item) -> None:
         shown = repr(os.fsdecode(path))
@@ -122,11 +129,20 @@ class Preparation:
         if not self.has_own_needs:
             why = ask(Explain(options.largest(self.maker.options), None))
             return ("the job" if self.plan.once else "each job", why) if why else None
-        for own, item in list(self._needs.values()):
-            if why := ask(Explain(options.largest(own), None)):
-                words = (self.maker.per_input.get(name, "") for name in ("cpus", "memory", "gpus"))
-                return f"{item.place(' '.join(words))}: its job", why
-        return None
+        found = (self._unmet_own_need(ask, *each) for each in list(self._needs.values()))
+        return next(filter(None, found), None)
+
+    def _unmet_own_need(self, ask: Ask, own: Options, item: Item) -> tuple[str, str] | None:
+        if not (why := ask(Explain(options.largest(own), None))):
+            return None
+        words = (self.maker.per_input.get(name, "") for name in ("cpus", "memory", "gpus"))
+        return f"{item.place(' '.join(words))}: its job", why
+
+    def refuse_unmet_needs(self, ask: Ask) -> None:
+        """Now or, from a pipe, as each input is read."""
+        if (self.maker.has_needs or self.has_own_needs) and (unmet := self.unmet_need(ask)):
+            raise ValueError(" ".join(unmet))
+        self._ask = ask
 
     def link_groups(self, ask: Ask) -> None:
         """With `--after-each`, a pipe is read to its end here."""

@@ -135,8 +135,9 @@ def _retry_query(
 ) -> tuple[cp.RetryJobs, object]:
     """Also returns what keeps the files that are to be sent."""
     given = {k: v for k, v in flags.options(option_flags).items() if v or v == ""}
-    for name in ("name", "cwd", "stdout", "stderr", *flags.AMOUNTS):
-        if found := re.search(r"(?<!\$)\{[^{}]*\}", given.get(name, "")):
+    texts = [(name, given.get(name, "")) for name in flags.PER_INPUT]
+    for name, text in (*texts, *(("env", each) for each in given.get("env", {}).values())):
+        if found := re.search(r"(?<!\$)\{[\w#%./ -]*\}", text):
             raise ValueError(f"retry fills in no placeholders, but --{name} has {found[0]}")
     if not given:
         return cp.RetryJobs(selection), None

@@ -127,8 +127,7 @@ def run_command(
 
 def _check(prepared: Preparation, ask: Ask) -> None:
     maker = prepared.maker
-    if (maker.has_needs or prepared.has_own_needs) and (unmet := prepared.unmet_need(ask)):
-        raise ValueError(" ".join(unmet))
+    prepared.refuse_unmet_needs(ask)
     for job_id in (*maker.options.after[-1:], *maker.options.after_any[-1:]):
         ask(ShowJob(job_id))
     prepared.link_groups(ask)
