@@ -29,12 +29,14 @@ nav:
   - Tutorials:
       - tutorial/python.md
       - tutorial/commands.md
+      - tutorial/grid.md
       - tutorial/cluster.md
   - How-to guides:
       - how-to/map.md
       - how-to/inputs.md
       - how-to/resume.md
       - how-to/service.md
+      - how-to/groups.md
       - how-to/watch.md
       - how-to/machines.md
       - how-to/gpus.md
@@ -51,6 +53,7 @@ nav:
       - reference/api.md
       - reference/commands.md
       - reference/options.md
+      - reference/groups.md
       - reference/python.md
       - reference/scripts.md
       - reference/workers.md

@@ -72,10 +72,19 @@ GROUPS = {
     ],
     "release": [
         Case("No-op calls, each by submit", "pools.calls", "rate", "/s", "sexton", [RELEASED]),
+        Case("map over 100,000 items", "pools.mapped", "rate", "/s", "sexton", [RELEASED]),
         Case("One call at a time", "pools.calls", "latency", "ms", "sexton", [RELEASED]),
         Case("Import, start, first result, shutdown", "pools.start", "time", "s", "sexton",
              [RELEASED]),
         Case("Idle memory, all processes", "pools.start", "memory", "MiB", "sexton", [RELEASED]),
+    ],
+    "groups": [
+        Case("submit --range", "groups.queued", "submit", "ms", _MILLION, ["1"]),
+        Case("The same: growth of the controller", "groups.queued", "growth", "MiB", _MILLION, []),
+        Case("A group's counts", "groups.ended", "counts", "µs", _MILLION, ["1,000"]),
+        Case("list --csv: peak of the client", "groups.ended", "client", "MiB", _MILLION,
+             ["1,000"]),
+        Case("The same: growth of the controller", "groups.ended", "growth", "MiB", _MILLION, []),
     ],
     "profile": [
         _cost("client", "the client"), _cost("between", "controller and agent"),

@@ -40,7 +40,7 @@ def test_bad_options_are_named(pool):
     times = [-1, "-5s", "soon", "", "5 parsecs", "1:99", float("nan"), float("inf"), True]
     bad = {
         "cpus": [0, -1, 3, "two", None, True, float("nan"), 10**400],
-        "timeout": [0, "0s", "99999d", [], [2, 1], "1h,1h", [1, "x"], *times],
+        "timeout": [0, "0s", "99999d", [], [2, 1], "1h,1h", "1,5h", [1, "x"], *times],
         "grace": [None, [1], *times],
         "retries": [-1, 1.5, "x", None, True],
         "env": ["A=1", 0, {"A": 1}, {"A=": "1"}, {"": "1"}, {"A": "\0"}, {1: "1"}],

@@ -95,9 +95,8 @@ def test_a_retry_replaces_its_inputs_row(fit):
 def test_a_live_group_shows_its_progress_and_stops_as_one(service):
     service.up()
     service.ok("submit --group naps -- sleep {} ::: 0.1 0.1 600 600 600")
-    service.ok("submit -- sleep 600")
-    cli.sleepers(2)
     procs.until(lambda: service.counts("naps") == {"done": 2, "running": 2, "queued": 1})
+    service.ok("submit -- sleep 600")
     assert service.json("groups")[0]["time_left"] is not None
     for command in ("groups", "status", "top"):
         assert re.search(r"naps .* 2/5 ", service.ok(command)), command

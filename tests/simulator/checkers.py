@@ -46,6 +46,10 @@ class Limits:
     def on_presumed_lost(self, attempts):
         self.presumed_lost.update(attempts)
 
+    def on_controller_started(self, last_attempt):
+        """Higher ids were never committed, and will be given to other attempts."""
+        self.presumed_lost = {each for each in self.presumed_lost if each <= last_attempt}
+
     def on_forgot(self, attempts):
         self.forgotten.update(attempts)
 

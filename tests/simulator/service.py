@@ -76,7 +76,9 @@ class Service:
         self.lifecycle = lifecycle = _Lifecycle(controller, None)
         self.ctx = RequestContext(lifecycle, None)
         controller.flush_listeners.append(lambda: lifecycle.has_closed and party.kill())
-        party.run(controller.apply, journal.snapshot())
+        snapshot = journal.snapshot()
+        world.check("controller_started", snapshot.last_attempt)
+        party.run(controller.apply, snapshot)
 
     def _on_death(self):
         self.world.clock.after(self.world.restart_delay(), self.start)

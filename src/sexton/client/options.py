@@ -172,6 +172,11 @@ def _ladder(what: str, given: Any, read: Callable[[str, object], N]) -> tuple[N,
     """One amount, or rising ones, as a list or with commas between them."""
     if isinstance(given, str) and "," in given:
         steps: Sequence[object] = given.split(",")
+        if any(each.strip().isdigit() for each in given.split(",")[:-1]):
+            raise ValueError(
+                f"{what} is {given!r}, which may be one number or several steps; "
+                "write a fraction with a point, or give each step its unit"
+            )
     else:
         steps = given if isinstance(given, list | tuple) else () if given is None else (given,)
     if given is not None and not 0 < len(steps) <= MAX_LADDER:
