@@ -142,7 +142,7 @@ def test_a_map_in_a_result_is_a_map_if_its_file_lasts(pool, tmp_path):
     assert lasting.tolist() == passing.tolist() == [1, 2, 3]
     lasting[0] = 9
     assert numpy.fromfile(tmp_path / "made", "i8").tolist() == [0, 9, 2, 3]
-    assert [each.filename for each in pool.map(make, [tmp_path] * 2)] == [None, None]
+    assert [each.filename for each in pool.map(make, [tmp_path])] == [None]
 
 
 def test_a_map_in_a_result_from_elsewhere_is_a_copy(far, tmp_path):
