@@ -1,5 +1,6 @@
 """Hidden processes, two of ours killed together, damaged files, and a machine that sleeps."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -88,7 +89,8 @@ def test_an_orphan_with_no_mark_is_gone_before_its_job_is_final(here, kind, vict
         ours["controller"] = procs.parent(agent)
         for signum in (signal.SIGSTOP, signal.SIGKILL):
             for name in victims:
-                os.kill(ours[name], signum)
+                with contextlib.suppress(ProcessLookupError):  # a survivor has been quicker
+                    os.kill(ours[name], signum)
         assert (job.wait(30), job.reason) == ("failed", "lost")
         assert not any(map(procs.alive, sleepers))
         assert pool.command("true").wait(30) == "done" and pool.audit() == []

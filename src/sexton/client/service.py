@@ -15,7 +15,7 @@ import msgspec
 from sexton.client.blocking import BlockingClient, OtherProtocol
 from sexton.client.transports import base, launch, service
 from sexton.contain import rundir, shortage
-from sexton.contain.process import Process, is_alive, send
+from sexton.contain.process import Process, identify, is_alive, send
 from sexton.model.nodes import ControllerSettings
 from sexton.protocol.client import Down, EnsureAgent
 from sexton.store.state_dir import InUse, NoService, StateDirectory, StateError
@@ -35,7 +35,9 @@ def last_settings(directory: StateDirectory) -> ControllerSettings | None:
     return directory.read("service.json", ControllerSettings)
 
 
-def _start(directory: StateDirectory, settings: ControllerSettings, *, closing: float = 0) -> None:
+def _start(
+    directory: StateDirectory, settings: ControllerSettings, *, closing: float = 0
+) -> Process:
     with suppress(OSError):
         if os.path.getsize(directory.log) > _MAX_LOG:
             os.replace(directory.log, f"{directory.log}.1")
@@ -44,6 +46,7 @@ def _start(directory: StateDirectory, settings: ControllerSettings, *, closing: 
         with shortage.naming_the_limit("the controller cannot start"):
             process = service.start_controller(directory, settings, (log, log), closing=closing)
         process.returncode = 0  # it is not ours to wait for
+        return identify(process.pid)
     finally:
         os.close(log)
 
@@ -56,12 +59,13 @@ def _connect_or_start(
         with suppress(NoService):
             return BlockingClient(directory)
         try:
-            _start(directory, settings, closing=closing)
+            started = _start(directory, settings, closing=closing)
         except InUse:
             with suppress(NoService):
                 return BlockingClient(directory)
             raise
         if closing and directory.address() is None:
+            _wait_for_exit([started], time.monotonic() + _FROZEN_S)
             break
     raise NoService(f"the controller does not start: {directory.log_tail()}")
 
