@@ -1,7 +1,6 @@
 """Work for groups. `groups.py WORK RUNNER` prints its figures, as JSON."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -10,6 +9,13 @@ from pools import SEXTON
 from services import command, median_time, remote, service
 
 from sexton.protocol import client as cp
+
+# A child's peak starts from its parent's size, so a small process starts the listing.
+_LIST = f"""
+import os, subprocess
+listing = subprocess.Popen([{SEXTON!r}, "list", "--csv"], stdout=subprocess.PIPE)
+print(sum(1 for _ in listing.stdout), os.wait4(listing.pid, 0)[2].ru_maxrss)
+"""
 
 
 def submit(count):
@@ -35,9 +41,8 @@ def ended(runner):
         link = remote()
         counting = median_time(lambda: link.ask(cp.ListGroups()), 201)
         before = controller.memory_info().rss
-        with subprocess.Popen([SEXTON, "list", "--csv"], stdout=subprocess.PIPE) as listing:
-            assert sum(1 for _ in listing.stdout) == count + 1
-            peak_kib = os.wait4(listing.pid, 0)[2].ru_maxrss
+        rows, peak_kib = map(int, subprocess.check_output([sys.executable, "-c", _LIST]).split())
+        assert rows == count + 1
         growth = controller.memory_info().rss - before
     return {"counts": 1e6 * counting, "client": peak_kib / 1024, "growth": growth / (1 << 20)}
 
