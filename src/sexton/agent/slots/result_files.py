@@ -27,6 +27,8 @@ class SlotResultFiles:
     def take(self, attempt: int, outcome: Outcome) -> Outcome:
         """Moves what the attempt has left into its outcome."""
         path = self.path(attempt)
+        if not os.access(path, os.F_OK, follow_symlinks=False):  # quicker than an exception
+            return outcome
         try:
             if stat.S_ISREG(os.lstat(path).st_mode):
                 outcome = structs.replace(outcome, results=_read(path))
