@@ -48,6 +48,7 @@ def test_format_1_opens_whole(service):
 
 def test_format_2_opens_whole(service):
     shutil.copytree(SAMPLES / "format-2/state", service.state)
+    service.state.chmod(0o700)  # which git does not keep
 
     def counts():
         groups = service.json("groups")

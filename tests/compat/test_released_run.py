@@ -12,6 +12,7 @@ SAMPLE = Path(__file__).parents[1] / "samples/run-0.1.0"
 
 def test_it_resumes_and_its_table_is_whole(service, tmp_path):
     shutil.copytree(SAMPLE / "state", service.state)
+    service.state.chmod(0o700)  # which git does not keep
     states = [job["state"] for job in service.json("list")]
     assert states == ["done", "failed", "running", "done", "running", "queued"]
     assert (service.ok("logs 4"), service.json("groups")) == ("old 4\n", [])
