@@ -7,6 +7,7 @@ with sexton.Pool(4) as pool:
 # The names are imported on first use, as keepers and workers import this package too.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from sexton.client.actor import Actor
     from sexton.client.errors import (
         CommandFailed,
         JobCrashed,
@@ -19,10 +20,12 @@ if TYPE_CHECKING:
     from sexton.client.nested import current_pool
     from sexton.client.pilot import Pilot
     from sexton.client.pool import Pool, connect
+    from sexton.client.stream import Stream
     from sexton.worker.cancelled import Cancelled
     from sexton.worker.current import report
 
 __all__ = [
+    "Actor",
     "Cancelled",
     "CommandFailed",
     "Job",
@@ -33,16 +36,19 @@ __all__ = [
     "OutOfMemory",
     "Pilot",
     "Pool",
+    "Stream",
     "connect",
     "current_pool",
     "report",
 ]
 
 _HOMES = {
+    "Actor": "client.actor",
     "Cancelled": "worker.cancelled",
     "Job": "client.job",
     "Pilot": "client.pilot",
     "Pool": "client.pool",
+    "Stream": "client.stream",
     "connect": "client.pool",
     "current_pool": "client.nested",
     "report": "worker.current",

@@ -10,6 +10,8 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
+from msgspec import structs
+
 from sexton.agent import diagnostics, forkservers, interruptions, keeper_handle, scratch, server
 from sexton.agent.attempts import AttemptRunner
 from sexton.agent.session import Session
@@ -18,7 +20,7 @@ from sexton.agent.spool import Spool, SpoolRecord
 from sexton.contain import capacity, rundir
 from sexton.contain.containment import MARK_PREFIX, containment
 from sexton.contain.process import Process, identify, send
-from sexton.model.jobs import UNIT, Context
+from sexton.model.jobs import UNIT, Context, Outcome
 from sexton.model.nodes import AgentId, NodeInfo, NodeSetup
 from sexton.protocol import agent as ap
 from sexton.store.run_directory import RunDirectory
@@ -83,7 +85,7 @@ class NodeAgent:
         )
         self._progress: dict[int, ap.Progress] = {}
         self._fetcher = Fetcher(loop, blobs)
-        cache = NodeCache(self._fetcher, blobs) if remote else None
+        self._cache = cache = NodeCache(self._fetcher, blobs) if remote else None
         env = {k: v for k, v in os.environb.items() if not k.startswith(MARK_PREFIX.encode())}
         hook_context = Context(0, setup.cwd, env, b"", [], [], [])
 
@@ -105,7 +107,6 @@ class NodeAgent:
         )
         self.on_report = self.interruptions.report
         self.on_keeper_signalled = self.interruptions.warn
-        self.on_fetched = self._slots.discard
         if "SLURM_JOB_ID" in os.environ:
             self.interruptions.expect_slurm()
 
@@ -119,6 +120,12 @@ class NodeAgent:
         self.session.disconnect()
         self._fetcher.connect(None)
         self._socket.disconnect()
+
+    def on_fetched(self, outcome: Outcome) -> None:
+        if self._cache and type(outcome.value) is tuple and outcome.reason is None:
+            self._cache.keep(outcome.value)
+            outcome = structs.replace(outcome, value=None)
+        self._slots.discard(outcome)
 
     def on_relay(self, message: ap.Relayed) -> None:
         """Output that is dropped here still comes when its job ends."""

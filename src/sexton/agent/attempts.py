@@ -1,6 +1,7 @@
 """What a node does for one attempt: fetch its files, prolog, the job itself, housekeeping.
 
-Once the prolog has begun, so has the attempt, and housekeeping follows however it ends.
+Once the prolog has begun, so has the attempt, and housekeeping follows however it ends. A warm
+worker has one prolog and one housekeeping for all its calls, and so has an actor.
 """
 
 from collections import deque
@@ -10,9 +11,9 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
-from sexton.model.jobs import Context, Options, Outcome, Reason
+from sexton.model.jobs import Context, File, Options, Outcome, Reason, files_among
 from sexton.model.nodes import NodeSetup
-from sexton.model.tasks import Command, inputs
+from sexton.model.tasks import Call, Command, inputs
 from sexton.model.units import show_returncode
 from sexton.protocol import agent as ap
 from sexton.store.transfer import NodeCache
@@ -26,8 +27,30 @@ _MAX_REPEATS = 2
 AttemptReport = ap.Report | ap.Returned
 
 
-def attempt_of(report: AttemptReport) -> int:
+class HandedOver(Struct, gc=False):
+    """The warm worker that this attempt left has been given the next call, and is that one's."""
+
+    attempt: int
+    to: int
+
+
+# A slot's own `Cleaned` says that the warm worker which an attempt left is gone.
+SlotReport = AttemptReport | HandedOver
+
+
+def attempt_of(report: SlotReport) -> int:
     return report.attempts[0] if isinstance(report, ap.Returned) else report.attempt
+
+
+def is_warm(assign: ap.Assign) -> bool:
+    return assign.options.keep_warm and type(assign.task) is Call
+
+
+def _files(assign: ap.Assign, context: Context) -> list[File]:
+    files = inputs(assign.task, context, assign.options)
+    for values in assign.values.values() if assign.values else ():
+        files += files_among(*values)
+    return files
 
 
 class Runner(Protocol):
@@ -55,11 +78,12 @@ class Runner(Protocol):
 
 class _NodeAttempt(Struct, gc=False):
     job: int
-    stage: Literal["fetch", "prolog", "job", "housekeeping"]
+    stage: Literal["fetch", "prolog", "job", "warm", "housekeeping"]
     assign: ap.Assign | None = None
     context: Context | None = None
     hook: ap.Assign | None = None
     fetched: bool = False
+    has_prolog: bool = False
     stopped: Reason | None = None
     stuck: bool = False
     timed_out: bool = False  # its hook
@@ -93,7 +117,7 @@ class AttemptRunner:
         self._fetching: dict[int, deque[int]] = {}  # by lane, as its attempts start in order
         self._hooks: dict[int, int] = {}  # the attempt that each running hook serves
         self._last_hook = FIRST_HOOK
-        self._killing = False
+        self._killing = self._is_leaving = False
 
     def running(self, attempt: int) -> ap.Assign | None:
         state = self._states.get(attempt)
@@ -108,8 +132,7 @@ class AttemptRunner:
             self._begin(assign.attempt, state)
         else:
             self._fetching.setdefault(assign.lane, deque()).append(assign.attempt)
-            files = inputs(assign.task, context, assign.options)
-            self._files.get(files, partial(self._on_fetched, assign, state))
+            self._files.get(_files(assign, context), partial(self._on_fetched, assign, state))
 
     def _on_fetched(self, assign: ap.Assign, state: _NodeAttempt, error: str) -> None:
         state.fetched = True
@@ -129,8 +152,8 @@ class AttemptRunner:
             self._fetching.pop(lane, None)
 
     def _begin(self, attempt: int, state: _NodeAttempt) -> None:
-        if self._setup.prolog:
-            state.stage = "prolog"
+        if self._setup.prolog and not (state.assign and state.assign.follows):
+            state.stage, state.has_prolog = "prolog", True
             self._report(ap.Started(attempt))
             self._run_hook(attempt, state)
         else:
@@ -140,7 +163,7 @@ class AttemptRunner:
         assert state.assign and state.context
         state.stage = "job"
         # After a prolog it cannot be handed back, and would be offered to keeper after keeper.
-        if self._setup.prolog and self._runner.is_past_fence(state.assign):
+        if state.has_prolog and self._runner.is_past_fence(state.assign):
             lost = Outcome(reason="lost", error="its node was cut off during the prolog")
             self._finish(ap.Finished(state.assign.attempt, lost))
         else:
@@ -151,6 +174,7 @@ class AttemptRunner:
         hook = self._last_hook = self._last_hook + 1
         options = Options(timeout_s=self._setup.hook_timeout_s)
         state.hook = ap.Assign(hook, hook, state.job, 1, 0, Command(list(argv)), options)
+        state.hook.devices = state.assign.devices if state.assign else ()
         state.stopped, state.stuck, state.timed_out = None, False, False
         self._hooks[hook] = attempt
         self._runner.start(state.hook, self._hook_context)
@@ -169,7 +193,7 @@ class AttemptRunner:
             return
         if state.stage == "fetch":
             self._return_from(attempt, state.assign.lane)
-        elif stop_mode != "withdraw" or not self._setup.prolog:
+        elif stop_mode != "withdraw" or not state.has_prolog or state.stage == "warm":
             if stop_mode != "withdraw":
                 state.stopped = state.stopped or stop_mode
             self._runner.stop(state.hook or state.assign, stop_mode)
@@ -186,6 +210,7 @@ class AttemptRunner:
     def stop_all(self, stop_mode: ap.StopMode) -> None:
         """After a kill, housekeeping is left for the next agent."""
         self._killing |= stop_mode == "kill"
+        self._is_leaving = True
         for attempt in reversed(list(self._states)):
             self.stop(attempt, stop_mode)
             if self._killing:
@@ -201,9 +226,13 @@ class AttemptRunner:
         if assign := self.running(attempt):
             self._runner.signal(assign, signum)
 
-    def on_report(self, report: AttemptReport) -> None:
+    def on_report(self, report: SlotReport) -> None:
         if isinstance(report, ap.Returned):
             self._on_returned(report.attempts)
+        elif isinstance(report, HandedOver):
+            self._hand_over(report)
+        elif type(report) is ap.Cleaned:
+            self._start_housekeeping(report.attempt, self._states[report.attempt])
         elif report.attempt in self._hooks:
             self._on_hook_report(self._hooks[report.attempt], report)
         elif type(report) is ap.Finished:
@@ -211,6 +240,14 @@ class AttemptRunner:
         else:
             self._states[report.attempt].stuck |= type(report) is ap.Stuck
             self._report(report)
+
+    def _hand_over(self, report: HandedOver) -> None:
+        """On a node with hooks the next call now owes the housekeeping, so it cannot go back."""
+        self._drop(report.attempt)
+        self._report(ap.Cleaned(report.attempt))
+        state = self._states[report.to]
+        if state.assign and (self._setup.prolog or self._setup.housekeeping):
+            state.has_prolog, state.assign.follows = True, 0
 
     def _on_returned(self, attempts: list[int]) -> None:
         returned = []
@@ -222,7 +259,7 @@ class AttemptRunner:
                     self._on_hook_end(attempt, state, "")
                 else:
                     self._run_hook(attempt, state)
-            elif not self._setup.prolog:
+            elif not self._states[attempt].has_prolog:
                 self._drop(attempt)
                 returned.append(attempt)
             elif (state := self._states[attempt]).stopped:
@@ -272,9 +309,15 @@ class AttemptRunner:
             self._run(state)
 
     def _finish(self, report: ap.Finished) -> None:
-        if self._setup.housekeeping:
+        state = self._states[report.attempt]
+        if report.is_warm:
+            state.stage = "warm"
+            self._report(report)
+            if self._is_leaving:
+                self.stop(report.attempt, "kill" if self._killing else "cancel")
+        elif self._setup.housekeeping and not (state.assign and state.assign.follows):
             self._report(ap.Finished(report.attempt, report.outcome, housekeeping=True))
-            self._start_housekeeping(report.attempt, self._states[report.attempt])
+            self._start_housekeeping(report.attempt, state)
         else:
             self._drop(report.attempt)
             self._report(report)
@@ -290,5 +333,5 @@ class AttemptRunner:
     def _drop(self, attempt: int) -> None:
         state = self._states.pop(attempt)
         if self._files and state.assign and state.context:
-            self._files.release(inputs(state.assign.task, state.context, state.assign.options))
+            self._files.release(_files(state.assign, state.context))
         self._on_drop()

@@ -5,10 +5,11 @@ import os
 import re
 import sys
 from contextlib import suppress
+from functools import cache
 
 from msgspec import structs
 
-from sexton.contain import limits
+from sexton.contain import capacity, limits
 from sexton.contain.directories import make_directory
 from sexton.contain.output_files import OutputPaths
 from sexton.contain.startup import say
@@ -35,6 +36,7 @@ _THREAD_VARIABLES = (
 # Names the thread variables that are our choice, which a job's own pool may choose anew.
 _CHOSEN = b"SEXTON_THREAD_VARIABLES"
 _DEVICES = b"CUDA_VISIBLE_DEVICES"
+_ROCR_DEVICES, _HIP_DEVICES = b"ROCR_VISIBLE_DEVICES", b"HIP_VISIBLE_DEVICES"
 _GRANT_VARIABLES = [b"SEXTON_RANK", b"SEXTON_HOSTS", b"SEXTON_SCRATCH", b"SEXTON_RESULT"]
 # These describe a machine or an allocation, so a remote node uses its own.
 _NODE_PREFIXES = (b"SLURM_", b"SLURMD_", b"HOSTNAME", b"TMPDIR", b"XDG_RUNTIME_DIR", b"SSH_")
@@ -51,6 +53,20 @@ def seconds(name: str, default: float) -> float:
         return default
 
 
+@cache
+def _has_amd_gpus() -> bool:
+    return bool(capacity.amd_gpus())
+
+
+def _device_variables(granted: list[str]) -> dict[bytes, bytes]:
+    """On AMD, the variables of HIP and CUDA choose among the devices that ROCr's leaves."""
+    names = os.fsencode(",".join(granted))
+    if not _has_amd_gpus():
+        return {_DEVICES: names}
+    positions = b",".join(b"%d" % at for at in range(len(granted)))
+    return {_ROCR_DEVICES: names, _HIP_DEVICES: positions, _DEVICES: positions}
+
+
 def for_jobs(context: Context, options: Options, node: str, remote: bool) -> dict[bytes, bytes]:
     """All but the variables that name the attempt."""
     ours = context.env.get(_CHOSEN, b"").split() + _GRANT_VARIABLES
@@ -59,7 +75,7 @@ def for_jobs(context: Context, options: Options, node: str, remote: bool) -> dic
         env = {name: value for name, value in env.items() if not name.startswith(_NODE_PREFIXES)}
         set_up = os.environb.get(_SET_UP, b"").split()
         env |= {k: v for k, v in os.environb.items() if k.startswith(_NODE_PREFIXES) or k in set_up}
-    env[_DEVICES] = b""
+    env |= _device_variables([])
     env.update(options.env)
     names = _THREAD_VARIABLES if _OPENMP in env else (_OPENMP, *_LIKE_OPENMP, *_THREAD_VARIABLES)
     chosen = [name for name in names if name not in env]
@@ -84,7 +100,7 @@ def output_paths(assign: Assign) -> OutputPaths | None:
 def with_grant(assign: Assign, devices: tuple[str, ...]) -> Assign:
     env = dict(assign.options.env)
     if assign.devices:
-        env[_DEVICES] = os.fsencode(",".join(devices[index] for index in assign.devices))
+        env |= _device_variables([devices[index] for index in assign.devices])
     if assign.hosts:
         env[b"SEXTON_RANK"] = b"%d" % assign.rank
         env[b"SEXTON_HOSTS"] = os.fsencode(",".join(assign.hosts))

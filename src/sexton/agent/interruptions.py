@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from sexton.agent.attempts import AttemptReport, attempt_of
+from sexton.agent.attempts import SlotReport, attempt_of, is_warm
 from sexton.model.tasks import Call
 from sexton.protocol import agent as ap
 from sexton.wire.loop import Loop, Timer
@@ -47,7 +47,7 @@ REMOTE = DelayShares(0.5, 0.5, 0.1)
 
 
 class _DelayedReport(Struct):
-    report: AttemptReport
+    report: SlotReport
     due: float
     is_own_end: bool = False
     is_suspect: bool = False  # a signal to the agent alone is enough to call it interrupted
@@ -58,7 +58,7 @@ class Interruptions:
         self,
         loop: Loop,
         running: Callable[[int], ap.Assign | None],
-        deliver: Callable[[AttemptReport], None],
+        deliver: Callable[[SlotReport], None],
         send: Callable[[ap.Exited], None],
         close_lane: Callable[[int], None],
         shares: DelayShares,
@@ -100,7 +100,7 @@ class Interruptions:
                 if each.is_own_end:
                     self._cancel(each.report)
 
-    def report(self, report: AttemptReport) -> None:
+    def report(self, report: SlotReport) -> None:
         delay_s = self._delay_s(report)
         if self._interrupted and delay_s is not None and attempt_of(report) in self._interrupted:
             self._cancel(report)
@@ -117,11 +117,11 @@ class Interruptions:
         self._lanes.setdefault(assign.lane, deque()).append(delayed)
         if type(report) is ap.Finished:
             self._send(ap.Exited(attempt))
-        elif type(report) is ap.Returned:
+        elif type(report) is ap.Returned and not is_warm(assign):
             self._close_lane(assign.lane)
         self._deliver_at(delayed.due)
 
-    def _delay_s(self, report: AttemptReport) -> float | None:
+    def _delay_s(self, report: SlotReport) -> float | None:
         """None unless it first reports an end that the job seems to have reached by itself."""
         if type(report) is ap.Finished:
             self._began.pop(report.attempt, None)
@@ -149,7 +149,8 @@ class Interruptions:
             return 0
         shares, options = self._shares, assign.options
         share = shares.call if type(assign.task) is Call else shares.command
-        if assign.devices or assign.hosts or options.files or options.fetch:
+        holds_device = assign.devices and not options.keep_warm
+        if holds_device or assign.hosts or options.files or options.fetch:
             share = shares.alone
         return min(share * run_s, MAX_DELAY_S) if share * run_s >= _MIN_DELAY_S else 0
 
@@ -182,12 +183,12 @@ class Interruptions:
             else:
                 del self._lanes[lane]
 
-    def _cancel(self, report: AttemptReport) -> None:
+    def _cancel(self, report: SlotReport) -> None:
         if type(report) is ap.Stopping:
             report.cause = "cancel"
         elif type(report) is ap.Finished:
             report.outcome.reason = "cancel"
 
 
-def _looks_signalled(report: AttemptReport) -> bool:
+def _looks_signalled(report: SlotReport) -> bool:
     return type(report) is ap.Finished and report.outcome.returncode in _SIGNALLED_STATUSES

@@ -11,7 +11,7 @@ from functools import partial
 
 from msgspec import structs
 
-from sexton.agent.attempts import AttemptReport, attempt_of
+from sexton.agent.attempts import SlotReport, attempt_of
 from sexton.agent.slots.pool import SlotPool
 from sexton.contain import scratch
 from sexton.contain.directories import make_directory
@@ -21,7 +21,7 @@ from sexton.protocol.agent import Assign, Finished, Returned, StopMode
 
 
 class ScratchRunner:
-    def __init__(self, slots: SlotPool, report: Callable[[AttemptReport], None]) -> None:
+    def __init__(self, slots: SlotPool, report: Callable[[SlotReport], None]) -> None:
         self._slots = slots
         self._node = slots.node
         self._report = report
@@ -74,7 +74,7 @@ class ScratchRunner:
             options = structs.replace(assign.options, cwd=os.fsencode(self._path(assign.attempt)))
             self._slots.start(structs.replace(assign, options=options), context)
 
-    def on_report(self, report: AttemptReport) -> None:
+    def on_report(self, report: SlotReport) -> None:
         is_end = self._assigns and isinstance(report, Finished | Returned)
         if is_end and (assign := self._assigns.pop(attempt_of(report), None)):
             # Such a job is alone in its lane, so no report can overtake its own.
@@ -83,7 +83,7 @@ class ScratchRunner:
         else:
             self._report(report)
 
-    def _clean_up(self, assign: Assign, report: AttemptReport) -> None:
+    def _clean_up(self, assign: Assign, report: SlotReport) -> None:
         if isinstance(report, Finished) and assign.options.fetch and not assign.rank:
             outcome = report.outcome
             problem = self._pack(assign, outcome)

@@ -14,10 +14,11 @@ from typing import Literal, Protocol
 
 from msgspec import Struct, structs
 
-from sexton.agent.attempts import AttemptReport, AttemptRunner
+from sexton.agent.attempts import AttemptReport, AttemptRunner, is_warm
 from sexton.agent.spool import Spool, SpoolAdd, SpoolRecord, SpoolRemove
 from sexton.model.jobs import Context, Outcome
 from sexton.model.nodes import NodeInfo
+from sexton.model.tasks import JobValues
 from sexton.protocol import agent as ap
 from sexton.wire.connection import Peer
 from sexton.wire.loop import Callback, Loop, Timer
@@ -49,7 +50,7 @@ class SessionListener(Protocol):
 class SpooledAttempt(Struct, gc=False):
     job: int
     reports: list[ap.Report]
-    lane: int = 0  # not known of one that an earlier agent left
+    lane: int = 0  # of one that an earlier agent left, or whose lane need not keep its order
     signals: int = 0
 
     def add(self, report: ap.Report) -> None:
@@ -98,6 +99,7 @@ class Session:
         self._on_silence: Callback | None = None
         self._contexts: dict[int, Context] = {}
         self._unrecorded: dict[int, tuple[ap.Assign, Context]] = {}
+        self._values: dict[int, JobValues] = {}  # for the next assignment
         self._returned_lanes: dict[int, None] = {}
         self._records: list[SpoolRecord] = []
         self._outbox: list[ap.FromAgent] = []
@@ -139,6 +141,7 @@ class Session:
         """`on_silence` is to drop the connection. Only a remote agent needs one."""
         self.peer, self._on_silence = peer, on_silence
         self._outbox.clear()
+        self._values = {}
         self._returned_lanes.clear()
         self._joined_at = self._loop.boot_time()
         left_s = None if self.ends_at is None else self.ends_at - self._loop.time()
@@ -170,6 +173,8 @@ class Session:
                 if message.forget_others:
                     self._contexts.clear()
                 self._contexts[message.context.id] = message.context
+            elif isinstance(message, ap.MoreValues):
+                self._values |= message.values
             elif isinstance(message, ap.StopAttempt):
                 self._stop(message.attempt, message.stop_mode)
             elif isinstance(message, ap.SignalAttempt):
@@ -221,10 +226,14 @@ class Session:
             self._plan_ping()
 
     def _on_assign(self, assign: ap.Assign) -> None:
-        if self.leaving or assign.lane in self._returned_lanes:
+        if self._values:
+            assign.values, self._values = self._values | (assign.values or {}), {}
+        # A node that is draining waits for its actors, so they must go on taking calls.
+        if (self.leaving and not assign.options.actor) or assign.lane in self._returned_lanes:
             self.send(ap.Returned([assign.attempt]))
         elif assign.attempt not in self.held:
-            self.held[assign.attempt] = SpooledAttempt(assign.job, [], assign.lane)
+            lane = 0 if is_warm(assign) else assign.lane
+            self.held[assign.attempt] = SpooledAttempt(assign.job, [], lane)
             self._unrecorded[assign.attempt] = assign, self._contexts[assign.context]
             self._loop.soon(self._flush)
 

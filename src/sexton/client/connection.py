@@ -5,12 +5,10 @@ sends whatever is queued in one write, one receives, and one runs callbacks, whi
 block, submit, or wait for another job.
 """
 
-import atexit
 import math
 import os
 import selectors
 import socket
-import sys
 import threading
 import time
 import warnings
@@ -21,15 +19,17 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from sexton.client import feeders
+from sexton.client import exits, feeders
 from sexton.client.dependencies import After, id_of
 from sexton.client.job import Job
 from sexton.client.job_updates import Breakage, Events, JobUpdater
 from sexton.client.session import ClientSession
+from sexton.client.stream import StreamBuffer
 from sexton.client.transports.base import Transport, send_all
 from sexton.contain import shortage
 from sexton.contain.sweep import STUCK_AFTER_S
 from sexton.model.jobs import ArrayRecord, Context, Final
+from sexton.model.tasks import JobValues
 from sexton.protocol import client as cp
 from sexton.protocol.agent import Relayed, StopMode
 from sexton.wire import frames, greetings
@@ -45,8 +45,9 @@ _POLL_S = 0.5
 # How much longer than its timeout a wait may take, to learn why its job is still queued.
 _EXPLAIN_S = 0.4
 
+Submission = tuple[Job[Any], Context, cp.Submit]
 # A submit, another message, a new connection, or None to wake the sending thread.
-_Outgoing = tuple[Job[Any], Context, cp.Submit] | ArrayRecord | socket.socket | None
+_Outgoing = Submission | ArrayRecord | socket.socket | None
 
 
 class Connection:
@@ -64,6 +65,10 @@ class Connection:
         self._updater = JobUpdater(transport.store)
         self._responses: dict[int, SimpleQueue[cp.Response]] = {}
         self._event_readers = weakref.WeakSet[Events]()
+        self._streams = weakref.WeakSet[StreamBuffer]()
+        # The lives of its actors, each with the call that ends it, until that has been submitted.
+        self._actors: dict[Job[Any], Submission | None] = {}
+        self._blocked_by_actors: set[str] = set()  # the reasons that it has warned of
         self._pilots_changed = threading.Condition()
         self._give_up_at = math.inf  # on a service that is not there
         self._submitted = 0
@@ -78,7 +83,7 @@ class Connection:
             for target in (self._send, self._receive, self._updater.run_callbacks)
         ]
         self._outbox.put(transport.socket)
-        _register(self)
+        exits.register(self)
         self._start_threads()
 
     def _start_threads(self) -> None:
@@ -92,7 +97,7 @@ class Connection:
             self._is_closed = True
             self._outbox.put(None)
             self._updater.end_callbacks()
-            del _open[self]
+            exits.unregister(self)
             self.transport.abandon()
             self.transport.wait_closed()
             self.transport.close_fds()
@@ -112,6 +117,51 @@ class Connection:
         with self._lock:
             self.check()
             self._outbox.put((job, context, message))
+
+    def add_actor(self, life: Job[Any], ending: Submission) -> None:
+        with self._lock:
+            self._actors[life] = ending
+            self._outbox.put(None)
+
+    def end_actor(self, job_id: int, ending: Submission) -> None:
+        """Even after a shutdown."""
+        with self._lock:
+            if own := [life for life in self._actors if life._id == job_id]:
+                self._end_actors(own)
+            elif not self._is_closed:
+                self._outbox.put(ending)
+
+    def _end_actors(self, lives: list[Job[Any]]) -> None:
+        with self._lock:
+            for life in lives:
+                if (ending := self._actors.get(life)) and not (life.done() or self._is_closed):
+                    self._actors[life] = None
+                    self._outbox.put(ending)
+
+    def _has_only_actors(self) -> bool:
+        """All its other jobs have ended."""
+        ended = self._updater.ended
+        return ended + sum(not life._is_over() for life in list(self._actors)) == self._submitted
+
+    def _end_when_idle(self) -> None:
+        """A private pool ends its actors first. Those on a service go on."""
+        with self._lock:
+            if not (self._outbox.empty() and self._has_only_actors()):
+                return
+            if self.transport.is_private and self._updater.ended < self._submitted:
+                self._end_actors(list(self._actors))
+            else:
+                self.disconnect(force=False)
+
+    def add_stream(self, buffer: StreamBuffer) -> None:
+        with self._lock:
+            self._streams.add(buffer)
+
+    def stop_reading_streams(self) -> None:
+        with self._lock:
+            buffers = list(self._streams)
+        for buffer in buffers:
+            buffer.on_last_wait()
 
     def together(self) -> AbstractContextManager[object]:
         """What is submitted within it is sent at once, so the controller can choose the order."""
@@ -180,7 +230,9 @@ class Connection:
     def why_queued(self, job_id: int, timeout_s: float | None) -> str:
         """For the TimeoutError of a wait, where the job may be waiting for a pilot."""
         is_poll = not timeout_s or timeout_s <= 0
-        if self._has_unrunnable or (not is_poll and (self.session.pilots or self.session.stall)):
+        if self._has_unrunnable or (
+            not is_poll and (self.session.pilots or self.session.stall or self._actors)
+        ):
             with suppress(ConnectionError, RuntimeError, ValueError):
                 if why := self.ask(cp.ShowJob(job_id), _EXPLAIN_S)["why"]:
                     return f": it {why}"
@@ -230,6 +282,7 @@ class Connection:
         """Waits until every process is gone, or given up as stuck. Returns False at the timeout."""
         if os.getpid() != self._pid:
             return True
+        self.stop_reading_streams()
         if not self._processes_gone.wait(timeout_s):
             return False
         if threading.current_thread() not in self._threads:
@@ -279,7 +332,9 @@ class Connection:
                     if isinstance(item, tuple):
                         self._submitted += 1
                         if type(after := item[2].options.after) is After:
-                            session.submit_after(*item, after.jobs, id_of)
+                            session.submit_after(*item, [*item[0]._inputs, *after.jobs], id_of)
+                        elif item[0]._inputs:
+                            session.submit_after(*item, item[0]._inputs, id_of)
                         else:
                             session.submit(*item)
                         del after
@@ -302,9 +357,7 @@ class Connection:
                 self._write(sock, messages[:_MAX_BATCH])
                 del messages[:_MAX_BATCH]
             if self._is_shut and not self._has_quit and not self.feeders.are_busy():
-                with self._lock:
-                    if outbox.empty() and self._updater.ended == self._submitted:
-                        self.disconnect(force=False)
+                self._end_when_idle()
         if sock and sock is not self.transport.socket:
             sock.close()
 
@@ -338,7 +391,7 @@ class Connection:
             greeted = greeted or bool(greetings.take(buffer))
             for message in decoder.take(buffer) if greeted else ():
                 self._on_message(message)
-            if self._is_shut and not self._has_quit and self._updater.ended == self._submitted:
+            if self._is_shut and not self._has_quit and self._has_only_actors():
                 self._outbox.put(None)
 
     def _read(self, sock: socket.socket) -> bytes:
@@ -361,12 +414,30 @@ class Connection:
         if type(message) is Final:
             outcome = message.outcome
             if outcome.broken and message.state == "failed" and jobs and jobs[0]._is_new():
-                self.fail(*outcome.error.partition("\n")[::2])
+                self._on_broken_worker(jobs[0], *outcome.error.partition("\n")[::2])
             self._updater.on_final(jobs, message, self.broken, self._stopped_by)
+            if self._actors and jobs:
+                self._actors.pop(jobs[0], None)
+        elif type(message) is cp.NeedValues:
+            wanted = set(message.of)
+            for each in {each for job in jobs for each in job._inputs if each._id in wanted}:
+                self.send(cp.Supply(message.job, each.id, self._values_of(each)))
         elif jobs:
             self._updater.on_update(jobs, message)
         else:
             self._on_other(message)
+
+    def _values_of(self, job: Job[Any]) -> JobValues:
+        return job._values()
+
+    def _on_broken_worker(self, job: Job[Any], message: str, traceback: str) -> None:
+        if not (view := job._view):
+            self.fail(message, traceback)
+        elif not view.broken:
+            view.broken = Breakage(f"this view of the pool cannot go on: {message}", traceback)
+            with self._session_lock:
+                own = self.session.own_jobs
+                self.stop("cancel", [each for each in own if own[each]._view is view])
 
     def _on_other(self, message: cp.ToClient) -> None:
         match message:
@@ -384,6 +455,13 @@ class Connection:
             case cp.Unrunnable(job=job_id, name=name, why=why):
                 self._has_unrunnable = True
                 self._warn(f"job {job_id} ({name}) waits for another pilot: it {why}")
+            case cp.WaitsForActors(job=job_id, name=name, why=why):
+                if self._is_shut and self.transport.is_private:
+                    self._end_actors(list(self._actors))
+                elif why and why not in self._blocked_by_actors:
+                    self._has_unrunnable = True
+                    self._blocked_by_actors.add(why)
+                    self._warn(f"job {job_id} ({name}) {why}")
             case cp.KeyTaken() if self.checks_keys:
                 with self._session_lock:
                     job, _, submit = self.session.unanswered[message.position]
@@ -428,52 +506,7 @@ class Connection:
             reader.end()
         for queue in list(self._responses.values()):
             queue.put(cp.Response(0, None))
-        _open.pop(self, None)
+        exits.unregister(self)
         self.transport.close_fds()
         self._processes_gone.set()
         self._updater.end_callbacks()
-
-
-_open: dict[Connection, None] = {}  # in the order in which they were made
-
-
-def _register(connection: Connection) -> None:
-    _open[connection] = None
-    # A process that multiprocessing forked runs its finalizers, but nothing from `atexit`.
-    util = sys.modules.get("multiprocessing.util")
-    if util and sys.modules["multiprocessing"].parent_process():
-        util.Finalize(None, _finish_all, exitpriority=0)
-
-
-@atexit.register
-def _finish_all() -> None:
-    """As in the standard library, exit waits for pending jobs; but not after a Ctrl-C.
-
-    Jobs on a service belong to it, and are neither waited for nor cancelled.
-    """
-    at_prompt = hasattr(sys, "ps1")
-    interrupted = not at_prompt and isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
-    private = [each for each in _open.copy() if each.transport.is_private]
-    with suppress(KeyboardInterrupt):
-        if not interrupted:
-            feeders.finish_all()
-        for connection in _open.copy().keys() - private:
-            connection.flush()
-        if not interrupted:
-            for connection in private:
-                connection.shutdown()
-            for connection in private:
-                connection.join()
-    for connection in private:
-        connection.quit(force=False)
-    with suppress(KeyboardInterrupt):
-        for connection in private:
-            connection.close(None)
-
-
-def _after_fork() -> None:
-    while _open:
-        _open.popitem()[0].after_fork()
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -4,6 +4,7 @@ Nothing is pickled or contained, and every job has ended by the time `submit` re
 a controller is refused. What would only limit or record a job is passed over, with a warning.
 """
 
+import copy
 import os
 import subprocess
 import sys
@@ -18,16 +19,19 @@ from itertools import count
 from threading import RLock
 from typing import Any, NoReturn, Self
 
-from sexton.client import options, results
+from sexton.client import inline_handles, options, results
+from sexton.client.actor import Actor
 from sexton.client.errors import JobError, NoSuchJob, broken
 from sexton.client.feeders import Feeders
 from sexton.client.job import Job
+from sexton.client.runner import CallArguments
 from sexton.client.serialize.serializer import WorkerOptions
+from sexton.client.stream import Stream
 from sexton.contain import rundir
 from sexton.model import units
 from sexton.model.jobs import Final, Options, Outcome, Reason
 from sexton.protocol import client as cp
-from sexton.worker import current
+from sexton.worker import coroutines, current
 
 _MakePool = Callable[["InlineRunner"], object]
 
@@ -57,8 +61,15 @@ class _InlineWorker:
         self.not_done: set[int] = set()  # the jobs that run, or have failed
         self.failure: Exception | None = None  # of its start
         self._workers = workers
+        self._views: list[_InlineWorker] = []
         self._is_started = self._is_shut = False
         self._finalize: Callable[[], object] | None = None
+
+    def with_hooks(self, hooks: Mapping[str, Any]) -> "_InlineWorker":
+        other = _InlineWorker(self._workers.with_hooks(hooks))
+        other.origin, other.ids, other.not_done = self.origin, self.ids, self.not_done
+        self._views.append(other)
+        return other
 
     def check(self) -> None:
         if self.failure:
@@ -88,6 +99,8 @@ class _InlineWorker:
 
     def stop(self) -> None:
         self._is_shut = True
+        for view in self._views:
+            view.stop()
         if self._finalize:
             self._finalize()
 
@@ -165,10 +178,16 @@ class InlineRunner:
             _refuse("second node")
         if wanted.after_groups or wanted.after_each:
             _refuse("groups to come after")
-        unused = ("timeout", "memory", "key", "stdout", "stderr", "max_fails")
+        unused = ("timeout", "memory", "key", "stdout", "stderr", "max_fails", "cache")
         _warn_unused({name: given.get(name) for name in unused})
 
-    def function(self, value: Any) -> Any:
+    def with_hooks(self, hooks: Mapping[str, Any]) -> Self:
+        view = copy.copy(self)
+        view._worker = self._worker.with_hooks(hooks)
+        view.check = view._worker.check
+        return view
+
+    def function(self, value: Any, cache: bool = False) -> Any:
         return value
 
     share = function
@@ -185,7 +204,13 @@ class InlineRunner:
     def call(
         self, name: str, function: Any, args: Any, kwargs: Any, given: Options, *_: Any, **__: Any
     ) -> Job[Any]:
+        inputs: list[Job[Any]] = []
+        args, kwargs = inline_handles.with_results((args, kwargs), self.origin, inputs)
+
         def attempt(job: Job[Any], number: int) -> Any:
+            if any(each.state != "done" for each in inputs):
+                job._inputs, job._reason = inputs, "dependency"
+                raise results.of_dependency(job, f"{job._title()}: an argument is not done")
             self._worker.start()
             # Its jobs have a lock of their own, as it may wait for a thread that submits them.
             lock = RLock()
@@ -194,13 +219,24 @@ class InlineRunner:
                 running = _InlineCall(job, self._make_pool(children), lock)
                 outer, current.running = current.running, running
                 try:
-                    return function(*args, **kwargs)
+                    return coroutines.finish(function(*args, **kwargs))
                 finally:
                     children.feeders.stop()
                     running.end()
                     current.running = outer
 
         return self._run(name, given, attempt)
+
+    def actor(
+        self, name: str, cls: Any, methods: Any, call: CallArguments, given: Options, _: Any
+    ) -> Actor:
+        return inline_handles.InlineActor(self, name, cls, call, given).handle(methods)
+
+    def stream(
+        self, name: str, fn: Any, call: CallArguments, given: Options, _: Any
+    ) -> Stream[Any]:
+        started = self.call(name, fn, *call, given)
+        return inline_handles.InlineStream(started)
 
     def command(
         self, name: str, argv: list[bytes], args: Any, stdin: bytes | None, given: Options, _: Any

@@ -4,24 +4,29 @@
 enters the first when `cancel` or `kill` returns True, and the second when its processes are dead.
 """
 
+import pickle
 import struct
 import sys
 import threading
 from _thread import RLock
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError, Future
 from concurrent.futures._base import CANCELLED, CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
 
 from sexton.client.errors import JobError, RemoteTraceback
 from sexton.model import units
 from sexton.model.jobs import FINAL, Final, Outcome, Reason, State
+from sexton.model.tasks import JobValues
 from sexton.protocol import client as cp
 from sexton.protocol.agent import StopMode
-from sexton.store.client_store import ClientStore, HeldFiles, ResultFiles
+from sexton.store.client_store import ClientStore, HeldFiles, ResultFiles, ValueRef
+
+if TYPE_CHECKING:
+    from sexton.worker.job_arguments import StreamEnd
 
 T = TypeVar("T")
 
@@ -114,6 +119,13 @@ class Job(Future[T]):
     _problem = ""  # why it was refused, or given up as stuck
     _found = False  # under its key, so an earlier submit made it
     _looked_up = False  # by its id, so its pool does not wait for it
+    _argv: Any = None  # of a command, as its user wrote it
+    _inputs: "Sequence[Job[Any]]" = ()  # the jobs among its arguments, until it has ended
+    # With no journal, only its handle has its result for later jobs. A plain one is pickled anew.
+    _stored: bytes | tuple[ValueRef, ...] = ()
+    _view: Any = None  # which its initializer breaks, if that is not the pool's
+    _on_piece: Callable[[cp.Yield], None] | None = None  # of a stream
+    _stream_end: "StreamEnd | None" = None
 
     def __init__(
         self,
@@ -136,6 +148,25 @@ class Job(Future[T]):
         reason = f" ({self._reason})" if self._reason else ""
         pids = f", pids {', '.join(map(str, self._pids))}" if self._pids else ""
         return f"<sexton.Job {self._id or '(new)'} {self._name}: {self._job_state}{reason}{pids}>"
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        from sexton.client.serialize.pickler import OfAnotherPool, gathering
+        from sexton.worker import job_arguments
+
+        if gathering.jobs is None or gathering.origin is None:
+            raise TypeError(f"{self._title()} can be pickled only as an argument of a call")
+        if gathering.origin.directory != self._origin:
+            raise OfAnotherPool(self._title())
+        gathering.jobs.append(self)
+        if self._argv is None:
+            return job_arguments.load_result, (len(gathering.jobs) - 1,)
+        return job_arguments.load_command, (len(gathering.jobs) - 1, self._argv)
+
+    def _values(self) -> JobValues:
+        """For a job that has this one, which is `done`, among its arguments."""
+        if isinstance(self._stored, bytes):
+            return (self._stored,)
+        return tuple(each.value for each in self._stored) or (pickle.dumps(self._result),)
 
     def _repr_html_(self) -> str:
         from sexton.client import notebook
@@ -432,6 +463,8 @@ class Job(Future[T]):
     ) -> None:
         with self._condition:
             self._control = self._reader = self._holds = None
+            if self._inputs or self._on_piece:
+                self._inputs, self._on_piece = (), None
             if outcome and outcome.leftovers:
                 self._leftovers = outcome.leftovers
             if state != "stuck" and self._pids:

@@ -17,6 +17,7 @@ from sexton.store.client_store import ClientStore
 
 # A reader that falls this far behind gets an error, and no more.
 MAX_UNREAD = 1_000_000
+_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class Events(Iterator[dict[str, Any]]):
@@ -54,6 +55,12 @@ class Breakage(NamedTuple):
         return results.with_traceback(errors.broken(self.message), self.traceback)
 
 
+class ViewState:
+    """Of a view that has an initializer of its own."""
+
+    broken: Breakage | None = None
+
+
 def _raise(error: BaseException, *_: object) -> None:
     raise error
 
@@ -87,6 +94,8 @@ class JobUpdater:
                 job._on_changed(message)
             elif type(message) is cp.Progressed:
                 job._on_progress(message.value)
+            elif type(message) is cp.Yielded and job._on_piece:
+                job._on_piece(message.piece)
             elif type(message) is cp.Refused:
                 job._on_refused(message.why)
                 self._after_end(job)
@@ -95,9 +104,11 @@ class JobUpdater:
         self, jobs: Sequence[Job[Any]], final: Final, broken: Breakage | None, stopped_by: str
     ) -> None:
         """`stopped_by` is the method with which the user ended the pool's workers, if any."""
-        outcome = final.outcome
+        outcome, is_wanted = final.outcome, final.state == "done" and jobs and jobs[0]._reader
         for job in jobs:
             job._note_usage(final)
+            if job._view:
+                broken = broken or job._view.broken
             is_own = job is jobs[0] and not job._looked_up
             has_printed = is_own and (outcome.stdout or outcome.stderr or outcome.ranks)
             if has_printed and job._reader is results.read_call and not job._found:
@@ -111,7 +122,14 @@ class JobUpdater:
             else:
                 job._on_final(final, self._store)
             self._after_end(job)
-        self._store.release(outcome)
+        if not (is_wanted and self._store.is_temporary):
+            self._store.release(outcome)
+        elif type(outcome.value) is not bytes or outcome.stdout or outcome.stderr or outcome.ranks:
+            stored = self._store.retain(outcome)
+            for job in jobs:
+                job._stored = stored
+        elif type(jobs[0]._result) not in _PLAIN or jobs[0].state != "done":
+            jobs[0]._stored = outcome.value
 
     def on_closed(self, jobs: list[Job[Any]], broken: Breakage | None, is_private: bool) -> None:
         """There will be no more news of these jobs."""

@@ -18,8 +18,8 @@ from sexton.client.pool import Pool
 from sexton.client.runner import ConnectedRunner
 from sexton.client.serialize.serializer import WorkerOptions
 from sexton.client.transports import base
-from sexton.model.jobs import ArrayRecord, Context
-from sexton.model.tasks import inputs
+from sexton.model.jobs import ArrayRecord, Context, files_among
+from sexton.model.tasks import JobValues, inputs
 from sexton.model.units import show_size
 from sexton.protocol import client as cp
 from sexton.store.client_store import TemporaryClientStore
@@ -75,6 +75,8 @@ class _NestedConnection(Connection):
     transport: _AgentTransport
 
     def __init__(self, transport: _AgentTransport) -> None:
+        self.has_called_actors = False
+        self._as_arguments: dict[int, JobValues] = {}
         self._waiting = 0
         self._sent: set[str] = set()  # the files, on this connection
         self._unconfirmed = 0  # bytes that it has read
@@ -88,6 +90,7 @@ class _NestedConnection(Connection):
                 limit = show_size(cp.MAX_NESTED_BYTES)
                 raise ValueError(f"a job's own jobs take values and files of at most {limit}")
         job._waiters = _Waiters(self)
+        self.has_called_actors |= bool(message.options.actor)
         super().submit(job, context, message)
 
     def watch(self, jobs: list[Job[Any]]) -> None:
@@ -124,13 +127,25 @@ class _NestedConnection(Connection):
             self._sent.clear()
             self._on_their_way = 0
             super()._write(sock, [messages.pop(0)])
-        for submit in (each for each in messages if isinstance(each, cp.Submit)):
-            for name, _ in inputs(submit.task, None, submit.options):
+        for message in messages:
+            files = files_among(*message.values) if isinstance(message, cp.Supply) else []
+            if isinstance(message, cp.Submit):
+                files = inputs(message.task, None, message.options)
+            for name, _ in files:
                 if name not in self._sent:
                     self._upload(sock, name)
                 self._sent.add(name)
         if messages:
             super()._write(sock, messages)
+
+    def _values_of(self, job: Job[Any]) -> JobValues:
+        if job.id not in self._as_arguments:
+            as_argument = self.transport.store.as_argument
+            values = (
+                each if isinstance(each, bytes) else as_argument(each) for each in job._values()
+            )
+            self._as_arguments[job.id] = tuple(values)
+        return self._as_arguments[job.id]
 
     def _upload(self, sock: socket.socket, name: str) -> None:
         """No faster than the controller takes it. A file that is gone fails its job."""
@@ -174,7 +189,12 @@ class _NestedRunner(ConnectedRunner):
             if self.feeders.are_busy():
                 self.wait(self._finish_feeders, None)
             self.ask(cp.Status())  # every submit has its id by then
-            for job in list(self.connection.session.own_jobs.values()):
+            self.connection.stop_reading_streams()
+            lives = list(self.connection._actors)
+            for job in set(self.connection.session.own_jobs.copy().values()).difference(lives):
+                job._wait_for_end(None)
+            self.connection._end_actors(lives)
+            for job in lives:
                 job._wait_for_end(None)
 
     def _finish_feeders(self, _: float | None) -> bool:
@@ -207,6 +227,8 @@ def current_pool() -> Pool:
             def end() -> None:
                 running.pool = None
                 connection.feeders.stop()
+                if connection.has_called_actors:  # those calls are not its children, and go on
+                    connection.flush()
                 connection.disconnect(force=True)
                 connection.join()
 

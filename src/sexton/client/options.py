@@ -35,6 +35,7 @@ _MAX_GPUS = 1024
 _MAX_AUTO_PILOTS = 1000
 # The options that decide whether any node can run a job.
 NEEDS = frozenset({"cpus", "memory", "gpus", "resources", "node", "nodes"})
+OF_WORKERS = frozenset({"initializer", "initargs", "finalizer"})
 # Linux takes 128 KiB for one argument or variable, and by default 2 MiB for all together.
 MAX_EXEC = 2 << 20
 
@@ -65,6 +66,11 @@ class JobKeywords(TypedDict, total=False):
     after_each: str | None
     max_running: int | None
     max_fails: int | None
+    initializer: Callable[..., object] | None
+    initargs: Iterable[Any]
+    finalizer: Callable[[], object] | None
+    keep_warm: bool
+    cache: bool
 
 
 class PilotKeywords(TypedDict, total=False):
@@ -269,10 +275,12 @@ def combine(base: Options, given: Mapping[str, Any], origin: str = "") -> Option
         elif key == "cwd":
             options.cwd = None if value is None else os.path.abspath(os_text(key, value))
             check_size(key, [options.cwd or b""])
-        elif key == "reentrant":
+        elif key in ("reentrant", "keep_warm", "cache"):
             if not isinstance(value, bool):
-                raise TypeError(f"reentrant is {value!r}, but must be True or False")
-            options.reentrant = value
+                raise TypeError(f"{key} is {value!r}, but must be True or False")
+            setattr(options, key, value)
+        elif key in OF_WORKERS:
+            continue  # they are part of the jobs' context
         elif key == "key":
             options.key = _key(value)
         elif key == "memory":
@@ -307,7 +315,19 @@ def combine(base: Options, given: Mapping[str, Any], origin: str = "") -> Option
         setattr(options, key, _output_path(key, given[key], options.cwd))
     if options.node and options.nodes > 1:
         raise ValueError(f"node names one node, but nodes is {options.nodes}")
+    if options.keep_warm and (options.nodes > 1 or options.fetch):
+        raise ValueError("keep_warm is for calls on one node, without files or fetch")
     return options
+
+
+def check_lasting(options: Options, what: str) -> None:
+    """For an actor or a stream, which has one process and one reader."""
+    if options.nodes > 1:
+        raise ValueError(f"{what} runs on one node, but nodes is {options.nodes}")
+    if what == "an actor" and options.cache:
+        raise ValueError("an actor has no result to cache; give it a key to find it again")
+    if what == "a stream" and (options.may_rerun or options.next_memory or options.next_timeout_s):
+        raise ValueError("a stream cannot run again, as its reader has had the first values")
 
 
 def _devices(given: Any) -> tuple[str, ...] | int | None:

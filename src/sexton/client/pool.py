@@ -3,11 +3,12 @@
 import os
 import shlex
 import subprocess
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, Unpack, cast
 
 from sexton.client import dependencies, groups, options
+from sexton.client.actor import Actor, methods_of
 from sexton.client.connection import Connection
 from sexton.client.dask import without_key
 from sexton.client.job import Job
@@ -19,6 +20,7 @@ from sexton.client.options import HookCommand, JobKeywords, PilotKeywords, funct
 from sexton.client.pilot import Pilot
 from sexton.client.runner import ConnectedRunner
 from sexton.client.serialize.serializer import WorkerOptions
+from sexton.client.stream import Stream
 from sexton.client.transports.base import new_owner
 from sexton.client.transports.private import start_private
 from sexton.contain import capacity
@@ -152,6 +154,9 @@ class Pool(Executor):
         group: the name of the group to add the jobs to. Otherwise each `map` has its own.
         after_each: a group whose job at the same position must be done first.
         max_running, max_fails: how many of the group may run at once, and may fail.
+        initializer, initargs, finalizer: these take the place of the pool's.
+        keep_warm: a worker keeps its GPUs, memory and resources from one call to the next.
+        cache: a call with the same code and arguments as an earlier one is not run again.
 
         `memory` and `timeout` may be lists. A job that passes one value runs again with the next.
         """
@@ -170,17 +175,46 @@ class Pool(Executor):
             view._options.group = groups.new_name("jobs")
         if "files" in given:
             view._files = options.paths("files", given["files"])
+        if view._files and view._options.keep_warm:
+            raise ValueError("keep_warm is for calls on one node, without files or fetch")
         runner.check_options(view._options, given)
+        if hooks := {name: value for name, value in given.items() if name in options.OF_WORKERS}:
+            view._runner = runner.with_hooks(hooks)
         return view
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Job[T]:
-        """Queues the call `fn(*args, **kwargs)` and returns its `Job`. It is pickled at once."""
+        """Queues the call `fn(*args, **kwargs)` and returns its `Job`. It is pickled at once.
+
+        A `Job` anywhere in the arguments stands for its result, and the call waits for it.
+        """
         runner, given, files = self._runner, self._options, self._files
         if getattr(fn, "__module__", None) == "dask.local" and runner.dask:
             given = without_key(given, "Dask")
             job = runner.call("dask", runner.function(fn), args, kwargs, given, files)
             return runner.dask.watch(job)
-        return runner.call(function_name(fn), runner.function(fn), args, kwargs, given, files)
+        function = runner.function(fn, given.cache)
+        return runner.call(function_name(fn), function, args, kwargs, given, files)
+
+    def actor(self, cls: Callable[..., object], /, *args: Any, **kwargs: Any) -> Actor:
+        """Makes `cls(*args, **kwargs)` in a worker of its own, and returns an `Actor` for it.
+
+        The options apply to its life. With a `key`, the live actor of that key is returned.
+        """
+        methods = methods_of(cls)
+        options.check_lasting(self._options, "an actor")
+        what = function_name(cls), cls, methods, (args, kwargs)
+        return self._runner.actor(*what, self._options, self._files)
+
+    def stream(
+        self, fn: Callable[P, Iterable[T] | AsyncIterable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Stream[T]:
+        """Runs the generator function `fn` as a job, and returns a `Stream` of what it yields.
+
+        The generator waits while 16 values are unread. With a `key`, a finished one is replayed.
+        """
+        options.check_lasting(self._options, "a stream")
+        what = function_name(fn), fn, (args, kwargs)
+        return self._runner.stream(*what, self._options, self._files)
 
     def map(
         self,
@@ -209,7 +243,7 @@ class Pool(Executor):
         given = map_group.options_for(runner, given, name, self._is_group_named)
         if given.after_each:
             iterables = map_group.paired(runner, given, plan, iterables)
-        function = runner.function(plan.job_function(fn, runner, given))
+        function = runner.function(plan.job_function(fn, runner), given.cache)
         return mapping.start(MapParts(runner, name, function, given, self._files, plan), iterables)
 
     def command(

@@ -11,9 +11,10 @@ from typing import Any
 from sexton.client import errors
 from sexton.client.job import Job
 from sexton.model.jobs import Final
-from sexton.model.units import printable, show_returncode, show_size
+from sexton.model.units import printable, short_name, show_returncode, show_size
 from sexton.store.client_store import ResultFiles
 from sexton.wire import value_files
+from sexton.worker.job_arguments import StreamEnd
 
 _STDERR_TAIL_BYTES = 200
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -66,13 +67,30 @@ def _as_traceback(stacks: list[traceback.StackSummary]) -> str:
     return "".join(f"{head} (most recent call last):\n{text}" for head, text in pairs)
 
 
+def of_dependency(job: Job[Any], message: str) -> BaseException:
+    """Its cause is the error of the first job that failed, however long the chain."""
+    ended = (each for each in job._inputs if each._is_over() and each.state != "done")
+    if (earlier := next(ended, None)) is None:
+        return errors.JobError(message)
+    cause = None if earlier.cancelled() else earlier.exception()
+    first = getattr(cause, "_first", None)
+    if first is None:
+        how = "was cancelled" if cause is None else f"raised {type(cause).__name__}: {cause}"
+        first = short_name(printable(f"{earlier._title()} {how}")), cause
+    error = errors.JobError(f"{message}; the first cause is that {first[0]}")
+    error.__cause__, vars(error)["_first"] = first[1], first
+    return error
+
+
 def _error(job: Job[Any], final: Final) -> BaseException:
     message = f"{job._title()}: {describe(final)}"
     if final.reason == "lost":
         return errors.JobLost(message)
     if final.reason == "memory":
         return errors.OutOfMemory(message)
-    if final.reason in ("prolog", "dependency"):
+    if final.reason == "dependency":
+        return of_dependency(job, message)
+    if final.reason == "prolog":
         return errors.JobError(message)
     if final.reason == "exception":
         kind = errors.PicklingFailed if final.outcome.is_unpicklable else errors.JobError
@@ -115,6 +133,9 @@ def read_call(job: Job[Any], final: Final, store: ResultFiles) -> Any:
     if final.reason:
         _explain_missing_global(value, outcome.error)
         raise with_traceback(value, outcome.error)
+    if type(value) is StreamEnd:
+        job._stream_end = value
+        return value.returned
     return value
 
 

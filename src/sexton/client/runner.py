@@ -8,31 +8,53 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
+
+from msgspec import structs
 
 from sexton.client import errors, options, results
-from sexton.client.connection import Connection
+from sexton.client.actor import Actor, ActorAddress, address_of, ending_options
+from sexton.client.connection import Connection, Submission
 from sexton.client.dask import DaskWindow, offered_cpus
 from sexton.client.job import Job, ResultReader, StoredJob, WatchedJob
+from sexton.client.job_updates import ViewState
 from sexton.client.pilot import Pilot, end_all
 from sexton.client.serialize.serializer import Function, Serializer, WorkerOptions
+from sexton.client.stream import Stream, StreamBuffer
 from sexton.contain import spawn
 from sexton.model.jobs import UNIT, Options
-from sexton.model.tasks import Command, Task, Unsendable
+from sexton.model.tasks import Call, Command, Task, Unsendable
 from sexton.protocol import client as cp
+from sexton.worker import actor
 
 _MAX_NEEDS = 1000
 _OVERVIEW_TIMEOUT_S = 2.0
 
 Argv = list[bytes]
 Paths = tuple[bytes, ...]
+CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _Digested(NamedTuple):
+    """A function for `cache=True`."""
+
+    pickled: Function
+    digest: str
+
+
+def _digest(*values: object) -> str:
+    from sexton.client.digest import digest  # few programs need it
+
+    return digest(*values)
 
 
 class ConnectedRunner:
     is_nested = False  # it is a job's `current_pool()`
+    _view: ViewState | None = None
+    _method: Function | None = None
 
     def __init__(self, connection: Connection, workers: WorkerOptions, cpus: int | None) -> None:
         """`cpus` are those of a private pool on this machine. With None, it counts the nodes'."""
@@ -64,6 +86,21 @@ class ConnectedRunner:
         other._serializer = Serializer(self._transport, workers, is_nested=False)
         return other
 
+    def with_hooks(self, hooks: Mapping[str, Any]) -> Self:
+        """For a view with its own initializer or finalizer. If those fail, only it is broken."""
+        if self.is_nested:
+            raise ValueError("the jobs of current_pool() get their parent's initializer")
+        other = self.with_workers(self.workers.with_hooks(hooks))
+        other._view = view = ViewState()
+
+        def check(of_pool: Callable[[], None] = self.connection.check) -> None:
+            of_pool()
+            if view.broken:
+                raise view.broken.error()
+
+        other.check = check
+        return other
+
     def pinned(self) -> Self:
         """One whose jobs get the directory, environment and settings of this moment."""
         other = copy.copy(self)
@@ -81,6 +118,8 @@ class ConnectedRunner:
         is_private = self._transport.is_private
         if wanted.key is not None and not self._transport.has_journal:
             raise ValueError("key needs a state directory; give the pool one with state=")
+        if wanted.cache and not self._transport.has_journal:
+            raise ValueError("cache needs a state directory; give the pool one with state=")
         if options.NEEDS.isdisjoint(given) or (is_private and not self.cpus):
             return
         wanted = options.largest(wanted)
@@ -93,16 +132,22 @@ class ConnectedRunner:
         if len(self._possible) < _MAX_NEEDS:
             self._possible.add(needs)
 
-    def function(self, fn: Callable[..., Any]) -> Function:
+    def function(self, fn: Callable[..., Any], cache: bool = False) -> Function | _Digested:
+        if cache:
+            workers = self.workers
+            return _Digested(self._function(fn), _digest(fn, workers.initializer, workers.initargs))
+        return self._function(fn)
+
+    def _function(self, fn: Callable[..., Any]) -> Function:
         context = self._serializer.context
         context.refresh()
         if context.sent_generation is not None or not (self._transport.is_private and self.cpus):
             spawn.check_interpreter()  # a service starts workers with it
-            context.send_own_code(stacklevel=4)
+            context.send_own_code(stacklevel=5)
         return self._serializer.function(fn)
 
     def can_pickle(self, args: tuple[Any, ...]) -> bool:
-        return not isinstance(self._serializer.call(self.function(int), args, {})[0], Unsendable)
+        return not isinstance(self._serializer.call(self._function(int), args, {})[0], Unsendable)
 
     def call(
         self,
@@ -116,12 +161,79 @@ class ConnectedRunner:
         params: bytes = b"",
     ) -> Job[Any]:
         """`function` is what the method of that name returned."""
-        task, holds = self._serializer.call(function, args, kwargs)
+        submission = self._prepare_call(name, function, args, kwargs, given, files, params)
         if on_pickled:
-            on_pickled(task)
-        return self._submit(
-            given.name or name, task, given, files, results.read_call, holds, params
+            on_pickled(submission[2].task)
+        self.connection.submit(*submission)
+        return submission[0]
+
+    def _prepare_call(
+        self,
+        name: str,
+        function: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        given: Options,
+        files: Paths,
+        params: bytes = b"",
+    ) -> Submission:
+        digest = ""
+        if type(function) is _Digested:
+            function, digest = (
+                function.pickled,
+                _digest(function.digest, args, sorted(kwargs.items())),
+            )
+        task, holds, inputs = self._serializer.call(function, args, kwargs)
+        name = given.name or name
+        submission = self._prepare(
+            name, task, given, files, results.read_call, holds, digest, params
         )
+        if inputs:
+            self._link(submission, inputs)
+        return submission
+
+    def _link(self, submission: Submission, inputs: Sequence[Job[Any]]) -> None:
+        job, _, submit = submission
+        assert type(submit.task) is Call
+        if len(inputs) > options.MAX_AFTER:
+            raise ValueError(f"the arguments hold more than {options.MAX_AFTER:,} jobs")
+        job._inputs, submit.task.jobs = inputs, (0,) * len(inputs)  # the session fills them in
+
+    def actor(
+        self, name: str, cls: Any, methods: Any, call: CallArguments, given: Options, files: Paths
+    ) -> Actor:
+        """`call` has the constructor's arguments and keywords."""
+        given = structs.replace(given, is_actor=True, keep_warm=False)
+        life = self.call(name, self._function(partial(actor.make, cls)), *call, given, files)
+        address = address_of(life, methods, given)
+        self.connection.add_actor(life, self._ending(address))
+        return Actor(address, self, life)
+
+    def call_method(self, address: ActorAddress, method: str, args: Any, kwargs: Any) -> Job[Any]:
+        self._method = self._method or self._serializer.function(actor.call)
+        name = f"{address.name}.{method}"
+        return self.call(name, self._method, (method, *args), kwargs, address.options, ())
+
+    def _ending(self, address: ActorAddress) -> Submission:
+        function, name = self._serializer.function(actor.end), f"{address.name} (end)"
+        return self._prepare_call(name, function, (), {}, ending_options(address), ())
+
+    def end_actor(self, address: ActorAddress) -> None:
+        self.connection.end_actor(address.job, self._ending(address))
+
+    def stream(
+        self, name: str, fn: Any, call: CallArguments, given: Options, files: Paths
+    ) -> Stream[Any]:
+        from sexton.worker import streams  # few programs need it
+
+        run = partial(streams.run, fn, given.key is not None or given.cache)
+        submission = self._prepare_call(name, self.function(run, given.cache), *call, given, files)
+        job = submission[0]
+        buffer = StreamBuffer(job, self.connection.send)
+        job._on_piece = buffer.on_piece
+        self.connection.add_stream(buffer)
+        self.connection.submit(*submission)
+        return Stream(job, buffer, self)
 
     def command(
         self, name: str, argv: Argv, args: Any, stdin: bytes | None, given: Options, files: Paths
@@ -130,9 +242,13 @@ class ConnectedRunner:
         ref = None if stdin is None else self.store.put_bytes(memoryview(stdin))
         task = Command(argv, ref.value if ref else None)
         reader = partial(results.read_command, args)
-        return self._submit(given.name or name, task, given, files, reader, ref)
+        digest = _digest(argv, stdin) if given.cache else ""
+        submission = self._prepare(given.name or name, task, given, files, reader, ref, digest)
+        submission[0]._argv = args
+        self.connection.submit(*submission)
+        return submission[0]
 
-    def _submit(
+    def _prepare(
         self,
         name: str,
         task: Task,
@@ -140,17 +256,22 @@ class ConnectedRunner:
         files: Paths,
         reader: ResultReader,
         holds: Any,
+        digest: str,
         params: bytes = b"",
-    ) -> Job[Any]:
+    ) -> Submission:
         if files:
             given, held_files = self._serializer.with_files(given, files)
             holds = holds, held_files
+        if digest:
+            key = _digest(digest, given.key, given.env, given.cwd, given.files, given.nodes)
+            given = structs.replace(given, key=f"cache/{key}")
         job: Job[Any] = Job(self.connection, self.origin, name, reader, holds)
+        if self._view and type(task) is Call:
+            self.check()
+            job._view = self._view
         if given.group or given.key:
             job._group, job._key = given.group, given.key
-        submit = cp.Submit(task, given, name, (), params)
-        self.connection.submit(job, self._serializer.context.now(), submit)
-        return job
+        return job, self._serializer.context.now(), cp.Submit(task, given, name, (), params)
 
     def share(self, value: object) -> Any:
         return self._serializer.share(value)
@@ -229,7 +350,7 @@ class ConnectedRunner:
         argv = view["command"]
         reader = partial(results.read_command, argv) if argv else results.read_call
         job = kind(self.connection, self.origin, view["name"], reader, self)
-        job._group, job._key = view["group"], view["key"]
+        job._group, job._key, job._argv = view["group"], view["key"], argv
         job._on_accepted(view["id"])
         return job
 

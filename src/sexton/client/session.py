@@ -16,6 +16,7 @@ from typing import Any, Generic, TypeVar
 from msgspec import structs
 
 from sexton.model.jobs import ArrayRecord, Context, Final, State
+from sexton.model.tasks import Call
 from sexton.protocol import client as cp
 from sexton.protocol.agent import StopMode
 from sexton.wire.greetings import IN_DOUBT
@@ -70,7 +71,8 @@ class ClientSession(Generic[Handle]):
     ) -> None:
         """For a job that comes after earlier submits of this session, answered or not.
 
-        `id_of` is asked about those that are answered, and gives 0 for one that was refused.
+        `earlier` begins with the jobs among its arguments, in their order. `id_of` is asked about
+        those that are answered, and gives 0 for one that was refused.
         """
         serial = self._serial + len(self.unanswered)
         for back, (each, _, _) in enumerate(reversed(self.unanswered), 1):
@@ -87,6 +89,11 @@ class ClientSession(Generic[Handle]):
         message.after_submits = tuple(
             [serial - serials[id(e)] for e in earlier if id(e) in serials]
         )
+        if type(call := message.task) is Call and call.jobs:
+            named = earlier[: len(call.jobs)]
+            call.jobs = tuple(
+                serials[id(e)] - serial if id(e) in serials else id_of(e) for e in named
+            )
         if len(message.after_submits) < len(earlier):
             ids = {*message.options.after, *(id_of(e) for e in earlier if id(e) not in serials)}
             message.options = structs.replace(message.options, after=tuple(sorted(ids)))
@@ -203,7 +210,7 @@ class ClientSession(Generic[Handle]):
             case cp.Refused():
                 refused = [self.unanswered.popleft()[0] for _ in range(message.count)]
                 return self._on_answered(refused)
-            case cp.Progressed():
+            case cp.Progressed() | cp.Yielded() | cp.NeedValues():
                 return self._handles(message.job)
             case cp.Response():
                 self.requests.pop(message.id, None)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import takewhile
 
+_KFD_NODES = "/sys/class/kfd/kfd/topology/nodes"
+
 
 def _numbers(directory: str, name: str) -> list[int]:
     with open(f"{directory}/{name}") as file:
@@ -61,11 +63,42 @@ def _is_device(name: str) -> bool:
     return name.isdigit() or name.startswith(("GPU-", "MIG-"))
 
 
+def amd_gpus() -> tuple[str, ...]:
+    """Those that we may open, as ROCm numbers them. Beside NVIDIA's driver, none is used."""
+    found = 0
+    with suppress(OSError):
+        for node in () if os.path.exists("/dev/nvidiactl") else os.listdir(_KFD_NODES):
+            with suppress(OSError, KeyError, ValueError):
+                with open(f"{_KFD_NODES}/{node}/properties") as file:
+                    properties = dict(line.split() for line in file)
+                device = f"/dev/dri/renderD{properties['drm_render_minor']}"
+                found += properties["simd_count"] != "0" and os.access(device, os.R_OK | os.W_OK)
+    return tuple(map(str, range(found)))
+
+
+def _listed(variable: str) -> tuple[str, ...] | None:
+    """A runtime stops at the first entry that is no device, such as -1 or Slurm's NoDevFiles."""
+    if (text := os.environ.get(variable)) is None:
+        return None
+    return tuple(dict.fromkeys(takewhile(_is_device, map(str.strip, text.split(",")))))
+
+
+def _visible_among(amd: tuple[str, ...]) -> tuple[str, ...]:
+    """HIP's variables count the devices that ROCr's leaves. Slurm may set them all alike."""
+    of_rocr, of_hip = _listed("ROCR_VISIBLE_DEVICES"), _listed("HIP_VISIBLE_DEVICES")
+    of_hip = _listed("CUDA_VISIBLE_DEVICES") if of_hip is None else of_hip
+    devices = amd if of_rocr is None else of_rocr
+    if of_hip is None or of_hip == of_rocr:
+        return devices
+    return tuple(devices[int(at)] for at in of_hip if at.isdigit() and int(at) < len(devices))
+
+
 def gpus() -> tuple[str, ...]:
-    """As CUDA_VISIBLE_DEVICES names them."""
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        # CUDA stops at the first entry that is no device, such as -1 or Slurm's NoDevFiles.
-        return tuple(dict.fromkeys(takewhile(_is_device, map(str.strip, visible.split(",")))))
+    """As CUDA_VISIBLE_DEVICES names them, or for AMD's, ROCR_VISIBLE_DEVICES."""
+    if amd := amd_gpus():
+        return _visible_among(amd)
+    if (visible := _listed("CUDA_VISIBLE_DEVICES")) is not None:
+        return visible
     import shutil  # every keeper comes here, and this is slow to import
 
     if not (program := shutil.which("nvidia-smi")):

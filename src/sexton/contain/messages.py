@@ -158,9 +158,13 @@ class WorkerSetup(NamedTuple):
     result_prefix: bytes = b""  # with an attempt's id, it is SEXTON_RESULT
     umask: int | None = None
     limits: Limits = ()
+    is_actor: bool = False
 
 
 STACK_OFFSET = 4096
+# With this after it, the crash file's name is that of a file with the id of an actor's call. SIGIO
+# then cancels that call, if it is the one that runs.
+CANCEL_SUFFIX = ".cancel"
 
 
 class WorkerHello(NamedTuple):

@@ -14,6 +14,8 @@ from sexton.controller.outbox import Outbox
 from sexton.core import events, placement, records
 from sexton.core.state import ClusterState, Unsaved
 from sexton.journal.interface import Journal, JournalError
+from sexton.model.tasks import values_of
+from sexton.protocol.client import NeedValues
 from sexton.store.value_store import ValueStore
 from sexton.wire.loop import Callback, Loop, Timer
 
@@ -47,7 +49,7 @@ class Controller:
 
     def apply(self, event: events.Event) -> None:
         # Effects are addressed now. A connection made later learns of them by reconciling.
-        outbox = self.outbox
+        outbox, needed = self.outbox, []
         for effect in core.apply(self.cluster, event, self.loop.time()):
             if type(effect) is events.ToClientEffect:
                 outbox.about_job(effect.owner, effect.message)
@@ -60,7 +62,24 @@ class Controller:
                 self.store.release_after_commit(effect.outcome)
             elif type(effect) is events.DisconnectEffect and effect.node in outbox.agents:
                 outbox.agents[effect.node].drop()
+            elif type(effect) is events.ValuesNeededEffect:
+                needed.append(effect)
+        for effect in needed:
+            self._supply(effect.job, effect.of)
         self.flush_soon()
+
+    def _supply(self, job_id: int, of: list[int]) -> None:
+        """From the journal or, if that keeps no results, from the job's client."""
+        finals = self.journal.finals(of)
+        for each in finals.values():
+            self.apply(events.Supplied(job_id, each.job, values_of(each.outcome), each.node))
+        job = self.cluster.jobs.get(job_id)
+        if (
+            job
+            and job_id in self.cluster.lacking
+            and (client := self.outbox.clients.get(job.owner))
+        ):
+            client.send(NeedValues(job_id, sorted(self.cluster.lacking[job_id])))
 
     def place(self) -> None:
         if placement.has_work(self.cluster) and self.is_placing and not self.journal_error:
@@ -96,7 +115,7 @@ class Controller:
         self.loop.cancel_soon(self.flush)
         if is_committed:
             self.outbox.flush()
-            self.store.after_commit()
+            self.store.after_commit(self.cluster.argument_files)
         else:
             for agent in self.outbox.agents.values():
                 agent.flush_stops()

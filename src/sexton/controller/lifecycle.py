@@ -5,7 +5,7 @@ from typing import Literal
 
 from sexton.controller.controller import Controller
 from sexton.controller.operations import Operation
-from sexton.controller.stalls import StallWatch
+from sexton.controller.stalls import ActorWatch, StallWatch
 from sexton.core import events, explain, nodes
 from sexton.model.nodes import NodeSetup
 from sexton.protocol.agent import Leave, StopMode
@@ -41,7 +41,7 @@ class _Ticker:
 
     def review(self) -> None:
         now = self._cluster.epoch, self._cluster.node_changes
-        if now != self._seen or self._cluster.held_gangs:
+        if now != self._seen or self._cluster.held_gangs or self._cluster.yields_at:
             self._seen = now
             self._plan()
 
@@ -68,6 +68,7 @@ class Lifecycle(ABC):
         self.closing: Literal["cancel", "kill"] | None = None
         self.waits_for_engines = True  # to confirm the end of each pilot
         controller.flush_listeners.append(_Ticker(controller).review)
+        controller.flush_listeners.append(ActorWatch(controller, owner).review)
         if owner is not None:
             controller.flush_listeners.append(StallWatch(controller, owner).review)
 

@@ -46,6 +46,7 @@ class Outbox:
         self.agents: dict[str, AgentPeer] = {}  # by node
         self.subscribers: set[ClientPeer] = set()  # to events
         self.progress: dict[int, cp.Progressed] = {}  # the last of each live job; not journalled
+        self.pulls: dict[int, cp.Pull | None] = {}  # for each stream that waits for its reader
 
     def schedule(self, peer: ClientPeer | AgentPeer) -> None:
         """The peer has something to send."""
@@ -80,6 +81,11 @@ class Outbox:
             if type(message) is Final:
                 for client in self._watchers.pop(message.job):
                     client.watched.pop(message.job, None)
+
+    def reader_of(self, job_id: int, owner: int) -> ClientPeer | None:
+        """The job's owner or, if that has left, a client that has submitted its key."""
+        others = (each for each in self._watchers.get(job_id, ()) if each.watched[job_id])
+        return self.clients.get(owner) or next(others, None)
 
     def watch(self, client: ClientPeer, job_id: int, is_own: bool) -> None:
         client.watched[job_id] = is_own or client.watched.get(job_id, False)

@@ -6,12 +6,14 @@ Such jobs stay queued, as the client may yet add a pilot. It is given a moment t
 from itertools import chain, islice
 
 from sexton.controller.controller import Controller
-from sexton.core import prospects, queues, stalls
+from sexton.core import explain, pilots, prospects, queues, stalls
+from sexton.model.pilots import PilotRecord
 from sexton.model.resources import Requirements
-from sexton.protocol.client import Unrunnable
+from sexton.protocol.client import Unrunnable, WaitsForActors
 from sexton.wire.loop import Timer
 
 _CHECK_S = 0.25
+_ACTORS_CHECK_S = 1.0
 # A need is reported once so many checks in a row have found it unmet.
 _CHECKS = 2
 _CHECKS_WITHOUT_PILOTS = 8
@@ -54,3 +56,32 @@ class StallWatch:
                     client.send(Unrunnable(job.id, job.name, why))
         self._warned &= reasons
         self.review()
+
+
+class ActorWatch:
+    """Tells the clients of jobs that cannot start while the actors live."""
+
+    def __init__(self, controller: Controller, owner: int | None) -> None:
+        """The `owner` of a private pool also hears of the jobs that its jobs have submitted."""
+        self._controller, self._cluster, self._owner = controller, controller.cluster, owner
+        self._timer = Timer(controller.loop)
+
+    def review(self) -> None:
+        if self._cluster.actors and self._cluster.buckets and not self._timer.is_set:
+            self._timer.set(_ACTORS_CHECK_S, self._check)
+
+    def _check(self) -> None:
+        cluster, clients = self._cluster, self._controller.outbox.clients
+        for bucket in list(islice(cluster.buckets.values(), _MAX_NEEDS)):
+            job = queues.some_job(cluster, bucket)
+            if not job or any(map(_may_bring_nodes, cluster.live_pilots.values())):
+                continue
+            why = explain.why_actors_block(cluster, bucket.need) or ""
+            client = clients.get(self._owner or job.owner)
+            if client and (why or (self._owner and bucket in cluster.unschedulable)):
+                client.send(WaitsForActors(job.id, job.name, why))
+        self.review()
+
+
+def _may_bring_nodes(pilot: PilotRecord) -> bool:
+    return pilot.request.auto or bool(pilots.nodes_to_come(pilot))

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sexton.core import (
+    actors,
     attempts,
     autoscale,
     events,
@@ -41,6 +42,7 @@ _HANDLERS: dict[type, Callable[[ClusterState, Any], None]] = {
     Snapshot: records.on_restored,
     events.Submitted: submit.on_submitted,
     events.FoundForGroup: groups.on_found,
+    events.Supplied: jobs.on_supplied,
     events.EndRanges: ranges.on_end_ranges,
     events.StopRequested: on_stop_requested,
     events.OwnerDied: on_owner_died,
@@ -69,6 +71,7 @@ _HANDLERS: dict[type, Callable[[ClusterState, Any], None]] = {
     events.NodeShort: nodes.on_short,
     events.Place: placement.on_place,
     ap.Started: attempts.on_started,
+    ap.Serving: actors.on_serving,
     ap.Stopping: attempts.on_stopping,
     ap.Stuck: attempts.on_stuck,
     ap.Signalled: attempts.on_signalled,
@@ -84,11 +87,12 @@ def apply(cluster: ClusterState, event: events.Event, now: float) -> list[events
     effects = cluster.effects = []
     cluster.now = now
     _HANDLERS[type(event)](cluster, event)
-    while cluster.orphans or cluster.failing_groups or cluster.due_gates:
+    while cluster.orphans or cluster.failing_groups or cluster.due_gates or cluster.ended_actors:
         orphans, cluster.orphans = cluster.orphans, []
         on_stop_requested(cluster, events.StopRequested("cancel", orphans))
         stop_failing_groups(cluster)
         jobs.open_gates(cluster)
+        jobs.fail_calls_of_ended_actors(cluster)
     if cluster.lenders:
         lending.rebalance(cluster)
     return effects

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import structs
 
-from sexton.core import grants, jobs, ladders, lanes, ledger
+from sexton.core import grants, jobs, ladders, lanes, ledger, warm
 from sexton.core.events import DiscardEffect, ReleaseEffect
 from sexton.core.state import Attempt, ClusterState, Gang, JobState
 from sexton.core.transitions import move
@@ -63,6 +63,7 @@ def on_stuck(cluster: ClusterState, event: ap.Stuck) -> None:
 def on_finished(cluster: ClusterState, event: ap.Finished) -> None:
     if attempt := _running(cluster, event.attempt):
         _begin(cluster, attempt)
+        attempt.is_warm = event.is_warm
         finish(cluster, attempt, event.outcome, housekeeping=event.housekeeping)
     elif not event.housekeeping:
         # From a later agent that has no housekeeping, and whose spool missed the first report.
@@ -80,7 +81,10 @@ def finish(
     cluster.record_event("finish", attempt, _describe(outcome, reason))
     attempt.phase = "housekeeping"
     if attempt.id in cluster.children:
-        cluster.orphans += cluster.children[attempt.id]
+        children = cluster.children[attempt.id]
+        cluster.orphans += (each for each in children if not cluster.jobs[each].options.actor)
+    if attempt.lane.is_reserved:
+        _on_reserved_finish(cluster, attempt, job)
     if node.stuck:
         _unstick(cluster, attempt, job)
     if outcome.reason == "prolog":
@@ -90,11 +94,21 @@ def finish(
     else:
         attempt.job = None
         _conclude(cluster, job, reason, outcome, node.name, attempt.stopped_by is not None)
-    if housekeeping:
+    if attempt.is_warm:
+        warm.review(cluster, attempt.lane)
+    elif housekeeping:
         lanes.close(cluster, attempt.lane)
         cluster.record_event("housekeeping", attempt)
     else:
         grants.finish_housekeeping(cluster, attempt)
+
+
+def _on_reserved_finish(cluster: ClusterState, attempt: Attempt, job: JobState) -> None:
+    attempt.lane.is_paused = False
+    actor = cluster.actors.get(job.options.actor)
+    if actor and (life := actor.serving) and life.lending:  # the call was stopped as it waited
+        life.lending = False
+        cluster.lenders[life.id] = cluster.unsaved.attempts[life.id] = life
 
 
 def _describe(outcome: Outcome, reason: Reason | None) -> dict[str, Any]:
@@ -182,7 +196,7 @@ def _conclude(
 def _may_rerun(job: JobState, reason: Reason) -> bool:
     if reason in ("cancel", "kill"):  # not by its owner, so its node is leaving
         return job.options.may_rerun
-    if reason in ("lost", "prolog"):
+    if reason in ("lost", "prolog") or (job.options.actor and reason in ("exit", "signal")):
         job.losses += 1
         return job.options.may_rerun and job.losses <= MAX_RERUNS
     if ladders.climb(job, reason):
@@ -218,7 +232,8 @@ def on_returned(cluster: ClusterState, event: ap.Returned) -> None:
             jobs.end(cluster, job, "cancel", attempt.stopped_by or "cancel", Outcome())
         else:
             jobs.requeue(cluster, job)
-        lanes.close(cluster, attempt.lane)
+        if not (attempt.need.warm and (attempt.stopped_by or attempt.withdrawn)):
+            lanes.close(cluster, attempt.lane)
         grants.finish_housekeeping(cluster, attempt)
 
 
@@ -247,6 +262,8 @@ def _begin(cluster: ClusterState, attempt: Attempt) -> bool:
     if not attempt.began:
         _count(attempt, job)
         cluster.record_event("start", attempt)
+        if attempt.lane.is_reserved and attempt.lane.start_s is None:
+            attempt.lane.start_s = cluster.now - attempt.lane.opened_at
     if job.state != "queued":
         return False
     move(cluster, job, "start")

@@ -6,6 +6,7 @@ from sexton.model.groups import GroupRecord, Span
 from sexton.model.jobs import Context, Final, Outcome, State
 from sexton.model.pilots import AllocationStatus, PilotSpec, PilotStopMode
 from sexton.model.records import EventRecord, Snapshot
+from sexton.model.tasks import JobValues
 from sexton.protocol import agent as ap
 from sexton.protocol.agent import Exited, Join, Report, Returned, StopMode
 from sexton.protocol.client import Changed, Submit
@@ -194,13 +195,22 @@ class Place(Struct):
     """Hands out whatever is free. It follows each batch of other events."""
 
 
+class Supplied(Struct):
+    """The values of a job that had ended, for a live one that has it among its arguments."""
+
+    job: int
+    of: int
+    values: JobValues
+    node: str | None = None
+
+
 Event = (
     Submitted | StopRequested | OwnerDied | SignalRequested | NodeJoined | NodeHeard | NodeAway
     | NodeLeaving | NodeGone | DrainRequested | HousekeepingKilled | Tick | Place | Snapshot
     | EndedAfterLoss | EventLogged | NodeRecounted | AttemptReclaimed | Report | Returned
     | PilotAdded | PilotSubmitted | PilotRefused | PilotPolled | PilotStopRequested | Scale
     | LendRequested | NodeResized | NodeShort | Exited | FoundForGroup | EndRanges
-    | GroupRecounted
+    | GroupRecounted | Supplied
 )  # fmt: skip
 
 
@@ -233,4 +243,14 @@ class DisconnectEffect(Struct, gc=False):
     node: str
 
 
-Effect = ToAgentEffect | ToClientEffect | DiscardEffect | ReleaseEffect | DisconnectEffect
+class ValuesNeededEffect(Struct, gc=False):
+    """Asks for a `Supplied` for each of these jobs."""
+
+    job: int
+    of: list[int]
+
+
+Effect = (
+    ToAgentEffect | ToClientEffect | DiscardEffect | ReleaseEffect | DisconnectEffect
+    | ValuesNeededEffect
+)  # fmt: skip

@@ -1,7 +1,7 @@
 """Says in words why a job is not running, and why a node takes none."""
 
-from sexton.core import groups, nodes, placement, prospects
-from sexton.core.state import ClusterState, JobState, NodeState
+from sexton.core import actors, groups, nodes, placement, prospects
+from sexton.core.state import Attempt, ClusterState, JobState, NodeState
 from sexton.model import resources
 from sexton.model.jobs import Options
 from sexton.model.resources import Requirements
@@ -89,6 +89,22 @@ def why_unschedulable(cluster: ClusterState, need: Requirements) -> str | None:
     return f"waits for node {closed.name}, which takes no jobs: {node_state(cluster, closed)[1]}"
 
 
+def why_actors_block(cluster: ClusterState, need: Requirements) -> str | None:
+    """For a job that would fit, but for what actors hold."""
+    found, left = _candidates(cluster, need), actors.without_actors(cluster)
+    if isinstance(found, str):
+        return None
+    full = [node for node in found if node in left and not resources.fits(need, left[node][0])]
+    if len(found) - len(full) >= need.nodes:
+        return None
+    ids = [each for node in full for each in left[node][1]]
+    names = ", ".join(f"job {each} ({cluster.jobs[each].name})" for each in ids[:5])
+    return (
+        f"needs {resources.describe(need)}, and cannot start until an actor ends: "
+        f"{names}{' and more' * (len(ids) > 5)}"
+    )
+
+
 def _dependencies(cluster: ClusterState, options: Options) -> str:
     live = [str(each) for each in (*options.after, *options.after_any) if cluster.is_live(each)]
     ids = [f"job {', '.join(live[:10])}{' and more' * (len(live) > 10)}"] if live else []
@@ -96,11 +112,23 @@ def _dependencies(cluster: ClusterState, options: Options) -> str:
     return " and ".join(ids + names) or "its turn to be ended"
 
 
+def _holds(attempt: Attempt) -> bool:
+    return attempt.granted and not (attempt.job and attempt.job.options.actor)
+
+
+def _phase_note(attempt: Attempt) -> str:
+    return " (warm worker)" if attempt.is_warm else " (housekeeping)" * (attempt.phase != "running")
+
+
 def why_waiting(cluster: ClusterState, job: JobState) -> str | None:
+    if job.id in cluster.lacking:
+        return "waits for its client to pass on the results among its arguments"
     if job.state == "waiting":
         return f"waits for {_dependencies(cluster, job.options)}"
     if job.state != "queued":
         return None
+    if job.options.actor:
+        return f"waits for its turn on its actor, job {job.options.actor}"
     if ranks := cluster.ranks(job):
         node = ranks[0].lane.node
         if node.shortage:
@@ -109,14 +137,14 @@ def why_waiting(cluster: ClusterState, job: JobState) -> str | None:
     if job.group and groups.is_full(job.group):
         record = job.group.record
         return f"waits as group {record.name} may run only {record.max_running:,} at once"
-    if why := why_unschedulable(cluster, job.need):
+    if why := why_unschedulable(cluster, job.need) or why_actors_block(cluster, job.need):
         return why
     found = _candidates(cluster, job.need)
     assert not isinstance(found, str)
     if sum(node.open and resources.fits(job.need, node.free) for node in found) >= job.need.nodes:
         return "waits its turn: what is free is saved for a job ahead of it"
     full = [node for node in found if node.open and not resources.fits(job.need, node.free)]
-    held = [each for node in full[:10] for each in node.attempts.values() if each.granted]
-    names = [f"{each.job_id}{' (housekeeping)' * (each.phase != 'running')}" for each in held]
+    held = [each for node in full[:10] for each in node.attempts.values() if _holds(each)]
+    names = [f"{each.job_id}{_phase_note(each)}" for each in held]
     holders = f"{', '.join(names[:5])}{' and more' * (len(names) > 5)}"
     return f"waits for {resources.describe(job.need)}, held by job {holders}"

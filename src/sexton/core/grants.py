@@ -1,6 +1,6 @@
 """A grant's life once its attempt is over: housekeeping, then release, node by node."""
 
-from sexton.core import lanes, ledger
+from sexton.core import lanes, ledger, warm
 from sexton.core.events import HousekeepingKilled
 from sexton.core.state import Attempt, ClusterState, Gang, NodeState
 from sexton.model.records import DrainedBy
@@ -10,7 +10,9 @@ from sexton.protocol.agent import Cleaned, StopHousekeeping
 def on_cleaned(cluster: ClusterState, event: Cleaned) -> None:
     attempt = cluster.attempts.get(event.attempt)
     if attempt and attempt.phase == "housekeeping":
-        cluster.record_event("cleaned", attempt, {"error": event.error} if event.error else None)
+        if event.error or not (attempt.is_warm and len(attempt.lane.attempts) > 1):
+            detail = {"error": event.error} if event.error else None
+            cluster.record_event("cleaned", attempt, detail)
         if event.error:
             why = f"after job {attempt.job_id}, {event.error}"
             drain(cluster, attempt.lane.node, "housekeeping", why)
@@ -83,7 +85,9 @@ def _release(cluster: ClusterState, attempt: Attempt, *, final: bool) -> None:
         ledger.release(cluster, attempt, final=final)
         if lane.attempts:
             ledger.grant(cluster, lane.attempts[0])
-    if lane.attempts:
+    if attempt.need.warm:
+        (warm.review if lane.attempts else lanes.end_warm)(cluster, lane)
+    elif lane.attempts:
         lanes.mark_refillable(cluster, lane)
     else:
         lanes.close(cluster, lane)

@@ -1,11 +1,12 @@
 """Adds a job to the state, queues it again, and ends it."""
 
-from sexton.core import dependencies, groups, queues, unmade
-from sexton.core.events import ToClientEffect
+from sexton.core import actors, dependencies, groups, queues, unmade, values
+from sexton.core.events import Supplied, ToClientEffect
 from sexton.core.state import ClusterState, JobState, RangeState, Waiter
 from sexton.core.transitions import Move, move
 from sexton.model.jobs import Final, Outcome, Reason
 from sexton.model.records import EventRecord
+from sexton.model.tasks import values_of
 from sexton.protocol.client import Changed
 
 
@@ -23,6 +24,8 @@ def add(cluster: ClusterState, job: JobState) -> None:
         cluster.output_paths |= dict.fromkeys(options.output_paths(), job.id)
     if options.parent:
         cluster.children.setdefault(options.parent, set()).add(job.id)
+    if options.actor:
+        actors.add_call(cluster, job)
     queues.add(cluster, job)
 
 
@@ -49,6 +52,8 @@ def requeue(cluster: ClusterState, job: JobState) -> None:
     if job.group:
         job.group.placed -= 1
     move(cluster, job, "requeue")
+    if job.options.actor:
+        actors.add_call(cluster, job)
     queues.enqueue(cluster, job)
     if was != job.state:
         notify_owner(cluster, job)
@@ -64,7 +69,35 @@ def end(
 ) -> None:
     _end(cluster, job, how, reason, outcome, node)
     if job.id in cluster.dependants:
+        if job.id in cluster.argument_jobs and job.state == "done":
+            handed = values_of(outcome)
+            for waiter, _ in cluster.dependants[job.id]:
+                if isinstance(waiter, JobState) and values.takes(waiter, job.id):
+                    values.give(cluster, waiter, job.id, handed, node)
         _pass_on(cluster, [job])
+
+
+def on_supplied(cluster: ClusterState, event: Supplied) -> None:
+    job = cluster.jobs.get(event.job)
+    if job is None or job.values is None:
+        return
+    values.give(cluster, job, event.of, event.values, event.node)
+    if lacking := cluster.lacking.get(job.id):
+        lacking.discard(event.of)
+        if not lacking:
+            del cluster.lacking[job.id]
+            _release(cluster, [(job, True)], None)
+
+
+def fail_calls_of_ended_actors(cluster: ClusterState) -> None:
+    """Those that are on its node end as that reports them."""
+    while cluster.ended_actors:
+        actor = cluster.ended_actors.popitem()[0]
+        outcome = actors.end_of(cluster, actor.id)
+        while calls := actors.first_calls(cluster, actor):
+            end(cluster, calls[0], "fail", outcome.reason, outcome)
+        cluster.actors.pop(actor.id, None)
+        cluster.due_actors.pop(actor, None)
 
 
 def _pass_on(cluster: ClusterState, ended: list[JobState]) -> None:
@@ -136,6 +169,12 @@ def _end(
     queues.remove(cluster, job)
     final = Final(job.id, job.state, reason, job.attempts, outcome, node)
     cluster.unsaved.finals.append(final)
+    if job.values is not None:
+        values.release(cluster, job)
+    if job.options.actor:
+        actors.mark_due(cluster, job.options.actor)
+    elif job.options.is_actor:
+        actors.on_life_ended(cluster, job, final)
     detail = {"reason": reason} if reason else None
     cluster.log(EventRecord(job.state, job.id, None, None, detail))
     cluster.effects.append(ToClientEffect(job.owner, final))

@@ -18,5 +18,5 @@ def climb(job: JobState, reason: Reason) -> bool:
         job.timeout_steps += 1
     else:
         return False
-    job.need = resources.need_of(job.options, job.need.python)
+    job.need = resources.need_of(job.options, job.need.python, job.need.warm)
     return True

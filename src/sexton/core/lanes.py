@@ -3,7 +3,7 @@
 import math
 
 from sexton.core.state import Attempt, ClusterState, Lane, LaneKey
-from sexton.protocol.agent import Exited
+from sexton.protocol.agent import Exited, StopAttempt
 
 # A lane holds about this much measured work behind its first attempt.
 AHEAD_S = 0.012
@@ -27,7 +27,11 @@ def measure(cluster: ClusterState, lane_key: LaneKey, wall_s: float) -> None:
 def mark_refillable(cluster: ClusterState, lane: Lane) -> None:
     """A lane is refilled when half empty, so that its node is written to, and woken, less often."""
     lane_key = lane.lane_key
-    if lane_key and 2 * (len(lane.attempts) - lane.exited) <= depth(cluster, lane_key) + 1:
+    if (
+        lane_key
+        and not lane.is_reserved
+        and 2 * (len(lane.attempts) - lane.exited) <= depth(cluster, lane_key) + 1
+    ):
         lanes = cluster.refillable.get(lane_key)
         if lanes is None:
             lanes = cluster.refillable[lane_key] = {}
@@ -39,13 +43,13 @@ def with_room(cluster: ClusterState, lane_key: LaneKey) -> Lane | None:
     while lanes:
         lane = next(iter(lanes))
         del lanes[lane]
-        if _has_room(cluster, lane, lane_key):
+        if has_room(cluster, lane, lane_key):
             lanes[lane] = None
             return lane
     return None
 
 
-def _has_room(cluster: ClusterState, lane: Lane, lane_key: LaneKey) -> bool:
+def has_room(cluster: ClusterState, lane: Lane, lane_key: LaneKey) -> bool:
     """Where a job's timeout must fit into its node's time, it is sent only to start at once."""
     ahead, time_s, ends_at = len(lane.attempts) - lane.exited, lane_key[2].time_s, lane.node.ends_at
     if time_s and ends_at:
@@ -60,7 +64,7 @@ def on_exited(cluster: ClusterState, event: Exited) -> None:
         lane = attempt.lane
         lane.exited += 1
         mark_refillable(cluster, lane)
-        if lane.lane_key and lane.exited == len(lane.attempts):
+        if lane.lane_key and not lane.is_reserved and lane.exited == len(lane.attempts):
             cluster.exited_lanes[lane] = None
 
 
@@ -71,10 +75,23 @@ def has_slot(attempt: Attempt) -> bool:
 
 def close(cluster: ClusterState, lane: Lane) -> None:
     """Queues nothing more behind the attempts that the lane has."""
-    if lane.lane_key:
+    if lane.is_reserved and lane.lane_key in cluster.warm_lanes:
+        lane.is_paused = True
+    elif lane.lane_key:
         cluster.exited_lanes.pop(lane, None)
         lanes = cluster.refillable.get(lane.lane_key, {})
         lanes.pop(lane, None)
         if not lanes:
             cluster.refillable.pop(lane.lane_key, None)
         lane.lane_key = None
+
+
+def end_warm(cluster: ClusterState, lane: Lane) -> None:
+    """Its worker takes no more calls, and is told to end once it is idle."""
+    if lane.lane_key in cluster.warm_lanes:
+        del (lanes := cluster.warm_lanes[lane.lane_key])[lane]
+        if not lanes:
+            del cluster.warm_lanes[lane.lane_key]
+    lane.lane_key = None
+    if lane.attempts and lane.attempts[0].is_warm:
+        cluster.send(lane.node, StopAttempt(lane.attempts[0].id, "cancel"))

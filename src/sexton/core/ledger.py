@@ -67,7 +67,10 @@ def refresh(cluster: ClusterState, node: NodeState) -> None:
         node.open = is_open
         queues.on_nodes_changed(cluster)
         for attempt in node.attempts.values():
-            lanes.close(cluster, attempt.lane)
+            if not attempt.need.warm:
+                lanes.close(cluster, attempt.lane)
+            elif attempt.lane.lane_key:
+                lanes.end_warm(cluster, attempt.lane)
 
 
 def _try_resize(cluster: ClusterState, node: NodeState) -> None:

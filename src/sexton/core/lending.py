@@ -10,8 +10,15 @@ from sexton.core.events import LendRequested
 from sexton.core.state import Attempt, ClusterState, NodeState
 
 
+def lender(cluster: ClusterState, attempt_id: int) -> Attempt | None:
+    """A method call lends the CPUs of its actor."""
+    attempt = cluster.attempts.get(attempt_id)
+    actor = attempt and attempt.job and cluster.actors.get(attempt.job.options.actor)
+    return actor.serving if actor else attempt
+
+
 def on_lend_requested(cluster: ClusterState, event: LendRequested) -> None:
-    attempt = cluster.attempts.get(event.attempt)
+    attempt = lender(cluster, event.attempt)
     if attempt and attempt.phase == "running" and attempt.lending != event.lending:
         attempt.lending = event.lending
         lanes.close(cluster, attempt.lane)
@@ -41,7 +48,8 @@ def rebalance(cluster: ClusterState) -> None:
         if (node in short) != node.owes_cpus:
             node.owes_cpus = node in short
             for each in node.attempts.values():
-                lanes.close(cluster, each.lane)
+                if not each.lane.is_reserved:
+                    lanes.close(cluster, each.lane)
         ledger.refresh(cluster, node)
 
 

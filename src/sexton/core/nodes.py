@@ -7,7 +7,7 @@ hold never began, unless the journal has its start. One that a new spool does no
 
 from msgspec import structs
 
-from sexton.core import attempts, events, grants, ledger
+from sexton.core import attempts, events, grants, lanes, ledger
 from sexton.core.state import Attempt, ClusterState, NodeState
 from sexton.model import resources
 from sexton.model.records import EventRecord
@@ -22,6 +22,7 @@ def tick_s(cluster: ClusterState) -> float | None:
     """How soon a `Tick` is due, if one is."""
     leases = [n.lease_s / 10 for n in cluster.nodes.values() if n.lease_s and _leased(n)]
     holds = [(gang.release_at or 0) - cluster.now for gang in cluster.held_gangs.values()]
+    holds += [] if cluster.yields_at is None else [cluster.yields_at - cluster.now]
     return max(0, min([_MAX_TICK_S, *leases, *holds])) if leases or holds else None
 
 
@@ -91,6 +92,8 @@ def on_joined(cluster: ClusterState, event: events.NodeJoined) -> None:
     for attempt in node.attempts.values():
         if attempt.phase == "running" and (stop_mode := _stop_mode(attempt)):
             cluster.send(node, StopAttempt(attempt.id, stop_mode))
+        elif attempt.is_warm:
+            lanes.end_warm(cluster, attempt.lane)
     node.presumed_lost = {each: job for each, job in node.presumed_lost.items() if each in holds}
     for attempt_id in sorted(holds - node.attempts.keys()):
         node.presumed_lost.setdefault(attempt_id, 0)
@@ -195,6 +198,7 @@ def on_tick(cluster: ClusterState, _: events.Tick) -> None:
         if node.lease_s and _leased(node) and silent_s(cluster, node) >= node.lease_s:
             why = f"it was silent for its lease of {node.lease_s:g} s"
             on_gone(cluster, events.NodeGone(node.name, False, why, presume_lost=True))
+    cluster.yields_at = None  # the next placing sets it again
     _review_holds(cluster)
 
 

@@ -8,14 +8,25 @@ was blocked would keep it waiting anyway. Once those have ended, the node is res
 waits for one generation of later jobs at most, and no job needs to say how long it will take.
 """
 
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain, islice
 
-from sexton.core import groups, lanes, ledger, queues, ranges
+from sexton.core import actors, groups, lanes, ledger, queues, ranges, warm
 from sexton.core.events import Place
-from sexton.core.state import Attempt, Bucket, ClusterState, Gang, JobState, Lane, NodeState
+from sexton.core.state import (
+    ActorState,
+    Attempt,
+    Bucket,
+    ClusterState,
+    Gang,
+    JobState,
+    Lane,
+    NodeState,
+)
 from sexton.model import resources
 from sexton.model.resources import Requirements, Resources
+from sexton.model.tasks import Call
 from sexton.protocol.agent import Assign
 
 # Past this many different needs that are blocked, no more gaps are looked for.
@@ -33,10 +44,12 @@ def suits(cluster: ClusterState, need: Requirements, node: NodeState) -> bool:
     )
 
 
+def could_run(cluster: ClusterState, need: Requirements, node: NodeState) -> bool:
+    return node.open and resources.fits(need, node.total) and suits(cluster, need, node)
+
+
 def _capable_nodes(cluster: ClusterState, need: Requirements) -> Iterator[NodeState]:
-    for node in cluster.nodes.values():
-        if node.open and resources.fits(need, node.total) and suits(cluster, need, node):
-            yield node
+    return filter(partial(could_run, cluster, need), cluster.nodes.values())
 
 
 def _are_enough(nodes: Iterator[NodeState], need: Requirements) -> bool:
@@ -51,16 +64,33 @@ def _can_be_met(cluster: ClusterState, bucket: Bucket) -> bool:
 
 
 def has_work(cluster: ClusterState) -> bool:
-    return bool(cluster.bucket_heap or cluster.holding_groups or cluster.due_ranges)
+    return bool(
+        cluster.bucket_heap or cluster.holding_groups or cluster.due_ranges or cluster.due_actors
+    )
 
 
 def on_place(cluster: ClusterState, _: Place) -> None:
+    while cluster.due_actors:
+        _place_calls(cluster, cluster.due_actors.popitem()[0])
     ranges.make_due(cluster)
     if cluster.holding_groups:
         groups.release_held(cluster)
     # A job that was let go may have no node to run on, and must not keep the next one back.
     while not _place_queued(cluster) and groups.release_held(cluster):
         pass
+
+
+def _place_calls(cluster: ClusterState, actor: ActorState) -> None:
+    if not (lane := actors.open_lane(cluster, actor)):
+        return
+    assert lane.lane_key and actor.serving
+    ahead, depth = len(lane.attempts) - lane.exited, max(2, lanes.depth(cluster, lane.lane_key))
+    for _ in range(depth - ahead if 2 * ahead <= depth else 0):
+        if not (job := actors.next_call(cluster, actor)):
+            return
+        _assign(cluster, job, lane, follows=actor.serving.id)
+        if job.group:
+            groups.on_placed(cluster, job.group)
 
 
 def _place_queued(cluster: ClusterState) -> bool:
@@ -75,7 +105,10 @@ def _place_queued(cluster: ClusterState) -> bool:
             bucket.met_in_epoch = cluster.epoch
             if bucket.blocked_key != job.sort_key:
                 bucket.blocked_key, bucket.last_older_attempt = job.sort_key, cluster.last_attempt
+                bucket.blocked_at = cluster.now
             blocked.append(bucket)
+            if cluster.warm_lanes:
+                warm.make_way(cluster, bucket, partial(could_run, cluster, bucket.need))
             if not cluster.with_free_cpus:
                 break
         else:
@@ -106,9 +139,14 @@ def _place_bucket(cluster: ClusterState, bucket: Bucket, blocked: list[Bucket]) 
 
 def _place(cluster: ClusterState, job: JobState, blocked: list[Bucket]) -> bool:
     need, options = job.need, job.options
+    if need.warm and _join_warm(cluster, job, blocked, only_idle=True):
+        return True
     chosen: list[NodeState] = []
     short: list[NodeState] = []
-    for node in cluster.with_free_cpus.values():
+    candidates: Iterable[NodeState] = cluster.with_free_cpus.values()
+    if job.near and (near := cluster.with_free_cpus.get(job.near[1])):
+        candidates = chain([near], (each for each in candidates if each is not near))
+    for node in candidates:
         if (
             resources.fits(need, node.free)
             and suits(cluster, need, node)
@@ -123,9 +161,14 @@ def _place(cluster: ClusterState, job: JobState, blocked: list[Bucket]) -> bool:
         if len(chosen) == need.nodes:
             _assign_gang(cluster, job, chosen)
         return len(chosen) == need.nodes
+    if need.warm and chosen:
+        _assign(cluster, job, warm.open_lane(cluster, chosen[0], (0, Call, need, (), False)))
+    if need.warm:
+        return bool(chosen) or _join_warm(cluster, job, blocked, only_idle=False)
     lane_key = (job.context.id, type(job.task), need, options.env, options.may_rerun)
     # Behind a job that fails, the next in its lane would start before its group could be stopped.
-    is_alone = options.files or options.fetch or (job.group and job.group.record.max_fails)
+    may_stop_group = job.group and job.group.record.max_fails
+    is_alone = options.files or options.fetch or options.is_actor or may_stop_group
     if chosen:
         node = chosen[0]
         alone = is_alone or need.gpus or node.info.hooks
@@ -141,6 +184,29 @@ def _place(cluster: ClusterState, job: JobState, blocked: list[Bucket]) -> bool:
         cluster.exited_lanes.pop(following, None)
         _assign(cluster, job, following)
     return following is not None
+
+
+def _join_warm(
+    cluster: ClusterState, job: JobState, blocked: list[Bucket], *, only_idle: bool
+) -> bool:
+    need = job.need
+    lane_key = (0, Call, need, (), False)
+    if not only_idle and job.group and job.group.record.max_fails:
+        return False
+    for lane in cluster.warm_lanes.get(lane_key, ()):
+        if (lane.idle_at is not None) != only_idle or not suits(cluster, need, lane.node):
+            continue
+        overdue = (each for each in blocked if warm.is_overdue(cluster, lane, each))
+        if blocked and any(_is_reserved(cluster, lane.node, each, need) for each in overdue):
+            continue
+        if (
+            warm.take_idle(cluster, lane, need)
+            if only_idle
+            else warm.has_room(cluster, lane, lane_key)
+        ):
+            _assign(cluster, job, lane, follows=lane.id)
+            return True
+    return False
 
 
 def _reuse_exited_lane(cluster: ClusterState, need: Requirements) -> Lane | None:
@@ -198,6 +264,7 @@ def _assign(
     lane: Lane,
     gang: Gang | None = None,
     hosts: tuple[str, ...] = (),
+    follows: int = 0,
 ) -> None:
     node, need = lane.node, job.need
     job.attempt = cluster.last_attempt = cluster.last_attempt + 1
@@ -207,8 +274,11 @@ def _assign(
     assign = Assign(
         attempt.id, lane.id, job.id, job.attempts + 1, job.context.id, job.task, job.options
     )
+    if follows or job.values:
+        assign.follows, assign.values = follows, job.values
     if need.gpus:
-        assign.devices = attempt.devices = resources.choose_devices(need, node.free)
+        devices = lane.attempts[0].devices if follows else resources.choose_devices(need, node.free)
+        assign.devices = attempt.devices = devices
     if gang:
         attempt.gang, assign.rank, assign.hosts = gang, len(gang.ranks), hosts
         gang.ranks.append(attempt)

@@ -10,6 +10,7 @@ go to more parents, and each of those holds a process.
 
 from heapq import heappop, heappush
 
+from sexton.core import actors
 from sexton.core.state import Bucket, ClusterState, JobState, OwnerState
 
 _BITS = 56
@@ -49,6 +50,9 @@ def remove(cluster: ClusterState, job: JobState) -> None:
 
 
 def enqueue(cluster: ClusterState, job: JobState) -> None:
+    if job.options.actor:  # its calls have a queue of their own
+        actors.mark_due(cluster, job.options.actor)
+        return
     bucket = cluster.buckets.get(job.need)
     if bucket is None:
         bucket = cluster.buckets[job.need] = Bucket(job.need)

@@ -1,12 +1,13 @@
 """Turns the state's changes into records for the journal, and its records back into a state."""
 
-from sexton.core import grants, groups, jobs, ladders, ledger, queues, ranges
+from sexton.core import actors, grants, groups, jobs, ladders, ledger, queues, ranges, values
 from sexton.core.state import Attempt, ClusterState, Gang, JobState, Lane, NodeState, Unsaved
 from sexton.core.submit import JobFactory
 from sexton.core.transitions import move
 from sexton.model import records as stored
 from sexton.model import resources
 from sexton.model.pilots import FINAL_PILOT
+from sexton.model.tasks import Call
 
 # The fields that an attempt and its record have alike.
 _COPIED = set(stored.AttemptRecord.__struct_fields__[5:]) - {"pids", "gang"}
@@ -122,6 +123,8 @@ def on_restored(cluster: ClusterState, event: stored.Snapshot) -> None:
     for job_id in sorted(set().union(*cluster.children.values())):  # parents first
         queues.follow_parent(cluster, cluster.jobs[job_id])
     for job in cluster.jobs.values():
+        if type(job.task) is Call and job.task.jobs:
+            values.register(cluster, job, waits=False)
         if job.attempt is None and not job.waits:
             queues.enqueue(cluster, job)
     for of in cluster.ranges.values():
@@ -156,6 +159,8 @@ def _restore_attempts(cluster: ClusterState, records: list[stored.AttemptRecord]
         attempt = cluster.attempts[saved.id] = Attempt(saved.id, saved.job, None, lane, saved.need)
         for name in _COPIED:
             setattr(attempt, name, getattr(saved, name))
+        if saved.need.warm:
+            lane.is_reserved, attempt.is_warm = True, attempt.phase == "housekeeping"
         if attempt.phase == "running" and saved.job not in cluster.jobs:
             attempt.phase = "housekeeping"  # a damaged journal; held until its node has spoken
         if saved.gang is not None:
@@ -179,6 +184,8 @@ def _restore_attempts(cluster: ClusterState, records: list[stored.AttemptRecord]
 
 def _resume(cluster: ClusterState, job: JobState, ranks: list[Attempt]) -> None:
     job.attempt = ranks[0].id
+    if job.options.actor:
+        actors.state_of(cluster, job.options.actor).lane = ranks[0].lane
     if job.group:
         groups.on_placed(cluster, job.group)
     for rank in ranks:

@@ -38,7 +38,8 @@ def _is_leaving(node: NodeState) -> bool:
 
 
 def find(cluster: ClusterState) -> Stalled:
-    if cluster.attempts or cluster.bucket_heap or _may_grow(cluster):
+    is_busy = any(not each.is_warm for each in cluster.attempts.values())
+    if is_busy or cluster.bucket_heap or _may_grow(cluster):
         return Stalled("")
     if any(node.local and _is_leaving(node) for node in cluster.nodes.values()):
         return Stalled("")  # its agent is being replaced

@@ -4,6 +4,8 @@ A lane is a queue of attempts that one node runs one after another. Only the fir
 grant; each of the others gets its own when the one before it is released. That is how short jobs
 are queued ahead at a node while its use never passes its total.
 
+A warm worker and an actor each have a reserved lane, whose attempts all run in that one process.
+
 A job on several nodes has a gang: one attempt for each rank, each alone in its lane.
 """
 
@@ -28,7 +30,7 @@ from sexton.model.records import (
     Replacement,
 )
 from sexton.model.resources import Requirements, Resources
-from sexton.model.tasks import Task
+from sexton.model.tasks import JobValues, Task
 from sexton.protocol.agent import Instruction
 
 # Jobs that can follow each other in a lane: the context's id, the kind of task, the need, the
@@ -73,6 +75,20 @@ class Lane(Struct, eq=False):
     lane_key: LaneKey | None  # None: nothing may be queued behind what it has
     attempts: "deque[Attempt]" = field(default_factory=deque)
     exited: int = 0  # this many of the first have ended, but their reports are yet to come
+    is_reserved: bool = False
+    is_paused: bool = False  # a warm one takes no more until an attempt has finished
+    opened_at: float = 0.0
+    start_s: float | None = None  # how long its warm worker took to start
+    idle_at: float | None = None  # since when that worker has had no call
+
+
+class ActorState(Struct, eq=False):
+    """It lasts as long as the actor's job is live, or has calls."""
+
+    id: int
+    calls: dict[int, list[int]] = {}  # for each caller, a heap of those that no node has
+    serving: "Attempt | None" = None
+    lane: Lane | None = None  # of its calls
 
 
 class Gate(Struct, eq=False):
@@ -127,7 +143,9 @@ class JobState(Struct, eq=False, gc=False):
     losses: int = 0
     memory_steps: int = 0
     timeout_steps: int = 0
-    waits: int = 0  # for so many jobs and gates
+    waits: int = 0  # for so many jobs, gates and values
+    values: dict[int, JobValues] | None = None  # of the jobs among its arguments; () until known
+    near: tuple[int, str] | None = None  # the size of the largest of those, and its node
 
 
 Waiter = JobState | RangeState
@@ -161,6 +179,7 @@ class Attempt(Struct, eq=False, gc=False):
     lending: bool = False  # it waits for its children
     lent: int = 0  # CPUs, which are meanwhile no part of its need
     exited: bool = False  # it is counted in its lane's `exited`
+    is_warm: bool = False  # its job has ended, and its worker lives on
 
     @property
     def shown_id(self) -> int:
@@ -176,6 +195,7 @@ class Bucket(Struct, eq=False):
     heap_key: int | None = None  # under which it is in `bucket_heap`
     blocked_key: int | None = None  # the sort key of its first job, once that was found not to fit
     last_older_attempt: int = 0  # the newest attempt at that moment
+    blocked_at: float = 0.0
     met_in_epoch: int = -1  # when some node was last found able to run it
 
 
@@ -239,6 +259,15 @@ class ClusterState(Struct):
     refillable: dict[LaneKey, dict[Lane, None]] = {}  # lanes that may have room, oldest first
     exited_lanes: dict[Lane, None] = {}  # lanes whose attempts have all exited
     duration_s: dict[LaneKey, float] = {}  # how long such jobs have lately taken
+    warm_lanes: dict[LaneKey, dict[Lane, None]] = {}  # that take calls
+    yields_at: float | None = None  # when a warm worker may have to make way for a blocked job
+    actors: dict[int, ActorState] = {}
+    due_actors: dict[ActorState, None] = {}  # they may have calls to place
+    ended_actors: dict[ActorState, None] = {}  # they may have calls to fail
+    actor_ends: dict[int, Outcome] = {}  # what the calls of the last actors to end fail with
+    lacking: dict[int, set[int]] = {}  # by job, the arguments whose values it waits to be given
+    argument_jobs: Counter[int] = field(default_factory=Counter)  # of live jobs
+    argument_files: Counter[str] = field(default_factory=Counter)  # of those
     held_gangs: dict[int, Gang] = {}  # gangs whose clean nodes wait for the rest
     children: dict[int, set[int]] = {}  # the live jobs that each attempt has submitted
     orphans: list[int] = []  # jobs whose parents have just ended

@@ -1,6 +1,8 @@
 """Makes jobs of the submits that a client has sent."""
 
-from sexton.core import dependencies, groups, jobs, ranges, stop, unmade
+from zlib import crc32
+
+from sexton.core import dependencies, groups, jobs, ranges, stop, unmade, values
 from sexton.core.events import Replaced, Submitted
 from sexton.core.state import ClusterState, GroupState, JobState
 from sexton.core.transitions import Move
@@ -10,6 +12,12 @@ from sexton.model.jobs import Context, Options, Outcome
 from sexton.model.records import EventRecord, JobRecord, JobSpec, RangeRecord
 from sexton.model.resources import Requirements
 from sexton.model.tasks import Call, Task, Unsendable
+
+
+def _kind_of_worker(context: Context, options: Options) -> int:
+    """Calls that have the same need may follow each other in one warm worker."""
+    settings = repr((options.env, options.may_rerun)).encode()
+    return (context.workers or context.id) ^ crc32(settings) or 1
 
 
 class JobFactory:
@@ -23,7 +31,9 @@ class JobFactory:
         same = last and options is last.options and context is last.context
         if last and same and type(task) is type(last.task):
             return last.need
-        need = resources.need_of(options, context.version if type(task) is Call else None)
+        is_call = type(task) is Call
+        warm = _kind_of_worker(context, options) if options.keep_warm and is_call else 0
+        need = resources.need_of(options, context.version if is_call else None, warm)
         return last.need if last and need == last.need else need
 
     def make(
@@ -77,6 +87,8 @@ def on_submitted(cluster: ClusterState, event: Submitted) -> None:
             continue
         cluster.unsaved.new_jobs.append(job)
         cluster.log(EventRecord("submit", job.id))
+        if type(job.task) is Call and job.task.jobs and not unrun:
+            values.register(cluster, job, waits=True)
         jobs.add(cluster, job)
         if unrun:
             not_done.add(job.id)

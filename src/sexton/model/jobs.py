@@ -66,7 +66,7 @@ class Context(ArrayRecord):
     imports_script: bool = False
     generation: int = 0  # rises when the client's code changes, or it restarts its workers
     private: bool = False  # the client stays for as long as its jobs do
-    durable: bool = False  # later clients may read the results
+    durable: bool = False  # no longer used
     is_retry: bool = False  # so it runs the files as they are now, and not `sources`
     workers: int = 0  # a hash of the fields that a worker cannot change once it has started
     umask: int | None = None
@@ -115,6 +115,11 @@ class Options(ArrayRecord):
     # The rest of each ladder: what it gets next if it passes `memory` or `timeout_s`.
     next_memory: tuple[Id, ...] = ()
     next_timeout_s: tuple[float, ...] = ()
+    keep_warm: bool = False
+    is_actor: bool = False  # its call makes an object, and it lasts until it is ended
+    actor: Id = 0  # of a method call: the job of its actor
+    ends_actor: bool = False  # this call comes after all others, and is the actor's last
+    cache: bool = False  # its key is a digest of the task
 
     @property
     def may_rerun(self) -> bool:

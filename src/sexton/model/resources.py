@@ -19,6 +19,7 @@ class Requirements(
     nodes: int = 1
     python: str | None = None
     time_s: float | None = None
+    warm: int = 0  # with `keep_warm`, which kind of worker it needs
 
 
 class Resources(Struct, eq=False):
@@ -29,11 +30,13 @@ class Resources(Struct, eq=False):
     counts: dict[str, int]
 
 
-def need_of(options: Options, python: str | None) -> Requirements:
+def need_of(options: Options, python: str | None, warm: int = 0) -> Requirements:
+    if options.actor:  # whose grant covers its calls
+        return Requirements(0)
     counts = options.resources + ((("memory", options.memory),) if options.memory else ())
     time_s = options.timeout_s
     return Requirements(
-        options.cpus, options.gpus, counts, options.node, options.nodes, python, time_s
+        options.cpus, options.gpus, counts, options.node, options.nodes, python, time_s, warm
     )
 
 

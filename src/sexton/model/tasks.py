@@ -1,6 +1,6 @@
 """What a job runs: a function call or a command."""
 
-from sexton.model.jobs import ArrayRecord, Context, File, Options, Value, files_among
+from sexton.model.jobs import ArrayRecord, Context, File, Options, Outcome, Value, files_among
 
 
 class Call(ArrayRecord, tag=1):
@@ -8,6 +8,18 @@ class Call(ArrayRecord, tag=1):
     arguments: Value
     reusable: bool = False  # the function holds no state, so a worker need not load it again
     shared: tuple[File, ...] = ()
+    # The jobs that its arguments stand for. In a submit, -1 is the submit before this one.
+    jobs: tuple[int, ...] = ()
+
+
+# What a job that is `done` hands on: a call's result, or a command's stdouts and then its stderrs.
+JobValues = tuple[Value, ...]
+
+
+def values_of(outcome: Outcome) -> JobValues:
+    if outcome.value is not None:
+        return (outcome.value,)
+    return (*outcome.output("stdout"), *outcome.output("stderr"))
 
 
 # In a command's arguments, which can hold no NUL, it stands for the number that the node fills in.

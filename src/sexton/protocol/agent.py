@@ -17,7 +17,7 @@ from sexton.model.jobs import (
     Reason,
 )
 from sexton.model.nodes import AgentId, NodeInfo
-from sexton.model.tasks import Task
+from sexton.model.tasks import JobValues, Task
 
 # To withdraw is to cancel only if the job has not begun.
 StopMode = Literal["withdraw", "cancel", "kill"]
@@ -43,6 +43,15 @@ class Assign(ArrayRecord, tag=21):
     devices: tuple[int, ...] = ()  # positions among the node's GPUs
     rank: int = 0
     hosts: tuple[str, ...] = ()
+    values: dict[int, JobValues] | None = None  # of the jobs among its arguments
+    # It may run only in the worker that was started for this attempt: an actor's, or a warm one.
+    follows: int = 0
+
+
+class MoreValues(ArrayRecord, tag=74):
+    """Those of the next `Assign` that would not fit into its frame."""
+
+    values: dict[int, JobValues]
 
 
 class StopAttempt(ArrayRecord, tag=22):
@@ -103,6 +112,7 @@ class Finished(ArrayRecord, tag=33):
     attempt: Id
     outcome: Outcome
     housekeeping: bool = False  # `Cleaned` follows
+    is_warm: bool = False  # until then its worker lives on, and has the grant
 
 
 class Returned(ArrayRecord, tag=34):
@@ -123,8 +133,14 @@ class Cleaned(ArrayRecord, tag=36):
     error: str = ""
 
 
+class Serving(ArrayRecord, tag=37):
+    """The actor has been made, and takes calls."""
+
+    attempt: Id
+
+
 # What an agent keeps, and says again on each connection, until the attempt is acknowledged.
-Report = Started | Stopping | Stuck | Signalled | Finished | Cleaned
+Report = Started | Stopping | Stuck | Signalled | Finished | Cleaned | Serving
 
 
 class Join(ArrayRecord, tag=40):
@@ -301,7 +317,7 @@ NodeRequest = (
 Instruction = Assign | StopAttempt | SignalAttempt | StopHousekeeping | Leave
 ToAgent = (
     Instruction | NodeRequest | DefineContext | Acknowledge | Welcome | Refuse | Ping | ReadFile
-    | FileChunk | Tunnel
+    | FileChunk | Tunnel | MoreValues
 )  # fmt: skip
 FromAgent = (
     Report | Returned | Join | Leaving | Left | Ping | ReadFile | FileChunk | OutputTail

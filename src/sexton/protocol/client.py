@@ -15,7 +15,7 @@ from sexton.model.jobs import (
 )
 from sexton.model.nodes import NodeSetup
 from sexton.model.pilots import PilotSpec, PilotStopMode
-from sexton.model.tasks import Task
+from sexton.model.tasks import JobValues, Task
 from sexton.protocol.agent import Relayed, StopMode
 
 
@@ -230,12 +230,20 @@ class ListColumns(ArrayRecord, tag=34):
     selection: Selection
 
 
+class Yield(ArrayRecord, tag=35):
+    """From the job of a stream. The answer is its reader's `Pull`, or None without a reader."""
+
+    index: Id  # of the piece
+    data: bytes | None  # None asks for an answer once the reader has room
+    ends_value: bool = True
+
+
 Query = (
     Status | ListJobs | ShowJob | AwaitJobs | SignalJobs | RetryJobs | ForgetJobs | ListEvents
     | ReadOutput | ListNodes | EnsureAgent | Down | Explain | Drain | ListHousekeeping
     | KillHousekeeping | Audit | AddPilot | ListPilots | AwaitPilots | ReadPilotLog
     | ListWorkers | Resize | AwaitCpus
-    | Overview | ListTimelineEvents | ListProcesses | ListGroups | ListColumns
+    | Overview | ListTimelineEvents | ListProcesses | ListGroups | ListColumns | Yield
 )  # fmt: skip
 # A controller that died may have acted on these, so they are not put to the next one.
 NEVER_RESENT = (SignalJobs, RetryJobs, AddPilot)
@@ -285,13 +293,30 @@ class RestartWorkers(ArrayRecord, tag=81):
     """Those of this client's pool."""
 
 
+class Supply(ArrayRecord, tag=82):
+    """Answers `NeedValues`, for one of its jobs."""
+
+    job: Id
+    of: Id
+    values: JobValues
+
+
+class Pull(ArrayRecord, tag=83):
+    """A stream's reader answers the piece with this index, and again when it has made room."""
+
+    job: Id
+    index: Id
+    wanted: Id | None  # the index of the next piece; None closes the stream
+    has_room: bool
+
+
 MAX_NESTED_BYTES = 256 << 20
 # With this much on its way to or from such a job, the sender waits for `Received`.
 NESTED_WINDOW_BYTES = 2 << 20
 
 FromClient = (
     Hello | UseContext | Prepare | Subscribe | Lend | NestedFileChunk | Submit | Stop
-    | StopPilot | Quit | RestartWorkers | Watch | Request | Answered | Received
+    | StopPilot | Quit | RestartWorkers | Watch | Request | Answered | Received | Supply | Pull
 )  # fmt: skip
 
 
@@ -371,8 +396,28 @@ class KeyTaken(ArrayRecord, tag=27):
     task: Task
 
 
+class NeedValues(ArrayRecord, tag=29):
+    """These arguments of the job have ended. With no journal, only the client still has them."""
+
+    job: int
+    of: list[int]
+
+
+class Yielded(ArrayRecord, tag=30):
+    job: int
+    piece: Yield
+
+
+class WaitsForActors(ArrayRecord, tag=31):
+    """The job cannot start while the actors live. It is said again for as long as that lasts."""
+
+    job: int
+    name: str
+    why: str  # completes "it ..."; empty if it could not start without them either
+
+
 ToClient = (
     HelloAccepted | Accepted | Refused | Changed | Final | Response | Stalled | ShuttingDown
     | PilotsChanged | Progressed | EventBatch | Relayed | NestedFileChunk | Unrunnable
-    | KeyTaken | Received
+    | KeyTaken | Received | NeedValues | Yielded | WaitsForActors
 )  # fmt: skip

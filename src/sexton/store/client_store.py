@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from sexton.contain.directories import make_directory
 from sexton.contain.process import identify
 from sexton.model.jobs import File, Outcome, Value, files_among
+from sexton.model.tasks import values_of
 from sexton.store.reused import ReusedFiles
 from sexton.wire import value_files
 
@@ -33,6 +34,7 @@ class ValueRef:
 
     shared: "Sequence[ValueRef]" = ()  # its parts, and the shared values that it refers to
     globals: Sequence[str] = ()  # of the script, which functions in it read
+    jobs: Sequence[Any] = ()  # that stand in it for their results
 
     def __init__(self, value: Value, directory: str = "") -> None:
         self.value = value
@@ -125,13 +127,13 @@ class ClientStore(ResultFiles):
     """
 
     swept_directory: str | None = None  # one that is removed even if this client is killed
-    _is_temporary = False
+    is_temporary = False
 
     def __init__(self, directory: str, incoming: str) -> None:
         """Results are found in `directory`, and arguments are put in `incoming`."""
         super().__init__(partial(_open_among, (directory, incoming)))
         self.directory = directory
-        self.reused = ReusedFiles(incoming, self._make_directory, watch=self._is_temporary)
+        self.reused = ReusedFiles(incoming, self._make_directory, watch=self.is_temporary)
         self._incoming = incoming
         self._is_closed = False
 
@@ -143,7 +145,7 @@ class ClientStore(ResultFiles):
     def _make_directory(self) -> None:
         if self._is_closed:
             raise FileNotFoundError("the pool is shut down")
-        make_directory(self._incoming, parents=self._is_temporary)
+        make_directory(self._incoming, parents=self.is_temporary)
 
     def _name_to_write(self, reused: bool) -> str:
         self._make_directory()
@@ -238,6 +240,10 @@ class ClientStore(ResultFiles):
     def release(self, outcome: Outcome) -> None:
         """The client has read a job's files. A journal keeps them until the job is forgotten."""
 
+    def retain(self, outcome: Outcome) -> tuple[ValueRef, ...]:
+        """In place of `release`, for a job that is `done` and may become another's argument."""
+        return ()
+
     def _sync(self, path: str) -> None:
         with open(path, "rb") as file:
             os.fsync(file.fileno())
@@ -252,7 +258,7 @@ class ClientStore(ResultFiles):
 class TemporaryClientStore(ClientStore):
     """With no journal, the client removes each file as soon as it has no more use for it."""
 
-    _is_temporary = True
+    is_temporary = True
 
     def __init__(self, directory: str) -> None:
         super().__init__(directory, directory)
@@ -272,6 +278,19 @@ class TemporaryClientStore(ClientStore):
     def release(self, outcome: Outcome) -> None:
         for name, _ in outcome.files():
             _remove(f"{self.directory}/{name}")
+
+    def retain(self, outcome: Outcome) -> tuple[ValueRef, ...]:
+        values = values_of(outcome)
+        for name, _ in set(outcome.files()).difference(files_among(*values)):
+            _remove(f"{self.directory}/{name}")
+        return tuple(ValueRef(each, self.directory) for each in values)
+
+    def as_argument(self, file: File) -> File:
+        """A second name for a result, under which it may be uploaded."""
+        name = self._name_to_write(False)
+        with suppress(FileNotFoundError):  # its job then fails, and says so
+            os.link(f"{self.directory}/{file[0]}", f"{self.directory}/{name}")
+        return name, file[1]
 
     def write_piece(self, name: str, offset: int, data: bytes) -> None:
         """For a file that arrives over the connection, in order."""

@@ -209,6 +209,11 @@ class NodeCache:
             self._unused.pop(name, None)
         self._fetcher.fetch(files, then)
 
+    def keep(self, file: File) -> None:
+        """A result that was made here, and that a later job may have among its arguments."""
+        self._users[file[0]] += 1
+        self.release([file])
+
     def release(self, files: list[File]) -> None:
         for name, size in files:
             self._users[name] -= 1

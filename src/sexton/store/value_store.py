@@ -7,7 +7,7 @@ persistent one it stays until its job is forgotten, and is on the disk before an
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 
 from sexton.contain.directories import make_directory
@@ -39,6 +39,7 @@ class ValueStore:
     def __init__(self, directory: str) -> None:
         self.directory = self._incoming = directory
         self._discarded: list[Outcome] = []
+        self._unwanted: set[str] = set()
 
     def keep_inputs(self, task: Task, context: Context, options: Options) -> None:
         """For as long as their job needs them. Raises OSError."""
@@ -100,10 +101,15 @@ class ValueStore:
     def before_commit(self) -> None:
         """Makes safe what the commit will name."""
 
-    def after_commit(self) -> None:
+    def after_commit(self, needed: Container[str]) -> None:
+        """A file that is `needed`, as the argument of a live job, goes once it no longer is."""
         while self._discarded:
-            for name, _ in self._discarded.pop().files():
-                _remove(f"{self.directory}/{name}")
+            self._unwanted.update(name for name, _ in self._discarded.pop().files())
+        for name in (
+            [each for each in self._unwanted if each not in needed] if self._unwanted else ()
+        ):
+            self._unwanted.remove(name)
+            _remove(f"{self.directory}/{name}")
 
     def remove_unneeded(self, is_needed: Callable[[str], bool]) -> Iterator[None]:
         """A step at a time."""

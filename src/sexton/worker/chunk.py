@@ -8,7 +8,6 @@ that reaches the client in the traceback's text even if the exception's pickle l
 
 import math
 import os
-import pickle
 import re
 import time
 from collections.abc import Callable
@@ -100,16 +99,8 @@ class Packer:
         return Failed(error, "", "", _show(args))
 
 
-class _InBandWriter(values.Writer):
-    def in_band(self, buffer: pickle.PickleBuffer) -> bool:
-        return True
-
-
 class PicklingPacker(Packer):
     """An outcome that cannot be pickled, or unpickled, fails only its own item."""
-
-    def __init__(self, has_other_readers: bool) -> None:
-        self._has_other_readers = has_other_readers
 
     def ends_the_chunk(self, error: BaseException) -> bool:
         return False
@@ -134,11 +125,9 @@ class PicklingPacker(Packer):
             return Failed(None, problem, trace, shown, is_unpicklable=True)
 
     def _pickle(self, value: object) -> bytes:
-        from sexton.worker.outcomes import ResultPickler  # which a client has no use for
+        from sexton.worker.outcomes import pickle_in_band  # which a client has no use for
 
-        writer = _InBandWriter()
-        ResultPickler(writer, self._has_other_readers).dump(value)
-        return b"".join(writer.take().pieces)
+        return pickle_in_band(value)
 
 
 def load_result(pickled: bytes) -> Any:

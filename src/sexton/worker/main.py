@@ -9,10 +9,11 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from threading import RLock, get_ident
+from types import CoroutineType
 from typing import Any, NamedTuple, NoReturn, TypeGuard
 
 from sexton.contain import (
@@ -35,7 +36,16 @@ from sexton.script import rebuild
 from sexton.script.copies import watch
 from sexton.script.variables import variables
 from sexton.wire.values import Stored
-from sexton.worker import current, namespace, output, reset, shared, shutdown
+from sexton.worker import (
+    coroutines,
+    current,
+    job_arguments,
+    namespace,
+    output,
+    reset,
+    shared,
+    shutdown,
+)
 from sexton.worker.cancelled import Cancelled
 from sexton.worker.outcomes import Failure, describe, refuse_breakpoint, store
 from sexton.worker.usage import UsageMeter
@@ -145,6 +155,8 @@ class WorkerProcess:
         self._in_user_code = self._is_in_initializer = False
         self._terminated = self._has_served = self._is_redirected = False
         self._calls_left: int | None = None
+        self._is_actor = False
+        self._cancelled = 0  # the last of an actor's calls that was
         self._handler = self._on_sigterm
         self._masks: dict[int, Iterable[int]] = {}  # of the threads that are forking
 
@@ -193,7 +205,8 @@ class WorkerProcess:
 
     def _frames(self) -> Iterator[Frame]:
         while (frames := self._channel.receive()) is not None:
-            scratch.renew(self._scratch)  # a cleaner may have removed it since the last call
+            if not (self._is_actor and self._has_served):
+                scratch.renew(self._scratch)  # a cleaner may have removed it since the last call
             yield from frames
 
     def _send(self, message: NamedTuple) -> None:
@@ -207,6 +220,13 @@ class WorkerProcess:
             self._die()
         if not self._terminated:  # a second one would cut the clean-up short
             self._terminated = True
+            self._channel.raise_between_frames(Cancelled)
+
+    def _on_call_cancelled(self, path: str, *_: object) -> None:
+        """The signal may come late, so the file says which call is meant."""
+        with suppress(OSError, ValueError), open(path) as file:
+            self._cancelled = int(file.read())
+        if self._in_user_code and self._cancelled == self._running.attempt:
             self._channel.raise_between_frames(Cancelled)
 
     def _die(self) -> NoReturn:
@@ -252,7 +272,9 @@ class WorkerProcess:
 
     def _set_up(self, setup: WorkerSetup) -> bool:
         self._calls_left, memory = setup.max_tasks, setup.memory
-        self._is_durable = setup.durable
+        if setup.is_actor:
+            self._is_actor, path = True, f"{setup.crash_file}{messages.CANCEL_SUFFIX}"
+            signal.signal(signal.SIGIO, partial(self._on_call_cancelled, path))
         self._has_notes = bool(setup.number)  # an agent of version 0.1.0 takes none
         if not self._external:
             shutdown.forget_inherited()
@@ -314,31 +336,34 @@ class WorkerProcess:
         running.attempt = attempt
         self._has_begun = False
         ok, value = self._run_user_code(self._call, *call)
-        if not self._has_begun:
+        if not (self._has_begun or (self._is_actor and not is_first)):
             self._hand_back_if_short(value, is_first)
         if running.at_end:
             running.end()
         running.attempt = 0
         output.flush()
-        if self._is_redirected:
+        if self._is_redirected and not self._is_actor:
             self._is_redirected = False
             output.set_redirected(stdout=False)
-        restored = self._baseline.restore()
-        ok, stored, error = store(attempt, ok, value, self._blobs, self._is_durable)
+        restored = self._is_actor or self._baseline.restore()
+        ok, stored, error = store(attempt, ok, value, self._blobs)
         is_unpicklable = stored is None and not isinstance(value, Failure)
         del value  # a destructor may end a process
-        try:
-            leftovers = self._tree.count_leftovers()
-        except OSError:  # it cannot look, so its keeper will
-            leftovers, restored = 0, False
-        if restored and not leftovers:
-            scratch.renew(self._scratch)
+        leftovers = 0
+        if not self._is_actor:  # whose processes, files and settings are its state
+            try:
+                leftovers = self._tree.count_leftovers()
+            except OSError:  # it cannot look, so its keeper will
+                restored = False
+            if restored and not leftovers:
+                scratch.renew(self._scratch)
         if self._calls_left is not None:
             self._calls_left -= 1
         last = bool(leftovers) or self._calls_left == 0 or self._terminated or not restored
         printed = self._logs.take(attempt) if self._logs else None
         usage = self._meter.read(time.monotonic() - began)
-        last = last or self._meter.is_bloated() or self._namespace.child.has_own_session
+        if not (last or self._is_actor):
+            last = self._meter.is_bloated() or self._namespace.child.has_own_session
         result = (RESULT, attempt, usage, ok, stored, error, leftovers, last, printed)
         if (watch.is_active or is_unpicklable) and self._has_notes:
             result += (watch.take_notes(), is_unpicklable)  # type: ignore[assignment]
@@ -361,8 +386,10 @@ class WorkerProcess:
         in_scratch: bool,
         update: tuple[Stored | None, Stored | None] | None = None,
         output_paths: output_files.OutputPaths | None = None,
+        values: Sequence[Sequence[Stored]] = (),
     ) -> object:
-        self._baseline.enter_directory()
+        if not self._is_actor:
+            self._baseline.enter_directory()
         if update:
             self._namespace.update(*update)
             self._baseline.take()
@@ -378,10 +405,13 @@ class WorkerProcess:
             function = self._load(code, "function")
             if reusable:
                 self._cached = code, function
+        job_arguments.values = values
         args, kwargs = self._load(arguments, "arguments")
         if variables.is_loading:
             variables.end_loading()
-        if self._terminated:  # an import may have swallowed it
+        if (
+            self._terminated or self._cancelled == self._running.attempt
+        ):  # it was swallowed or early
             raise Cancelled
         if len(sys.modules) != modules:
             self._baseline.take()  # what a module sets up as it is imported is meant to stay
@@ -393,7 +423,8 @@ class WorkerProcess:
             if in_scratch:
                 os.environb[b"SEXTON_SCRATCH"] = cwd
         self._has_begun = True
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        return coroutines.finish(result) if type(result) is CoroutineType else result
 
     def _redirect(self, paths: output_files.OutputPaths) -> None:
         try:

@@ -55,10 +55,10 @@ def _by_value(definition: object) -> bytes | None:
 
 
 class ResultPickler(reducers.BasePickler):
-    def __init__(self, writer: values.Writer, has_other_readers: bool) -> None:
-        """Readers other than the client that submitted the call may lack its script."""
+    """Another client, or a job that has this one among its arguments, may lack the script."""
+
+    def __init__(self, writer: values.Writer) -> None:
         super().__init__(writer, 5, writer.in_band)
-        self._has_other_readers = has_other_readers
         self._reducers = values.reducers.get()
 
     def reduce_object(self, obj: Any) -> Any:
@@ -71,8 +71,7 @@ class ResultPickler(reducers.BasePickler):
         is_the_clients = was_imported or definition in rebuild.received
         if not is_the_clients or modules.in_script(name) is not definition:
             return None
-        pickled = _by_value(definition) if self._has_other_readers else None
-        return rebuild.own_definition, (rebuild.token_of(definition), name, pickled)
+        return rebuild.own_definition, (rebuild.token_of(definition), name, _by_value(definition))
 
     def reduce_function(self, function: Any) -> Any:
         return self._by_name(function) or super().reduce_function(function)
@@ -81,9 +80,18 @@ class ResultPickler(reducers.BasePickler):
         return self._by_name(cls) or super().reduce_class(cls)
 
 
-def store(
-    attempt: int, ok: bool, value: Any, blobs: str, has_other_readers: bool
-) -> tuple[bool, values.Stored | None, str]:
+class _InBandWriter(values.Writer):
+    def in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        return True
+
+
+def pickle_in_band(value: object) -> bytes:
+    writer = _InBandWriter()
+    ResultPickler(writer).dump(value)
+    return b"".join(writer.take().pieces)
+
+
+def store(attempt: int, ok: bool, value: Any, blobs: str) -> tuple[bool, values.Stored | None, str]:
     """A failure comes with its traceback. One of ours has no value, and a sentence first."""
     if ok and value is None:
         return True, _NONE, ""
@@ -98,7 +106,7 @@ def store(
     trace = "" if ok else describe(value)
     try:
         writer = values.Writer()
-        pickler = ResultPickler(writer, has_other_readers)
+        pickler = ResultPickler(writer)
         pickler.dump(value)
         stored = shortage.retry(values.store, writer.take(), blobs, lambda: f"{attempt}.result")
         return ok, stored, trace

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-loader: Callable[[tuple[str, int]], Any] | None = None  # set in a worker
+loader: Callable[[bytes | tuple[str, int]], Any] | None = None  # set in a worker
 
 
 def load(name: str, size: int) -> Any:

@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from contextlib import suppress
 from typing import Protocol
 
-from sexton.agent.attempts import AttemptReport
+from sexton.agent.attempts import SlotReport
 from sexton.agent.keeper_handle import KeeperHandle, NodeConfig
 from sexton.agent.slots.queue import SlotQueue
 from sexton.agent.slots.result_files import SlotResultFiles
@@ -38,7 +38,7 @@ def reason_for(returncode: int) -> Reason:
 
 
 class SlotListener(Protocol):
-    def on_report(self, report: AttemptReport) -> None: ...
+    def on_report(self, report: SlotReport) -> None: ...
 
     def on_progress(self, progress: ap.Progress) -> None: ...
 
@@ -76,6 +76,7 @@ class SlotHost(Protocol):
 
 class Slot(ABC):
     has_worker = False  # which runs between attempts too
+    is_reserved = False  # it keeps its lane until it is closed
 
     def __init__(self, host: SlotHost, key: Hashable, fenced: bool) -> None:
         self.key = key  # what it can run
@@ -129,6 +130,9 @@ class Slot(ABC):
     @property
     def is_starting(self) -> bool:
         return not (self._ready or self.retiring)
+
+    def has(self, attempt: int) -> bool:
+        return any(each.attempt == attempt for each in self.attempts)
 
     def renew_fence(self) -> None:
         if self._fenced and self.keeper and self._host.deadline is not None:
@@ -218,22 +222,25 @@ class Slot(ABC):
     def _signal_target(self) -> ap.Assign:
         return self.attempts[0]
 
+    def _measured(self) -> ap.Assign | None:
+        """The attempt whose memory the slot's is."""
+        return self.attempts[0] if self.attempts else None
+
     def _plan_sample(self) -> None:
-        has_limit = self.attempts[0].options.memory
-        self._sampler.set(_LIMIT_SAMPLE_S if has_limit else _SAMPLE_S, self._sample)
+        if head := self._measured():
+            self._sampler.set(_LIMIT_SAMPLE_S if head.options.memory else _SAMPLE_S, self._sample)
 
     def _sample(self) -> None:
-        if self.attempts and self.keeper:
-            head = self.attempts[0]
+        if self.keeper and (head := self._measured()):
             self.keeper.send(messages.MeasureMemory(head.attempt, head.options.memory))
 
     def _on_measured(self, attempt: int, size: int) -> None:
-        if not self.attempts or self.attempts[0].attempt != attempt:
+        if not (head := self._measured()) or head.attempt != attempt:
             return
         self._peak_bytes = max(self._peak_bytes, size)
-        if 0 < self.attempts[0].options.memory < size and self._may_be_running(attempt):
+        if 0 < head.options.memory < size and self._may_be_running(attempt):
             self._stop_running(attempt, "memory", 0)
-        elif self.attempts:
+        else:
             self._plan_sample()
 
     def _become_ready(self, stream: ByteStream) -> None:
@@ -286,7 +293,7 @@ class Slot(ABC):
         if self._is_interrupted:
             outcome.reason = outcome.reason or "cancel"
         attempt = self.attempts.popleft().attempt
-        finished = ap.Finished(attempt, self._result_files.take(attempt, outcome))
+        finished = self._finished(attempt, self._result_files.take(attempt, outcome))
         if self.attempts:
             self._loop.soon(self._advance)
             if len(self.attempts) > 3 and len(self.attempts) * outcome.wall_s > 2 * _BUSY_TURN_S:
@@ -294,6 +301,9 @@ class Slot(ABC):
         else:
             self._host.on_slot_changed(self)
         self._listener.on_report(finished)
+
+    def _finished(self, attempt: int, outcome: Outcome) -> ap.Finished:
+        return ap.Finished(attempt, outcome)
 
     def _on_timeout(self) -> None:
         assert self.keeper

@@ -11,10 +11,12 @@ from contextlib import suppress
 from itertools import count
 
 from sexton.agent import attempts, environment, keeper_handle
+from sexton.agent.slots.actor import ActorSlot
 from sexton.agent.slots.backoff import Backoff
 from sexton.agent.slots.base import Slot, SlotListener
 from sexton.agent.slots.command import CommandSlot
 from sexton.agent.slots.external import ExternalSlot, ExternalWorker
+from sexton.agent.slots.warm import WarmSlot
 from sexton.agent.slots.worker import WorkerSlot
 from sexton.contain import shortage
 from sexton.model.jobs import UNIT, Context, Options, Outcome
@@ -61,6 +63,12 @@ class SlotPool:
     def start(self, assign: Assign, context: Context) -> None:
         if assign.devices or assign.hosts:
             assign = environment.with_grant(assign, self.node.devices)
+        if assign.follows:
+            if reserved := self._lanes.get(assign.follows):
+                reserved.add(assign, context)
+            else:
+                self.listener.on_report(Returned([assign.attempt]))
+            return
         if assign.lane in self._waiting:
             self.listener.on_report(Returned([assign.attempt]))
             return
@@ -131,8 +139,8 @@ class SlotPool:
         return self._numbers[slot]
 
     def _slot_of(self, assign: Assign) -> Slot | None:
-        slot = self._lanes.get(assign.lane)
-        return slot if slot and any(a.attempt == assign.attempt for a in slot.attempts) else None
+        slot = self._lanes.get(assign.follows or assign.lane)
+        return slot if slot and slot.has(assign.attempt) else None
 
     def stop(self, assign: Assign, stop_mode: StopMode) -> None:
         if slot := self._slot_of(assign):
@@ -157,7 +165,10 @@ class SlotPool:
     def running(self, assign: Assign | None) -> Slot | None:
         """The slot that has this attempt first in its queue."""
         slot = self._slot_of(assign) if assign else None
-        return slot if slot and assign and slot.attempts[0].attempt == assign.attempt else None
+        if not (slot and assign):
+            return None
+        is_first = slot.attempts and slot.attempts[0].attempt == assign.attempt
+        return slot if is_first or assign.options.is_actor else None
 
     def partial_output(self, attempt: int, outcome: Outcome) -> Outcome:
         for stream in ("stdout", "stderr"):
@@ -190,6 +201,8 @@ class SlotPool:
     def _take_slot(self, assign: Assign, context: Context) -> Slot | None:
         key, fenced = self._key(assign, context)
         is_command = isinstance(assign.task, Command)
+        if assign.options.is_actor or attempts.is_warm(assign):
+            return self._reserve(assign, key, fenced)
         slot = None if is_command or not self._externals else self._take_external(assign, context)
         # A slot's attempts must come in rising order.
         usable = (s for s in reversed(self._idle) if s.key == key and s.newest < assign.attempt)
@@ -204,6 +217,18 @@ class SlotPool:
             self.all.add(slot)
         slot.lane = assign.lane
         self._lanes[assign.lane] = slot
+        return slot
+
+    def _reserve(self, assign: Assign, key: Hashable, fenced: bool) -> Slot | None:
+        if not self._may_open(is_worker=True):
+            return None
+        slot: Slot
+        if assign.options.is_actor:
+            slot = ActorSlot(self, key, fenced)
+        else:
+            slot = WarmSlot(self, key, fenced, _IDLE_TIMEOUT_S * _INITIALIZER_FACTOR)
+        self.all.add(slot)
+        self._lanes[assign.lane], slot.lane = slot, assign.lane
         return slot
 
     def _take_external(self, assign: Assign, context: Context) -> Slot | None:
@@ -247,7 +272,9 @@ class SlotPool:
 
     def retire(self, pool: int, busy_too: bool) -> None:
         for slot in self.workers():
-            if slot.pool == pool and (busy_too or slot in self._idle):
+            if slot.pool == pool and (
+                busy_too or slot in self._idle or (slot.is_reserved and not slot.attempts)
+            ):
                 slot.retire_after_call()
 
     def resize(self, cpus: int) -> None:
@@ -280,13 +307,14 @@ class SlotPool:
             self.node.loop.soon(self._start_waiting)
 
     def on_slot_changed(self, slot: Slot) -> None:
-        if not slot.attempts and slot.lane is not None:
+        is_free = slot.closed if slot.is_reserved else not slot.attempts
+        if is_free and slot.lane is not None:
             del self._lanes[slot.lane]
             slot.lane = None
             self._numbers.pop(slot, None)
         if slot.retiring:
             self._idle.pop(slot, None)
-        elif not slot.attempts:
+        elif is_free:
             self._idle[slot] = self.node.loop.time()
             if len(self.all) > min(RESERVE, self._max_workers) and not self._idle_timer.is_set:
                 self._idle_timer.set(min(_IDLE_TIMEOUT_S, 1.0), self._retire_idle)

@@ -85,7 +85,7 @@ class WorkerSlot(Slot):
             initializer=context.initializer,
             preload=context.preload,
             authkey=context.authkey,
-            max_tasks=1 if assign.devices else context.max_tasks,  # only an exit frees a device
+            max_tasks=self._max_tasks(assign, context),
             memory=assign.options.memory,
             logs=(self._log_path("stdout"), self._log_path("stderr")) if node.logs else None,
             number=self._number,
@@ -94,18 +94,22 @@ class WorkerSlot(Slot):
             sources=context.sources,
             imports_script=context.imports_script,
             private=context.private,
-            durable=context.durable,
             is_retry=context.is_retry,
             is_remote=node.remote,
             workers=context.workers,
             result_prefix=self._result_files.prefix,
             umask=context.umask,
             limits=environment.limits_for(context, node.remote),
+            is_actor=assign.options.is_actor,
         )
         self._sent_context, self._first_context = context.id, assign.context
         if node.logs and context.private:
             self._output_relay = OutputRelay(self.pool, self._log_path, self._listener.on_relay)
         self._worker.write(channel.pack(tuple(setup)))
+
+    def _max_tasks(self, assign: Assign, context: Context) -> int | None:
+        """Only an exit frees a device."""
+        return 1 if assign.devices and not self.is_reserved else context.max_tasks
 
     def _on_start_timeout(self, source: KeeperSource) -> None:
         """It, its keeper or its fork server hangs. Its jobs go to the next one."""
@@ -129,6 +133,9 @@ class WorkerSlot(Slot):
         update = None
         if context.id != self._sent_context and self.keeper:
             self._sent_context, update = context.id, (context.settings, context.sources)
+        if assign.values is not None:
+            values = [assign.values[each] for each in call.jobs]
+            return (*frame, update, environment.output_paths(assign), values)
         if update or options.stdout or options.stderr:
             return (*frame, update, environment.output_paths(assign))
         return frame
@@ -170,7 +177,7 @@ class WorkerSlot(Slot):
 
     def stop(self, attempt: int, stop_mode: StopMode) -> None:
         """The initializer may have opened a device, so its grant lasts as long as the worker."""
-        if self.attempts[0].devices:
+        if not self.is_reserved and self.attempts[0].devices:
             if stop_mode == "withdraw":
                 return
             if unclaimed := self._queue.take_back():

@@ -76,7 +76,7 @@ class MapParts:
     def _submit(self, args: Arguments, start: int, key_suffix: str, params: bytes) -> Job[Any]:
         """The one place where a map submits a job. `start` is the index of its first item."""
         given = self.given
-        if given.key is not None:
+        if given.key is not None and not given.cache:
             given = structs.replace(given, key=f"{given.key}/{start}{key_suffix}")
         what = self.name, self._function, args, self._no_keywords, given, self._files
         return self._call(*what, self._on_pickled, params)

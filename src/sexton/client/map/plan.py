@@ -1,5 +1,6 @@
 """The arguments of a map, checked, and the function that its jobs run."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from sexton.client.runner import ConnectedRunner
 from sexton.model.jobs import Options
-from sexton.worker import chunk
+from sexton.worker import chunk, coroutines
 
 if TYPE_CHECKING:
     from sexton.client.inline import InlineRunner
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 Runner: TypeAlias = "ConnectedRunner | InlineRunner"
 
 # They apply to a job, and would mean something else for chunks whose sizes vary from run to run.
-_PER_JOB = ("key", "timeout_s", "retries", "max_fails", "after_each", "stdout", "stderr")
+_PER_JOB = ("key", "timeout_s", "retries", "max_fails", "after_each", "stdout", "stderr", "cache")
 
 
 def is_importing() -> bool:
@@ -74,12 +75,12 @@ class MapPlan(NamedTuple):
         """Whether its jobs are chunks in which each item has an outcome of its own."""
         return self.chunksize == "auto" or (self.return_exceptions and self.chunksize != 1)
 
-    def job_function(
-        self, fn: Callable[..., Any], runner: Runner, given: Options
-    ) -> Callable[..., Any]:
+    def job_function(self, fn: Callable[..., Any], runner: Runner) -> Callable[..., Any]:
+        if self.chunksize != 1 and inspect.iscoroutinefunction(fn):
+            fn = partial(coroutines.call, fn)
         if not self.keeps_items_apart:
             return fn if self.chunksize == 1 else partial(chunk.run, fn)
         if not isinstance(runner, ConnectedRunner):
             return partial(chunk.run_each, fn, chunk.Packer())
-        pack = chunk.PicklingPacker(has_other_readers=given.key is not None)
+        pack = chunk.PicklingPacker()
         return partial(chunk.run_for if self.chunksize == "auto" else chunk.run_each, fn, pack)

@@ -6,6 +6,7 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable
+from functools import cached_property
 from itertools import repeat
 from operator import is_
 from types import CodeType, FunctionType, ModuleType
@@ -13,7 +14,7 @@ from typing import Any, Literal
 
 import cloudpickle
 
-from sexton.model.jobs import Value
+from sexton.model.jobs import Value, files_among
 from sexton.model.units import show_size
 from sexton.script import rebuild
 from sexton.script.bytecode import names_of
@@ -95,21 +96,38 @@ def _is_imported(part: object) -> bool:
 class Gathering(threading.local):
     """The stand-ins that this thread's pickler has met, and whose it is."""
 
-    origin: object = None
+    origin: ClientStore | None = None
     met: list[ValueRef]
+    jobs: list[Any] | None = None  # only in a call's arguments
 
 
 gathering = Gathering()
 
 
+class OfAnotherPool(ValueError):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"the arguments hold {what}, which is of another pool")
+
+
 class Shared:
     """A stand-in for a large argument, which is pickled once and sent once to each node."""
 
-    def __init__(self, ref: ValueRef, origin: object) -> None:
+    def __init__(self, ref: ValueRef, origin: ClientStore) -> None:
         assert isinstance(ref.value, tuple)
         self._ref = ref
         self._file = ref.value
         self._origin = origin
+
+    @cached_property
+    def digest(self) -> str:
+        """For `cache=True`. The script's large variables and other shared values count too."""
+        import hashlib
+
+        files = files_among(self._file, *(each.value for each in self._ref.shared))
+        hasher = hashlib.blake2b()
+        for piece in self._origin.pieces(files):
+            hasher.update(piece)
+        return hasher.hexdigest()
 
     def __repr__(self) -> str:
         return f"<sexton shared value of {show_size(self._file[1])}>"
@@ -147,9 +165,11 @@ class Pickler:
         inline_bytes: int = values.INLINE_BYTES,
         role: Literal["function", "initializer", "shared"] | None = None,
         label: str = "",
+        jobs: list[Any] | None = None,
     ) -> ValueRef:
+        """The jobs that it meets are added to `jobs`. Without that, they cannot be pickled."""
         outer = dict(vars(gathering))
-        gathering.origin, gathering.met = self._store, []
+        gathering.origin, gathering.met, gathering.jobs = self._store, [], jobs
         try:
             parts = self.calls.pickle(value, is_initializer=role == "initializer", label=label)
             shared = gathering.met
@@ -214,5 +234,7 @@ class Pickler:
             return _NO_ARGUMENTS, None
         if values.are_plain((*args, *kwargs, *kwargs.values()) if kwargs else args):
             return pickle.dumps((args, kwargs)), None
-        ref = self.dump((args, kwargs))
+        jobs: list[Any] = []
+        ref = self.dump((args, kwargs), jobs=jobs)
+        ref.jobs = jobs
         return ref.value, ref

@@ -5,14 +5,15 @@ import os
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 from msgspec import structs
 
 from sexton.client.serialize.context import ContextCache
-from sexton.client.serialize.pickler import Args, Keywords, Pickler, Shared
+from sexton.client.serialize.pickler import Args, Keywords, OfAnotherPool, Pickler, Shared
 from sexton.client.transports.base import Transport
 from sexton.client.uploads import Uploader
 from sexton.model import units
@@ -26,6 +27,8 @@ from sexton.worker import current
 Function = tuple[Value, bool, ValueRef | None] | Unsendable
 # A context is sent and stored once for many jobs, so it may hold this much itself.
 _INLINE = 256 << 10
+_LARGE_ARRAY_BYTES = 4 << 20
+_MANY_REPEATS = 10
 
 
 class WorkerOptions(NamedTuple):
@@ -37,6 +40,11 @@ class WorkerOptions(NamedTuple):
     max_tasks: int | None = None
     preload: Iterable[str] | str | None = None
     import_main: bool = False
+
+    def with_hooks(self, given: Mapping[str, Any]) -> "WorkerOptions":
+        """The arguments of one initializer are not those of another."""
+        hooks: dict[str, Any] = {"initargs": ()} if "initializer" in given else {}
+        return self._replace(**hooks | dict(given)).checked()
 
     def checked(self) -> "WorkerOptions":
         for name in ("initializer", "finalizer"):
@@ -76,7 +84,6 @@ class PoolContext:
             pool=transport.owner,
             preload=workers.preload or (),
             private=transport.is_private,
-            durable=transport.has_journal,
         )
         self.now = self._contexts.now
         self.holds: tuple[object, ...] = ()  # what keeps the files that every call needs
@@ -153,11 +160,36 @@ def _unsendable(what: str, error: Exception, hint: str = "") -> Unsendable:
     return Unsendable(text.encode(errors="backslashreplace").decode())
 
 
+class _RepeatedArrays:
+    """Points to `share`, once, when the same large array is pickled for job after job."""
+
+    def __init__(self) -> None:
+        self._counts: dict[int, int] | None = {}
+
+    def note(self, arguments: Args) -> None:
+        for value in arguments:
+            with suppress(Exception):  # it is no array, or cannot be referred to weakly
+                size = value.nbytes if hasattr(type(value), "nbytes") else 0
+                if (counts := self._counts) is not None and size >= _LARGE_ARRAY_BYTES:
+                    if id(value) not in counts:
+                        weakref.finalize(value, counts.pop, id(value), 0).atexit = False
+                    counts[id(value)] = counts.get(id(value), 0) + 1
+            if self._counts and self._counts.get(id(value), 0) >= _MANY_REPEATS:
+                self._counts = None
+                warnings.warn(
+                    f"the same {type(value).__name__} of {units.show_size(value.nbytes)} has been "
+                    f"copied for {_MANY_REPEATS} jobs; pass pool.share(value) to copy it only once",
+                    RuntimeWarning,
+                    stacklevel=5,
+                )
+
+
 class Serializer:
     def __init__(self, transport: Transport, workers: WorkerOptions, *, is_nested: bool) -> None:
         self._store = transport.store
         self._pickler = Pickler(self._store, workers.import_main)
         self._uploader = Uploader(self._store)
+        self._repeats = _RepeatedArrays()
         self.context = PoolContext(transport, workers, self._pickler, is_nested=is_nested)
 
     def pinned(self) -> Self:
@@ -186,26 +218,32 @@ class Serializer:
     def _blame_argument(self, args: Args, kwargs: Keywords) -> str:
         for name, value in (*enumerate(args, 1), *kwargs.items()):
             try:
-                self._pickler.dump(value)
+                self._pickler.dump(value, jobs=[])
             except Exception:
                 return f"see argument {name!r}, a {type(value).__name__}"
         return ""
 
-    def call(self, function: Function, args: Args, kwargs: Keywords) -> tuple[Task, object]:
-        """Also returns what keeps its files."""
+    def call(
+        self, function: Function, args: Args, kwargs: Keywords
+    ) -> tuple[Task, object, Sequence[Any]]:
+        """Also returns what keeps its files, and the jobs among its arguments."""
         if isinstance(function, Unsendable):
-            return function, None
+            return function, None, ()
         try:
             arguments, ref = self._pickler.arguments(args, kwargs)
+        except OfAnotherPool as error:
+            raise ValueError(*error.args) from None
         except Exception as error:
-            return _unsendable("arguments", error, self._blame_argument(args, kwargs)), None
+            return _unsendable("arguments", error, self._blame_argument(args, kwargs)), None, ()
         code, reusable, holder = function
         call = Call(code, arguments, reusable)
         if ref or holder:
             self.context.note_import()
             if (ref and ref.shared) or (holder and holder.shared):
                 call.shared = files_within(ref, holder)
-        return call, (holder, ref, self.context.holds)
+        if ref and type(ref.value) is tuple:
+            self._repeats.note((*args, *kwargs.values()))
+        return call, (holder, ref, self.context.holds), ref.jobs if ref else ()
 
     def with_files(self, given: Options, paths: tuple[bytes, ...]) -> tuple[Options, object]:
         files, held = self._uploader.gather(paths, given.cwd or os.getcwdb())

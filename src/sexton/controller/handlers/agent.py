@@ -10,6 +10,7 @@ from sexton.controller.handlers.nested import NestedHandler
 from sexton.controller.requests.context import RequestContext
 from sexton.core import events, nodes
 from sexton.model.jobs import Context, Outcome
+from sexton.model.tasks import JobValues
 from sexton.model.units import printable
 from sexton.protocol import agent as ap
 from sexton.protocol.client import Progressed
@@ -18,6 +19,7 @@ from sexton.wire.connection import Peer
 from sexton.wire.loop import Timer
 
 _MAX_CONTEXTS = 64
+_VALUES_PER_FRAME_BYTES = 1 << 20
 # How long the files of a killed attempt may take to arrive.
 _AFTER_KILL_S = 5.0
 _REPORTS = ap.Report.__args__
@@ -54,10 +56,24 @@ class AgentHandler:
                 self._defined.clear()
             self._defined.add(context.id)
             self._unsent.append(ap.DefineContext(context, full))
+        if type(message) is ap.Assign and message.values:
+            message = self._send_values_ahead(message, message.values)
         self._unsent.append(message)
         self._outbox.schedule(self)
         if self._delayed and type(message) is ap.StopAttempt:
             self._limit_transfer(message.attempt)
+
+    def _send_values_ahead(self, assign: ap.Assign, values: dict[int, JobValues]) -> ap.Assign:
+        """Each is small, but a job may have many."""
+        batch: dict[int, JobValues] = {}
+        size = 0
+        for job_id, those in values.items():
+            if size > _VALUES_PER_FRAME_BYTES:
+                self._unsent.append(ap.MoreValues(batch))
+                batch, size = {}, 0
+            batch[job_id] = those
+            size += sum(len(each) + 100 for each in those)
+        return structs.replace(assign, values=batch)
 
     def _limit_transfer(self, attempt_id: int) -> None:
         attempt = self._cluster.attempts.get(attempt_id)

@@ -17,7 +17,7 @@ from sexton.controller.operations import Operation
 from sexton.controller.requests import dispatch, submit
 from sexton.controller.requests.context import RequestContext
 from sexton.core import jobs, lanes, pilots, unmade
-from sexton.core.events import PilotStopRequested
+from sexton.core.events import PilotStopRequested, Supplied
 from sexton.journal.interface import JournalError
 from sexton.model.jobs import Context
 from sexton.protocol import client as cp
@@ -151,6 +151,10 @@ class ClientHandler:
                     self._ctx.apply(PilotStopRequested(message.stop_mode, [message.pilot]))
                 case cp.Watch():
                     self._watch(message.jobs, message.own)
+                case cp.Supply():
+                    self._ctx.apply(Supplied(message.job, message.of, message.values))
+                case cp.Pull() if message.job in self._outbox.pulls:
+                    self._outbox.pulls[message.job] = message
                 case cp.Request():
                     self._answer(message)
                 case cp.Quit() if self.owner == lifecycle.owner:
@@ -226,6 +230,8 @@ class ClientHandler:
             if job.owner != self.owner:
                 self._outbox.watch(self, job_id, is_own)
             self.send(jobs.news_of(cluster, job, cluster.stuck_pids(job)))
+            if job_id in cluster.lacking and job.owner == self.owner:
+                self.send(cp.NeedValues(job_id, sorted(cluster.lacking[job_id])))
             if job_id in self._outbox.progress:
                 self.send(self._outbox.progress[job_id])
 
@@ -235,7 +241,7 @@ class ClientHandler:
             return
 
         def answer() -> Operation:
-            self.send((yield from dispatch.answer(self._ctx, request)))
+            self.send((yield from self._response(request)))
             self._pause.clear()
             self._operations.discard(operation)
 
@@ -243,6 +249,9 @@ class ClientHandler:
         if dispatch.may_be_dropped(request.query):
             self._operations.add(operation)
         self._ctx.operations.start(operation)
+
+    def _response(self, request: cp.Request) -> Operation:
+        return dispatch.answer(self._ctx, request)
 
     def drop(self) -> None:
         """Also called when the connection ends by itself."""
@@ -255,3 +264,5 @@ class ClientHandler:
             self._outbox.to_agents(RetireWorkers(self.owner))
         for operation in self._operations:
             self._ctx.operations.drop(operation)
+        if self._outbox.pulls:
+            self._ctx.operations.wake()

@@ -7,8 +7,10 @@ from msgspec import structs
 from sexton.controller.handlers.client import ClientHandler
 from sexton.controller.handlers.tunnel import TunnelPeer
 from sexton.controller.operations import Operation
+from sexton.controller.requests import streams
 from sexton.controller.requests.context import RequestContext
 from sexton.core.events import LendRequested
+from sexton.core.lending import lender
 from sexton.model.jobs import Final
 from sexton.protocol import client as cp
 from sexton.wire import frames, greetings
@@ -17,9 +19,11 @@ from sexton.wire.connection import Peer
 # A node is trusted with jobs, not with the service or with this machine.
 _ALLOWED = (
     cp.Status, cp.ListNodes, cp.Explain, cp.SignalJobs, cp.ShowJob, cp.ListJobs, cp.ListWorkers,
-    cp.ListGroups,
+    cp.ListGroups, cp.Yield,
 )  # fmt: skip
-_AS_ANY_CLIENT = (cp.UseContext, cp.Stop, cp.Watch, cp.Request, cp.Hello, cp.Answered)
+_AS_ANY_CLIENT = (
+    cp.UseContext, cp.Stop, cp.Watch, cp.Request, cp.Hello, cp.Answered, cp.Supply, cp.Pull,
+)  # fmt: skip
 
 
 class NestedHandler(ClientHandler):
@@ -55,9 +59,16 @@ class NestedHandler(ClientHandler):
         elif isinstance(message, _AS_ANY_CLIENT):
             super()._handle(message)
 
+    def _response(self, request: cp.Request) -> Operation:
+        if isinstance(request.query, cp.Yield):
+            answer = yield from streams.pass_on(self._ctx, self._parent, request.query)
+            return cp.Response(request.id, answer)
+        return (yield from super()._response(request))
+
     def _await_cpus(self, number: int) -> Operation:
-        attempts = self._cluster.attempts
-        while (parent := attempts.get(self._parent)) and parent.lent and not parent.lending:
+        while (
+            (parent := lender(self._cluster, self._parent)) and parent.lent and not parent.lending
+        ):
             yield False
         self.send(cp.Response(number, None))
 
@@ -72,7 +83,8 @@ class NestedHandler(ClientHandler):
         """Children get their parent's context, and so may use the same workers."""
         parent = self._cluster.attempts.get(self._parent)
         if parent and parent.job:
-            self._context = parent.job.context
+            actor = self._cluster.jobs.get(parent.job.options.actor)
+            self._context = (actor or parent.job).context
         for submit in batch:
             submit.options = structs.replace(submit.options, parent=self._parent)
             if submit.options.fetch:  # a node may not choose where this machine writes

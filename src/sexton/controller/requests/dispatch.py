@@ -78,6 +78,7 @@ _OTHERS: dict[type, Callable[[RequestContext, Any], Any]] = {
     cp.KillHousekeeping: nodes.kill_housekeeping,
     cp.AddPilot: pilots.add,
     cp.AwaitPilots: pilots.stop,
+    cp.Yield: lambda ctx, _: None,  # only a job has a reader
     cp.AwaitCpus: lambda ctx, _: None,  # only a job has any to wait for
 }
 

@@ -12,7 +12,7 @@ from sexton.protocol.client import ForgetJobs
 
 
 def forget(ctx: RequestContext, query: ForgetJobs) -> Operation:
-    """A job whose grant is still held stays, for the ledger's sake."""
+    """A job stays while its grant is held, or while a live job has it among its arguments."""
     cluster, journal, selection = ctx.cluster, ctx.journal, query.selection
     journal.check_keeps_jobs()
     selections.check(ctx, selection)
@@ -25,7 +25,7 @@ def forget(ctx: RequestContext, query: ForgetJobs) -> Operation:
     for page in selections.pages(ctx, selection):
         if before is not None:
             page = [row for row in page if _ended_at(ctx, row) <= before]
-        held = {each.job_id for each in cluster.attempts.values()}
+        held = {each.job_id for each in cluster.attempts.values()}.union(cluster.argument_jobs)
         rows = {row.id: row for row in page if row.final and row.id not in held}
         kept += len(page) - len(rows)
         for row in [row for row in rows.values() if row.origin and not row.retried_as]:

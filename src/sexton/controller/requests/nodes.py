@@ -72,7 +72,7 @@ def list_workers(ctx: ReadContext, query: cp.ListWorkers) -> Operation:
 def list_housekeeping(ctx: ReadContext, _: cp.ListHousekeeping) -> list[views.View]:
     grants: dict[int, list[Attempt]] = {}
     for each in ctx.cluster.attempts.values():
-        if each.phase != "running":
+        if each.phase != "running" and not each.is_warm:
             grants[each.shown_id] = each.gang.ranks if each.gang else [each]
 
     def nodes(ranks: list[Attempt], *phases: str) -> list[str]:

@@ -79,7 +79,7 @@ def _holders(cluster: ClusterState) -> tuple[list[Attempt], list[Attempt], list[
     stuck, cleaning = [], []
     for node in cluster.nodes.values():
         for each in node.attempts.values():
-            if not each.granted:
+            if not each.granted or (each.is_warm and each.id not in node.stuck):
                 continue
             if each.id in node.stuck:
                 stuck.append(each)

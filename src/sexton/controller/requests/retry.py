@@ -39,6 +39,8 @@ class _Retry:
     def run_again(self, row: JobRow, query: RetryJobs | None) -> int:
         ctx, record = self._ctx, self._ctx.journal.job(row.id)
         assert record and row.final
+        if record.spec.options.actor:
+            raise self._refused(row, "it is a call of an actor, whose state has moved on")
         old = _changed(record.spec.options, query) if query else record.spec.options
         # A job that began has seen them all end. Of one that did not, nobody can tell now.
         unknown = [each for each in (*old.after, *old.after_any) if self._is_done(each) is None]

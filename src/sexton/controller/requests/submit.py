@@ -14,7 +14,7 @@ from sexton.core.events import FoundForGroup, Replaced, StopRequested, Submitted
 from sexton.journal.interface import JobRow, JournalError
 from sexton.model.groups import GroupRecord
 from sexton.model.jobs import AfterGroup, Context, Final, Options, Outcome
-from sexton.model.tasks import Command
+from sexton.model.tasks import Call, Command
 from sexton.protocol.client import Accepted, KeyTaken, Refused, Submit
 
 MAX_LIVE_JOBS = 10_000_000
@@ -76,7 +76,7 @@ def _take_found(
     found: dict[int, None] = {}
     joining: list[tuple[Submit, JobRow]] = []
     for submit in submits:
-        if not (job_id := _find(ctx, submit.options.key)) or job_id in found:
+        if not (job_id := _find(ctx, submit.options)) or job_id in found:
             break
         found[job_id] = None
         if (
@@ -137,6 +137,7 @@ class _Batch:
         """False if it must begin another batch, or its key finds a job. Raises BadRequest."""
         ctx, options, old = self._ctx, submit.options, self._retried
         follows = options.after or options.after_any or options.after_groups or options.after_each
+        follows = follows or (submit.task.jobs if type(submit.task) is Call else None)
         if options.key is not None or follows:
             unsaved = self._cluster.unsaved
             if unsaved.finals or unsaved.adoptions or (options.after_each and unsaved.positions):
@@ -144,7 +145,7 @@ class _Batch:
             if self._depends_on_batch(options):
                 return False
         if options.key is not None:
-            if options.key in self._keys or _find(ctx, options.key):
+            if options.key in self._keys or _find(ctx, options):
                 return False
             self._keys.add(options.key)
             old = old or ctx.journal.failed_with_key(options.key)
@@ -163,6 +164,8 @@ class _Batch:
                 position = self.event.groups[name].size + self._added[name]
         if follows:
             submit.options = self._resolve(options, position)
+            if type(submit.task) is Call and submit.task.jobs:
+                submit.task = self._with_latest_arguments(submit.task, submit.options)
             group = self._cluster.groups.get(name or "")
             if (
                 old
@@ -233,6 +236,16 @@ class _Batch:
             options, after=after, after_any=after_any, after_groups=gates, after_each=None
         )
 
+    def _with_latest_arguments(self, call: Call, options: Options) -> Call:
+        after = set(options.after)
+        if after.issuperset(call.jobs):
+            return call
+        retried = selections.retried(self._ctx, set(call.jobs) - after)
+        jobs = tuple(retried.get(each, each) for each in call.jobs)
+        if gone := set(jobs) - after:
+            raise BadRequest(f"job {min(gone)} is among its arguments, but was forgotten")
+        return structs.replace(call, jobs=jobs)
+
     def _partner(self, name: str, position: int) -> int:
         group = self._find_group(name)
         if not position:
@@ -280,11 +293,15 @@ class _Batch:
 
 def _name_by_ids(submit: Submit, earlier: Sequence[int], last_job: int, count: int) -> None:
     """The `count` submits between `earlier` and this one get the ids that follow `last_job`."""
-    ids = set(submit.options.after)
-    for back in submit.after_submits:
+
+    def id_of(back: int) -> int:
         if not 0 < back <= count + len(earlier):
             raise BadRequest("it is to come after a submit that the controller has not seen")
-        ids.add(last_job + count + 1 - back if back <= count else earlier[count - back])
+        return last_job + count + 1 - back if back <= count else earlier[count - back]
+
+    ids = {*submit.options.after, *map(id_of, submit.after_submits)}
+    if type(submit.task) is Call and submit.task.jobs:
+        submit.task.jobs = tuple(id_of(-each) if each < 0 else each for each in submit.task.jobs)
     submit.options = structs.replace(submit.options, after=tuple(sorted(ids)))
     submit.after_submits = ()
 
@@ -299,7 +316,7 @@ def differing(ctx: RequestContext, submits: list[Submit], found: list[int]) -> I
                 name, task, options = record.name, record.spec.task, record.spec.options
             else:
                 continue
-            if task != submit.task:
+            if task != submit.task and not submit.options.cache:
                 yield KeyTaken(position, job_id, name, options.name is not None, task)
 
 
@@ -314,7 +331,10 @@ def _why_closed(ctx: RequestContext, owner: int, parent: int) -> str:
     return ctx.journal_error
 
 
-def _find(ctx: RequestContext, key: str | None) -> int | None:
-    if key is None:
+def _find(ctx: RequestContext, options: Options) -> int | None:
+    """An actor is of use only while it lives."""
+    if (key := options.key) is None:
         return None
-    return ctx.cluster.keys.get(key) or ctx.journal.done_with_key(key)
+    return ctx.cluster.keys.get(key) or (
+        None if options.is_actor else ctx.journal.done_with_key(key)
+    )
