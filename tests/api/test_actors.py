@@ -156,7 +156,7 @@ def test_a_cancel_raises_in_the_call_and_ends_the_actor_only_if_that_is_ignored(
     log = pool.options(grace=0.5).actor(Log, "state")
     for _ in range(2):
         running, queued = holding(log), [log.add(n) for n in range(3)]
-        assert queued[1].cancel() and running.cancel() and running.wait(30) == "cancelled"
+        assert queued[1].id and queued[1].cancel() and running.cancel() and running.wait(30) == "cancelled"
     time.sleep(0.6)
     assert log.close().result() == ["state", 0, 2, 0, 2]
     running, queued = holding(log, stubborn), log.add(9)
@@ -170,13 +170,13 @@ def test_a_cancel_raises_in_the_call_and_ends_the_actor_only_if_that_is_ignored(
 
 
 def test_a_job_that_actors_keep_out_says_so_and_runs_at_the_end():
-    with pytest.warns(RuntimeWarning, match=r"until an actor ends: job 1 \(Log\)") as caught:
-        with sexton.Pool(1) as pool:
-            pool.actor(Log)
-            job = pool.submit(abs, -1)
-            procs.until(lambda: len(caught))
-            with pytest.raises(TimeoutError, match="cannot start until an actor ends"):
-                job.result(0.01)
+    warns = pytest.warns(RuntimeWarning, match=r"until an actor ends: job 1 \(Log\)")
+    with warns as caught, sexton.Pool(1) as pool:
+        pool.actor(Log)
+        job = pool.submit(abs, -1)
+        procs.until(lambda: len(caught))
+        with pytest.raises(TimeoutError, match="cannot start until an actor ends"):
+            job.result(0.01)
     assert job.result() == 1
 
 

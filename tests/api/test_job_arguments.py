@@ -137,7 +137,7 @@ def test_a_pipeline_outlives_its_client_and_its_controller(service):
         os.mkdir("mended")
         assert pool.job(*service.ids("retry 4")).result() == LARGE + 3
         service.ok("forget 2")
-        with pytest.raises(sexton.JobError, match="refused.* job 2"):
+        with pytest.raises(sexton.JobError, match=r"refused.* job 2"):
             pool.submit(len, large).result()
 
 

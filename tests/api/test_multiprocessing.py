@@ -91,7 +91,7 @@ def test_the_same_program_prints_the_same(here):
 
 
 def test_on_an_existing_pool_it_ends_only_its_own_tasks(pool):
-    other = pool.command("sleep 600")
+    other = pool.command("sleep 600; true")  # with its shell, it is two processes
     with Pool(pool=pool, initializer=os.chdir, initargs=["/"]) as tasks:
         assert tasks.apply(os.getcwd) == "/"
         with pytest.raises(sexton.JobCrashed):
@@ -99,7 +99,7 @@ def test_on_an_existing_pool_it_ends_only_its_own_tasks(pool):
         numbers = itertools.count()
         endless = tasks.imap(os.system, ("sleep 600" for _ in numbers))
         cli.sleepers(2)
-    assert len(procs.running("sleep 600")) == 1 and other.state == "running"
+    assert len(procs.running("sleep 600")) == 2 and other.state == "running"
     assert next(numbers) < 300
     with pytest.raises(ValueError, match="terminated"):
         next(endless)

@@ -133,6 +133,9 @@ class NodeAgent:
         if peer and peer.backlog < _MAX_BACKLOG_BYTES:
             self.session.send(message)
 
+    def on_not_serving(self, attempt: int) -> None:
+        self.session.send(ap.NotServing(attempt))
+
     def on_shortage(self, why: str) -> None:
         self.session.set_shortage(why)
 

@@ -98,6 +98,7 @@ class Job(Future[T]):
     __module__ = "sexton"
 
     _done_callbacks: list[Callable[[Self], object]]
+    _stands_for_result = True  # in a call's arguments, but not in a variable that they reach
 
     # Set on the instance only when they differ, which keeps a million jobs small.
     _state = PENDING

@@ -129,6 +129,8 @@ def node(cluster: ClusterState, node: NodeState) -> View:
             "attempt": each.shown_id,
             "state": each.job.state
             if each.job and each.phase == "running"
+            else "warm worker"
+            if each.is_warm
             else _PHASES[each.phase],
             "resources": resources.show_need(each.need),
             "pids": node.stuck.get(each.id, ()),

@@ -72,6 +72,7 @@ _HANDLERS: dict[type, Callable[[ClusterState, Any], None]] = {
     events.Place: placement.on_place,
     ap.Started: attempts.on_started,
     ap.Serving: actors.on_serving,
+    ap.NotServing: actors.on_not_serving,
     ap.Stopping: attempts.on_stopping,
     ap.Stuck: attempts.on_stuck,
     ap.Signalled: attempts.on_signalled,

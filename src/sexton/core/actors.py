@@ -12,7 +12,7 @@ from sexton.model import resources
 from sexton.model.jobs import Final, Outcome
 from sexton.model.resources import Resources
 from sexton.model.units import show_returncode
-from sexton.protocol.agent import Serving
+from sexton.protocol.agent import NotServing, Serving
 
 _MAX_ENDS = 1000
 
@@ -41,6 +41,12 @@ def on_serving(cluster: ClusterState, event: Serving) -> None:
     if attempt and attempt.job and attempt.job.options.is_actor:
         state_of(cluster, attempt.job_id).serving = attempt
         mark_due(cluster, attempt.job_id)
+
+
+def on_not_serving(cluster: ClusterState, event: NotServing) -> None:
+    actor = cluster.actors.get(cluster.attempts[event.attempt].job_id)
+    if actor and actor.serving and actor.serving.id == event.attempt:
+        actor.serving = None
 
 
 def open_lane(cluster: ClusterState, actor: ActorState) -> Lane | None:

@@ -210,7 +210,7 @@ Event = (
     | EndedAfterLoss | EventLogged | NodeRecounted | AttemptReclaimed | Report | Returned
     | PilotAdded | PilotSubmitted | PilotRefused | PilotPolled | PilotStopRequested | Scale
     | LendRequested | NodeResized | NodeShort | Exited | FoundForGroup | EndRanges
-    | GroupRecounted | Supplied
+    | GroupRecounted | Supplied | ap.NotServing
 )  # fmt: skip
 
 

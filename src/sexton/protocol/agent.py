@@ -304,6 +304,12 @@ class Exited(ArrayRecord, tag=72):
     attempt: Id
 
 
+class NotServing(ArrayRecord, tag=75):
+    """The actor takes no more calls. The report of its end may be delayed."""
+
+    attempt: Id
+
+
 class Shortage(ArrayRecord, tag=73):
     """The node cannot start all that it is given. It is sent again on each connection."""
 
@@ -322,5 +328,5 @@ ToAgent = (
 FromAgent = (
     Report | Returned | Join | Leaving | Left | Ping | ReadFile | FileChunk | OutputTail
     | ScanResult | Resized | WorkerList | Progress | Tunnel | ProcessList | Exited | Relayed
-    | Shortage
+    | Shortage | NotServing
 )  # fmt: skip

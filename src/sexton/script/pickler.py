@@ -136,6 +136,8 @@ class ScriptPickler(BasePickler):
             return _NOTHING
         if cls is Reduced:
             return obj.reduction
+        if not self.inside and hasattr(cls, "_stands_for_result"):
+            return NotImplemented
         if cls in self._reducers and (found := self._reducers[cls](obj)) is not NotImplemented:
             return found
         if name := _name_in_script(obj):

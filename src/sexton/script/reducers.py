@@ -43,7 +43,7 @@ _REFUSED = {
     "multiprocessing.pool.Pool": "stays in its process; make one inside the function",
     "mmap.mmap": "stays in its process; pass the name of a file or of a SharedMemory",
     "sexton.Pool": "stays in its process; inside a job, use sexton.current_pool()",
-    "sexton.Job": "stays in its process; pass its result()",
+    "sexton.Job": "stays in its process; pass it as an argument, and the call gets its result",
 }
 _GENERATORS = {
     "random.Random",

@@ -44,6 +44,8 @@ class SlotListener(Protocol):
 
     def on_relay(self, message: ap.Relayed) -> None: ...
 
+    def on_not_serving(self, attempt: int) -> None: ...
+
     def on_shortage(self, why: str) -> None:
         """With no text, it has passed."""
 

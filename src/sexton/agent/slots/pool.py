@@ -64,10 +64,7 @@ class SlotPool:
         if assign.devices or assign.hosts:
             assign = environment.with_grant(assign, self.node.devices)
         if assign.follows:
-            if reserved := self._lanes.get(assign.follows):
-                reserved.add(assign, context)
-            else:
-                self.listener.on_report(Returned([assign.attempt]))
+            self._follow(assign, context)
             return
         if assign.lane in self._waiting:
             self.listener.on_report(Returned([assign.attempt]))
@@ -79,6 +76,15 @@ class SlotPool:
             slot.add(assign, context)
         else:
             self.wait_for_slot(assign, context)
+
+    def _follow(self, assign: Assign, context: Context) -> None:
+        reserved = self._lanes.get(assign.follows)
+        if reserved and not reserved.retiring:
+            reserved.add(assign, context)
+            return
+        if assign.options.actor:  # or the call would come straight back
+            self.listener.on_not_serving(assign.follows)
+        self.listener.on_report(Returned([assign.attempt]))
 
     def on_shortage(self, why: str) -> None:
         self._backoff.on_failure(why)

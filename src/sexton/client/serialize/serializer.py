@@ -180,7 +180,7 @@ class _RepeatedArrays:
                     f"the same {type(value).__name__} of {units.show_size(value.nbytes)} has been "
                     f"copied for {_MANY_REPEATS} jobs; pass pool.share(value) to copy it only once",
                     RuntimeWarning,
-                    stacklevel=5,
+                    stacklevel=6,
                 )
 
 

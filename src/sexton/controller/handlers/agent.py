@@ -128,7 +128,7 @@ class AgentHandler:
     def _on_other(self, message: ap.FromAgent) -> None:
         node = self._cluster.nodes[self.name]
         match message:
-            case ap.Exited():
+            case ap.Exited() | ap.NotServing():
                 if message.attempt in node.attempts:
                     self._apply(message)
             case ap.Returned():
