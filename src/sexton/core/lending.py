@@ -40,9 +40,9 @@ def rebalance(cluster: ClusterState) -> None:
                 _shift(cluster, attempt, "lend", -attempt.need.cpus)
         elif node not in short and node.free.cpus >= attempt.lent:
             _shift(cluster, attempt, "reclaim", attempt.lent)
-        elif attempt.lent <= node.total.cpus:
+        elif attempt.lent <= node.total.cpus - _held_by_actors(node):
             short.add(node)
-        else:  # the node has shrunk below it, so it goes on without them
+        else:  # the node has shrunk below it, or actors will keep them, so it goes on without them
             attempt.lending = True
     for node in nodes:
         if (node in short) != node.owes_cpus:
@@ -51,6 +51,11 @@ def rebalance(cluster: ClusterState) -> None:
                 if not each.lane.is_reserved:
                     lanes.close(cluster, each.lane)
         ledger.refresh(cluster, node)
+
+
+def _held_by_actors(node: NodeState) -> int:
+    lives = (each for each in node.attempts.values() if each.job and each.job.options.is_actor)
+    return sum(each.need.cpus for each in lives if each.granted)
 
 
 def _shift(cluster: ClusterState, attempt: Attempt, kind: str, cpus: int) -> None:
