@@ -42,6 +42,8 @@ nav:
       - how-to/gpus.md
       - how-to/files.md
       - how-to/workers.md
+      - how-to/pipelines.md
+      - how-to/actors.md
       - how-to/debug.md
       - how-to/nested.md
       - how-to/joblib.md
@@ -57,6 +59,8 @@ nav:
       - reference/python.md
       - reference/scripts.md
       - reference/workers.md
+      - reference/pipelines.md
+      - reference/actors.md
       - reference/joblib.md
       - reference/inputs.md
       - reference/run.md

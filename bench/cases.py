@@ -39,6 +39,7 @@ def _nodes(what, work, many, few):
 
 _CALLS = [PPE, "pebble", "Ray", "loky", "Dask"]
 _MILLION, _QUEUE = "1,000,000", "services.long_queue"
+_LARGE_CHAIN = "pipelines.large_chain"
 
 # fmt: off
 GROUPS = {
@@ -85,6 +86,17 @@ GROUPS = {
         Case("list --csv: peak of the client", "groups.ended", "client", "MiB", _MILLION,
              ["1,000"]),
         Case("The same: growth of the controller", "groups.ended", "growth", "MiB", _MILLION, []),
+    ],
+    "pipelines": [
+        Case("Actor calls in bulk", "pipelines.actors", "rate", "/s", "sexton", ["Ray"]),
+        Case("Actor calls, one at a time", "pipelines.actors", "latency", "ms", "sexton", ["Ray"]),
+        Case("Ten steps in a chain, on a 100 MB array", _LARGE_CHAIN, "time", "s", "sexton", ["Ray"]),
+        Case("The same: growth of the client", _LARGE_CHAIN, "growth", "MiB", "sexton", []),
+        Case("The same: values left in the store", _LARGE_CHAIN, "left", "files", "sexton", []),
+        Case("A chain of 10,000 small jobs", "pipelines.small_chain", "rate", "/s", "sexton",
+             ["Ray"]),
+        Case("No-op calls on warm GPU workers", "pipelines.warm_calls", "rate", "/s", "warm",
+             ["plain"]),
     ],
     "profile": [
         _cost("client", "the client"), _cost("between", "controller and agent"),

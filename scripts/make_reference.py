@@ -24,7 +24,7 @@ This page has the texts of `sexton COMMAND --help`. See also [inputs and placeho
 [job options](options.md), and the rules for [`sexton run`](run.md) and for
 [the service](service.md). `python -m sexton` is the same program, and `sexton --version` prints
 its version."""
-FIRST = ["Pool", "connect", "Job", "Pilot", "current_pool", "report", "JobError"]
+FIRST = ["Pool", "connect", "Job", "Actor", "Stream", "Pilot", "current_pool", "report", "JobError"]
 # These are documented as part of `concurrent.futures.Future`.
 AS_IN_FUTURE = {"exception", "add_done_callback"}
 WIDTH = 88

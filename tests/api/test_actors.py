@@ -156,7 +156,12 @@ def test_a_cancel_raises_in_the_call_and_ends_the_actor_only_if_that_is_ignored(
     log = pool.options(grace=0.5).actor(Log, "state")
     for _ in range(2):
         running, queued = holding(log), [log.add(n) for n in range(3)]
-        assert queued[1].id and queued[1].cancel() and running.cancel() and running.wait(30) == "cancelled"
+        assert (
+            queued[1].id
+            and queued[1].cancel()
+            and running.cancel()
+            and running.wait(30) == "cancelled"
+        )
     time.sleep(0.6)
     assert log.close().result() == ["state", 0, 2, 0, 2]
     running, queued = holding(log, stubborn), log.add(9)

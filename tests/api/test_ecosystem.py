@@ -9,10 +9,13 @@ import time
 from pathlib import Path
 
 import pytest
-from support import cli, procs
+from support import cli, procs, state_dirs
 
 EXAMPLES = {
     "compress.py": "is gone",
+    "inference.py": "of the labels are right",
+    "pipeline.py": "a variance of 0.50",
+    "tuning.py": "of 12 trials were pruned",
     "merge_sort.py": "sorted: True",
     "search.py": "4 searches were stopped",
     "word_counts.py": "counts/os.py.txt",
@@ -108,3 +111,13 @@ def test_an_example_runs(path, tmp_path):
     done = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert EXAMPLES[path.name] in done.stdout
+
+
+def test_the_tuning_example_resumes_after_sigkill(here):
+    argv = [sys.executable, Path(__file__).parents[2] / "examples/tuning.py"]
+    with subprocess.Popen(argv) as first:
+        procs.until(lambda: len(state_dirs.lines("trained.txt")) >= 6, 60)
+        first.kill()
+    printed = subprocess.check_output(argv, text=True)
+    trained = state_dirs.lines("trained.txt")
+    assert not printed.startswith("0 of") and len(set(trained)) == 12 and len(trained) <= 13

@@ -80,7 +80,7 @@ def make_function():
             if daemon:
                 subprocess.Popen(DAEMON.split(), pass_fds=[lock.fileno()], start_new_session=True)
             time.sleep(seconds)
-        return int(job), ballast
+        return int(job), ballast if isinstance(ballast, bytes) else b""
 
     return function  # a local one is sent whole, so that no worker imports this module
 
@@ -93,6 +93,7 @@ class Workload:
         self.ended = {}  # by id: its options, its state and reason, and the ids that it printed
         self.recent = deque(maxlen=20)
         self.lingerers = []
+        self.actors = []
 
     def __len__(self):
         return len(self.live) + len(self.ended)
@@ -107,16 +108,38 @@ class Workload:
             options["nodes"] = rng.choice([2, 3])
         elif 0.07 < kind < 0.1 and self.recent:
             options["after"] = [rng.choice(self.recent)]
+        elif 0.1 < kind < 0.2 and not is_command:
+            options |= {"keep_warm": True, "gpus": 0.5}
         seconds = rng.choices([0, 0.05, 0.5], [85, 13, 2])[0]
         daemon, view = rng.random() < 0.03, self.pool.options(**options)
         if is_command:
             job = view.command(["sh", "-c", SCRIPT, "sh", str(seconds), str(daemon)])
         else:
-            job = view.submit(
-                self.function, seconds, daemon, bytes(300_000 * (rng.random() < 0.03))
-            )
+            ballast = bytes(300_000 * (rng.random() < 0.03))
+            if 0.2 < kind < 0.3 and self.recent:
+                options["after"] = [ballast := rng.choice(self.recent)]
+            if 0.3 < kind < 0.35:
+                job, options["reentrant"] = (
+                    self.actor().call(self.function, seconds, False, b""),
+                    False,
+                )
+            else:
+                job = view.submit(self.function, seconds, daemon, ballast)
         self.live[job] = options
         self.recent.append(job)
+
+    def actor(self):
+        class Caller:
+            def call(self, function, *args):
+                return function(*args)
+
+        if not self.actors or self.actors[-1].job.done():
+            self.actors.append(self.pool.options(cpus=0.25, retries=3).actor(Caller))
+        return self.actors[-1]
+
+    def end_actors(self):
+        with self.actors[-1]:
+            pass
 
     def linger(self):
         """Four always run, on at least two nodes, so that a write-off has something to rerun."""
@@ -325,7 +348,8 @@ def output(line):
 
 
 def check_jobs(ended):
-    rows = {row["id"]: row for row in json.loads("".join(output("list --all --json")))}
+    listed = json.loads("".join(output("list --all --json")))
+    rows = {row["id"]: row for row in listed if row["name"] not in ("Caller", "Caller (end)")}
     assert rows.keys() == ended.keys()
     starts = Counter(Path("starts").read_text().split())
     for job, (options, end, said) in ended.items():
@@ -435,6 +459,8 @@ def test_chaos(service, network):  # noqa: F811
         for job in workload.live:
             procs.until(lambda job=job: job.done() or undrain(pool) or chaos.check_alive(), 120)
         workload.collect()
+        workload.end_actors()
+        pool.restart_workers()  # which ends the warm ones
         procs.until(lambda: undrain(pool) or is_idle(service), 60)
 
         assert not Path("overlaps").exists()
