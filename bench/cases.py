@@ -90,7 +90,7 @@ GROUPS = {
     "pipelines": [
         Case("Actor calls in bulk", "pipelines.actors", "rate", "/s", "sexton", ["Ray"]),
         Case("Actor calls, one at a time", "pipelines.actors", "latency", "ms", "sexton", ["Ray"]),
-        Case("Ten steps in a chain, on a 100 MB array", _LARGE_CHAIN, "time", "s", "sexton", ["Ray"]),
+        Case("A chain of ten on a 100 MB array", _LARGE_CHAIN, "time", "s", "sexton", ["Ray"]),
         Case("The same: growth of the client", _LARGE_CHAIN, "growth", "MiB", "sexton", []),
         Case("The same: values left in the store", _LARGE_CHAIN, "left", "files", "sexton", []),
         Case("A chain of 10,000 small jobs", "pipelines.small_chain", "rate", "/s", "sexton",

@@ -14,7 +14,9 @@ from sexton.model.jobs import FINAL, UNIT
 from sexton.protocol import agent as ap
 from sexton.protocol import client as cp
 from simulator.disk import SimulatedJournal
-from simulator.processes import FENCE_CHECK_S
+from simulator.processes import FENCE_CHECK_S, words
+
+_BETWEEN_JOBS = ("housekeeping", "worker")
 
 
 class Broken(AssertionError):
@@ -23,7 +25,7 @@ class Broken(AssertionError):
 
 def token(task):
     """Tells one submit from all others."""
-    return task.argv[0]
+    return words(task)[0]
 
 
 class Limits:
@@ -109,7 +111,7 @@ class EndedMeansGone(Checker):
         for final in changes.finals:
             self._final.add(final.job)
             for tree in self.trees(final.job):
-                self.demand(tree.kind == "housekeeping", tree, "outlives its job")
+                self.demand(tree.kind in _BETWEEN_JOBS, tree, "outlives its job")
 
     def on_started(self, tree):
         if tree.assign.job in self._final and tree.kind != "housekeeping":
@@ -139,14 +141,19 @@ class FreedMeansFree(Checker):
         machine, use = tree.machine, defaultdict(int)
         if tree.kind == "housekeeping":
             self._dirty.pop(self._grant(tree), None)
-        elif tree.keeper.runner.stages._setup.housekeeping:
+        elif tree.keeper.runner.stages._setup.housekeeping and not tree.assign.options.actor:
             self._dirty[self._grant(tree)] = tree
         # An agent that finds a dead one's lane in the spool keeps house for all of it at once.
         users = {t.assign.lane if t.kind == "housekeeping" else t: t for t in machine.trees}
         for each in users.values():
             if not (each.assign.attempt in self.limits.forgotten or self.limits.is_repeat(each)):
                 options = each.assign.options
-                use["cpus"] += options.cpus
+                if options.actor:
+                    continue
+                if not options.keep_warm or each.kind in ("job", "prolog"):
+                    use["cpus"] += options.cpus
+                if options.keep_warm and each.kind == "job":  # its worker has the rest
+                    continue
                 use["memory"] += options.memory
                 for name, amount in options.resources:
                     use[name] += amount
@@ -155,6 +162,9 @@ class FreedMeansFree(Checker):
         total = {"cpus": machine.cpus, **machine.counts, **dict.fromkeys(range(machine.gpus), UNIT)}
         for name, amount in use.items():
             self.demand(amount <= total.get(name, 0), machine.trees, "use", amount, name, total)
+
+    def on_handed_over(self, attempt, node):
+        self._dirty.pop((attempt, node), None)
 
     def on_reconfigured(self, machine):
         self._dirty = {key: tree for key, tree in self._dirty.items() if key[1] != machine.name}
@@ -339,7 +349,7 @@ class AtMostOnce(Checker):
         self.demand(count <= (most if options.may_rerun else 1), tree, "runs again")
         for other in self.trees(assign.job):
             same = other.assign.attempt - other.assign.rank == assign.attempt - assign.rank
-            self.demand(same or other.kind == "housekeeping", tree, "overlaps", other)
+            self.demand(same or other.kind in _BETWEEN_JOBS, tree, "overlaps", other)
         for earlier in options.after:
             self.demand(self._states.get(earlier) == "done", tree, "does not wait for", earlier)
         for earlier in options.after_any:
@@ -416,6 +426,32 @@ class GroupsAddUp(Checker):
             selection = cp.Selection(group=name, by_input=True)
             listed = [row.id for page in selections.pages(ctx, selection) for row in page]
             self.demand(sorted(listed) == sorted(self._rows[name].values()), name, listed)
+
+
+class CallsGetWhatTheyWereGiven(Checker):
+    promise = "no wrong answer"
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._owners, self._values, self._last_calls = {}, {}, {}
+
+    def on_committed(self, changes, state):
+        self._owners |= {job.id: job.owner for job in changes.jobs}
+        self._values |= {f.job: (f.outcome.value,) for f in changes.finals if f.state == "done"}
+
+    def on_started(self, tree):
+        assign = tree.assign
+        if tree.kind != "job" or self.limits.may_linger(tree):
+            return
+        for job in getattr(assign.task, "jobs", ()):
+            self.world.note("a call has a job's result", job)
+            given = assign.values.get(job)
+            self.demand(given == self._values.get(job), tree, "has", given, "for job", job)
+        if actor := assign.options.actor:
+            self.world.note("an actor is called", actor)
+            caller = actor, self._owners[assign.job]
+            self.demand(assign.job >= self._last_calls.get(caller, 0), tree, "was overtaken")
+            self._last_calls[caller] = assign.job
 
 
 class ShortageIsWeather(Checker):

@@ -3,7 +3,7 @@
 from sexton.client.session import ClientSession
 from sexton.model.groups import Numbers, encode_params
 from sexton.model.jobs import UNIT, AfterGroup, Final, Options
-from sexton.model.tasks import Command
+from sexton.model.tasks import Call, Command
 from sexton.protocol import client as cp
 from simulator.clock import Party
 from simulator.machines import CONTEXT
@@ -20,6 +20,8 @@ class Client:
         self.end = None
         self.known = list(inherited)
         self.answer = None
+        self._actors = []
+        self._ids = {}  # of its submits, each of which is kept with it
         # What it waits for is counted apart from the session, which is under test.
         self.unanswered = []
         self.open = dict.fromkeys(inherited)
@@ -60,7 +62,9 @@ class Client:
                     assert submit is self.unanswered.pop(0)
                     self.world.check("accepted", submit, job)
                     self.known.append(job)
+                    self._ids[id(submit)] = job, submit
                     self.open[job] = None
+                    self._actors += [job] * submit.options.is_actor
                     if submit.numbers:
                         rest = dict.fromkeys(range(job + 1, job + submit.numbers.count))
                         self.known += rest
@@ -102,6 +106,38 @@ class Client:
             self.unanswered.append(submit)
             self._session.submit(submit, CONTEXT, submit)
         self._flush()
+
+    def call(self):
+        """On a warm worker, on an actor, to make one, or with other jobs as its arguments."""
+        world, random, options = self.world, self.world.random, self._options()
+        kind, wall_s = (
+            random.choice(["warm", "warm", "method", "plain"]),
+            random.choice([0.0005, 0.3]),
+        )
+        options.key = None
+        if kind == "warm":
+            gpus = UNIT * any(each.gpus for each in world.machines)
+            options = Options(gpus=gpus, memory=random.choice([0, 600]), grace_s=1, keep_warm=True)
+        elif kind == "method" and self._actors and world.chance(0.8):
+            options = Options(actor=self._actors[-1], grace_s=1, ends_actor=world.chance(0.1))
+        elif kind == "method":
+            options.is_actor, options.nodes, options.timeout_s = True, 1, None
+        for _ in range(1 if options.is_actor or options.ends_actor else random.randint(1, 8)):
+            manner = b"flaky" if world.chance(0.15) else b"sound"
+            call = Call(b"%d %g %s" % (next(world.numbers), wall_s, manner), b"")
+            submit = cp.Submit(call, options)
+            handles = [*self.known[-3:], *self.unanswered[-2:]]
+            earlier = [random.choice(handles)] if handles and world.chance(0.25) else []
+            self.unanswered.append(submit)
+            if earlier:
+                call.jobs = (0,)
+                self._session.submit_after(submit, CONTEXT, submit, earlier, self._id_of)
+            else:
+                self._session.submit(submit, CONTEXT, submit)
+        self._flush()
+
+    def _id_of(self, handle):
+        return handle if type(handle) is int else self._ids.get(id(handle), (0,))[0]
 
     def _options(self):
         """Always a need that the machines can meet."""
@@ -164,10 +200,13 @@ class Client:
     def stop(self):
         if self.open:
             stop_mode = self.world.random.choice(["withdraw", "cancel", "kill"])
-            stop = cp.Stop(stop_mode, [self._pick(), self._pick()])
-            self.world.check("asked_to_stop", stop)
-            self._session.send(stop)
-            self._flush()
+            self.stop_jobs(stop_mode, [self._pick(), self._pick()])
+
+    def stop_jobs(self, stop_mode, jobs):
+        stop = cp.Stop(stop_mode, jobs)
+        self.world.check("asked_to_stop", stop)
+        self._session.send(stop)
+        self._flush()
 
     def signal(self):
         if self.open and self.end:

@@ -17,7 +17,8 @@ from sexton.wire.loop import Timer
 from simulator import network
 from simulator.clock import Hardware, Party
 from simulator.disk import Spool, Transfers
-from simulator.processes import FENCE_CHECK_S, Runner
+from simulator.processes import FENCE_CHECK_S
+from simulator.reservations import ReservingRunner
 
 CONTEXT = Context(1, b"/", {}, b"python", [], [], [])
 
@@ -94,7 +95,7 @@ class Running:
     def __init__(self, machine):
         self.machine, self.world = machine, (world := machine.world)
         self.party = party = Party(world, machine.name, self._on_death, machine.hardware)
-        self.runner = Runner(machine, party, lambda report: self._on_report(report))
+        self.runner = ReservingRunner(machine, party, lambda report: self._on_report(report))
         prolog, housekeeping = machine.hooks
         setup = NodeSetup(
             prolog=(b"prolog",) * prolog,

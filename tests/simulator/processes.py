@@ -9,11 +9,17 @@ from collections import deque
 from sexton.agent.attempts import FIRST_HOOK
 from sexton.agent.slots.base import MAX_WAIT_S
 from sexton.model.jobs import Outcome
+from sexton.model.tasks import Call
 from sexton.protocol import agent as ap
 
 STUCK_AFTER_S = 2.0
 FENCE_CHECK_S = 0.5
 _FIRST_GAP_S, _MAX_GAP_S = 0.1, 2.0  # between tries in a shortage
+
+
+def words(task):
+    """What tells it from all others, how long it takes, and whether it may fail."""
+    return task.function.split() if type(task) is Call else task.argv
 
 
 class Tree:
@@ -34,15 +40,19 @@ class Tree:
         self.stubborn = world.chance(0.3)
         self.unkillable_s = world.random.choice([3, 8, 25]) if world.mishap(0.08) else 0
         if kind == "job":
-            wall_s, flaky = float(assign.task.argv[1]), assign.task.argv[2] == b"flaky"
+            wall_s, flaky = float(words(assign.task)[1]), words(assign.task)[2] == b"flaky"
             fails = flaky and world.chance(0.5)
+            wall_s = math.inf if assign.options.is_actor and not fails else wall_s
+        elif kind == "worker":
+            wall_s, fails = math.inf, False
         else:
             wall_s = 30 if world.mishap(0.04) else world.random.choice([0.001, 0.1, 1.5])
             fails = world.mishap(0.04)
         self.machine.trees.append(self)
         world.note(f"{kind} starts", self)
         world.check("started", self)
-        self._later(wall_s, self._exit, int(fails), wall_s > 0.01 and world.mishap(0.15))
+        if wall_s < math.inf:
+            self._later(wall_s, self._exit, int(fails), wall_s > 0.01 and world.mishap(0.15))
 
     def __repr__(self):
         where = f"attempt {self.assign.attempt} on {self.machine.name}"
@@ -223,7 +233,7 @@ class Runner:
 
     def _note_shortage(self, assign):
         """Housekeeping comes after the job's end."""
-        if assign.task.argv[0] != b"housekeeping":
+        if words(assign.task)[0] != b"housekeeping":
             self.world.check("met_shortage", self.served(assign), self)
 
     def _on_failed_start(self, keeper):
@@ -259,7 +269,7 @@ class Runner:
         keeper = self.keepers.get(assign.lane)
         if keeper is None:
             fenced = self._deadline is not None and assign.options.may_rerun
-            keeper = self.keepers[assign.lane] = Keeper(self, fenced)
+            keeper = self.keepers[assign.lane] = self._new_keeper(assign, fenced)
             keeper.fence(self._deadline)
             if keeper.cannot_start:
                 self.party.later(self.world.delay(), self._on_failed_start, keeper)
@@ -277,6 +287,9 @@ class Runner:
         self.party.later(0.0002, self._announce, keeper)
         if len(keeper.attempts) > 1:
             self.party.later(MAX_WAIT_S, self._on_waited_long, keeper, assign)
+
+    def _new_keeper(self, assign, fenced):
+        return Keeper(self, fenced)
 
     def _announce(self, keeper):
         if keeper.attempts and (head := keeper.attempts[0]).attempt > keeper.announced:

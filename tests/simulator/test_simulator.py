@@ -15,7 +15,7 @@ from sexton.agent.session import Session
 from sexton.agent.spool import SpoolAdd
 from sexton.client.session import ClientSession
 from sexton.controller.controller import Controller
-from sexton.core import attempts, dependencies, events, groups, ledger, records
+from sexton.core import actors, attempts, dependencies, events, groups, ledger, records, values
 from sexton.journal.writer import JournalWriter
 from sexton.model.jobs import Outcome
 from sexton.protocol import agent as ap
@@ -36,6 +36,8 @@ RARITIES = [
     "fenced", "presumed lost", "refused", "submit refused", "spool write failed",
     "killed before a commit", "killed after a commit", "killed before a send",
     "killed after a spool write", "Shortage", "a gate was passed", "a group is full",
+    "a warm worker is handed over", "a warm worker is told to end", "an actor is called",
+    "a call has a job's result",
 ]  # fmt: skip
 
 
@@ -252,6 +254,25 @@ def nobody_waits_for_a_group(patch):
     wrap(patch, dependencies, "register", register)
 
 
+def a_warm_worker_is_taken_for_gone(patch):
+    def finish(original, self, report):
+        original(self, ap.Finished(report.attempt, report.outcome))
+
+    wrap(patch, AttemptRunner, "_finish", finish)
+
+
+def an_actors_lane_is_not_drained_first(patch):
+    def open_lane(original, cluster, actor):
+        actor.lane = None
+        return original(cluster, actor)
+
+    wrap(patch, actors, "open_lane", open_lane)
+
+
+def a_result_is_not_handed_on(patch):
+    patch.setattr(values, "takes", lambda *_: False)
+
+
 @pytest.mark.parametrize(
     ("sabotage", "complaint"),
     [
@@ -278,6 +299,9 @@ def nobody_waits_for_a_group(patch):
         (a_group_is_never_full, "groups add up: .* run at once"),
         (a_retry_leaves_the_old_job_in_the_counts, "groups add up"),
         (nobody_waits_for_a_group, "groups add up: .* does not wait for"),
+        (a_warm_worker_is_taken_for_gone, "freed means free: the worker tree"),
+        (an_actors_lane_is_not_drained_first, "no wrong answer: .* was overtaken"),
+        (a_result_is_not_handed_on, "no wrong answer: .* for job"),
     ],
     ids=lambda each: getattr(each, "__name__", ""),
 )

@@ -35,6 +35,7 @@ class World:
         self._show, self._only = show, only
         self.hooked = self.random.choice([0, 0.5, 1])
         self.delays_reports = seed % 4 == 3  # the rest keep the races of reports that come at once
+        self.has_calls = seed % 2 == 1  # with jobs as arguments, warm workers and actors
         limits = ([0, 0, 1, 3], [0, 0, 0, 2])  # max_running and max_fails
         names = ["a", "b", "c"][: self.random.choice([0, 0, 1, 2, 3])]
         self.groups = {name: tuple(map(self.random.choice, limits)) for name in names}
@@ -97,6 +98,7 @@ class World:
         self.clients += [Client(self) for _ in range(random.randint(1, 3))]
         deeds = [Client.submit] * 4 + [Client.stop] * 2 + [Client.operate] * 2 + [Client.signal]
         deeds += [Client.retry, Client.stop_group] * bool(self.groups)
+        deeds += [Client.call] * 4 * self.has_calls
         enabled = random.sample(faults.ALL, random.choice([1, 2, 4, 8, len(faults.ALL)]))
         share, end = random.choice([0.15, 0.3, 0.5]), self.clock.now + STORM_S
         while self.clock.now < end:
@@ -126,6 +128,9 @@ class World:
                 node = self.service.controller.cluster.nodes.get(machine.name)
                 if node and node.drain is not None:
                     operator.party.run(operator.ask, cp.Drain(machine.name, None))
+            jobs = self.service.controller.cluster.jobs.values()
+            if actors := [job.id for job in jobs if job.options.is_actor]:
+                operator.party.run(operator.stop_jobs, "cancel", actors)
             self.clock.run_for(3)
         operator.party.run(operator.ask, cp.Audit(fix=False))
         self.clock.run_for(2)
