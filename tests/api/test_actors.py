@@ -185,6 +185,13 @@ def test_a_job_that_actors_keep_out_says_so_and_runs_at_the_end():
     assert job.result() == 1
 
 
+def test_a_job_that_comes_after_an_actor_runs_at_the_end():
+    with sexton.Pool(2) as pool:
+        log = pool.actor(Log)
+        job = pool.options(after=log.job).submit(abs, -1)
+    assert (log.job.state, job.result()) == ("done", 1)
+
+
 def test_on_a_service_it_outlives_its_client_and_the_controller(service):
     hook = "'echo $SEXTON_JOB >>hooks'"
     pid = service.up(f"-j1 --name here {LISTEN} --prolog {hook} --housekeeping {hook}")

@@ -155,6 +155,16 @@ def test_on_other_nodes_a_job_goes_to_its_value(service):
         assert pool.submit(size_and_node, made).result() == (LARGE, "b")  # from its own copy
 
 
+def test_the_audit_finds_a_value_that_is_gone(pool, temporary, here):
+    large = pool.submit(bytes, LARGE)
+    waiting = pool.submit(max, large, pool.submit(same, b"", "go"))
+    assert (large.wait(), waiting.id, pool.audit()) == ("done", 3, [])
+    next(Path(temporary).rglob("*.result")).unlink()
+    procs.until(lambda: [(e["kind"], e["job"]) for e in pool.audit()] == [("missing_value", 3)])
+    Path("go").touch()
+    assert "removed" in str(waiting.exception())
+
+
 def test_what_is_refused(pool):
     with sexton.Pool(1) as other, pytest.raises(ValueError, match=r"\(abs\), which is of another"):
         other.submit(len, [pool.submit(abs, 1)])

@@ -16,7 +16,7 @@ from sexton.journal.writer import JournalWriter
 from sexton.model.jobs import UNIT, Context, Options, Outcome
 from sexton.model.nodes import AgentId, NodeInfo
 from sexton.model.records import GroupChanges
-from sexton.model.tasks import Command
+from sexton.model.tasks import Call, Command
 from sexton.protocol import agent as ap
 from sexton.protocol.client import Submit
 from sexton.store.value_store import ValueStore
@@ -98,9 +98,9 @@ class Rig:
         self.a, self.b = Node(self.ctx, "a"), Node(self.ctx, "b")
         self.loop.run()
 
-    def submit(self, **options):
+    def submit(self, task=None, **options):
         context = Context(1, b"/", {}, b"", [], [], [])
-        submits = [Submit(Command([b"true"]), Options(**options), "job")]
+        submits = [Submit(task or Command([b"true"]), Options(**options), "job")]
         submit.take(self.ctx, 1, 0, context, submits, lambda _: None)
         self.loop.run()
 
@@ -163,6 +163,16 @@ def test_a_miscounted_group_is_counted_anew(rig, state):
     assert rig.audit() == {("miscounted_group", ""): False}
     assert rig.audit(fix=True) == {("miscounted_group", ""): True}
     assert (group.counts, rig.audit()) == (right, {})
+
+
+def test_a_warm_worker_of_which_its_node_knows_nothing_is_released(rig):
+    rig.submit(Call(b"", b""), node="b", gpus=UNIT, keep_warm=True)
+    rig.b.say(ap.Finished(2, Outcome(1.0), housekeeping=True, is_warm=True))
+    rig.loop.run()
+    assert (rig.free("b")[:2], rig.audit()) == ((2 * UNIT, [0, UNIT]), {})
+    rig.b.holds.clear()
+    assert rig.audit(fix=True) == {("vanished", "b"): True}
+    assert (rig.free("b"), rig.cluster.warm_lanes, rig.audit()) == (ALL, {}, {})
 
 
 def test_a_job_without_a_grant_gets_it_back(rig):

@@ -7,6 +7,7 @@ from itertools import chain, islice
 
 from sexton.controller.controller import Controller
 from sexton.core import explain, pilots, prospects, queues, stalls
+from sexton.core.state import ClusterState, JobState
 from sexton.model.pilots import PilotRecord
 from sexton.model.resources import Requirements
 from sexton.protocol.client import Unrunnable, WaitsForActors
@@ -67,7 +68,8 @@ class ActorWatch:
         self._timer = Timer(controller.loop)
 
     def review(self) -> None:
-        if self._cluster.actors and self._cluster.buckets and not self._timer.is_set:
+        cluster = self._cluster
+        if cluster.actors and (cluster.buckets or cluster.dependants) and not self._timer.is_set:
             self._timer.set(_ACTORS_CHECK_S, self._check)
 
     def _check(self) -> None:
@@ -80,7 +82,18 @@ class ActorWatch:
             client = clients.get(self._owner or job.owner)
             if client and (why or (self._owner and bucket in cluster.unschedulable)):
                 client.send(WaitsForActors(job.id, job.name, why))
+        if (owner := clients.get(self._owner or 0)) and (life := _awaited_life(cluster)):
+            owner.send(WaitsForActors(life.id, life.name, ""))
         self.review()
+
+
+def _awaited_life(cluster: ClusterState) -> JobState | None:
+    """An actor whose end some job waits for, once nothing is queued and only actors run."""
+    running = (attempt.job for attempt in cluster.attempts.values() if attempt.job)
+    if cluster.buckets or not all(job.options.is_actor for job in running):
+        return None
+    awaited = (n for n in cluster.actors if n in cluster.dependants and n in cluster.jobs)
+    return next((cluster.jobs[n] for n in awaited), None)
 
 
 def _may_bring_nodes(pilot: PilotRecord) -> bool:

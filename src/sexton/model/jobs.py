@@ -66,7 +66,7 @@ class Context(ArrayRecord):
     imports_script: bool = False
     generation: int = 0  # rises when the client's code changes, or it restarts its workers
     private: bool = False  # the client stays for as long as its jobs do
-    durable: bool = False  # no longer used
+    durable: bool = False  # later clients may read the results
     is_retry: bool = False  # so it runs the files as they are now, and not `sources`
     workers: int = 0  # a hash of the fields that a worker cannot change once it has started
     umask: int | None = None

@@ -413,7 +413,7 @@ class WaitsForActors(ArrayRecord, tag=31):
 
     job: int
     name: str
-    why: str  # completes "it ..."; empty if it could not start without them either
+    why: str  # completes "it ..."; empty if that is nothing to warn of
 
 
 ToClient = (

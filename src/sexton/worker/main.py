@@ -41,6 +41,7 @@ from sexton.worker import (
     current,
     job_arguments,
     namespace,
+    outcomes,
     output,
     reset,
     shared,
@@ -272,6 +273,7 @@ class WorkerProcess:
 
     def _set_up(self, setup: WorkerSetup) -> bool:
         self._calls_left, memory = setup.max_tasks, setup.memory
+        outcomes.are_durable = setup.durable
         if setup.is_actor:
             self._is_actor, path = True, f"{setup.crash_file}{messages.CANCEL_SUFFIX}"
             signal.signal(signal.SIGIO, partial(self._on_call_cancelled, path))

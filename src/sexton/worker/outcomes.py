@@ -16,6 +16,9 @@ from sexton.wire import values
 _NONE = pickle.dumps(None)
 _MAX_CHARACTERS = 64 << 10
 _NO_TERMINAL = "a worker has no terminal for a debugger; debug with sexton.Pool(inline=True)"
+# A definition may bring large globals with it, which a result takes along only into a journal.
+_MAX_DEFINITION_BYTES = 16 << 10
+are_durable = True
 _pickles = weakref.WeakKeyDictionary[Any, bytes | None]()
 
 
@@ -71,7 +74,10 @@ class ResultPickler(reducers.BasePickler):
         is_the_clients = was_imported or definition in rebuild.received
         if not is_the_clients or modules.in_script(name) is not definition:
             return None
-        return rebuild.own_definition, (rebuild.token_of(definition), name, _by_value(definition))
+        pickled = _by_value(definition)
+        if pickled and len(pickled) > _MAX_DEFINITION_BYTES and not are_durable:
+            pickled = None
+        return rebuild.own_definition, (rebuild.token_of(definition), name, pickled)
 
     def reduce_function(self, function: Any) -> Any:
         return self._by_name(function) or super().reduce_function(function)

@@ -94,6 +94,7 @@ class WorkerSlot(Slot):
             sources=context.sources,
             imports_script=context.imports_script,
             private=context.private,
+            durable=context.durable,
             is_retry=context.is_retry,
             is_remote=node.remote,
             workers=context.workers,

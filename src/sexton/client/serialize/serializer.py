@@ -84,6 +84,7 @@ class PoolContext:
             pool=transport.owner,
             preload=workers.preload or (),
             private=transport.is_private,
+            durable=transport.has_journal,
         )
         self.now = self._contexts.now
         self.holds: tuple[object, ...] = ()  # what keeps the files that every call needs

@@ -4,6 +4,7 @@ It does its own sums, and shares no code with the ledger. The first two views ar
 commit. A node's view is later, so what it lacks counts only if the ledger still has it by then.
 """
 
+import os
 import time
 from collections import Counter
 from collections.abc import Collection, Generator, Iterable
@@ -16,6 +17,7 @@ from sexton.controller.requests.context import RequestContext
 from sexton.core.events import AttemptReclaimed, EventLogged, NodeRecounted
 from sexton.core.state import ClusterState, NodeState
 from sexton.journal.interface import History, JournalError
+from sexton.model.jobs import files_among
 from sexton.model.records import EventRecord
 from sexton.protocol.agent import KillStrays, ScanProcesses, ScanResult
 
@@ -84,6 +86,16 @@ def _within_ledger(cluster: ClusterState) -> Iterable[Finding]:
             yield Finding("job_without_grant", node, "the job runs, but holds nothing", *where)
 
 
+def _missing_values(cluster: ClusterState, directory: str) -> Iterable[Finding]:
+    """Of jobs that have yet to be placed. A node may have a copy of its own."""
+    missing = {name for name in cluster.argument_files if not os.path.exists(f"{directory}/{name}")}
+    for job in cluster.jobs.values() if missing else ():
+        for of, values in job.values.items() if job.values and job.attempt is None else ():
+            if any(name in missing for name, _ in files_among(*values)):
+                text = f"the result of job {of} is among its arguments, but is gone from the store"
+                yield Finding("missing_value", "", text, job.id)
+
+
 def _against_journal(
     journal: History, balance: GrantBalance, ledger: dict[Grant, int]
 ) -> Iterable[Finding]:
@@ -120,7 +132,7 @@ def run(ctx: RequestContext, *, fix: bool, balance: GrantBalance | None = None) 
     cluster, is_whole = ctx.cluster, balance is None
     balance = balance or GrantBalance()
     ledger, last_event = _ledger(cluster), ctx.journal.last_event
-    findings = list(_within_ledger(cluster))
+    findings = [*_within_ledger(cluster), *_missing_values(cluster, ctx.controller.store.directory)]
     names = [node.name for node in cluster.nodes.values() if node.is_present or node.attempts]
     scan = _scan(ctx, set(names))
 
@@ -156,7 +168,7 @@ def run_periodic(ctx: RequestContext, balance: GrantBalance) -> Operation:
     try:
         for finding in (yield from run(ctx, fix=False, balance=balance)):
             job = f", job {finding['job']}" if finding["job"] else ""
-            where = f"node {finding['node']}{job}: " if finding["node"] else ""
+            where = f"node {finding['node']}{job}: " if finding["node"] else job and f"{job[2:]}: "
             say(f"audit: {where}{finding['text']}")
     except JournalError as error:
         say(str(error))
@@ -226,6 +238,8 @@ def _is_unused(
 def _repair_ledger(ctx: RequestContext, finding: Finding, scanned: ScanResult | None) -> bool:
     cluster = ctx.cluster
     node = cluster.nodes.get(finding.node)
+    if finding.kind == "missing_value":
+        return False
     if node is None:  # it has been dropped with its pilot, so it holds nothing
         return True
     if finding.kind == "stray_processes":
