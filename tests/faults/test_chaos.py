@@ -371,7 +371,7 @@ def check_jobs(ended):
     return ends
 
 
-def check_events():
+def check_events(ended):
     story, cleaned = Counter(), set()
     grants = {"grant": Counter(), "release": Counter()}
     for event in map(json.loads, output("events --json")):
@@ -386,7 +386,10 @@ def check_events():
     assert grants["grant"] == grants["release"]
     assert set(grants["grant"].values()) == {1}
     assert cleaned
-    assert cleaned <= set(map(int, Path("cleaned").read_text().split()))
+    hooked = set(map(int, Path("cleaned").read_text().split()))
+    warm = {job for job, (options, *_) in ended.items() if options.get("keep_warm")}
+    assert cleaned - warm <= hooked
+    assert warm & hooked  # only a worker's last call has housekeeping
     return story
 
 
@@ -465,7 +468,7 @@ def test_chaos(service, network):  # noqa: F811
 
         assert not Path("overlaps").exists()
         assert procs.running(DAEMON) == []
-        ends, story = check_jobs(workload.ended), check_events()
+        ends, story = check_jobs(workload.ended), check_events(workload.ended)
         assert service.json("audit") == []
         check_capacity(service, pool)
     finally:
