@@ -56,8 +56,9 @@ def test_large_arguments_results_and_output(service, stranger):
         assert (echo.result(60).stdout == data, echo.result().stderr) == (True, b"err\n")
         assert pool.submit(fail).exception(60).args == (closed_over,)
     assert service.ok(f"logs {job.id}") == "x" * 200_000 + "\n"
-    outputs = ("*.stdout", "*.result")
-    procs.until(lambda: not [path for each in outputs for path in stranger.glob(f"blobs/{each}")])
+    procs.until(lambda: not list(stranger.glob("blobs/*.stdout")))
+    # A result may be the next job's argument, so the node keeps it. It keeps no exception.
+    procs.until(lambda: len(list(stranger.glob("blobs/*.result"))) == 1)
 
 
 def test_a_directory_that_was_asked_for_must_be_there(service, stranger):
