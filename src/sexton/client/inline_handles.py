@@ -16,7 +16,7 @@ from sexton.worker.streams import values_of
 _MAX_DEPTH = 20
 
 
-class _Caller(Protocol):
+class InlineCaller(Protocol):
     origin: str
 
     def call(
@@ -59,7 +59,7 @@ def _unended(first: Job[Any]) -> Job[Any]:
 
 class InlineActor:
     def __init__(
-        self, runner: _Caller, name: str, cls: Callable[..., object], call: Any, given: Options
+        self, runner: InlineCaller, name: str, cls: Callable[..., object], call: Any, given: Options
     ) -> None:
         self.origin, self._runner, self._given = runner.origin, runner, given
         made = runner.call(name, cls, call[0], call[1], given)
