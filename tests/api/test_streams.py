@@ -1,9 +1,12 @@
 """Streams: every value, in order, with back-pressure."""
 
 import asyncio
+import contextlib
 import itertools
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -88,6 +91,32 @@ def test_the_end_of_the_pool_does_not_wait_for_ever_and_cuts_nothing_in_silence(
     assert list(short) == list(range(50))
     with pytest.raises(sexton.JobError, match="closed after 100 values, by the end of its pool"):
         list(endless)
+
+
+def test_an_error_in_the_pools_block_ends_a_stream_at_once(here):
+    with contextlib.suppress(KeyError), sexton.Pool(1) as pool:
+        stream, needed = pool.stream(count), pool.stream(count, 30)
+        later = pool.submit(len, needed.job)
+        raise KeyError(next(stream))
+    assert (stream.job.state, len(lines("made")) < 100) == ("done", True)
+    assert later.result() == len("returned")
+    with pytest.raises(sexton.JobError, match="the end of its pool"):
+        list(stream)
+
+
+def test_so_does_the_end_of_the_program(here):
+    program = """
+import itertools, sexton
+def count():
+    try:
+        for number in itertools.count():
+            yield number
+    finally:
+        print(number < 100)
+stream = sexton.Pool(1).stream(count)
+next(stream)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"True\n"
 
 
 def test_in_a_nested_job(here):

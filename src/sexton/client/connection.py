@@ -157,11 +157,11 @@ class Connection:
         with self._lock:
             self._streams.add(buffer)
 
-    def stop_reading_streams(self) -> None:
+    def stop_reading_streams(self, are_abandoned: bool = False) -> None:
         with self._lock:
             buffers = list(self._streams)
         for buffer in buffers:
-            buffer.on_last_wait()
+            buffer.on_last_wait(are_abandoned)
 
     def together(self) -> AbstractContextManager[object]:
         """What is submitted within it is sent at once, so the controller can choose the order."""

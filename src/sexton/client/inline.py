@@ -315,6 +315,9 @@ class InlineRunner:
             self.feeders.finish()
         self.close()
 
+    def abandon_streams(self) -> None:
+        """They run only while they are read."""
+
     def close(self, *_: object, **__: object) -> None:
         self.feeders.stop()
         if not self._is_nested:

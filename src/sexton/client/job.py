@@ -126,6 +126,7 @@ class Job(Future[T]):
     _stored: bytes | tuple[ValueRef, ...] = ()
     _view: Any = None  # which its initializer breaks, if that is not the pool's
     _on_piece: Callable[[cp.Yield], None] | None = None  # of a stream
+    _is_argument = False  # of another job
     _stream_end: "StreamEnd | None" = None
 
     def __init__(
@@ -159,6 +160,7 @@ class Job(Future[T]):
         if gathering.origin.directory != self._origin:
             raise OfAnotherPool(self._title())
         gathering.jobs.append(self)
+        self._is_argument = True
         if self._argv is None:
             return job_arguments.load_result, (len(gathering.jobs) - 1,)
         return job_arguments.load_command, (len(gathering.jobs) - 1, self._argv)

@@ -351,6 +351,8 @@ class Pool(Executor):
             self.close()
             return
         try:
+            if exc_val is not None:
+                self._runner.abandon_streams()
             self.shutdown()
         except (KeyboardInterrupt, Cancelled):
             self.close()

@@ -226,10 +226,11 @@ class ConnectedRunner:
     ) -> Stream[Any]:
         from sexton.worker import streams  # few programs need it
 
-        run = partial(streams.run, fn, given.key is not None or given.cache)
+        has_key = given.key is not None or given.cache
+        run = partial(streams.run, fn, has_key)
         submission = self._prepare_call(name, self.function(run, given.cache), *call, given, files)
         job = submission[0]
-        buffer = StreamBuffer(job, self.connection.send)
+        buffer = StreamBuffer(job, self.connection.send, has_key)
         job._on_piece = buffer.on_piece
         self.connection.add_stream(buffer)
         self.connection.submit(*submission)
@@ -375,6 +376,9 @@ class ConnectedRunner:
         if wait:
             self.feeders.finish()
             self.connection.join()
+
+    def abandon_streams(self) -> None:
+        self.connection.stop_reading_streams(are_abandoned=True)
 
     def end_workers(self, force: bool) -> None:
         self.connection.end_workers(force)

@@ -17,17 +17,18 @@ T = TypeVar("T")
 _ROOM = 16, 16 << 20
 # A pool that waits for its last jobs takes this much more, and then closes the stream.
 _LAST_ROOM = 10_000, 256 << 20
+_NO_ROOM = 0, 0
 _POLL_S = 0.1
 
 
 class StreamBuffer:
     """The values that have arrived and are unread. Its job's lock guards it."""
 
-    def __init__(self, job: Job[Any], send: Callable[[cp.Pull], None]) -> None:
+    def __init__(self, job: Job[Any], send: Callable[[cp.Pull], None], has_key: bool) -> None:
         self.unread: deque[bytes] = deque()
         self.received = 0  # values
         self.is_closed = False
-        self._job, self._send = job, send
+        self._job, self._send, self._has_key = job, send, has_key
         self._pieces: list[bytes] = []  # of the next value
         self._wanted = self._unread_bytes = 0
         self._asked: int | None = None  # the index with which the generator waits for room
@@ -55,7 +56,7 @@ class StreamBuffer:
 
     def _answer(self, index: int) -> None:
         has_room = self._has_room()
-        is_over = self.is_closed or (self._room == _LAST_ROOM and not has_room)
+        is_over = self.is_closed or (self._room != _ROOM and not has_room)
         if has_room or is_over:
             self._asked = None
         self._send(cp.Pull(self._job.id, index, None if is_over else self._wanted, has_room))
@@ -78,10 +79,16 @@ class StreamBuffer:
             self._job._condition.notify_all()
             self._go_on()
 
-    def on_last_wait(self) -> None:
-        """Its pool is waiting for the job, so nobody may be reading."""
+    def on_last_wait(self, is_abandoned: bool) -> None:
+        """Its pool is waiting for the job, so nobody may be reading.
+
+        If its reader has failed or is exiting, a later run or another job may still need its end.
+        """
         with self._job._condition:
-            self._room = _LAST_ROOM
+            if is_abandoned and not (self._has_key or self._job._is_argument):
+                self._room = _NO_ROOM
+            elif self._room == _ROOM:
+                self._room = _LAST_ROOM
             self._go_on()
 
 
