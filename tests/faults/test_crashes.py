@@ -24,14 +24,18 @@ cloudpickle.register_pickle_by_value(sys.modules[__name__])
 SLEEP = "sleep 600"
 TREE = f"(trap '' TERM HUP; setsid {SLEEP} &); {SLEEP}; :"
 CLIENT = f"""
-import ctypes, os, subprocess, sys, sexton
+import contextlib, os, subprocess, sys, sexton
 pool = sexton.Pool(2).options(grace=0.05)
 jobs = [pool.command({TREE!r}), pool.submit(subprocess.call, {TREE!r}, shell=True)]
-# Not os.fork, whose hooks would close the socket in the child.
-child = ctypes.PyDLL(None).fork() if "fork" in sys.argv else -1
-if child == 0:
-    os.read(0, 1)
-    os._exit(0)
+child = -1
+if "fork" in sys.argv:
+    # It holds all our descriptors, as after a fork in native code. The hooks of os.fork would close
+    # the socket, and without them Python cannot safely go on in the child.
+    held = []
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            held.append(os.dup(int(fd)))
+    child = subprocess.Popen(["cat"], pass_fds=held).pid
 print(child, flush=True)
 sys.stdin.read()
 pool.close()
