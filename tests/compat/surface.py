@@ -89,7 +89,7 @@ def _fields(label, struct):
 
 def python():
     from sexton import engines
-    from sexton.client import options
+    from sexton.client import options, pilot_options
 
     for name in sexton.__all__:
         thing, label = getattr(sexton, name), f"sexton.{name}"
@@ -99,7 +99,9 @@ def python():
         if not inspect.isclass(thing) or name in ("Pool", "CommandFailed"):
             yield from _parameters(label, thing)
     yield from (f"Pool.options takes {name}" for name in options.JobKeywords.__annotations__)
-    yield from (f"Pool.add_pilot takes {name}" for name in options.PilotKeywords.__annotations__)
+    yield from (
+        f"Pool.add_pilot takes {name}" for name in pilot_options.PilotKeywords.__annotations__
+    )
 
     for path in PINNED.split():
         module, _, name = path.partition(":")

@@ -16,8 +16,9 @@ from sexton.client.map import group as map_group
 from sexton.client.map import results as mapping
 from sexton.client.map.parts import MapParts
 from sexton.client.map.plan import MapPlan
-from sexton.client.options import HookCommand, JobKeywords, PilotKeywords, function_name
+from sexton.client.options import HookCommand, JobKeywords, function_name
 from sexton.client.pilot import Pilot
+from sexton.client.pilot_options import PilotKeywords
 from sexton.client.runner import ConnectedRunner
 from sexton.client.serialize.serializer import WorkerOptions
 from sexton.client.stream import Stream

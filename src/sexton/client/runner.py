@@ -22,6 +22,7 @@ from sexton.client.dask import DaskWindow, offered_cpus
 from sexton.client.job import Job, ResultReader, StoredJob, WatchedJob
 from sexton.client.job_updates import ViewState
 from sexton.client.pilot import Pilot, end_all
+from sexton.client.pilot_options import pilot_spec
 from sexton.client.serialize.serializer import Function, Serializer, WorkerOptions
 from sexton.client.stream import Stream, StreamBuffer
 from sexton.contain import spawn
@@ -357,7 +358,7 @@ class ConnectedRunner:
 
     def add_pilot(self, engine: str, given: Mapping[str, Any]) -> Pilot:
         self.check()
-        spec = options.pilot_spec(engine, given)
+        spec = pilot_spec(engine, given)
         self._serializer.context.send_own_code(stacklevel=4)
         pilot_id = self.ask(cp.AddPilot(spec))["id"]
         self.connection.wait_for_pilots(lambda: pilot_id in self.connection.session.pilots, None)

@@ -215,7 +215,7 @@ def pilot(home: str, rank: int, cleans_up: bool, guard_pid: int) -> NoReturn:
     """One node of a pilot. If it `cleans_up`, it only does that after the last agent."""
     from sexton.engines import slurm_node
     from sexton.wire import tls
-    from sexton.wire.tls import PilotConfig
+    from sexton.wire.ticket import PilotConfig
 
     guard = identify(guard_pid)
     start_clean([])

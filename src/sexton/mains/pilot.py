@@ -25,7 +25,7 @@ from sexton.model.jobs import UNIT
 from sexton.store.run_directory import RunDirectory
 from sexton.store.state_dir import write_private
 from sexton.wire.loop import Loop, Timer
-from sexton.wire.tls import PilotConfig
+from sexton.wire.ticket import PilotConfig
 
 # An agent that is forced has this long to report, before it is killed itself.
 _FORCE_TIMEOUT_S = 1.0

@@ -13,7 +13,6 @@ from typing import Annotated
 
 import msgspec
 
-from sexton.model.nodes import NodeSetup
 from sexton.wire.loop import Callback, Loop
 from sexton.wire.stream import ByteStream, Sink, TlsRejected
 
@@ -145,16 +144,3 @@ class TlsStream(ByteStream):
             self._ended()
         elif self._plain:
             self._take(self._plain)
-
-
-class PilotConfig(msgspec.Struct):
-    """A pilot's `ticket` file: all that its agents need to know. Their key is in it."""
-
-    access: Access
-    pilot: int
-    setup: NodeSetup
-    python: str
-    time_s: float | None
-    lease_s: float
-    # How long a controller's port may be closed before it is taken to be gone for good.
-    closed_s: float | None

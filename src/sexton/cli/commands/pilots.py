@@ -7,9 +7,9 @@ import click
 from sexton.cli import common, flags
 from sexton.cli.output import printer
 from sexton.cli.output.words import JsonView
-from sexton.client import options
 from sexton.client.blocking import BlockingClient
 from sexton.client.offline import RecordsClient
+from sexton.client.pilot_options import pilot_spec
 from sexton.model import units
 from sexton.model.pilots import PilotStopMode
 from sexton.protocol import client as cp
@@ -39,7 +39,7 @@ def _add(
     """
     given = flags.take_pilot(rest)
     given["args"] = [*given.get("args", ()), *arguments]
-    view = client.ask(cp.AddPilot(options.pilot_spec(engine, given | rest)))
+    view = client.ask(cp.AddPilot(pilot_spec(engine, given | rest)))
     if as_json:
         common.print_json(view)
     else:

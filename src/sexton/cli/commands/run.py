@@ -23,6 +23,7 @@ from sexton.cli.output.summary import Summary
 from sexton.cli.preparing import Preparation
 from sexton.client import options
 from sexton.client.blocking import Ask
+from sexton.client.pilot_options import pilot_spec
 from sexton.client.run import CommandPool, CommandReport, start_thread
 from sexton.contain import capacity, shortage
 from sexton.model import units
@@ -136,7 +137,7 @@ def _check(prepared: Preparation, ask: Ask) -> None:
 def _pilot(engine: str | None, given: dict[str, Any], agent: dict[str, Any]) -> PilotSpec | None:
     if given and engine is None:
         raise ValueError("the --pilot- flags need --pilot ENGINE")
-    return None if engine is None else options.pilot_spec(engine, given | agent)
+    return None if engine is None else pilot_spec(engine, given | agent)
 
 
 class _ForegroundRun:

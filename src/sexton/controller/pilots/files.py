@@ -15,7 +15,7 @@ from sexton.model.pilots import PilotRecord
 from sexton.model.units import printable
 from sexton.store.state_dir import StateDirectory, default_home, write_private
 from sexton.wire import tls
-from sexton.wire.tls import PilotConfig
+from sexton.wire.ticket import PilotConfig
 
 _LOG_TAIL_BYTES = 8192
 # srun's own account of a task that failed says less than the task did.
