@@ -13,6 +13,7 @@ from sexton.model import units
 from sexton.model.pilots import PilotSpec
 
 _MAX_AUTO_PILOTS = 1000
+_OF_ONE_ENGINE = {"tunnel": "ssh", "install": "ssh", "pe": "gridengine"}
 
 
 class PilotKeywords(TypedDict, total=False):
@@ -35,6 +36,10 @@ class PilotKeywords(TypedDict, total=False):
     auto: bool
     max: int
     idle: float | str
+    margin: float | str
+    tunnel: bool
+    install: bool
+    pe: str
 
 
 def _texts(what: str, given: Any) -> list[bytes]:
@@ -59,6 +64,12 @@ def _hosts(engine: str, given: Mapping[str, Any]) -> list[str]:
     return hosts
 
 
+def _check_engine_takes(engine: str, given: Mapping[str, Any]) -> None:
+    for name, only in _OF_ONE_ENGINE.items():
+        if given.get(name) and engine != only:
+            raise ValueError(f"{name} is for the engine {only}, and not for {engine}")
+
+
 def pilot_spec(engine: str, given: Mapping[str, Any]) -> PilotSpec:
     """Raises ValueError or TypeError."""
     from sexton import engines
@@ -78,6 +89,14 @@ def pilot_spec(engine: str, given: Mapping[str, Any]) -> PilotSpec:
         raise ValueError(f"a {engine} pilot takes no address")
     if not given.get("auto") and given.keys() & {"max", "idle"}:
         raise ValueError("max and idle are for a pilot with auto")
+    _check_engine_takes(engine, given)
+    time_s = units.seconds("time", given["time"], zero=False) if "time" in given else None
+    margin_s = units.seconds("margin", given["margin"], zero=False) if "margin" in given else None
+    if time_s and margin_s and margin_s >= time_s:
+        raise ValueError(
+            f"margin is {margin_s:g} s, which leaves nothing of the pilot's time of {time_s:g} s; "
+            "give it more time, or a shorter margin"
+        )
     shared = ("memory", "resources", "prolog", "housekeeping", "hook_timeout", "containment")
     agent = node_setup(
         units.count("cpus", given["cpus"], least=1, most=MAX_WORKERS) if "cpus" in given else None,
@@ -85,13 +104,13 @@ def pilot_spec(engine: str, given: Mapping[str, Any]) -> PilotSpec:
         **{name: given[name] for name in shared if name in given},
     )
     if "python" in given:
-        command = [os_text("python", given["python"]), b"-m", b"sexton.mains.pilot"]
+        command = [os_text("python", given["python"]), b"-P", b"-m", b"sexton.mains.pilot"]
     else:
         command = list(map(os.fsencode, spawn.argv(spawn.PILOT_GUARD)))
     return PilotSpec(
         engine,
         nodes,
-        units.seconds("time", given["time"], zero=False) if "time" in given else None,
+        time_s,
         agent,
         hosts,
         units.printable(str(given["address"])) if "address" in given else None,
@@ -105,4 +124,8 @@ def pilot_spec(engine: str, given: Mapping[str, Any]) -> PilotSpec:
         units.count("max", given.get("max", 1), least=1, most=_MAX_AUTO_PILOTS),
         units.seconds("idle", given.get("idle", 60)),
         "python" not in given,
+        margin_s,
+        bool(given.get("tunnel")),
+        bool(given.get("install")),
+        units.label("pe", given["pe"]) if "pe" in given else None,
     )

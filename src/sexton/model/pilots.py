@@ -34,6 +34,10 @@ class PilotSpec(ArrayRecord):
     most: int = 1
     idle_s: float = 60.0
     own_python: bool = True  # `command` is the client's interpreter, and not one that it named
+    margin_s: float | None = None  # so long before its limit, its jobs are told to stop
+    tunnel: bool = False  # its agents reach the controller through ssh
+    install: bool = False  # sexton is copied to its hosts
+    pe: str | None = None  # Grid Engine's parallel environment
 
 
 class PilotRecord(ArrayRecord):

@@ -17,3 +17,4 @@ class PilotConfig(msgspec.Struct):
     lease_s: float
     # How long a controller's port may be closed before it is taken to be gone for good.
     closed_s: float | None
+    margin_s: float | None = None

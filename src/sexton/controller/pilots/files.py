@@ -90,7 +90,7 @@ class PilotFiles:
         closed_s = None if pilot.owner is None else _RESTART_S if self._has_state else _NO_RESTART_S
         config = PilotConfig(
             access, pilot.id, request.agent, request.python, request.time_s,
-            self._settings.lease_s, closed_s,
+            self._settings.lease_s, closed_s, request.margin_s,
         )  # fmt: skip
         write_private(f"{directory}/ticket", msgspec.json.encode(config) + b"\n")
 
