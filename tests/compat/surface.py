@@ -99,9 +99,8 @@ def python():
         if not inspect.isclass(thing) or name in ("Pool", "CommandFailed"):
             yield from _parameters(label, thing)
     yield from (f"Pool.options takes {name}" for name in options.JobKeywords.__annotations__)
-    yield from (
-        f"Pool.add_pilot takes {name}" for name in pilot_options.PilotKeywords.__annotations__
-    )
+    of_pilots = pilot_options.PilotKeywords.__annotations__
+    yield from (f"Pool.add_pilot takes {name}" for name in of_pilots)
 
     for path in PINNED.split():
         module, _, name = path.partition(":")
