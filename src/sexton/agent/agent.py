@@ -14,6 +14,10 @@ from msgspec import structs
 
 from sexton.agent import diagnostics, forkservers, interruptions, keeper_handle, scratch, server
 from sexton.agent.attempts import AttemptRunner
+from sexton.agent.launches import Launches
+from sexton.agent.mpi.files import LauncherFiles
+from sexton.agent.mpi.variables import MpiVariables
+from sexton.agent.pinning import Cores
 from sexton.agent.session import Session
 from sexton.agent.slots.pool import SlotPool
 from sexton.agent.spool import Spool, SpoolRecord
@@ -66,6 +70,7 @@ class NodeAgent:
         self.on_left = on_left
         devices, run_dir = _devices(setup.gpus), directory.path
         self._containment = containment(setup.containment)
+        cores = Cores()
         self.info = info = NodeInfo(
             setup.name or rundir.node_name(),
             agent,
@@ -76,12 +81,25 @@ class NodeAgent:
             self._containment.name,
             bool(setup.prolog or setup.housekeeping),
             pilot,
+            cores.count,
+            cores.threads,
         )
         servers = forkservers.ForkServers(loop, run_dir, blobs, self._containment)
         self.spare, self.adopt = servers.spare, servers.adopt
         logs = (spool.directory if spool else run_dir) if captures else None
+        mpi = MpiVariables(LauncherFiles(directory), run_dir)
         self.config = keeper_handle.NodeConfig(
-            loop, servers, info.name, directory, blobs, devices, remote, bool(spool), logs
+            loop,
+            servers,
+            info.name,
+            directory,
+            blobs,
+            devices,
+            remote,
+            bool(spool),
+            logs,
+            mpi,
+            cores,
         )
         self._progress: dict[int, ap.Progress] = {}
         self._fetcher = Fetcher(loop, blobs)
@@ -98,6 +116,7 @@ class NodeAgent:
         self._attempts: AttemptRunner = self.session.attempts
         self._socket = server.AgentSocket(self._slots, self.session)
 
+        self._launches = Launches(self._slots, self.session)
         shares = interruptions.REMOTE if remote else interruptions.LOCAL
         if info.hooks:
             shares = shares._replace(command=shares.alone, call=shares.alone)
@@ -109,6 +128,13 @@ class NodeAgent:
         self.on_keeper_signalled = self.interruptions.warn
         if "SLURM_JOB_ID" in os.environ:
             self.interruptions.expect_slurm()
+
+    def confine_srun(self, name: str, slurm_name: str) -> None:
+        """For a node of a Slurm allocation, before it connects. Its pilot's agents share `name`."""
+        from sexton.agent.steps import StepTasks
+
+        if StepTasks(self._slots, self.session, self._containment).listen(name, slurm_name):
+            self.config.mpi.slurm, self.info.slurm_name = (slurm_name, name), slurm_name
 
     def connect(self, peer: Peer, on_silence: Callback | None = None) -> None:
         self.session.connect(peer, on_silence)
@@ -157,6 +183,10 @@ class NodeAgent:
                 reply(ap.OutputTail(query_id, self._read_output(message)))
             case ap.Tunnel():
                 self._socket.receive(message)
+            case ap.Launch():
+                self._launches.on_launch(message)
+            case ap.LaunchEnded():
+                self._launches.on_ended(message)
             case ap.WarmWorkers(context) if not self.session.leaving:
                 self._slots.warm(context)
             case ap.RetireWorkers(pool, busy_too):

@@ -123,6 +123,16 @@ class AttemptRunner:
         state = self._states.get(attempt)
         return state.assign if state and state.stage == "job" else None
 
+    def assigns(self) -> list[ap.Assign]:
+        """Of the attempts that have not finished."""
+        states = (
+            each for each in self._states.values() if each.stage in ("fetch", "prolog", "job")
+        )
+        return [each.assign for each in states if each.assign]
+
+    def find(self, job: int, number: int) -> ap.Assign | None:
+        return next((a for a in self.assigns() if (a.job, a.number) == (job, number)), None)
+
     def has_only_stuck(self) -> bool:
         return all(state.stuck for state in self._states.values())
 

@@ -86,6 +86,11 @@ def for_jobs(context: Context, options: Options, node: str, remote: bool) -> dic
     return env
 
 
+def set_threads(env: dict[bytes, bytes], count: int) -> None:
+    """Changes the thread variables that were our choice."""
+    env |= dict.fromkeys(env[_CHOSEN].split(), b"%d" % count)
+
+
 def limits_for(context: Context, remote: bool) -> limits.Limits:
     return tuple(each for each in context.limits if not remote or each[0] in limits.ON_ANY_NODE)
 

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from sexton.agent.attempts import SlotReport, attempt_of, is_warm
+from sexton.model.jobs import Reason
 from sexton.model.tasks import Call
 from sexton.protocol import agent as ap
 from sexton.wire.loop import Loop, Timer
@@ -69,6 +70,7 @@ class Interruptions:
         self._running = running
         self._deliver = deliver
         self._shares = shares
+        self.reason: Reason = "cancel"  # of a job that was signalled with its node
         self._ending: set[int] = set()
         self._in_allocation = False
         self._warned_until = 0.0
@@ -185,9 +187,9 @@ class Interruptions:
 
     def _cancel(self, report: SlotReport) -> None:
         if type(report) is ap.Stopping:
-            report.cause = "cancel"
+            report.cause = self.reason
         elif type(report) is ap.Finished:
-            report.outcome.reason = "cancel"
+            report.outcome.reason = self.reason
 
 
 def _looks_signalled(report: SlotReport) -> bool:

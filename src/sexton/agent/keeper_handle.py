@@ -4,16 +4,24 @@ import os
 import signal
 import socket
 import time
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Protocol
 
+from sexton.agent import environment
 from sexton.agent.forkservers import ForkServers, OnMessage
+from sexton.agent.mpi.variables import MpiVariables
+from sexton.agent.pinning import Cores
 from sexton.contain import channel, messages, rundir, scratch
 from sexton.contain.containment import Containment
 from sexton.contain.keeper import KeeperConfig
+from sexton.contain.members import Marked
 from sexton.contain.process import Process, ProcessEntry, is_alive, send, table
 from sexton.contain.sweep import STUCK_AFTER_S, Sweep
+from sexton.model.jobs import Context
+from sexton.protocol.agent import Assign
 from sexton.store.run_directory import RunDirectory
 from sexton.wire.loop import Callback, Loop, Timer
 from sexton.wire.stream import ByteStream
@@ -34,10 +42,18 @@ class NodeConfig(NamedTuple):
     remote: bool  # the client's files may not be here
     live: bool  # somebody may ask for the output of a running command
     logs: str | None  # where workers keep what they print, unless it is passed through
+    mpi: MpiVariables
+    cores: Cores
 
     @property
     def run_dir(self) -> str:
         return self.directory.path
+
+    def environment(self, assign: Assign, context: Context, mark: str) -> dict[bytes, bytes]:
+        """For the slot with that mark. It lacks only the variables that name the attempt."""
+        env = environment.for_jobs(context, assign.options, self.name, self.remote)
+        self.mpi.add_to(env, assign, f"{self.run_dir}/scratch-{mark}")
+        return env
 
 
 class KeeperListener(Protocol):
@@ -85,6 +101,8 @@ class KeeperHandle:
         self._timeout = Timer(node.loop)
         self._given_up = self.stuck = False
         self._step: Callback | None = None  # of the sweep in its place
+        self._adopted: Marked | None = None
+        self._adopting: deque[Callable[[bool], None]] = deque()
         ours, theirs = socket.socketpair()
         with theirs:
             try:
@@ -106,6 +124,20 @@ class KeeperHandle:
         if not self.stuck and (grace_s == 0 or not self._timeout.is_set):
             self._timeout.set(grace_s + _STOP_TIMEOUT_S, self.give_up)
 
+    def adopt(self, attempt: int, process: Process, then: Callable[[bool], None]) -> None:
+        """`then` learns whether the keeper will end that process with the rest."""
+        if self._given_up:
+            then(False)
+            return
+        self._adopted = self._adopted or Marked(self._config.marking)
+        self._adopted.known.add(process)
+        self._adopting.append(then)
+        self.send(messages.Adopt(attempt, *process))
+
+    def _refuse_adoptions(self) -> None:
+        while self._adopting:
+            self._adopting.popleft()(False)
+
     def members(self) -> list[ProcessEntry]:
         """To be shown. It may read the whole process table."""
         if self.process is None or not is_alive(self.process):
@@ -126,9 +158,13 @@ class KeeperHandle:
             case messages.KeeperHello(pid, start):
                 self.process = self._source.process or Process(pid, start)
                 self._node.servers.keeper_pids.add(self.process.pid)
+            case messages.AdoptionAnswered(is_adopted) if self._adopting:
+                self._adopting.popleft()(is_adopted)
             case messages.TreeEnded() | messages.TreeStuck():
                 self.stuck = type(message) is messages.TreeStuck
                 self._timeout.clear()
+                if not (self.stuck or self._adopting):
+                    self._adopted = None
         self._listener.on_keeper_message(message)
 
     def _on_from_source(self, message: object) -> None:
@@ -150,6 +186,7 @@ class KeeperHandle:
         if self._given_up:
             return
         self._given_up = True
+        self._refuse_adoptions()
         self._listener.on_keeper_failed()
         self.stream.close()
         self._timeout.clear()
@@ -164,10 +201,11 @@ class KeeperHandle:
         loop, servers, config = self._node.loop, self._node.servers, self._config
         keeper, recorded, timer = self.process, rundir.read_record(config.record), Timer(loop)
         tree = keeper and config.tree_of(keeper)
+        adopted: Callable[[], list[ProcessEntry]] = self._adopted or list
         servers.keeper_pids.discard(keeper.pid if keeper else 0)
         # Slots know which attempt is running, so these messages need not name it.
         sweep = Sweep(
-            lambda: tree.orphans(recorded, servers.spared()) if tree else [],
+            lambda: [*tree.orphans(recorded, servers.spared()), *adopted()] if tree else [],
             0,
             lambda signum, pids: self._on_message(messages.SignalSent(0, signum, pids)),
         )
@@ -177,7 +215,7 @@ class KeeperHandle:
             if keeper and is_alive(keeper):
                 return False
             servers.reap()
-            if self._source.may_hold(config.mark):
+            if self._source.may_hold(config.mark) or adopted():
                 return False
             return not (tree and tree.has_orphans(recorded, servers.spared()))
 
@@ -208,6 +246,7 @@ class KeeperHandle:
     def close(self) -> None:
         """Lets the keeper exit. The record of a stuck tree stays, for the next start."""
         self._given_up = True
+        self._refuse_adoptions()
         self._source.forget(self._config.mark)
         self._timeout.clear()
         self.stream.close()

@@ -127,6 +127,11 @@ class Reconnector:
         self._pause_s = min(self._pause_s * 2, max_s, (self.session.lease_s or 1e9) / 10)
         self._timer.set(self._pause_s * random.uniform(0.5, 1), self._try)
 
+    def rejoin(self, why: str) -> None:
+        """So that the controller hears anew what a join tells it."""
+        if self.session.peer:
+            self._retry(why)
+
     def _give_up(self, why: str) -> None:
         self._close()
         say(why)

@@ -10,15 +10,18 @@ Clock, spool, connection and processes are all handed in, so the simulator runs 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal, Protocol
 
 from msgspec import Struct, structs
 
 from sexton.agent.attempts import AttemptReport, AttemptRunner, is_warm
 from sexton.agent.spool import Spool, SpoolAdd, SpoolRecord, SpoolRemove
-from sexton.model.jobs import Context, Outcome
+from sexton.agent.time_limit import TimeLimit
+from sexton.model.jobs import CANCELLING, Context, Outcome
 from sexton.model.nodes import NodeInfo
 from sexton.model.tasks import JobValues
+from sexton.model.time_limits import Deadlines
 from sexton.protocol import agent as ap
 from sexton.wire.connection import Peer
 from sexton.wire.loop import Callback, Loop, Timer
@@ -52,6 +55,7 @@ class SpooledAttempt(Struct, gc=False):
     reports: list[ap.Report]
     lane: int = 0  # of one that an earlier agent left, or whose lane need not keep its order
     signals: int = 0
+    is_preempted: bool = False
 
     def add(self, report: ap.Report) -> None:
         """Pids that are no longer stuck must not be sent again."""
@@ -69,6 +73,13 @@ class SpooledAttempt(Struct, gc=False):
     def is_over(self) -> bool:
         last = self.reports[-1] if self.reports else None
         return type(last) is ap.Cleaned or (type(last) is ap.Finished and not last.housekeeping)
+
+
+def _blame_preemption(report: ap.Report) -> None:
+    if type(report) is ap.Stopping and report.cause in CANCELLING:
+        report.cause = "preempted"
+    elif type(report) is ap.Finished and report.outcome.reason in CANCELLING:
+        report.outcome.reason = "preempted"
 
 
 class Session:
@@ -91,7 +102,8 @@ class Session:
         self.held: dict[int, SpooledAttempt] = {}
         self.peer: Peer | None = None
         self.replaces = replaces
-        self.ends_at: float | None = None
+        self._time_limit: TimeLimit | None = None
+        self._is_preempted = False
         self.lease_s: float | None = None
         self.leaving: ap.Leaving | None = None
         self.has_joined = False
@@ -144,10 +156,11 @@ class Session:
         self._values = {}
         self._returned_lanes.clear()
         self._joined_at = self._loop.boot_time()
-        left_s = None if self.ends_at is None else self.ends_at - self._loop.time()
         join = ap.Join(
-            structs.replace(self._info), list(self.held), bool(self.leaving), self.replaces, left_s
+            structs.replace(self._info), list(self.held), bool(self.leaving), self.replaces
         )
+        if self._time_limit:
+            join.left_s, join.grace_s = self._time_limit.last_start_s(), self._time_limit.grace_s
         reports = [report for held in self.held.values() for report in held.reports]
         standing = [each for each in (self.leaving, self._shortage) if each and each.why]
         peer.send([join, *standing, *reports])
@@ -229,7 +242,9 @@ class Session:
         if self._values:
             assign.values, self._values = self._values | (assign.values or {}), {}
         # A node that is draining waits for its actors, so they must go on taking calls.
-        if (self.leaving and not assign.options.actor) or assign.lane in self._returned_lanes:
+        limit, options = self._time_limit, assign.options
+        is_late = self.leaving or (limit and not limit.admit(options.grace_s))
+        if (is_late and not options.actor) or assign.lane in self._returned_lanes:
             self.send(ap.Returned([assign.attempt]))
         elif assign.attempt not in self.held:
             lane = 0 if is_warm(assign) else assign.lane
@@ -268,6 +283,8 @@ class Session:
             held = self.held[report.attempt]
             if type(report) is ap.Signalled:
                 report.index = held.signals
+            elif held.is_preempted or self._is_preempted:
+                _blame_preemption(report)
             held.add(report)
             self._records.append(report)
         self.send(report)
@@ -302,6 +319,25 @@ class Session:
             else:
                 self.attempts.start(assign, context)
         self._check_leaving()
+
+    def leave_by(self, deadlines: Deadlines) -> None:
+        """Call it before the first connection."""
+        self._time_limit = TimeLimit(self._loop, deadlines, self._preempt_those)
+        leave = partial(self.preempt, why="its time limit is near", is_time_up=True)
+        Timer(self._loop).set(deadlines.stop_s, partial(leave, "cancel"))
+        Timer(self._loop).set(deadlines.kill_s, partial(leave, "kill"))
+
+    def _preempt_those(self, grace_s: float) -> None:
+        unstarted = [assign for assign, _ in self._unrecorded.values()]
+        for assign in reversed(self.attempts.assigns() + unstarted):
+            if assign.options.grace_s == grace_s and assign.attempt in self.held:
+                self.held[assign.attempt].is_preempted = True
+                self._stop(assign.attempt, "cancel")
+
+    def preempt(self, stop_mode: _LeaveMode, why: str, is_time_up: bool = False) -> None:
+        """Leaves because its allocation is ending, which none of its jobs' owners has asked for."""
+        self._is_preempted = True
+        self.leave(stop_mode, why, is_time_up=is_time_up)
 
     def leave(
         self, stop_mode: _LeaveMode, why: str, orderly: bool = True, is_time_up: bool = False

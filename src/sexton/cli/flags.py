@@ -42,6 +42,11 @@ _OPTIONS = [
     click.option("--priority", metavar="N", help="Higher ones start first.  [default: 0]"),
     click.option("--node", metavar="NAME", help="The one node to run on."),
     click.option("--nodes", metavar="N", help="Start each job on N nodes at once."),
+    click.option("--launch", metavar="HOW", help="On each node, or once, for mpirun and srun."),
+    click.option("--pin", is_flag=True, help="Bind each job to cores of its own."),
+    click.option(
+        "--requeue-on", metavar="CODE", multiple=True, help="This status queues it again."
+    ),
     click.option("--send", metavar="PATH", multiple=True, help="Copy PATH to each job's node."),
     click.option("--fetch", metavar="PATTERN", multiple=True, help="Bring these files back."),
     click.option("--stdout", metavar="PATH", help="Have the job's node write its stdout here."),
@@ -131,6 +136,8 @@ def take_plan(flags: dict[str, Any], *, elsewhere: bool) -> inputs.Plan:
 def options(flags: dict[str, Any]) -> dict[str, Any]:
     """What `take_plan` leaves, as `Pool.options` takes it. Raises ValueError."""
     given = {name: value for name, value in flags.items() if value not in (None, ())}
+    if not given["pin"]:
+        del given["pin"]
     if "resource" in given:
         given["resources"] = pairs("--resource", given.pop("resource"))
     if any("{%}" in path for path in (*flags["send"], *flags["fetch"])):

@@ -11,6 +11,7 @@ from msgspec import structs
 
 from sexton.cli import flags
 from sexton.cli.inputs import Item
+from sexton.cli.output import status
 from sexton.client import groups, options
 from sexton.client.blocking import Ask
 from sexton.client.commands import SubmitMaker
@@ -62,6 +63,8 @@ class Preparation:
         self._has_paths = any(job_flags[name] for name in ("stdout", "stderr"))
         if not maker.options.group and (is_group or groups.needs_group(maker.options)):
             maker.options.group = self._group_name(job_flags)
+        if warning := options.check_command(maker.options, list(map(os.fsencode, self._words))):
+            status.say(warning)
         self._preview()
 
     def _group_name(self, job_flags: dict[str, Any]) -> str:

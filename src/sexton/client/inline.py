@@ -176,10 +176,12 @@ class InlineRunner:
             _refuse("files or fetch")
         if wanted.nodes > 1:
             _refuse("second node")
+        if wanted.mpi:
+            _refuse("MPI ranks")
         if wanted.after_groups or wanted.after_each:
             _refuse("groups to come after")
         unused = ("timeout", "memory", "key", "stdout", "stderr", "max_fails", "cache")
-        _warn_unused({name: given.get(name) for name in unused})
+        _warn_unused({name: given.get(name) for name in (*unused, "pin", "requeue_on")})
 
     def with_hooks(self, hooks: Mapping[str, Any]) -> Self:
         view = copy.copy(self)

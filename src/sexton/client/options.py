@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 
 from msgspec import structs
 
@@ -13,6 +13,7 @@ from sexton.contain.containment import containment as containment_named
 from sexton.model import units
 from sexton.model.jobs import UNIT, AfterGroup, Options
 from sexton.model.nodes import DEFAULT_HOOK_TIMEOUT_S, NodeSetup
+from sexton.model.tasks import launcher_in
 from sexton.model.units import short_name
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ MAX_AFTER_GROUPS = 100
 MAX_LADDER = 20
 _MAX_GPUS = 1024
 # The options that decide whether any node can run a job.
-NEEDS = frozenset({"cpus", "memory", "gpus", "resources", "node", "nodes"})
+NEEDS = frozenset({"cpus", "memory", "gpus", "resources", "node", "nodes", "pin"})
 OF_WORKERS = frozenset({"initializer", "initargs", "finalizer"})
 # Linux takes 128 KiB for one argument or variable, and by default 2 MiB for all together.
 MAX_EXEC = 2 << 20
@@ -66,6 +67,10 @@ class JobKeywords(TypedDict, total=False):
     finalizer: Callable[[], object] | None
     keep_warm: bool
     cache: bool
+    launch: Literal["each", "once"]
+    mpi: bool
+    pin: bool
+    requeue_on: int | str | Iterable[int | str] | None
 
 
 def function_name(function: object) -> str:
@@ -119,17 +124,19 @@ def argv_of(what: str, given: Any) -> list[bytes]:
     return argv
 
 
-def _resources(given: object) -> tuple[tuple[str, int], ...]:
+def _resources(
+    given: object, what: str = "resources", *, keeps_zero: bool = False
+) -> tuple[tuple[str, int], ...]:
     given = {} if given is None else given
     if not isinstance(given, Mapping):
-        raise TypeError(f"resources is {given!r}, but must map names to amounts")
+        raise TypeError(f"{what} is {given!r}, but must map names to amounts")
     if len(given) > MAX_RESOURCES:
-        raise ValueError(f"resources has {len(given):,} names, but the limit is {MAX_RESOURCES}")
+        raise ValueError(f"{what} has {len(given):,} names, but the limit is {MAX_RESOURCES}")
     for name in given:
         if units.label("a resource's name", name).lower() in ("cpus", "gpus", "memory", "nodes"):
             raise ValueError(f"{name!r} is no named resource; it has an option of its own")
     amounts = {name: units.amount(name, value, zero=True) for name, value in given.items()}
-    return tuple(sorted((name, amount) for name, amount in amounts.items() if amount))
+    return tuple(sorted((name, amount) for name, amount in amounts.items() if amount or keeps_zero))
 
 
 def _gpus(given: object) -> int:
@@ -137,6 +144,33 @@ def _gpus(given: object) -> int:
     if amount > UNIT and amount % UNIT:
         raise ValueError(f"gpus is {given!r}, but must be a part of one GPU or a whole number")
     return amount
+
+
+def _statuses(given: Any) -> tuple[int, ...]:
+    """One, a list, or text with commas."""
+    several = isinstance(given, Iterable) and not isinstance(given, str | bytes)
+    listed = given if several else () if given is None else [given]
+    parts = (part for each in listed for part in (each.split(",") if type(each) is str else [each]))
+    return tuple(sorted({units.count("requeue_on", part, least=1, most=255) for part in parts}))
+
+
+def check_command(options: Options, argv: Sequence[bytes]) -> str | None:
+    """Returns a warning, if one is due."""
+    if options.mpi:
+        raise ValueError("mpi is for a function; give a command launch='once', and its own mpirun")
+    if options.nodes > 1 and options.launch is None and (launcher := launcher_in(argv)):
+        return (
+            f"{launcher} starts anew on each of the job's {options.nodes} nodes; "
+            "for one run on all of them, set launch to once"
+        )
+    return None
+
+
+def shared_resources(given: object, setup: NodeSetup | None) -> tuple[tuple[str, int], ...]:
+    shared = _resources(given, "shared", keeps_zero=True)
+    for name in dict(shared).keys() & dict(setup.resources if setup else ()).keys():
+        raise ValueError(f"{name!r} cannot be both shared and a resource of this node; choose one")
+    return shared
 
 
 def _key(given: object) -> str | None:
@@ -248,7 +282,7 @@ def combine(base: Options, given: Mapping[str, Any], origin: str = "") -> Option
         elif key == "cwd":
             options.cwd = None if value is None else os.path.abspath(os_text(key, value))
             check_size(key, [options.cwd or b""])
-        elif key in ("reentrant", "keep_warm", "cache"):
+        elif key in ("reentrant", "keep_warm", "cache", "mpi", "pin"):
             if not isinstance(value, bool):
                 raise TypeError(f"{key} is {value!r}, but must be True or False")
             setattr(options, key, value)
@@ -279,6 +313,12 @@ def combine(base: Options, given: Mapping[str, Any], origin: str = "") -> Option
             options.fetch = _fetch(value)
         elif key in ("stdout", "stderr"):
             continue  # see below
+        elif key == "launch":
+            if value not in ("each", "once"):
+                raise ValueError(f"launch is {value!r}, but must be 'each' or 'once'")
+            options.launch = value
+        elif key == "requeue_on":
+            options.requeue_on = _statuses(value)
         elif key == "nodes":
             options.nodes = units.count(key, value, least=1, most=MAX_WORKERS)
         else:
@@ -290,6 +330,8 @@ def combine(base: Options, given: Mapping[str, Any], origin: str = "") -> Option
         raise ValueError(f"node names one node, but nodes is {options.nodes}")
     if options.keep_warm and (options.nodes > 1 or options.fetch):
         raise ValueError("keep_warm is for calls on one node, without files or fetch")
+    if options.mpi and (options.keep_warm or given.get("launch") == "each"):
+        raise ValueError("mpi starts new ranks once for each call, so not with keep_warm or 'each'")
     return options
 
 
@@ -297,9 +339,12 @@ def check_lasting(options: Options, what: str) -> None:
     """For an actor or a stream, which has one process and one reader."""
     if options.nodes > 1:
         raise ValueError(f"{what} runs on one node, but nodes is {options.nodes}")
+    if options.mpi:
+        raise ValueError(f"{what} is one process, so it cannot have mpi")
     if what == "an actor" and options.cache:
         raise ValueError("an actor has no result to cache; give it a key to find it again")
-    if what == "a stream" and (options.may_rerun or options.next_memory or options.next_timeout_s):
+    has_ladder = options.next_memory or options.next_timeout_s
+    if what == "a stream" and (options.may_rerun or has_ladder or options.requeue_on):
         raise ValueError("a stream cannot run again, as its reader has had the first values")
 
 

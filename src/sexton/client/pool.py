@@ -3,6 +3,7 @@
 import os
 import shlex
 import subprocess
+import warnings
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, Unpack, cast
@@ -52,6 +53,7 @@ class Pool(Executor):
     state: a directory for a journal, with which jobs that have a `key` are not run twice.
     memory, gpus, resources: what to offer, in place of what is detected.
     prolog, housekeeping: commands to run before and after each attempt, within `hook_timeout`.
+    shared: named resources that belong to no node, such as licences.
     containment: with "namespace", no job outlives even a kill of all of sexton's processes.
     inline: calls run in this process, for a debugger. `SEXTON_INLINE=1` makes it the default.
     """
@@ -82,6 +84,7 @@ class Pool(Executor):
         hook_timeout: float | str | None = None,
         containment: str | None = None,
         inline: bool | None = None,
+        shared: Mapping[str, float] | None = None,
     ) -> None:
         if max_workers is None:
             max_workers = capacity.cpus()
@@ -93,6 +96,8 @@ class Pool(Executor):
         workers = WorkerOptions(
             initializer, initargs, finalizer, max_tasks_per_child, preload, import_main
         ).checked()
+        settings = ControllerSettings(setup if cpus else None)
+        settings.shared = options.shared_resources(shared, setup)
         self._runner: ConnectedRunner | InlineRunner
         if options.is_inline(inline):
             from sexton.client.inline import start_inline
@@ -100,7 +105,7 @@ class Pool(Executor):
             unused = {"state": state, "prolog": prolog, "housekeeping": housekeeping}
             self._runner = start_inline(workers, Pool._on, unused)
         else:
-            transport = start_private(ControllerSettings(setup if cpus else None), state)
+            transport = start_private(settings, state)
             self._runner = ConnectedRunner(Connection(transport), workers, cpus)
             if cpus and self._starts_workers_ahead:
                 self._runner.start_workers()
@@ -149,6 +154,10 @@ class Pool(Executor):
         after, after_any: jobs or groups that must be done first, or must have ended in any way.
         node: the one node to run on.
         nodes: the number of nodes on which the job starts at once.
+        launch: with "once" it starts on the first of those, and its `mpirun` reaches the others.
+        mpi: the function runs in one MPI rank for each CPU, and the result is that of rank 0.
+        pin: the job is bound to whole cores that no other pinned job has.
+        requeue_on: exit statuses that queue the job again, and use up no retry.
         files: paths to copy into a scratch directory, in which the job then runs.
         fetch: patterns of files to bring back from that directory.
         stdout, stderr: files to which the job's node writes its output.
@@ -257,6 +266,8 @@ class Pool(Executor):
         """
         self._runner.check()
         argv = options.argv_of("the command", argv_or_text)
+        if warning := options.check_command(self._options, argv):
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
         is_text = isinstance(argv_or_text, str | bytes)
         name = short_name(os.fsdecode(argv[2]) if is_text else shlex.join(map(os.fsdecode, argv)))
         stdin = input.encode() if isinstance(input, str) else input

@@ -17,6 +17,7 @@ from sexton.wire import value_files
 from sexton.worker.job_arguments import StreamEnd
 
 _STDERR_TAIL_BYTES = 200
+_CANCELLED = {"kill": "killed", "preempted": "preempted, as its allocation ended"}
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _HEAD = re.compile(r"^(Current thread|Thread|Stack) .*most recent call first.*$", re.MULTILINE)
 _WORKER = os.path.join("sexton", "worker", "")
@@ -26,7 +27,7 @@ def describe(final: Final) -> str:
     """Briefly, why a job did not end `done`."""
     outcome = final.outcome
     if final.state == "cancelled":
-        text = "killed" if final.reason == "kill" else "cancelled"
+        text = _CANCELLED.get(final.reason or "", "cancelled")
     elif final.reason == "timeout":
         text = "timed out"
     elif final.reason == "memory":

@@ -129,11 +129,14 @@ def start_command(
         if command.input is not None:
             ends[0] = _open_input(command.input, directory)
             stack.callback(os.close, ends[0])
-        # posix_spawn takes no umask, directory or PATH as an argument.
+        # posix_spawn takes no umask, CPUs, directory or PATH as an argument.
         if setup.umask is not None:
             stack.callback(os.umask, os.umask(setup.umask))
         if command.output_paths:
             ends |= stack.enter_context(output_files.opened(command.output_paths, ends))
+        if command.cpus:
+            stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+            os.sched_setaffinity(0, command.cpus)
         os.chdir(command.cwd)
         os.putenv(b"PATH", env.get(b"PATH", os.defpath))
 

@@ -24,6 +24,7 @@ class Containment(ABC):
     """
 
     name: str
+    can_adopt = True  # its keeper sees processes that another daemon has started
 
     def __init__(self, keeper: Process, mark: str) -> None:
         """`mark` is the NAME=value that the members inherit in their environment."""
@@ -160,6 +161,7 @@ class PidNamespace(Subreaper):
     """Each keeper is the first process of a PID namespace, so its tree cannot outlive it."""
 
     name = "namespace"
+    can_adopt = False
     check_allowed = staticmethod(namespaces.check_allowed)
     fork_keeper = staticmethod(namespaces.fork)
 

@@ -11,7 +11,7 @@ import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -20,8 +20,9 @@ from sexton.contain.channel import Channel, ClaimPipe
 from sexton.contain.clock import boot_time
 from sexton.contain.command import CommandOutput, CommandSetup, start_command
 from sexton.contain.containment import Containment, marks, set_mark
+from sexton.contain.members import Marked
 from sexton.contain.output_files import OutputFileError
-from sexton.contain.process import Process, identify, table
+from sexton.contain.process import Process, ProcessEntry, identify, table
 from sexton.contain.sweep import Sweep
 
 MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
@@ -48,8 +49,13 @@ class KeeperConfig(NamedTuple):
     def record(self) -> str:
         return rundir.record_path(self.run_dir, self.mark)
 
+    @property
+    def marking(self) -> str:
+        """What its processes have in their environment."""
+        return f"{rundir.mark_name(self.run_dir)}={self.mark}"
+
     def tree_of(self, keeper: Process) -> Containment:
-        return self.containment(keeper, f"{rundir.mark_name(self.run_dir)}={self.mark}")
+        return self.containment(keeper, self.marking)
 
 
 # Takes the keeper's config, the claim pipe and the worker's channel. It does not return.
@@ -72,6 +78,7 @@ class _MainProcess:
         self.left_others = self.is_stuck = False
         self.cpu_s = 0.0
         self.peak_bytes = 0
+        self.adopted: Marked | None = None  # members that are no descendants
 
 
 class Keeper:
@@ -199,6 +206,8 @@ class Keeper:
                     self._fence = deadline + (0 if is_boot_time else boot_time() - time.monotonic())
                 case messages.MeasureMemory(attempt, limit):
                     self._send(messages.MemoryMeasured(attempt, self._measure(limit)))
+                case messages.Adopt(attempt, pid, start):
+                    self._send(messages.AdoptionAnswered(self._adopt(attempt, Process(pid, start))))
                 case messages.StopTree(attempt, grace_s) if main and main.attempt == attempt:
                     self._stop(grace_s)
                 case messages.SignalMain(attempt, signum) if main and main.attempt == attempt:
@@ -209,10 +218,23 @@ class Keeper:
                         if not isinstance(message, messages.SignalMainUnreported):
                             self._send(messages.SignalSent(attempt, signum, pids))
 
+    def _adopt(self, attempt: int, process: Process) -> bool:
+        main = self._main
+        if main is None or main.attempt != attempt or main.sweep:
+            return False
+        main.adopted = main.adopted or Marked(self._config.marking, [os.getpid()])
+        main.adopted.known.add(process)
+        return True
+
+    def _members(self) -> Iterable[ProcessEntry]:
+        if not (self._main and self._main.adopted):
+            return self._tree.members()
+        return dict.fromkeys([*self._tree.members(), *self._main.adopted()])
+
     def _measure(self, limit: int) -> int:
         """Shared pages are slow to apportion, so that is done only if it may save the job."""
         sizes = {}
-        for entry in self._tree.members():
+        for entry in self._members():
             size = table.resident_bytes(entry.process.pid)
             # Between `vfork` and `exec`, a child shows all of its parent's memory as its own.
             if entry.parent not in sizes or size != table.resident_bytes(entry.parent):
@@ -289,12 +311,12 @@ class Keeper:
         if self._main and self._main.sweep:
             self._main.sweep.shorten_grace(grace_s)
         elif self._main:
-            self._main.sweep = Sweep(self._tree.members, grace_s, self._on_sent)
+            self._main.sweep = Sweep(self._members, grace_s, self._on_sent)
 
     def _check(self, main: _MainProcess, child_died: bool) -> None:
         if not child_died and not (main.sweep and main.sweep.due <= time.monotonic()):
             return
-        if self._reap(main) and self._tree.is_empty():
+        if self._reap(main) and self._tree.is_empty() and not (main.adopted and main.adopted()):
             self._finish(main)
             return
         if main.returncode is not None and not main.sweep:

@@ -36,6 +36,7 @@ class RunCommand(NamedTuple):
     output_paths: OutputPaths | None = None
     umask: int | None = None  # these two come with `base_env`, and last as long
     limits: Limits = ()
+    cpus: tuple[int, ...] = ()  # to which it is pinned
 
 
 class StopTree(NamedTuple):
@@ -62,6 +63,18 @@ class SetFence(NamedTuple):
 
     deadline: float
     is_boot_time: bool = False  # an agent of version 0.1.0 means `time.monotonic`
+
+
+class Adopt(NamedTuple):
+    """Another daemon has started this process for the job. It and its marked kin are members."""
+
+    attempt: int
+    pid: int
+    start: int
+
+
+class AdoptionAnswered(NamedTuple):
+    is_adopted: bool  # or else the job is ending, and the process must not go on
 
 
 class KeeperHello(NamedTuple):
@@ -159,6 +172,9 @@ class WorkerSetup(NamedTuple):
     umask: int | None = None
     limits: Limits = ()
     is_actor: bool = False
+    cpus: tuple[int, ...] = ()  # to which it is pinned
+    mpi_ranks: int = 0  # on all nodes; with any, the worker only looks after those of its node
+    mpi_server: tuple[bytes, ...] = ()  # what it runs in place of `mpiexec`, on a later node
 
 
 STACK_OFFSET = 4096
@@ -200,6 +216,7 @@ TO_KEEPER = {
     "hint": SignalMainUnreported,
     "measure": MeasureMemory,
     "fence": SetFence,
+    "adopt": Adopt,
 }
 FROM_KEEPER = {
     "hello": KeeperHello,
@@ -209,6 +226,7 @@ FROM_KEEPER = {
     "measured": MemoryMeasured,
     "stuck": TreeStuck,
     "ended": TreeEnded,
+    "adopted": AdoptionAnswered,
     "not started": NotStarted,
 }
 # Each frame begins with the mark of a keeper, for whom it may also report on the orphans.

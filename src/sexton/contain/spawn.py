@@ -33,6 +33,9 @@ PILOT_LAUNCHER = OwnProcess("sexton.engines.tended.tend")
 RAY_DRIVER = OwnProcess("sexton.engines.ray.drive", ())
 PILOT_GUARD = OwnProcess("sexton.mains.pilot.main", ())
 PILOT_AGENT = OwnProcess("sexton.mains.agent.pilot", ())
+MPI_RANK = OwnProcess("sexton.worker.mpi_rank.main", ())
+# It is run as a file, by `script_argv`.
+MPI_CLIENT = os.path.join(_HOME, "sexton", "agent", "mpi", "client.py")
 
 
 class NoInterpreter(RuntimeError, ValueError):
@@ -55,6 +58,11 @@ def check_interpreter() -> None:
         f"sexton cannot start its processes: {why}. Run the program under an ordinary Python, "
         "or give commands to a service, with sexton.connect().command(...)"
     )
+
+
+def script_argv(path: str, *arguments: str) -> list[str]:
+    """For one that needs only the standard library, whatever a job has put into its environment."""
+    return [sys.executable, "-IS", path, *arguments]
 
 
 def argv(

@@ -58,6 +58,7 @@ _HANDLERS: dict[type, Callable[[ClusterState, Any], None]] = {
     events.HousekeepingKilled: grants.on_housekeeping_killed,
     events.EventLogged: repairs.on_event_logged,
     events.NodeRecounted: repairs.on_recounted,
+    events.SharedRecounted: repairs.on_shared_recounted,
     events.GroupRecounted: repairs.on_group_recounted,
     events.AttemptReclaimed: repairs.on_reclaimed,
     events.PilotAdded: pilots.on_added,

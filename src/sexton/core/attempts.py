@@ -4,15 +4,17 @@ from typing import Any
 
 from msgspec import structs
 
-from sexton.core import grants, jobs, ladders, lanes, ledger, warm
+from sexton.core import gangs, grants, jobs, ladders, lanes, ledger, warm
 from sexton.core.events import DiscardEffect, ReleaseEffect
-from sexton.core.state import Attempt, ClusterState, Gang, JobState
+from sexton.core.state import Attempt, ClusterState, Gang, JobState, NodeState
 from sexton.core.transitions import move
-from sexton.model.jobs import Outcome, Reason
+from sexton.model.jobs import CANCELLING, Outcome, Reason
+from sexton.model.pilots import PilotRecord
 from sexton.model.records import EarlierOutput, EventRecord
 from sexton.protocol import agent as ap
 
 MAX_RERUNS = 5
+MAX_REQUEUES = 1000  # by `requeue_on`, or a job that always exits so would never end
 
 
 def _running(cluster: ClusterState, attempt_id: int) -> Attempt | None:
@@ -78,6 +80,8 @@ def finish(
     if attempt.lane.lane_key:
         lanes.measure(cluster, attempt.lane.lane_key, outcome.wall_s)
     reason = attempt.cause or outcome.reason
+    if attempt.gang and job.options.starts_once and _has_succeeded(attempt.gang.ranks[0]):
+        reason = None  # it had only to wait for that
     cluster.record_event("finish", attempt, _describe(outcome, reason))
     attempt.phase = "housekeeping"
     if attempt.id in cluster.children:
@@ -93,7 +97,7 @@ def finish(
         _finish_rank(cluster, attempt.gang, attempt, outcome, reason)
     else:
         attempt.job = None
-        _conclude(cluster, job, reason, outcome, node.name, attempt.stopped_by is not None)
+        _conclude(cluster, job, reason, outcome, node, attempt.stopped_by is not None)
     if attempt.is_warm:
         warm.review(cluster, attempt.lane)
     elif housekeeping:
@@ -101,6 +105,10 @@ def finish(
         cluster.record_event("housekeeping", attempt)
     else:
         grants.finish_housekeeping(cluster, attempt)
+
+
+def _has_succeeded(rank: Attempt) -> bool:
+    return rank.outcome is not None and gangs.reason_of(rank) is None
 
 
 def _on_reserved_finish(cluster: ClusterState, attempt: Attempt, job: JobState) -> None:
@@ -142,14 +150,15 @@ def _finish_rank(
     assert job
     attempt.outcome = outcome
     rest = cluster.ranks(job)
-    if reason and not any(rank.failed_first for rank in gang.ranks):
-        attempt.failed_first = True
+    starts_once = job.options.starts_once
+    if (reason or starts_once) and not gangs.is_decided(gang):
+        attempt.decides = True
         for rank in rest:
             begin_stopping(cluster, rank, "cancel")
             cluster.send(rank.lane.node, ap.StopAttempt(rank.id, "cancel"))
     if rest:
         return
-    deciding = next((rank for rank in gang.ranks if rank.failed_first), gang.ranks[0])
+    deciding = gangs.deciding_rank(gang, starts_once)
     assert deciding.outcome
     outcomes = [rank.outcome for rank in gang.ranks if rank.outcome]
     unread = [Outcome(value=each.value) for each in outcomes if each is not deciding.outcome]
@@ -166,9 +175,12 @@ def _finish_rank(
     )
     for rank in gang.ranks:
         rank.job = None
-    reason = deciding.cause or deciding.outcome.reason
+    reason = gangs.reason_of(deciding)
+    if reason in CANCELLING:  # the ranks were stopped together, and any may ask to run again
+        codes = (each.returncode for each in outcomes if each.returncode in job.options.requeue_on)
+        whole.returncode = next(codes, outcomes[0].returncode if starts_once else whole.returncode)
     stopped = any(rank.stopped_by for rank in gang.ranks)
-    _conclude(cluster, job, reason, whole, deciding.lane.node.name, stopped)
+    _conclude(cluster, job, reason, whole, deciding.lane.node, stopped)
 
 
 def _conclude(
@@ -176,12 +188,14 @@ def _conclude(
     job: JobState,
     reason: Reason | None,
     outcome: Outcome,
-    node: str,
+    node: NodeState,
     stopped: bool,
 ) -> None:
+    if reason == "preempted" and _was_killed(cluster.pilots.get(node.info.pilot or 0)):
+        reason = "kill"  # its engine's signal reached the agent before our own word did
     if reason is None:
-        jobs.end(cluster, job, "succeed", None, outcome, node)
-    elif not (stopped or outcome.broken) and _may_rerun(job, reason):
+        jobs.end(cluster, job, "succeed", None, outcome, node.name)
+    elif not (stopped or outcome.broken) and _may_rerun(job, reason, outcome):
         output = Outcome(stdout=outcome.stdout, stderr=outcome.stderr, ranks=outcome.ranks)
         cluster.unsaved.outputs.append(EarlierOutput(job.id, job.attempts, output))
         cluster.effects += DiscardEffect(Outcome(value=outcome.value)), ReleaseEffect(output)
@@ -189,12 +203,20 @@ def _conclude(
         cluster.unsaved.requeued[job.id] = job
         jobs.requeue(cluster, job)
     else:
-        how = "cancel" if reason in ("cancel", "kill") else "fail"
-        jobs.end(cluster, job, how, reason, outcome, node)  # type: ignore[arg-type]
+        jobs.end(
+            cluster, job, "cancel" if reason in CANCELLING else "fail", reason, outcome, node.name
+        )
 
 
-def _may_rerun(job: JobState, reason: Reason) -> bool:
-    if reason in ("cancel", "kill"):  # not by its owner, so its node is leaving
+def _was_killed(pilot: PilotRecord | None) -> bool:
+    return pilot is not None and pilot.stop_mode == "kill" and not pilot.ran_out
+
+
+def _may_rerun(job: JobState, reason: Reason, outcome: Outcome) -> bool:
+    asks = outcome.returncode in job.options.requeue_on and reason not in ("timeout", "memory")
+    if asks and job.attempts - job.failures - job.losses <= MAX_REQUEUES:
+        return True
+    if reason in CANCELLING:  # not by its owner, so its node is leaving
         return job.options.may_rerun
     if reason in ("lost", "prolog") or (job.options.actor and reason in ("exit", "signal")):
         job.losses += 1
@@ -220,6 +242,9 @@ def on_returned(cluster: ClusterState, event: ap.Returned) -> None:
             continue
         job = attempt.job
         assert job
+        if attempt.gang and gangs.is_decided(attempt.gang):
+            finish(cluster, attempt, Outcome(reason="cancel"), housekeeping=False)
+            continue
         if attempt.gang:
             lose(cluster, attempt, f"its rank on node {attempt.lane.node.name} never began")
             continue

@@ -9,7 +9,7 @@ from itertools import islice
 
 from msgspec import structs
 
-from sexton.core import pilots, placement, prospects, queues
+from sexton.core import pilots, placement, prospects, queues, shared
 from sexton.core.events import Place, Scale
 from sexton.core.state import AutoscaleState, Bucket, ClusterState
 from sexton.model import resources
@@ -45,10 +45,12 @@ def _why_unfit(cluster: ClusterState, request: PilotRecord, need: Requirements) 
     wanted = request.request
     if need.node is not None:
         return f"it is for the node {need.node}"
-    if need.nodes > wanted.nodes * wanted.most:
+    if why := shared.why_never(cluster, need):
+        return f"it {why}"
+    if need.nodes > wanted.nodes * (1 if need.one_pilot else wanted.most):
         return f"it needs {need.nodes} nodes"
-    if need.time_s and wanted.time_s and need.time_s >= prospects.USABLE * wanted.time_s:
-        return f"its timeout of {need.time_s:g} s is too long for {wanted.time_s:g} s"
+    if not prospects.has_time(wanted, need):
+        return f"it needs {need.describe_time()}, which is too long for {wanted.time_s:g} s"
     if not resources.fits(need, prospects.size(cluster, request, need)):
         amounts = resources.show_need(need).items()
         return f"it needs {', '.join(f'{name}={n}' for name, n in amounts if n)}"
@@ -67,6 +69,7 @@ def demand(cluster: ClusterState, request: PilotRecord) -> tuple[int, str]:
             cpus = need.cpus if need.nodes == 1 else max(need.cpus, _node_cpus(cluster, request))
             if not why:
                 count = _count_jobs(cluster, bucket, 1 + enough // cpus)
+                count = min([count, *(shared.free(cluster, name) // n for name, n in need.shared)])
                 waiting += count * cpus * need.nodes
     return waiting, why_unfit
 
@@ -105,7 +108,7 @@ def _stop_if_idle(
         scaler.idle[child.id] = grants, cluster.now
         return
     # One that has too little time left for what waits would only keep its successor out.
-    spent = child.worked and any(bucket.need.time_s for bucket in cluster.unschedulable)
+    spent = child.worked and any(each.need.lasts_s(0) for each in cluster.unschedulable)
     spent = spent and nodes[0].ends_at is not None and demand(cluster, request)[0] > 0
     if spent or cluster.now - scaler.idle[child.id][1] >= request.request.idle_s:
         child.ran_out = not spent

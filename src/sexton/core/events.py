@@ -137,6 +137,10 @@ class NodeRecounted(Struct):
     name: str
 
 
+class SharedRecounted(Struct):
+    """What is held of the shared resources is worked out anew from the attempts."""
+
+
 class AttemptReclaimed(Struct):
     """Its node is known to have nothing of this attempt."""
 
@@ -210,7 +214,7 @@ Event = (
     | EndedAfterLoss | EventLogged | NodeRecounted | AttemptReclaimed | Report | Returned
     | PilotAdded | PilotSubmitted | PilotRefused | PilotPolled | PilotStopRequested | Scale
     | LendRequested | NodeResized | NodeShort | Exited | FoundForGroup | EndRanges
-    | GroupRecounted | Supplied | ap.NotServing
+    | GroupRecounted | Supplied | ap.NotServing | SharedRecounted
 )  # fmt: skip
 
 

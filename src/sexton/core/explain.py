@@ -1,6 +1,8 @@
 """Says in words why a job is not running, and why a node takes none."""
 
-from sexton.core import actors, groups, nodes, placement, prospects
+from collections.abc import Iterable
+
+from sexton.core import actors, gangs, groups, nodes, placement, prospects, shared
 from sexton.core.state import Attempt, ClusterState, JobState, NodeState
 from sexton.model import resources
 from sexton.model.jobs import Options
@@ -39,6 +41,8 @@ def shortages(cluster: ClusterState) -> list[str]:
 
 def _candidates(cluster: ClusterState, need: Requirements) -> list[NodeState] | str:
     """The nodes that could run it if they were open and empty, or why there are too few."""
+    if why := shared.why_never(cluster, need):
+        return why
     found = [node for node in cluster.nodes.values() if node.is_present]
     if need.node is not None:
         names = ", ".join(node.name for node in found[:5]) or "none"
@@ -66,9 +70,13 @@ def _candidates(cluster: ClusterState, need: Requirements) -> list[NodeState] | 
         return f"needs Python {need.python} for its function, but the nodes have Python {theirs}"
     found = [node for node in loading if placement.suits(cluster, need, node)]
     if not found:
-        return f"needs {need.time_s:g} s for its timeout, but no pilot has that much time left"
+        return prospects.lack_of_time(need)
     if len(found) < need.nodes:
         return f"needs {need.nodes} nodes, but only {len(found)} can run it"
+    if need.one_pilot and (most := len(gangs.largest_set(found, need.nodes))) < need.nodes:
+        return (
+            f"needs {need.nodes} nodes of one pilot, but none has more than {most} that can run it"
+        )
     return found
 
 
@@ -95,14 +103,26 @@ def why_actors_block(cluster: ClusterState, need: Requirements) -> str | None:
     if isinstance(found, str):
         return None
     full = [node for node in found if node in left and not resources.fits(need, left[node][0])]
-    if len(found) - len(full) >= need.nodes:
+    lives = [each for each in shared.holders(cluster) if each.job and each.job.options.is_actor]
+    if not shared.fits_beside(cluster, need, lives):
+        ids, what = [each.job_id for each in lives], _describe_shared(need.shared)
+    elif len(found) - len(full) < need.nodes:
+        ids, what = [each for node in full for each in left[node][1]], resources.describe(need)
+    else:
         return None
-    ids = [each for node in full for each in left[node][1]]
     names = ", ".join(f"job {each} ({cluster.jobs[each].name})" for each in ids[:5])
     return (
-        f"needs {resources.describe(need)}, and cannot start until an actor ends: "
-        f"{names}{' and more' * (len(ids) > 5)}"
+        f"needs {what}, and cannot start until an actor ends: {names}{' and more' * (len(ids) > 5)}"
     )
+
+
+def _describe_shared(amounts: Iterable[tuple[str, int]]) -> str:
+    return ", ".join(resources.describe_amount(*each) for each in amounts)
+
+
+def _held_by(held: list[Attempt]) -> str:
+    names = [f"{each.job_id}{_phase_note(each)}" for each in held[:6]]
+    return f"held by job {', '.join(names[:5])}{' and more' * (len(names) > 5)}"
 
 
 def _dependencies(cluster: ClusterState, options: Options) -> str:
@@ -141,10 +161,14 @@ def why_waiting(cluster: ClusterState, job: JobState) -> str | None:
         return why
     found = _candidates(cluster, job.need)
     assert not isinstance(found, str)
-    if sum(node.open and resources.fits(job.need, node.free) for node in found) >= job.need.nodes:
+    if lacking := dict(shared.lacking(cluster, job.need)):
+        held = [each for each in shared.holders(cluster) if lacking.keys() & dict(each.need.shared)]
+        return f"waits for {_describe_shared(lacking.items())}, {_held_by(held)}"
+    free = [node for node in found if node.open and resources.fits(job.need, node.free)]
+    if not gangs.may_span_pilots(cluster, job.need, found):
+        free = gangs.largest_set(free, job.need.nodes)
+    if len(free) >= job.need.nodes:
         return "waits its turn: what is free is saved for a job ahead of it"
     full = [node for node in found if node.open and not resources.fits(job.need, node.free)]
     held = [each for node in full[:10] for each in node.attempts.values() if _holds(each)]
-    names = [f"{each.job_id}{_phase_note(each)}" for each in held]
-    holders = f"{', '.join(names[:5])}{' and more' * (len(names) > 5)}"
-    return f"waits for {resources.describe(job.need)}, held by job {holders}"
+    return f"waits for {resources.describe(job.need)}, {_held_by(held)}"

@@ -18,5 +18,5 @@ def climb(job: JobState, reason: Reason) -> bool:
         job.timeout_steps += 1
     else:
         return False
-    job.need = resources.need_of(job.options, job.need.python, job.need.warm)
+    job.need = resources.need_of(job.options, job.need.python, job.need.warm, dict(job.need.shared))
     return True

@@ -51,9 +51,9 @@ def with_room(cluster: ClusterState, lane_key: LaneKey) -> Lane | None:
 
 def has_room(cluster: ClusterState, lane: Lane, lane_key: LaneKey) -> bool:
     """Where a job's timeout must fit into its node's time, it is sent only to start at once."""
-    ahead, time_s, ends_at = len(lane.attempts) - lane.exited, lane_key[2].time_s, lane.node.ends_at
-    if time_s and ends_at:
-        return not ahead and cluster.now + time_s < ends_at
+    ahead, need, node = len(lane.attempts) - lane.exited, lane_key[2], lane.node
+    if node.ends_at and ((ahead and need.time_s) or not node.has_time(need, cluster.now)):
+        return False
     return ahead < depth(cluster, lane_key)
 
 

@@ -1,9 +1,9 @@
-"""Grants and releases, and which nodes take more. Nothing else changes what a node has free."""
+"""Grants and releases, and which nodes take more. Nothing else changes what is free."""
 
 from functools import lru_cache
 from typing import Any
 
-from sexton.core import lanes, queues
+from sexton.core import lanes, queues, shared
 from sexton.core.state import Attempt, ClusterState, NodeState
 from sexton.model import resources
 from sexton.model.resources import Requirements
@@ -29,6 +29,9 @@ def hold(cluster: ClusterState, attempt: Attempt) -> None:
     assert not attempt.granted
     attempt.granted = True
     resources.add(node.free, attempt.need, attempt.devices, -1)
+    if attempt.need.shared:
+        _count_shared(cluster, attempt, 1)
+        cluster.shared_holders[attempt.id] = attempt
     if not node.free.cpus:
         cluster.with_free_cpus.pop(node.name, None)
 
@@ -38,9 +41,28 @@ def release(cluster: ClusterState, attempt: Attempt, *, final: bool) -> None:
     assert attempt.granted and node.free.cpus + attempt.need.cpus <= node.total.cpus
     attempt.granted = False
     resources.add(node.free, attempt.need, attempt.devices, 1)
+    if attempt.need.shared:
+        _count_shared(cluster, attempt, -1)
+        del cluster.shared_holders[attempt.id]
     if node.open and node.free.cpus and not node.owes_cpus:
         cluster.with_free_cpus[node.name] = node
     cluster.record_event("release", attempt, _FINAL if final else _PARTIAL)
+
+
+def _count_shared(cluster: ClusterState, attempt: Attempt, sign: int) -> None:
+    """A gang holds them from its first grant to its last release."""
+    others = attempt.gang.ranks if attempt.gang else ()
+    if not any(each.granted and each is not attempt for each in others):
+        for name, amount in attempt.need.shared:
+            cluster.shared_held[name] += sign * amount
+
+
+def recount_shared(cluster: ClusterState) -> None:
+    granted = (each for each in cluster.attempts.values() if each.granted and each.need.shared)
+    cluster.shared_holders = {each.id: each for each in granted}
+    cluster.shared_held.clear()
+    for each in shared.holders(cluster):
+        cluster.shared_held.update(dict(each.need.shared))
 
 
 def shift(attempt: Attempt, need: Requirements) -> None:

@@ -16,6 +16,7 @@ from sexton.protocol.agent import Join, Refuse, Returned, StopAttempt, StopMode
 # No more than this is counted from one tick to the next. The rest, the controller was frozen.
 _MAX_STEP_S = 2.0
 _MAX_TICK_S = 1.0
+_AMOUNTS = ("cpus", "gpus", "counts", "cores", "threads")  # of a NodeInfo
 
 
 def tick_s(cluster: ClusterState) -> float | None:
@@ -67,10 +68,10 @@ def on_joined(cluster: ClusterState, event: events.NodeJoined) -> None:
         node = NodeState(info.name, info, resources.offered(info), resources.offered(info))
         cluster.nodes[node.name] = node
     was = node.info
-    if (was.cpus, was.gpus, was.counts) == (info.cpus, info.gpus, info.counts):
+    if all(getattr(was, name) == getattr(info, name) for name in _AMOUNTS):
         node.info, node.resized = info, None
     else:
-        node.info = type(info)(info.name, info.agent, was.cpus, was.gpus, was.counts)
+        node.info = structs.replace(info, **{name: getattr(was, name) for name in _AMOUNTS})
         node.resized = info
     # Until it hears of a shorter lease, its keepers go by the one before.
     excess_s = (node.lease_s or 0) - (event.lease_s or 0) if node.attempts else 0
@@ -79,6 +80,7 @@ def on_joined(cluster: ClusterState, event: events.NodeJoined) -> None:
     node.opened_at, node.leaving = event.opened_at, event.join.leaving
     node.note, node.shortage = node.note if node.leaving else "", ""
     node.ends_at = None if event.join.left_s is None else cluster.now + event.join.left_s
+    node.grace_s = event.join.grace_s
     detail = {"pid": info.agent.pid, "host": info.agent.machine[0]}
     cluster.record_node_event("join", node, detail | {"total": resources.show(node.total)})
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
 
-from sexton.core import actors, groups, lanes, ledger, queues, ranges, warm
+from sexton.core import actors, gangs, groups, lanes, ledger, queues, ranges, shared, warm
 from sexton.core.events import Place
 from sexton.core.state import (
     ActorState,
@@ -38,9 +38,7 @@ def suits(cluster: ClusterState, need: Requirements, node: NodeState) -> bool:
     return (
         (need.node is None or need.node == node.name)
         and (need.python is None or node.local or need.python == node.info.python)
-        and (
-            need.time_s is None or node.ends_at is None or cluster.now + need.time_s < node.ends_at
-        )
+        and (node.ends_at is None or node.has_time(need, cluster.now))
     )
 
 
@@ -52,15 +50,25 @@ def _capable_nodes(cluster: ClusterState, need: Requirements) -> Iterator[NodeSt
     return filter(partial(could_run, cluster, need), cluster.nodes.values())
 
 
-def _are_enough(nodes: Iterator[NodeState], need: Requirements) -> bool:
-    return sum(1 for _ in islice(nodes, need.nodes)) == need.nodes
+def _enough_of(
+    cluster: ClusterState, need: Requirements, nodes: Iterable[NodeState]
+) -> list[NodeState]:
+    """The first that go together, and are as many as the job needs. Or else none."""
+    if need.nodes == 1 or gangs.may_span_pilots(cluster, need, _capable_nodes(cluster, need)):
+        found = list(islice(nodes, need.nodes))
+    else:
+        found = gangs.largest_set(nodes, need.nodes)
+    return found if len(found) == need.nodes else []
 
 
 def _can_be_met(cluster: ClusterState, bucket: Bucket) -> bool:
     """The answer holds until a node opens or closes, unless time may run out for it."""
     need = bucket.need
-    is_known = bucket.met_in_epoch == cluster.epoch and not (need.time_s and cluster.live_pilots)
-    return is_known or _are_enough(_capable_nodes(cluster, need), need)
+    may_expire = (need.time_s or need.grace_s) and cluster.live_pilots
+    if bucket.met_in_epoch == cluster.epoch and not may_expire:
+        return True
+    capable = _capable_nodes(cluster, need)
+    return not shared.why_never(cluster, need) and bool(_enough_of(cluster, need, capable))
 
 
 def has_work(cluster: ClusterState) -> bool:
@@ -137,12 +145,11 @@ def _place_bucket(cluster: ClusterState, bucket: Bucket, blocked: list[Bucket]) 
     return None
 
 
-def _place(cluster: ClusterState, job: JobState, blocked: list[Bucket]) -> bool:
-    need, options = job.need, job.options
-    if need.warm and _join_warm(cluster, job, blocked, only_idle=True):
-        return True
-    chosen: list[NodeState] = []
-    short: list[NodeState] = []
+def _with_room(cluster: ClusterState, job: JobState, blocked: list[Bucket]) -> Iterator[NodeState]:
+    """The nodes on which the job could start now, the best first."""
+    need, short = job.need, []
+    if need.shared and (shared.lacking(cluster, need) or _is_shared_saved(cluster, need, blocked)):
+        return
     candidates: Iterable[NodeState] = cluster.with_free_cpus.values()
     if job.near and (near := cluster.with_free_cpus.get(job.near[1])):
         candidates = chain([near], (each for each in candidates if each is not near))
@@ -152,25 +159,32 @@ def _place(cluster: ClusterState, job: JobState, blocked: list[Bucket]) -> bool:
             and suits(cluster, need, node)
             and not (blocked and any(_is_reserved(cluster, node, each, need) for each in blocked))
         ):
-            (short if node.shortage else chosen).append(node)
-            if len(chosen) == need.nodes:
-                break
-    if short:
-        chosen = (chosen + short)[: need.nodes]
+            if node.shortage:
+                short.append(node)
+            else:
+                yield node
+    yield from short
+
+
+def _place(cluster: ClusterState, job: JobState, blocked: list[Bucket]) -> bool:
+    need, options = job.need, job.options
+    if need.warm and _join_warm(cluster, job, blocked, only_idle=True):
+        return True
     if need.nodes > 1:
-        if len(chosen) == need.nodes:
-            _assign_gang(cluster, job, chosen)
-        return len(chosen) == need.nodes
-    if need.warm and chosen:
-        _assign(cluster, job, warm.open_lane(cluster, chosen[0], (0, Call, need, (), False)))
+        if nodes := _enough_of(cluster, need, _with_room(cluster, job, blocked)):
+            _assign_gang(cluster, job, nodes)
+        return bool(nodes)
+    node = next(_with_room(cluster, job, blocked), None) if cluster.with_free_cpus else None
+    if need.warm and node:
+        _assign(cluster, job, warm.open_lane(cluster, node, (0, Call, need, (), False)))
     if need.warm:
-        return bool(chosen) or _join_warm(cluster, job, blocked, only_idle=False)
+        return bool(node) or _join_warm(cluster, job, blocked, only_idle=False)
     lane_key = (job.context.id, type(job.task), need, options.env, options.may_rerun)
     # Behind a job that fails, the next in its lane would start before its group could be stopped.
     may_stop_group = job.group and job.group.record.max_fails
     is_alone = options.files or options.fetch or options.is_actor or may_stop_group
-    if chosen:
-        node = chosen[0]
+    is_alone = is_alone or options.pin or options.mpi
+    if node:
         alone = is_alone or need.gpus or node.info.hooks
         lane = Lane(cluster.last_attempt + 1, node, None if alone else lane_key)
         _assign(cluster, job, lane)
@@ -197,7 +211,10 @@ def _join_warm(
         if (lane.idle_at is not None) != only_idle or not suits(cluster, need, lane.node):
             continue
         overdue = (each for each in blocked if warm.is_overdue(cluster, lane, each))
-        if blocked and any(_is_reserved(cluster, lane.node, each, need) for each in overdue):
+        if blocked and any(
+            _is_reserved(cluster, lane.node, each, need) or _is_shared_saved(cluster, need, [each])
+            for each in overdue
+        ):
             continue
         if (
             warm.take_idle(cluster, lane, need)
@@ -214,7 +231,8 @@ def _reuse_exited_lane(cluster: ClusterState, need: Requirements) -> Lane | None
     for lane in cluster.exited_lanes:
         held = lane.attempts[-1].need
         granted = Resources(held.cpus, [], dict(held.counts))
-        if resources.fits(need, granted) and suits(cluster, need, lane.node):
+        is_covered = resources.fits(need, granted) and need.shared == held.shared
+        if is_covered and suits(cluster, need, lane.node):
             lanes.close(cluster, lane)
 
             return lane
@@ -232,13 +250,27 @@ def _is_reserved(
     if (
         node.free.cpus - later.cpus >= need.cpus
         and not (later.gpus and need.gpus)
+        and not (later.pinned and need.pinned)
         and all(node.free.counts[name] - n >= counts.get(name, 0) for name, n in later.counts)
     ):
         return False
-    if not _is_clear(node, blocked):
+    if not (_is_clear(node, blocked) and shared.is_clear(cluster, blocked)):
         return False
-    clear = (each for each in _capable_nodes(cluster, need) if _is_clear(each, blocked))
-    return need.nodes == 1 or _are_enough(clear, need)
+    return need.nodes == 1 or _has_clear_nodes(cluster, blocked)
+
+
+def _is_shared_saved(cluster: ClusterState, later: Requirements, blocked: list[Bucket]) -> bool:
+    return any(
+        shared.takes_from(cluster, later, each.need)
+        and shared.is_clear(cluster, each)
+        and _has_clear_nodes(cluster, each)
+        for each in blocked
+    )
+
+
+def _has_clear_nodes(cluster: ClusterState, blocked: Bucket) -> bool:
+    clear = (each for each in _capable_nodes(cluster, blocked.need) if _is_clear(each, blocked))
+    return bool(_enough_of(cluster, blocked.need, clear))
 
 
 def _is_clear(node: NodeState, blocked: Bucket) -> bool:
@@ -253,8 +285,10 @@ def _is_clear(node: NodeState, blocked: Bucket) -> bool:
 def _assign_gang(cluster: ClusterState, job: JobState, nodes: list[NodeState]) -> None:
     gang = Gang(cluster.last_attempt + 1)
     hosts = tuple(node.info.agent.machine[0] for node in nodes)
+    slurm_names = tuple(filter(None, (node.info.slurm_name for node in nodes)))
     for node in nodes:
-        _assign(cluster, job, Lane(cluster.last_attempt + 1, node, None), gang, hosts)
+        lane = Lane(cluster.last_attempt + 1, node, None)
+        _assign(cluster, job, lane, gang, (hosts, slurm_names))
     job.attempt = gang.id
 
 
@@ -263,7 +297,7 @@ def _assign(
     job: JobState,
     lane: Lane,
     gang: Gang | None = None,
-    hosts: tuple[str, ...] = (),
+    names: tuple[tuple[str, ...], tuple[str, ...]] = ((), ()),
     follows: int = 0,
 ) -> None:
     node, need = lane.node, job.need
@@ -280,7 +314,8 @@ def _assign(
         devices = lane.attempts[0].devices if follows else resources.choose_devices(need, node.free)
         assign.devices = attempt.devices = devices
     if gang:
-        attempt.gang, assign.rank, assign.hosts = gang, len(gang.ranks), hosts
+        attempt.gang, assign.rank = gang, len(gang.ranks)
+        assign.hosts, assign.slurm_names = names
         gang.ranks.append(attempt)
     if not lane.attempts:
         ledger.grant(cluster, attempt)

@@ -17,7 +17,7 @@ ENDED_AT_ONCE = 1000
 
 
 def add(cluster: ClusterState, record: RangeRecord, group: GroupState) -> RangeState:
-    need = resources.need_of(record.pattern.spec.options, None)
+    need = resources.need_of(record.pattern.spec.options, None, shared=cluster.shared)
     added = cluster.ranges[record.pattern.id] = RangeState(record, group, need)
     if record.ending:
         cluster.ending_ranges[added] = None

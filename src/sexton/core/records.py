@@ -86,7 +86,7 @@ def _attempt_record(each: Attempt) -> stored.AttemptRecord:
         each.id, each.job_id, lane.node.name, lane.id, each.need, each.began, each.phase,
         each.devices, each.withdrawn, each.stopped_by, each.stopping, each.cause, each.killed,
         each.signals, lane.node.stuck.get(each.id, ()), each.gang.id if each.gang else None,
-        each.outcome, each.failed_first, each.lending, each.lent,
+        each.outcome, each.decides, each.lending, each.lent,
     )  # fmt: skip
 
 
@@ -116,7 +116,7 @@ def on_restored(cluster: ClusterState, event: stored.Snapshot) -> None:
     cluster.unsaved.groups.clear()
     for record in event.ranges:
         ranges.add(cluster, record, cluster.groups[record.pattern.spec.options.group or ""])
-    factory = JobFactory()
+    factory = JobFactory(cluster)
     for each in event.jobs:
         jobs.add(cluster, _restore_job(cluster, factory, each))
     gangs = _restore_attempts(cluster, event.attempts)

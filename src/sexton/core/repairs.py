@@ -1,7 +1,13 @@
 """What an audit may set right. Each is an ordinary event, and is in the journal like any other."""
 
-from sexton.core import attempts, grants, groups, ledger
-from sexton.core.events import AttemptReclaimed, EventLogged, GroupRecounted, NodeRecounted
+from sexton.core import attempts, grants, groups, ledger, shared
+from sexton.core.events import (
+    AttemptReclaimed,
+    EventLogged,
+    GroupRecounted,
+    NodeRecounted,
+    SharedRecounted,
+)
 from sexton.core.state import ClusterState
 from sexton.model import resources
 from sexton.model.jobs import FINAL
@@ -20,8 +26,14 @@ def on_recounted(cluster: ClusterState, event: NodeRecounted) -> None:
         if attempt.granted or attempt is attempt.lane.attempts[0]:
             attempt.granted = False
             ledger.hold(cluster, attempt)
+    ledger.recount_shared(cluster)
     cluster.record_node_event("recount", node, {"free": resources.show(node.free), "by": "audit"})
     ledger.refresh(cluster, node)
+
+
+def on_shared_recounted(cluster: ClusterState, _: SharedRecounted) -> None:
+    ledger.recount_shared(cluster)
+    cluster.log(EventRecord("recount", detail={"shared": shared.view(cluster), "by": "audit"}))
 
 
 def on_group_recounted(cluster: ClusterState, event: GroupRecounted) -> None:

@@ -53,7 +53,8 @@ class NodeState(Struct, eq=False):
     drained_by: DrainedBy | None = None
     heard_at: float = 0.0  # counted as the cluster's `awake_s` is
     opened_at: float = 0.0  # of the last connection on which it joined
-    ends_at: float | None = None
+    ends_at: float | None = None  # it starts no job after this, for its time limit
+    grace_s: float = 0.0  # that a job which starts before then is sure to get
     attempts: "dict[int, Attempt]" = {}
     stuck: dict[int, tuple[int, ...]] = {}
     # Attempts, with their jobs, that were given up with the node, but may still run there.
@@ -67,6 +68,9 @@ class NodeState(Struct, eq=False):
     def is_present(self) -> bool:
         """It has neither left nor been lost, though it may be out of touch."""
         return self.presence in ("connected", "away")
+
+    def has_time(self, need: Requirements, now: float) -> bool:
+        return self.ends_at is None or now + need.lasts_s(self.grace_s) < self.ends_at
 
 
 class Lane(Struct, eq=False):
@@ -175,7 +179,7 @@ class Attempt(Struct, eq=False, gc=False):
     signals: int = 0
     gang: Gang | None = None
     outcome: Outcome | None = None  # kept until the last rank has one too
-    failed_first: bool = False  # the first of its gang to fail
+    decides: bool = False  # its end is what stops the rest of its gang
     lending: bool = False  # it waits for its children
     lent: int = 0  # CPUs, which are meanwhile no part of its need
     exited: bool = False  # it is counted in its lane's `exited`
@@ -233,6 +237,9 @@ class Unsaved(Struct):
 
 class ClusterState(Struct):
     release_after_s: float = 0.0
+    shared: dict[str, int] = {}  # the totals of the resources that belong to no node
+    shared_held: Counter[str] = field(default_factory=Counter)
+    shared_holders: dict[int, Attempt] = {}
     jobs: dict[int, JobState] = {}
     counts: Counter[State] = field(default_factory=Counter)  # also of jobs that are not yet made
     keys: dict[str, int] = {}

@@ -71,6 +71,7 @@ def on_owner_died(cluster: ClusterState, event: OwnerDied) -> None:
 def on_signal_requested(cluster: ClusterState, event: SignalRequested) -> None:
     job = cluster.jobs.get(event.job)
     for attempt in cluster.ranks(job) if job else ():
-        if attempt.began:
+        is_meant = job and (attempt.id == job.attempt or not job.options.starts_once)
+        if attempt.began and is_meant:
             message = SignalAttempt(attempt.id, event.signal)
             cluster.send(attempt.lane.node, message)

@@ -23,7 +23,8 @@ def _kind_of_worker(context: Context, options: Options) -> int:
 class JobFactory:
     """Makes jobs. One shares what it can with the job before it, which keeps a million small."""
 
-    def __init__(self) -> None:
+    def __init__(self, cluster: ClusterState) -> None:
+        self._shared = cluster.shared
         self._last: JobState | None = None
 
     def need(self, task: Task, options: Options, context: Context) -> Requirements:
@@ -33,7 +34,7 @@ class JobFactory:
             return last.need
         is_call = type(task) is Call
         warm = _kind_of_worker(context, options) if options.keep_warm and is_call else 0
-        need = resources.need_of(options, context.version if is_call else None, warm)
+        need = resources.need_of(options, context.version if is_call else None, warm, self._shared)
         return last.need if last and need == last.need else need
 
     def make(
@@ -60,7 +61,7 @@ class JobFactory:
 
 
 def on_submitted(cluster: ClusterState, event: Submitted) -> None:
-    make = JobFactory().make
+    make = JobFactory(cluster).make
     not_done = set(event.failed_dependencies)
     loaded = {name: groups.load(cluster, record) for name, record in event.groups.items()}
     for (name, size), count in event.not_done.items():

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from msgspec import structs
 
-from sexton.core import lanes, ledger
+from sexton.core import lanes, ledger, shared
 from sexton.core.state import Bucket, ClusterState, Lane, LaneKey, NodeState
 from sexton.model import resources
 from sexton.model.resources import Requirements, Resources
@@ -68,6 +68,8 @@ def make_way(
     cluster: ClusterState, blocked: Bucket, could_run: Callable[[NodeState], bool]
 ) -> None:
     """Ends the fewest idle workers that let the job start. It may have to look again later."""
+    if blocked.need.shared:
+        _make_way_for_shared(cluster, blocked)
     by_node: dict[NodeState, list[Lane]] = {}
     for lane_key, those in cluster.warm_lanes.items():
         for lane in those if lane_key[2] != blocked.need else ():
@@ -93,6 +95,27 @@ def make_way(
                 lanes.end_warm(cluster, lane)
 
 
+def _make_way_for_shared(cluster: ClusterState, blocked: Bucket) -> None:
+    """Those workers may be on any node."""
+    need = blocked.need
+    staying = [each for each in shared.holders(cluster) if each.lane.lane_key or not each.is_warm]
+    others = (each for each in staying if each.need.warm and each.lane.lane_key)
+    if shared.fits_beside(cluster, need, staying):
+        return
+    names, chosen = {name for name, _ in shared.lacking(cluster, need)}, []
+    for each in [each for each in others if names.intersection(dict(each.need.shared))]:
+        assert each.lane.lane_key
+        if each.lane.lane_key[2] != need:
+            cluster.yields_at = cluster.now + YIELD_AFTER_S
+            if _may_yield(cluster, each.lane, blocked):
+                staying.remove(each)
+                chosen.append(each.lane)
+        if shared.fits_beside(cluster, need, staying):
+            for lane in chosen:
+                lanes.end_warm(cluster, lane)
+            return
+
+
 def _may_yield(cluster: ClusterState, lane: Lane, blocked: Bucket) -> bool:
     if lane.idle_at is None:
         return False
@@ -103,6 +126,8 @@ def _may_yield(cluster: ClusterState, lane: Lane, blocked: Bucket) -> bool:
 def _holds_what_lacks(lane: Lane, need: Requirements, supply: Resources) -> bool:
     held = lane.attempts[0].need
     if held.gpus and need.gpus and not resources.choose_devices(need, supply):
+        return True
+    if held.pinned and need.pinned > supply.cores * supply.threads:
         return True
     return any(
         supply.counts.get(name, 0) < n and name in dict(held.counts) for name, n in need.counts

@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 import socket
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import NoReturn
@@ -19,7 +20,8 @@ from sexton.contain import rundir, shortage
 from sexton.contain.process import Process, identify
 from sexton.contain.startup import say, start_clean
 from sexton.model.nodes import NodeSetup
-from sexton.model.pilots import margin_s
+from sexton.model.pilots import PilotStopMode
+from sexton.model.time_limits import deadlines
 from sexton.store.run_directory import RunDirectory
 from sexton.store.state_dir import NoService, StateDirectory, StateError, default_home
 from sexton.wire.connection import StreamOpener
@@ -56,6 +58,8 @@ class _AgentProcess:
             remote=remote, captures=captures, pilot=pilot,
         )  # fmt: skip
         self.session = session = self.node.session
+        self._leave: Callable[[PilotStopMode, str], None] = session.leave
+        self._reconnector: Reconnector | None = None
         recovery.remove_unowned(spool.directory, set(session.held))
         session.recover(earlier.survivors)
         if earlier.survivors:
@@ -71,7 +75,7 @@ class _AgentProcess:
 
     def _on_signal(self, signum: signal.Signals) -> None:
         """Only Ctrl-C kills when repeated: engines send their SIGTERM more than once."""
-        kill = partial(self.session.leave, "kill", "its pilot was killed")
+        kill = partial(self._leave, "kill", "its pilot was killed")
         if signum == signal.SIGUSR2:
             kill()
             return
@@ -79,24 +83,32 @@ class _AgentProcess:
         if self.kill_wait_s is not None and not self._signalled:
             Timer(self.loop).set(self.kill_wait_s / 2, kill)
         self._signalled = True
-        self.session.leave("kill" if force else "cancel", f"its agent got {signum.name}")
+        self._leave("kill" if force else "cancel", f"its agent got {signum.name}")
 
-    def leave_within(self, *limits_s: float | None) -> None:
-        """Jobs get the first part of the margin as their grace, and their reports the rest."""
-        if not (known := [limit_s for limit_s in limits_s if limit_s is not None]):
-            return
-        left_s = max(min(known), 0)
-        margin = margin_s(left_s)
-        self.session.ends_at = self.loop.time() + left_s - margin
-        leave = partial(self.session.leave, why="its time limit is near", is_time_up=True)
-        Timer(self.loop).set(left_s - margin, partial(leave, "cancel"))
-        Timer(self.loop).set(left_s - margin / 3, partial(leave, "kill"))
+    def join_allocation(
+        self, name: str, limits_s: Iterable[float | None], margin_s: float | None = None
+    ) -> None:
+        """From now on, a signal is taken to be its engine's. Its pilot's agents share `name`."""
+        self._leave = self.session.preempt
+        self.node.interruptions.reason = "preempted"
+        if known := [limit_s for limit_s in limits_s if limit_s is not None]:
+            self.session.leave_by(deadlines(max(min(known), 0), margin_s))
+        if "SLURM_JOB_ID" in os.environ and (slurm_name := os.environ.get("SLURMD_NODENAME")):
+            self.node.confine_srun(f"sexton-{name}", slurm_name)
+            self.loop.on_signal(signal.SIGTSTP, self._suspend)
+
+    def _suspend(self) -> None:
+        """Slurm is stopping every process of the allocation, and counts that time against none."""
+        self.loop.suspend()
+        if self._reconnector:
+            self._reconnector.rejoin("it was suspended")
 
     def _on_left(self, clean: bool) -> None:
         self._clean = clean
         self.loop.stop()
 
     def run(self, reconnector: Reconnector) -> NoReturn:
+        self._reconnector = reconnector
         self.loop.run()
         reconnector.finish()
         recovery.remove_unowned(self._spool.directory, set(self.session.held))
@@ -180,7 +192,8 @@ def remote(access_path: str, setup: NodeSetup, spool_path: str | None) -> NoRetu
     else:
         agent.leave_on(signal.SIGHUP)
     agent.kill_wait_s = slurm_node.kill_wait_s()
-    agent.leave_within(left_s)
+    if left_s is not None or agent.kill_wait_s is not None:
+        agent.join_allocation(access.service, [left_s])
 
     def connect() -> StreamOpener:
         """The file is read again, as the next controller may listen elsewhere."""
@@ -226,7 +239,9 @@ def pilot(home: str, rank: int, cleans_up: bool, guard_pid: int) -> NoReturn:
     slurm_node.complete(setup)
     left_s = slurm_node.left_s()
     agent = _AgentProcess(Spool(f"{home}/spool", 1), access.service, setup, pilot=config.pilot)
-    agent.leave_within(left_s, config.time_s)
+    agent.join_allocation(
+        f"{access.service}-{config.pilot}", [left_s, config.time_s], config.margin_s
+    )
     agent.leave_on(signal.SIGHUP, signal.SIGUSR2)
     if slurm_node.warns_with(signal.SIGUSR1):  # it leaves on any other signal that it handles
         agent.loop.on_signal(signal.SIGUSR1, agent.node.interruptions.mark_running)

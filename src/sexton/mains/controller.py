@@ -91,7 +91,7 @@ class _JournaledProcess(ControllerProcess):
             rundir.remove(os.path.dirname(earlier.socket))
         self.loop = loop = Loop()
         self._journal = _open_journal(directory.journal)
-        cluster = core.ClusterState(settings.release_after_s)
+        cluster = core.ClusterState(settings.release_after_s, dict(settings.shared))
         store = PersistentValueStore(directory.blobs, directory.incoming)
         store.restore()
         controller = Controller(loop, cluster, self._journal, store)

@@ -40,7 +40,7 @@ class _PrivateProcess(ControllerProcess):
     ) -> None:
         assert settings.client
         self.loop = loop = Loop()
-        cluster = core.ClusterState()
+        cluster = core.ClusterState(shared=dict(settings.shared))
         controller = Controller(loop, cluster, MemoryJournal(cluster.jobs), ValueStore(directory))
         super().__init__(controller, settings, None, directory)
         self.clean = True

@@ -11,10 +11,11 @@ from msgspec import Meta, Struct
 State = Literal["waiting", "queued", "running", "stopping", "stuck", "done", "failed", "cancelled"]
 Reason = Literal[
     "exit", "signal", "exception", "timeout", "memory", "lost", "prolog", "dependency", "cancel",
-    "kill",
+    "kill", "preempted",
 ]  # fmt: skip
 STATES: tuple[State, ...] = State.__args__  # type: ignore[attr-defined]
 FINAL: frozenset[State] = frozenset({"done", "failed", "cancelled"})
+CANCELLING: frozenset[Reason] = frozenset({"cancel", "kill", "preempted"})  # the others fail a job
 OutputStream = Literal["stdout", "stderr"]
 
 # Checked as a message is decoded: no name leads out of its directory, and SQLite takes any id.
@@ -120,6 +121,15 @@ class Options(ArrayRecord):
     actor: Id = 0  # of a method call: the job of its actor
     ends_actor: bool = False  # this call comes after all others, and is the actor's last
     cache: bool = False  # its key is a digest of the task
+    launch: Literal["each", "once"] | None = None  # None acts as "each"
+    mpi: bool = False  # its function runs in one MPI rank for each CPU
+    pin: bool = False
+    requeue_on: tuple[int, ...] = ()  # exit statuses
+
+    @property
+    def starts_once(self) -> bool:
+        """Its first node runs the task, and the others only what that launches."""
+        return self.launch == "once" or self.mpi
 
     @property
     def may_rerun(self) -> bool:

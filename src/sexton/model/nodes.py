@@ -45,6 +45,9 @@ class NodeInfo(ArrayRecord):
     containment: str = ""
     hooks: bool = False  # it has a prolog or housekeeping
     pilot: Id | None = None
+    cores: Id = 0  # to which jobs can be pinned
+    threads: Annotated[int, Meta(gt=0)] = 1  # the CPUs that each of those has at least
+    slurm_name: str = ""
 
 
 class ControllerSettings(Struct):
@@ -56,3 +59,4 @@ class ControllerSettings(Struct):
     release_after_s: float = 0.0
     client: tuple[int, int] | None = None  # the process whose private pool this is
     owner: int | None = None  # and the name that it goes by
+    shared: tuple[tuple[str, int], ...] = ()  # resources that belong to no node

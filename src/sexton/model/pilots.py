@@ -10,11 +10,6 @@ PilotStopMode = Literal["drain", "cancel", "kill"]
 FINAL_PILOT: frozenset[PilotState] = frozenset({"done", "killed", "failed"})
 
 
-def margin_s(left_s: float) -> float:
-    """How long before its end a pilot cancels itself."""
-    return min(max(left_s / 10, 1.0), 120.0, left_s / 2)
-
-
 class PilotSpec(ArrayRecord):
     """What a user asked for. With `auto`, it stands for up to `most` such pilots."""
 

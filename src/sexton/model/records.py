@@ -111,7 +111,7 @@ class AttemptRecord(ArrayRecord):
     pids: tuple[int, ...] = ()
     gang: int | None = None
     outcome: Outcome | None = None
-    failed_first: bool = False
+    decides: bool = False
     lending: bool = False
     lent: int = 0
 

@@ -1,8 +1,10 @@
 """What a job requires and what a node has, and the arithmetic on them."""
 
+from collections.abc import Container
+
 from msgspec import Struct
 
-from sexton.model.jobs import UNIT, Options
+from sexton.model.jobs import DEFAULT_GRACE_S, UNIT, Options
 from sexton.model.nodes import NodeInfo
 from sexton.model.units import show_amount, show_size
 
@@ -20,6 +22,18 @@ class Requirements(
     python: str | None = None
     time_s: float | None = None
     warm: int = 0  # with `keep_warm`, which kind of worker it needs
+    shared: tuple[tuple[str, int], ...] = ()  # once for the job, however many nodes it has
+    pinned: int = 0  # whole CPUs, which stay its own even while it lends
+    one_pilot: bool = False  # its nodes must all be of one
+    grace_s: float = 0.0  # only if it is longer than the default, which every margin covers
+
+    def lasts_s(self, sure_grace_s: float) -> float:
+        """How long before a node's last start it must start, to have its timeout and its grace."""
+        return (self.time_s or 0) + max(0, self.grace_s - sure_grace_s)
+
+    def describe_time(self) -> str:
+        parts = (self.time_s, "timeout"), (self.grace_s, "grace")
+        return " and ".join(f"{time_s:g} s for its {what}" for time_s, what in parts if time_s)
 
 
 class Resources(Struct, eq=False):
@@ -28,24 +42,48 @@ class Resources(Struct, eq=False):
     cpus: int
     devices: list[int]  # of each GPU
     counts: dict[str, int]
+    cores: int = 0
+    threads: int = 1  # of each core
 
 
-def need_of(options: Options, python: str | None, warm: int = 0) -> Requirements:
+def need_of(
+    options: Options, python: str | None, warm: int = 0, shared: Container[str] = ()
+) -> Requirements:
+    """`shared` names the resources that belong to no node."""
     if options.actor:  # whose grant covers its calls
         return Requirements(0)
-    counts = options.resources + ((("memory", options.memory),) if options.memory else ())
-    time_s = options.timeout_s
+    counts = tuple(each for each in options.resources if each[0] not in shared)
     return Requirements(
-        options.cpus, options.gpus, counts, options.node, options.nodes, python, time_s, warm
+        options.cpus,
+        options.gpus,
+        counts + ((("memory", options.memory),) if options.memory else ()),
+        options.node,
+        options.nodes,
+        python,
+        options.timeout_s,
+        warm,
+        tuple(each for each in options.resources if each[0] in shared),
+        whole_cpus(options) if options.pin else 0,
+        options.starts_once and options.nodes > 1,
+        options.grace_s if options.grace_s > DEFAULT_GRACE_S else 0.0,
     )
 
 
+def whole_cpus(options: Options) -> int:
+    return -(-options.cpus // UNIT)
+
+
+def cores_for(pinned: int, threads: int) -> int:
+    return -(-pinned // threads)
+
+
 def offered(info: NodeInfo) -> Resources:
-    return Resources(info.cpus, [UNIT] * info.gpus, dict(info.counts))
+    return Resources(info.cpus, [UNIT] * info.gpus, dict(info.counts), info.cores, info.threads)
 
 
 def copy(supply: Resources) -> Resources:
-    return Resources(supply.cpus, supply.devices[:], dict(supply.counts))
+    devices, counts = supply.devices[:], dict(supply.counts)
+    return Resources(supply.cpus, devices, counts, supply.cores, supply.threads)
 
 
 def fits(need: Requirements, supply: Resources) -> bool:
@@ -53,6 +91,7 @@ def fits(need: Requirements, supply: Resources) -> bool:
         need.cpus <= supply.cpus
         and (not need.gpus or bool(choose_devices(need, supply)))
         and (not need.counts or all(supply.counts.get(name, 0) >= n for name, n in need.counts))
+        and (not need.pinned or need.pinned <= supply.cores * supply.threads)
     )
 
 
@@ -69,28 +108,34 @@ def add(supply: Resources, need: Requirements, devices: tuple[int, ...], sign: i
         supply.devices[index] += sign * min(need.gpus, UNIT)
     for name, amount in need.counts:
         supply.counts[name] = supply.counts.get(name, 0) + sign * amount
+    if need.pinned:
+        supply.cores += sign * cores_for(need.pinned, supply.threads)
 
 
 def is_nonnegative(supply: Resources) -> bool:
-    return min([supply.cpus, *supply.devices, *supply.counts.values()]) >= 0
+    return min([supply.cpus, supply.cores, *supply.devices, *supply.counts.values()]) >= 0
 
 
 def show(supply: Resources) -> dict[str, float]:
     """In users' units."""
-    counts = {name: n if name == "memory" else _number(n) for name, n in supply.counts.items()}
-    return {"cpus": _number(supply.cpus), "gpus": _number(sum(supply.devices)), **counts}
+    counts = {name: n if name == "memory" else number(n) for name, n in supply.counts.items()}
+    return {"cpus": number(supply.cpus), "gpus": number(sum(supply.devices)), **counts}
 
 
 def show_need(need: Requirements) -> dict[str, float]:
-    return show(Resources(need.cpus, [need.gpus], dict(need.counts)))
+    return show(Resources(need.cpus, [need.gpus], dict(need.counts + need.shared)))
 
 
 def amounts(need: Requirements) -> list[tuple[str, int]]:
-    return [("CPUs", need.cpus), *([("GPUs", need.gpus)] if need.gpus else []), *need.counts]
+    """On each of its nodes."""
+    unusual = ("GPUs", need.gpus), ("pinned CPUs", need.pinned * UNIT)
+    return [("CPUs", need.cpus), *(each for each in unusual if each[1]), *need.counts]
 
 
 def amount(supply: Resources, name: str) -> int:
-    return {"CPUs": supply.cpus, "GPUs": sum(supply.devices)}.get(name, supply.counts.get(name, 0))
+    pinned = supply.cores * supply.threads * UNIT
+    built_in = {"CPUs": supply.cpus, "GPUs": sum(supply.devices), "pinned CPUs": pinned}
+    return built_in.get(name, supply.counts.get(name, 0))
 
 
 def show_amount_of(name: str, amount: int) -> str:
@@ -100,8 +145,8 @@ def show_amount_of(name: str, amount: int) -> str:
 def describe_amount(name: str, amount: int) -> str:
     if name == "memory":
         return f"{show_size(amount)} of memory"
-    if name in ("CPUs", "GPUs"):
-        return f"{show_amount(amount)} {name[:3] if amount == UNIT else name}"
+    if name in ("CPUs", "GPUs", "pinned CPUs"):
+        return f"{show_amount(amount)} {name[:-1] if amount == UNIT else name}"
     return f"{show_amount(amount)} of {name!r}"
 
 
@@ -110,5 +155,5 @@ def describe(need: Requirements) -> str:
     return ", ".join(describe_amount(*amount) for amount in amounts(need)) + each
 
 
-def _number(units: int) -> float:
+def number(units: int) -> float:
     return units / UNIT if units % UNIT else units // UNIT

@@ -1,5 +1,8 @@
 """What a job runs: a function call or a command."""
 
+import re
+from collections.abc import Sequence
+
 from sexton.model.jobs import ArrayRecord, Context, File, Options, Outcome, Value, files_among
 
 
@@ -52,3 +55,13 @@ def inputs(task: Task, context: Context | None, options: Options) -> list[File]:
     elif type(task) is Command:
         files += files_among(task.input)
     return files
+
+
+_LAUNCHER = re.compile(rb"(?:^|[\s/;&|(\0])(mpirun|mpiexec)(?:\.\w+)?(?=[\s\0]|$)")
+
+
+def launcher_in(argv: Sequence[bytes]) -> str | None:
+    """The launcher of MPI that a command names, itself or in text for a shell."""
+    text = b"\0".join(argv)
+    found = _LAUNCHER.search(text) if b"mpi" in text else None
+    return found and found[1].decode()

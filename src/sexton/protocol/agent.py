@@ -46,6 +46,7 @@ class Assign(ArrayRecord, tag=21):
     values: dict[int, JobValues] | None = None  # of the jobs among its arguments
     # It may run only in the worker that was started for this attempt: an actor's, or a warm one.
     follows: int = 0
+    slurm_names: tuple[str, ...] = ()  # of its `hosts`
 
 
 class MoreValues(ArrayRecord, tag=74):
@@ -149,6 +150,7 @@ class Join(ArrayRecord, tag=40):
     leaving: bool = False
     replaces: str | None = None  # the spool of an agent that it has proven dead
     left_s: float | None = None  # until it stops, for its allocation's time limit
+    grace_s: float = 0.0  # that a job still gets if it is told to stop only then
 
 
 class Leaving(ArrayRecord, tag=41):
@@ -310,6 +312,27 @@ class NotServing(ArrayRecord, tag=75):
     attempt: Id
 
 
+class Launch(ArrayRecord, tag=76):
+    """From a job's first node, through the controller: start this on the node of that rank.
+
+    It is repeated until `LaunchEnded` comes back. On its way, `attempt` becomes the receiver's.
+    """
+
+    attempt: Id
+    rank: Id
+    id: Id
+    command: bytes  # for a shell
+    cwd: bytes
+    env: dict[bytes, bytes | None]  # what the job has set or unset since it started
+    home: bytes = b""  # the job's first directory, if sexton made that on the first node
+
+
+class LaunchEnded(ArrayRecord, tag=77):
+    attempt: Id
+    id: Id
+    status: int
+
+
 class Shortage(ArrayRecord, tag=73):
     """The node cannot start all that it is given. It is sent again on each connection."""
 
@@ -323,10 +346,10 @@ NodeRequest = (
 Instruction = Assign | StopAttempt | SignalAttempt | StopHousekeeping | Leave
 ToAgent = (
     Instruction | NodeRequest | DefineContext | Acknowledge | Welcome | Refuse | Ping | ReadFile
-    | FileChunk | Tunnel | MoreValues
+    | FileChunk | Tunnel | MoreValues | Launch | LaunchEnded
 )  # fmt: skip
 FromAgent = (
     Report | Returned | Join | Leaving | Left | Ping | ReadFile | FileChunk | OutputTail
     | ScanResult | Resized | WorkerList | Progress | Tunnel | ProcessList | Exited | Relayed
-    | Shortage | NotServing
+    | Shortage | NotServing | Launch | LaunchEnded
 )  # fmt: skip

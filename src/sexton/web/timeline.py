@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from sexton.model.jobs import CANCELLING
+
 MAX_LANES = 400  # of one node
 
 # What a grant is used for after each of these events, and what it was used for before.
@@ -163,7 +165,7 @@ class Timeline:
         if grant.phases[-1] == (time, "running"):
             began = time - detail["wall_time"]
             grant.phases[-1] = (granted if began < granted + _SHORT_GRANT_S else began, "running")
-        grant.failed = detail.get("reason") not in (None, "cancel", "kill")
+        grant.failed = detail.get("reason") not in (None, *CANCELLING)
         grant.phases.append((time, "held"))
 
     def on_size(self, node: str, time: float, cpus: float) -> None:

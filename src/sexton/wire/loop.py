@@ -30,7 +30,6 @@ _MAX_SLEEP_S = 86400.0  # the system calls take no more than a few weeks
 
 
 class Loop:
-    time = staticmethod(time.monotonic)
     boot_time = staticmethod(boot_time)
 
     def __init__(self) -> None:
@@ -47,6 +46,7 @@ class Loop:
         read_end, self._thread_pipe = shortage.retry(os.pipe)
         self.watch(read_end, lambda: self._on_threads_done(os.read(read_end, 4096)))
         self._woke_at = self._shortest_turn_s = 0.0
+        self.time: Callable[[], float] = time.monotonic  # of the timers
 
     def watch(self, fd: int, readable: Callback | None, writable: Callback | None = None) -> None:
         """Replaces the descriptor's callbacks. With none, it is forgotten."""
@@ -109,6 +109,13 @@ class Loop:
         for signum in set(signals) & self._on_signal.keys():
             self._on_signal[signum]()
 
+    def suspend(self) -> None:
+        """Stops this process until SIGCONT. The clock of its timers stands still meanwhile."""
+        now = self.time()
+        os.kill(os.getpid(), signal.SIGSTOP)
+        behind_s = time.monotonic() - now
+        self.time = lambda: time.monotonic() - behind_s
+
     def stop(self) -> None:
         self._running = False
 
@@ -129,7 +136,7 @@ class Loop:
                 self._shortest_turn_s = 0.0
             timeout = None
             if self._timers:
-                timeout = min(max(0, self._timers[0][0] - time.monotonic()), _MAX_SLEEP_S)
+                timeout = min(max(0, self._timers[0][0] - self.time()), _MAX_SLEEP_S)
             ready = self._selector.select(timeout)
             self._woke_at = time.monotonic()
             for key, events in ready:
@@ -138,7 +145,7 @@ class Loop:
                     readable()
                 if events & selectors.EVENT_WRITE:
                     writable()
-            now = time.monotonic()  # once, so that a timer set for at once waits for the next turn
+            now = self.time()  # once, so that a timer set for at once waits for the next turn
             while self._timers and self._timers[0][0] <= now:
                 when, _, timer = heapq.heappop(self._timers)
                 timer.wake(when)

@@ -139,6 +139,7 @@ class WorkerProcess:
         shortage.stop_waiting(_PATIENCE_S)
         self._pid, self._outer_pid = os.getpid(), namespaces.own_outer_pid()
         namespaces.close_outer_proc()
+        self._config = config
         self._external = external
         self._scratch = config.scratch
         self._finalizer: Callable[[], object] | None = None
@@ -162,18 +163,18 @@ class WorkerProcess:
         self._masks: dict[int, Iterable[int]] = {}  # of the threads that are forking
 
     def run(self) -> NoReturn:
-        signal.signal(signal.SIGTERM, self._handler)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        os.register_at_fork(
-            before=self._block_sigterm,
-            after_in_parent=self._unblock_sigterm,
-            after_in_child=self._after_fork,
-        )
+        self._handle_signals()
         self._send(messages.WorkerHello(self._outer_pid))
         with suppress(KeyboardInterrupt):
             frames = self._frames()
-            setup = next(frames, None)
-            more = setup is not None and self._set_up(WorkerSetup(*setup))
+            setup = next((WorkerSetup(*frame) for frame in frames), None)
+            if setup and setup.cpus:
+                os.sched_setaffinity(0, setup.cpus)
+            if setup and setup.mpi_ranks:
+                from sexton.worker.mpi_node import MpiNode
+
+                MpiNode(self._config, setup, self._channel).run(frames, self._claims)
+            more = setup is not None and self._set_up(setup)
             for frame in frames:
                 if more and self._claims.claim(frame[0]):
                     more = self._serve(*frame)
@@ -183,6 +184,15 @@ class WorkerProcess:
                 time.sleep(_SIGTERM_WAIT_S)
         self._clean_up()
         os._exit(0)
+
+    def _handle_signals(self) -> None:
+        signal.signal(signal.SIGTERM, self._handler)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        os.register_at_fork(
+            before=self._block_sigterm,
+            after_in_parent=self._unblock_sigterm,
+            after_in_child=self._after_fork,
+        )
 
     def _clean_up(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: None)
@@ -348,8 +358,9 @@ class WorkerProcess:
             self._is_redirected = False
             output.set_redirected(stdout=False)
         restored = self._is_actor or self._baseline.restore()
-        ok, stored, error = store(attempt, ok, value, self._blobs)
+        ok, stored, error = self._store(attempt, ok, value)
         is_unpicklable = stored is None and not isinstance(value, Failure)
+        exit_code = value.code if type(value) is SystemExit and type(value.code) is int else None
         del value  # a destructor may end a process
         leftovers = 0
         if not self._is_actor:  # whose processes, files and settings are its state
@@ -367,10 +378,16 @@ class WorkerProcess:
         if not (last or self._is_actor):
             last = self._meter.is_bloated() or self._namespace.child.has_own_session
         result = (RESULT, attempt, usage, ok, stored, error, leftovers, last, printed)
-        if (watch.is_active or is_unpicklable) and self._has_notes:
-            result += (watch.take_notes(), is_unpicklable)  # type: ignore[assignment]
-        self._channel.send(result)
+        if (watch.is_active or is_unpicklable or exit_code) and self._has_notes:
+            result += (watch.take_notes(), is_unpicklable, exit_code)  # type: ignore[assignment]
+        self._send_result(result)
         return not last
+
+    def _store(self, attempt: int, ok: bool, value: Any) -> tuple[bool, Stored | None, str]:
+        return store(attempt, ok, value, self._blobs)
+
+    def _send_result(self, result: Frame) -> None:
+        self._channel.send(result)
 
     def _hand_back_if_short(self, failure: BaseException, is_first: bool) -> None:
         """The call could not be loaded. What a new worker's own limits refuse, all would."""

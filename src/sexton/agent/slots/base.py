@@ -6,7 +6,7 @@ else `Finished` when its tree is proven empty, by the keeper or, if that was kil
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Protocol
 
@@ -15,6 +15,7 @@ from sexton.agent.keeper_handle import KeeperHandle, NodeConfig
 from sexton.agent.slots.queue import SlotQueue
 from sexton.agent.slots.result_files import SlotResultFiles
 from sexton.contain import channel, containment, messages, shortage
+from sexton.contain.process import Process
 from sexton.model.jobs import Context, Outcome, OutputStream, Reason
 from sexton.model.units import printable
 from sexton.protocol import agent as ap
@@ -97,6 +98,7 @@ class Slot(ABC):
         self.attempts = self._queue.attempts
         self._result_files = SlotResultFiles(host.node, self.mark)
         self.keeper: KeeperHandle | None = None
+        self.env: dict[bytes, bytes] = {}  # with which its newest attempt starts
         self._ready: ByteStream | None = None  # where attempts go, once they can be claimed
         self._announced = 0  # the last attempt that was reported as started
         self._is_interrupted = False
@@ -132,6 +134,15 @@ class Slot(ABC):
     @property
     def is_starting(self) -> bool:
         return not (self._ready or self.retiring)
+
+    @property
+    def is_running(self) -> bool:
+        """Its first attempt has been passed on, ahead of whatever its keeper is sent next."""
+        return bool(self.attempts) and self.attempts[0].attempt <= self._announced
+
+    def adopt(self, process: Process, then: Callable[[bool], None]) -> None:
+        assert self.keeper
+        self.keeper.adopt(self.attempts[0].attempt, process, then)
 
     def has(self, attempt: int) -> bool:
         return any(each.attempt == attempt for each in self.attempts)

@@ -7,6 +7,8 @@ from msgspec import structs
 from sexton.agent import environment
 from sexton.agent.attempts import FIRST_HOOK
 from sexton.agent.keeper_handle import KeeperHandle
+from sexton.agent.mpi.variables import is_for_ranks
+from sexton.agent.pinning import pinned_cpus
 from sexton.agent.slots.base import Slot, reason_for
 from sexton.contain import channel, messages
 from sexton.contain.limits import Limits
@@ -29,9 +31,11 @@ class CommandSlot(Slot):
             options = structs.replace(options, env=filled)
         base = None
         limits: Limits = ()
-        if (key := (context.id, options.cpus, options.env)) != self._sent_context:
+        key = context.id, options.cpus, options.env, options.launch, is_for_ranks(assign)
+        if key != self._sent_context:
             self._sent_context = key
-            base = environment.for_jobs(context, options, node.name, node.remote)
+            filled_in = structs.replace(assign, options=options)
+            base = self.env = node.environment(filled_in, context, self.mark)
             limits = environment.limits_for(context, node.remote)
         env = {b"SEXTON_JOB": b"%d" % assign.job, b"SEXTON_ATTEMPT": b"%d" % assign.number}
         if assign.attempt < FIRST_HOOK:
@@ -46,7 +50,8 @@ class CommandSlot(Slot):
             argv = list(map(self._with_number, argv))
         what = base, assign.attempt, argv, task.input, cwd, env
         how = options.grace_s, task.capture, node.live, environment.output_paths(assign)
-        return messages.encode(messages.RunCommand(*what, *how, context.umask, limits))
+        inherited = context.umask, limits, pinned_cpus(options)
+        return messages.encode(messages.RunCommand(*what, *how, *inherited))
 
     def _with_number(self, text: bytes) -> bytes:
         return text.replace(SLOT_NUMBER, b"%d" % self._host.number_of(self))

@@ -10,6 +10,8 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from itertools import count
 
+from msgspec import structs
+
 from sexton.agent import attempts, environment, keeper_handle
 from sexton.agent.slots.actor import ActorSlot
 from sexton.agent.slots.backoff import Backoff
@@ -35,6 +37,7 @@ _MORE_RETIRING = 5
 _LEFT_FOR_USER = 4
 _ALWAYS_RUNNING = 3
 _OF_A_SLOT = 2
+_MAX_LAUNCHER_FILES = 200
 _IDLE_TIMEOUT_S = environment.seconds("SEXTON_IDLE_TIMEOUT", 10)
 _INITIALIZER_FACTOR = 30  # a worker that ran an initializer may be idle this much longer
 
@@ -63,6 +66,8 @@ class SlotPool:
     def start(self, assign: Assign, context: Context) -> None:
         if assign.devices or assign.hosts:
             assign = environment.with_grant(assign, self.node.devices)
+        if assign.rank and assign.options.starts_once:
+            assign = self._for_later_node(assign)
         if assign.follows:
             self._follow(assign, context)
             return
@@ -73,18 +78,27 @@ class SlotPool:
         if not (slot or self._waiting):
             slot = self._take_slot(assign, context)
         if slot:
-            slot.add(assign, context)
+            slot.add(self._pinned(assign), context)
         else:
             self.wait_for_slot(assign, context)
+
+    def _for_later_node(self, assign: Assign) -> Assign:
+        """There the job is only what its launcher starts. A function's ranks need the call."""
+        task = assign.task if assign.options.mpi else Command(self.node.mpi.server_argv())
+        options = structs.replace(assign.options, stdout=None, stderr=None)
+        return structs.replace(assign, task=task, options=options)
 
     def _follow(self, assign: Assign, context: Context) -> None:
         reserved = self._lanes.get(assign.follows)
         if reserved and not reserved.retiring:
-            reserved.add(assign, context)
+            reserved.add(self._pinned(assign), context)
             return
         if assign.options.actor:  # or the call would come straight back
             self.listener.on_not_serving(assign.follows)
         self.listener.on_report(Returned([assign.attempt]))
+
+    def _pinned(self, assign: Assign) -> Assign:
+        return self.node.cores.take(assign) if assign.options.pin else assign
 
     def on_shortage(self, why: str) -> None:
         self._backoff.on_failure(why)
@@ -100,7 +114,8 @@ class SlotPool:
             own[0].retire(force=False)
         for lane in list(self._waiting):
             if lane in self._waiting and (slot := self._take_slot(*self._waiting[lane])):
-                slot.add(*self._waiting.pop(lane))
+                assign, context = self._waiting.pop(lane)
+                slot.add(self._pinned(assign), context)
         if self._waiting:  # what is idle is of no use to them, and holds what they lack
             for slot in [each for each in self._idle if each not in self._externals]:
                 slot.retire(force=False)
@@ -201,15 +216,22 @@ class SlotPool:
         fenced = self.deadline is not None and options.may_rerun
         if isinstance(assign.task, Command):
             return (fenced, assign.attempt >= attempts.FIRST_HOOK), fenced
-        workers = context.workers or context.id
-        return (fenced, workers, options.cpus, options.env, options.memory), fenced
+        workers, how = context.workers or context.id, (options.starts_once, options.mpi)
+        return (fenced, workers, options.cpus, options.env, options.memory, how), fenced
 
     def _take_slot(self, assign: Assign, context: Context) -> Slot | None:
+        slot = self._find_slot(self._pinned(assign), context)
+        if slot is None:
+            self.node.cores.give_back(assign.lane)
+        return slot
+
+    def _find_slot(self, assign: Assign, context: Context) -> Slot | None:
         key, fenced = self._key(assign, context)
         is_command = isinstance(assign.task, Command)
         if assign.options.is_actor or attempts.is_warm(assign):
             return self._reserve(assign, key, fenced)
-        slot = None if is_command or not self._externals else self._take_external(assign, context)
+        may_be_external = self._externals and not (is_command or assign.options.starts_once)
+        slot = self._take_external(assign, context) if may_be_external else None
         # A slot's attempts must come in rising order.
         usable = (s for s in reversed(self._idle) if s.key == key and s.newest < assign.attempt)
         if slot := slot or next(usable, None):
@@ -297,6 +319,8 @@ class SlotPool:
     def _retire_idle(self) -> None:
         """Retires what has been idle for long, but for a reserve of each kind."""
         self._make_room(wanted=0)
+        if len(self.node.mpi.files) > _MAX_LAUNCHER_FILES:
+            self.node.mpi.files.keep_only(b"\0".join(v for s in self.all for v in s.env.values()))
         now, waits = self.node.loop.time(), []
         for kind in (WorkerSlot, CommandSlot):
             for slot in [each for each in self._idle if type(each) is kind][:-RESERVE]:
@@ -316,6 +340,7 @@ class SlotPool:
         is_free = slot.closed if slot.is_reserved else not slot.attempts
         if is_free and slot.lane is not None:
             del self._lanes[slot.lane]
+            self.node.cores.give_back(slot.lane)
             slot.lane = None
             self._numbers.pop(slot, None)
         if slot.retiring:

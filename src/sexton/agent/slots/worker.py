@@ -3,18 +3,21 @@
 import os
 import signal
 import socket
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
 from itertools import count
 
 from sexton.agent import environment
 from sexton.agent.keeper_handle import KeeperHandle, KeeperSource
+from sexton.agent.pinning import pinned_cpus
 from sexton.agent.slots.base import Slot, SlotHost, reason_for
 from sexton.agent.slots.output_relay import FOLLOW_S, STREAMS, OutputRelay, read_crash_file
 from sexton.contain import channel, messages
 from sexton.contain.messages import RESULT, WORKER
+from sexton.contain.process import Process
 from sexton.model.jobs import DEFAULT_GRACE_S, Context, Outcome, OutputStream, Reason, Value
+from sexton.model.resources import whole_cpus
 from sexton.model.tasks import Call
 from sexton.model.units import show_returncode
 from sexton.protocol.agent import Assign, Progress, Relayed, Returned, StopMode, Stopping
@@ -55,7 +58,7 @@ class WorkerSlot(Slot):
 
     def _environment(self, assign: Assign, context: Context) -> tuple[dict[bytes, bytes], Context]:
         node = self.node
-        env = environment.for_jobs(context, assign.options, node.name, node.remote)
+        env = self.env = node.environment(assign, context, self.mark)
         if node.remote or self.external:
             context = environment.remote_context(context, node.run_dir, own_path=not self.external)
         return env, context
@@ -71,7 +74,7 @@ class WorkerSlot(Slot):
 
     def _set_up(self, assign: Assign, env: dict[bytes, bytes], context: Context) -> None:
         assert self._worker
-        node, path = self.node, context.path
+        node, path, options = self.node, context.path, assign.options
         self.pool, self.has_initializer = context.pool, bool(context.initializer)
         if node.remote and context.code:  # a name of its own, as the cache may drop the file
             with suppress(OSError):
@@ -86,7 +89,7 @@ class WorkerSlot(Slot):
             preload=context.preload,
             authkey=context.authkey,
             max_tasks=self._max_tasks(assign, context),
-            memory=assign.options.memory,
+            memory=options.memory,
             logs=(self._log_path("stdout"), self._log_path("stderr")) if node.logs else None,
             number=self._number,
             crash_file=self._crash_file,
@@ -101,7 +104,10 @@ class WorkerSlot(Slot):
             result_prefix=self._result_files.prefix,
             umask=context.umask,
             limits=environment.limits_for(context, node.remote),
-            is_actor=assign.options.is_actor,
+            is_actor=options.is_actor,
+            cpus=pinned_cpus(options),
+            mpi_ranks=options.nodes * whole_cpus(options) if options.mpi else 0,
+            mpi_server=tuple(node.mpi.server_argv()) if options.mpi and assign.rank else (),
         )
         self._sent_context, self._first_context = context.id, assign.context
         if node.logs and context.private:
@@ -192,6 +198,12 @@ class WorkerSlot(Slot):
     def _signal(self, attempt: int, signum: int) -> None:
         self.retiring = True  # so that a signal that comes late hits no other job
         super()._signal(WORKER, signum)
+
+    def adopt(self, process: Process, then: Callable[[bool], None]) -> None:
+        """Only its keeper can tell whether that has left something, so the worker must end."""
+        assert self.keeper
+        self.retire_after_call()
+        self.keeper.adopt(WORKER, process, then)
 
     def _signal_target(self) -> Assign:
         return self.attempts[-1]
@@ -305,6 +317,7 @@ class WorkerSlot(Slot):
         printed: tuple[Value, Value] | None,
         notes: bytes = b"",
         is_unpicklable: bool = False,
+        exit_code: int | None = None,
     ) -> None:
         wall_s, cpu_s, peak_bytes = usage
         outcome = Outcome(wall_s, value, cpu_s, peak_bytes)
@@ -320,6 +333,8 @@ class WorkerSlot(Slot):
         reason: Reason | None = None if ok else "exception"
         outcome.reason, outcome.leftovers, outcome.error = reason, leftovers, error
         outcome.is_unpicklable = is_unpicklable
+        if exit_code in self.attempts[0].options.requeue_on:
+            outcome.returncode = exit_code
         if last:
             self._take_back()
         if not (last or self.retiring) or len(self.attempts) > 1:

@@ -41,6 +41,10 @@ def status_command(client: BlockingClient, as_json: bool) -> None:
         "shortage": "; ".join(report["shortages"]),
         "jobs": words.counts(report["jobs"]),
         "nodes": words.counts(report["nodes"]),
+        "shared": ", ".join(
+            f"{name}: {each['free']:g} of {each['total']:g} free"
+            for name, each in report["shared"].items()
+        ),
         "audit": f"{found}, at {words.when(audit['time'])}" if audit else "not yet run",
     })  # fmt: skip
     if report["groups"]:

@@ -27,8 +27,10 @@ from sexton.client.pilot_options import pilot_spec
 from sexton.client.run import CommandPool, CommandReport, start_thread
 from sexton.contain import capacity, shortage
 from sexton.model import units
+from sexton.model.jobs import DEFAULT_GRACE_S
 from sexton.model.nodes import ControllerSettings
 from sexton.model.pilots import PilotSpec
+from sexton.model.time_limits import deadlines
 from sexton.protocol.client import ShowJob
 
 if TYPE_CHECKING:
@@ -59,6 +61,9 @@ _StartPool = Callable[..., CommandPool]
 @click.option("--results", metavar="FILE", help="Write a CSV table with a row for each input.")
 @click.option("--state", metavar="DIR", help="Keep a journal, and run only what is not done.")
 @click.option("--offer", metavar="NAME=N", multiple=True, help="Offer memory, gpus or a resource.")
+@click.option(
+    "--shared", metavar="NAME=N", multiple=True, help="A resource that is on no one node."
+)
 @click.option("--pilot", metavar="ENGINE", help="Run on slurm, ray or ssh, and with -j here too.")
 @flags.pilot_flags("pilot-")
 @flags.agent_flags
@@ -70,6 +75,7 @@ def run_command(
     results: str | None,
     state: str | None,
     offer: tuple[str, ...],
+    shared: tuple[str, ...],
     pilot: str | None,
     dry_run: bool,
     **job_flags: Any,
@@ -100,12 +106,16 @@ def run_command(
         named = flags.pairs("--offer", offer)
         offered = {name: named.pop(name, None) for name in ("memory", "gpus")}
         setup = options.node_setup(cpus, resources=named, **offered, **agent) if cpus else None
+        settings = ControllerSettings(setup)
+        settings.shared = options.shared_resources(flags.pairs("--shared", shared), setup)
         if state is None and any(job_flags[name] for name in _OF_EARLIER_JOBS):
             raise ValueError("--key and --after refer to earlier jobs, so they need --state")
         prepared.finish(job_flags, is_group=True)
         maker = prepared.maker
         if results is not None and prepared.reads(results):
             raise ValueError(f"--results is {results!r}, which holds the inputs; name another file")
+        if request and not setup:
+            _check_grace(request, maker.options.grace_s)
         if dry_run:
             submitting.print_commands(prepared.plan, maker)
             return status.OK
@@ -119,7 +129,7 @@ def run_command(
             table = ResultsFile(results)
             prepared.plan = table.follow(prepared.plan)
         check = partial(_check, prepared)
-        start_pool = partial(CommandPool, maker, ControllerSettings(setup), state, request, check)
+        start_pool = partial(CommandPool, maker, settings, state, request, check)
         run = _ForegroundRun(prepared, start_pool, keep_order, tag, max_failures, table)
     code = run.finish()
     prepared.plan.warn_of_ignored_input()
@@ -132,6 +142,17 @@ def _check(prepared: Preparation, ask: Ask) -> None:
     for job_id in (*maker.options.after[-1:], *maker.options.after_any[-1:]):
         ask(ShowJob(job_id))
     prepared.link_groups(ask)
+
+
+def _check_grace(request: PilotSpec, grace_s: float) -> None:
+    """Before the engine is asked for anything."""
+    if request.time_s and grace_s > DEFAULT_GRACE_S:
+        most_s = deadlines(request.time_s, request.margin_s).kill_s
+        if grace_s >= most_s:
+            raise ValueError(
+                f"--grace is {grace_s:g} s, but a pilot of {request.time_s:g} s has only "
+                f"{most_s:.0f} s for a job and its grace; shorten it, or raise --pilot-time"
+            )
 
 
 def _pilot(engine: str | None, given: dict[str, Any], agent: dict[str, Any]) -> PilotSpec | None:

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from sexton.cli import common, flags
 from sexton.cli.output import status
-from sexton.client import service
+from sexton.client import options, service
 from sexton.client.blocking import BlockingClient
 from sexton.client.transports.launch import check_containment
 from sexton.model import units
@@ -29,6 +29,7 @@ def _address(text: str) -> tuple[str, int]:
 def _settings(earlier: ControllerSettings | None, **node_flags: Any) -> ControllerSettings:
     """Whatever is not given stays as it was, if the service was never taken down."""
     listen, lease, release_after = map(node_flags.pop, ("listen", "lease", "release_after"))
+    shared = flags.pairs("--shared", node_flags.pop("shared"))
     settings = structs.replace(earlier or ControllerSettings(NodeSetup()))
     given = flags.setup(node_flags, least=0)
     names = {"jobs": "cpus", "resource": "resources", "hook_timeout": "hook_timeout_s"}
@@ -38,6 +39,8 @@ def _settings(earlier: ControllerSettings | None, **node_flags: Any) -> Controll
         changes = {field: getattr(given, field) for field in fields}
         setup = structs.replace(settings.setup or NodeSetup(cpus=0), **changes)
         settings.setup = None if setup.cpus == 0 else setup
+    if shared:
+        settings.shared = options.shared_resources(shared, settings.setup)
     if listen is not None:
         host, port = _address(listen)
         same = settings.listen and settings.listen[0] == host and not port
@@ -69,6 +72,9 @@ def _check_unchanged(
 @common.state_flag
 @flags.node_flags
 @click.option("--listen", metavar="HOST:PORT", help="Let agents join, with access.json.")
+@click.option(
+    "--shared", metavar="NAME=N", multiple=True, help="A resource that is on no one node."
+)
 @click.option("--lease", metavar="TIME", help="How long an agent may be silent.  [default: 5m]")
 @click.option("--release-after", metavar="TIME", help="Hold a job's clean nodes for the rest.")
 @click.option("--foreground", is_flag=True, help="Stay, and go down on SIGTERM or Ctrl-C.")

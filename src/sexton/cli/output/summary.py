@@ -14,7 +14,7 @@ class Summary:
     def __init__(self) -> None:
         self.states: Counter[str] = Counter()
         self.ended = 0
-        self._found = 0
+        self._found = self._preempted = 0
         self._problems: list[str] = []
         self._leftovers = 0
         self._jobs_with_leftovers = 0
@@ -30,7 +30,10 @@ class Summary:
         self.ended += 1
         self._found += report.found
         self.states[report.state] += 1
-        if report.state in ("failed", "stuck") and len(self._problems) < _MAX_LINES:
+        is_preempted = report.row["reason"] == "preempted"
+        self._preempted += is_preempted
+        is_problem = is_preempted or report.state in ("failed", "stuck")
+        if is_problem and len(self._problems) < _MAX_LINES:
             self._problems.append(f"{report.title}: {report.problem}")
         if report.results_error:
             self._unread += 1
@@ -51,7 +54,7 @@ class Summary:
             counts["not started"] = unstarted
             rest = "".join(f", {count:,} {state}" for state, count in counts.items() if count)
             say(f"{self.states['done']:,} of {plural(self.ended + unstarted, 'job')} done{rest}")
-            _list(self._problems, self.failed)
+            _list(self._problems, self.failed + self._preempted)
         if self._unread:
             say(f"the results of {plural(self._unread, 'job')} could not be read")
             _list(self._unread_lines, self._unread)

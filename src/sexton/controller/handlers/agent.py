@@ -8,7 +8,8 @@ from msgspec import structs
 
 from sexton.controller.handlers.nested import NestedHandler
 from sexton.controller.requests.context import RequestContext
-from sexton.core import events, nodes
+from sexton.core import events, gangs, nodes
+from sexton.core.state import Attempt
 from sexton.model.jobs import Context, Outcome
 from sexton.model.tasks import JobValues
 from sexton.model.units import printable
@@ -151,6 +152,8 @@ class AgentHandler:
                     client.send(message)
             case ap.Tunnel():
                 self._on_tunnel(message, message.attempt in node.attempts)
+            case ap.Launch() | ap.LaunchEnded():
+                self._pass_on(message, node.attempts.get(message.attempt))
             case ap.Shortage():
                 self._apply(events.NodeShort(self.name, printable(message.why[:500])))
             case ap.Resized():
@@ -166,6 +169,13 @@ class AgentHandler:
                 self._apply(events.NodeGone(self.name, message.orderly))
             case _:
                 self.drop()
+
+    def _pass_on(self, message: ap.Launch | ap.LaunchEnded, sender: Attempt | None) -> None:
+        """Only between the first node of a job that starts once, and its others."""
+        rank = message.rank if isinstance(message, ap.Launch) else 0
+        receiver = sender and gangs.launch_peer(sender, rank)
+        if receiver and (agent := self._outbox.agents.get(receiver.lane.node.name)):
+            agent.send(structs.replace(message, attempt=receiver.id))
 
     def _on_tunnel(self, tunnel: ap.Tunnel, is_live: bool) -> None:
         nested = self._tunnels.get(tunnel.id)

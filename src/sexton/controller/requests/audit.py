@@ -4,6 +4,7 @@ It does its own sums, and shares no code with the ledger. The first two views ar
 commit. A node's view is later, so what it lacks counts only if the ledger still has it by then.
 """
 
+import math
 import os
 import time
 from collections import Counter
@@ -14,7 +15,7 @@ from sexton.contain.startup import say
 from sexton.controller.operations import AgentRpc, Operation
 from sexton.controller.requests import audit_groups
 from sexton.controller.requests.context import RequestContext
-from sexton.core.events import AttemptReclaimed, EventLogged, NodeRecounted
+from sexton.core.events import AttemptReclaimed, EventLogged, NodeRecounted, SharedRecounted
 from sexton.core.state import ClusterState, NodeState
 from sexton.journal.interface import History, JournalError
 from sexton.model.jobs import files_among
@@ -65,15 +66,30 @@ def _is_balanced(cluster: ClusterState, node: NodeState) -> bool:
         left[f"gpu {index}"] = total - free
     for name, total in node.total.counts.items():
         left[f"count {name}"] = total - node.free.counts.get(name, 0)
+    left["cores"] = node.total.cores - node.free.cores
     for each in node.attempts.values():
         if each.granted and each.id in cluster.attempts:
+            left["cores"] -= math.ceil(each.need.pinned / node.total.threads)
             left["cpus"] -= each.need.cpus
             left.subtract({f"gpu {i}": each.need.gpus // len(each.devices) for i in each.devices})
             left.subtract({f"count {name}": amount for name, amount in each.need.counts})
     return not any(left.values())
 
 
+def _unbalanced_shared(cluster: ClusterState) -> list[str]:
+    left = Counter(cluster.shared_held)
+    granted = {
+        each.shown_id: each.need.shared for each in cluster.attempts.values() if each.granted
+    }
+    for amounts in granted.values():
+        left.subtract(dict(amounts))
+    return [name for name, amount in left.items() if amount]
+
+
 def _within_ledger(cluster: ClusterState) -> Iterable[Finding]:
+    for name in _unbalanced_shared(cluster):
+        text = f"what is free of the shared resource {name!r} is not the total less the grants"
+        yield Finding("shared_imbalance", "", text)
     for known in cluster.nodes.values():
         if not _is_balanced(cluster, known):
             yield Finding("imbalance", known.name, "what is free is not the total less the grants")
@@ -240,6 +256,9 @@ def _repair_ledger(ctx: RequestContext, finding: Finding, scanned: ScanResult | 
     node = cluster.nodes.get(finding.node)
     if finding.kind == "missing_value":
         return False
+    if finding.kind == "shared_imbalance":
+        ctx.apply(SharedRecounted())
+        return not _unbalanced_shared(cluster)
     if node is None:  # it has been dropped with its pilot, so it holds nothing
         return True
     if finding.kind == "stray_processes":

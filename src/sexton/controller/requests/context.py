@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from sexton.controller import views
 from sexton.controller.lifecycle import Lifecycle
-from sexton.core import explain, groups
+from sexton.core import explain, groups, shared
 from sexton.core.state import ClusterState
 from sexton.journal.interface import History, JobRow, Journal, JournalError
 from sexton.model.groups import GroupRecord
@@ -73,7 +73,8 @@ class ReadContext:
     def status(self) -> views.View:
         controller = {"pid": None, "private": False, "closing": False, "trouble": None}
         totals = views.totals(self.cluster, self.journal)
-        rest = {"audit": None, "shortages": [], "groups": self._current_groups()}
+        rest: views.View = {"audit": None, "shortages": [], "groups": self._current_groups()}
+        rest["shared"] = shared.view(self.cluster)
         return {"controller": controller, **totals, **rest}
 
 

@@ -19,7 +19,7 @@ from sexton.controller.requests import (
     selections,
 )
 from sexton.controller.requests.context import BadRequest, ReadContext, RequestContext
-from sexton.core import explain
+from sexton.core import explain, shared
 from sexton.core.events import PilotStopRequested, StopRequested
 from sexton.journal.interface import JournalError
 from sexton.model import resources
@@ -35,9 +35,11 @@ def _ensure_agent(ctx: RequestContext, query: cp.EnsureAgent) -> Operation:
 
 
 def _explain(ctx: RequestContext, query: cp.Explain) -> str | None:
-    if ctx.cluster.live_pilots and ctx.lifecycle.owner is not None:
-        return None  # a private pool would refuse the job, but this one may grow
-    return explain.why_never(ctx.cluster, resources.need_of(query.options, query.python))
+    cluster = ctx.cluster
+    need = resources.need_of(query.options, query.python, shared=cluster.shared)
+    if cluster.live_pilots and ctx.lifecycle.owner is not None:
+        return shared.why_never(cluster, need)  # a private pool refuses the job, but this may grow
+    return explain.why_never(cluster, need) and explain.why_unschedulable(cluster, need)
 
 
 def _audit(ctx: RequestContext, query: cp.Audit) -> Operation:
