@@ -68,15 +68,16 @@ def test_a_function_on_several_nodes(kind, ssh, pool, monkeypatch):
 
 
 def test_ranks_find_their_files_on_nodes_that_share_none(ssh, pool, tmp_path, monkeypatch):
-    words = mpi.set_up(monkeypatch, "mpich")
     (own := tmp_path / "own").mkdir()
     python = tmp_path / "python"
     hide = f'mount -t tmpfs tmpfs {own} && TMPDIR={own} exec {sys.executable} "$@"'
     python.write_text(f'#!/bin/sh\nexec unshare --mount sh -c {shlex.quote(hide)} sh "$@"\n')
     python.chmod(0o755)
     pool.add_pilot("ssh", **ssh.options(nodes=2, python=python))
-    ranks = mpi.ranks(pool.options(nodes=2, launch="once", files="ranks.py").command(words))
-    assert [each["files"] for each in ranks] == [["ranks.py"]] * 2
+    for kind in mpi.KINDS:
+        words = mpi.set_up(monkeypatch, kind)
+        ranks = mpi.ranks(pool.options(nodes=2, launch="once", files="ranks.py").command(words))
+        assert [each["files"] for each in ranks] == [["ranks.py"]] * 2
 
 
 def test_only_the_job_may_launch_and_only_on_its_nodes(ssh, service):

@@ -52,7 +52,6 @@ def set_up(monkeypatch, kind):
         "OMPI_MCA_btl": "self,tcp",
         "OMPI_MCA_osc": "^ucx",
         "OMPI_MCA_odls_base_sigkill_timeout": "0",
-        "UCX_TLS": "self,tcp",
     }
     if not os.path.exists("/run/netns/node1"):  # all nodes are on loopback
         variables |= dict.fromkeys(

@@ -49,10 +49,13 @@ class NodeConfig(NamedTuple):
     def run_dir(self) -> str:
         return self.directory.path
 
+    def scratch(self, mark: str) -> str:
+        return f"{self.run_dir}/scratch-{mark}"
+
     def environment(self, assign: Assign, context: Context, mark: str) -> dict[bytes, bytes]:
         """For the slot with that mark. It lacks only the variables that name the attempt."""
         env = environment.for_jobs(context, assign.options, self.name, self.remote)
-        self.mpi.add_to(env, assign, f"{self.run_dir}/scratch-{mark}")
+        self.mpi.add_to(env, assign, self.scratch(mark))
         return env
 
 

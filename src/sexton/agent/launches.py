@@ -36,6 +36,7 @@ class _Server(Struct):
 
     stream: ByteStream | None = None
     cwd: bytes = b""
+    paths: dict[bytes, bytes] = {}
     waiting: list[Launch] = []  # for the server to connect
     statuses: dict[int, int | None] = {}  # of all that it was sent; None until they end
     links: set[bytes] = set()
@@ -108,9 +109,9 @@ class Launches:
         match frame, self._job_of(pid):
             case ("launch", str(host), bytes(command), bytes(cwd), dict(env)), (slot, assign):
                 self._ask(stream, slot, assign, host, command, cwd, env)
-            case ("serve", bytes(cwd)), (_, assign) if assign.rank:
+            case ("serve", bytes(cwd)), (slot, assign) if assign.rank:
                 server = self._servers.setdefault(assign.attempt, _Server())
-                server.stream, server.cwd = stream, cwd
+                server.stream, server.cwd, server.paths = stream, cwd, self._paths(slot)
                 self._start_waiting(server)
             case ("ended", int(number), int(status)), (_, assign) if (
                 assign.attempt in self._servers
@@ -119,6 +120,11 @@ class Launches:
                 self._session.send(LaunchEnded(assign.attempt, number, status))
             case _:
                 stream.write(channel.pack((0, "only a job that starts once may use its launcher")))
+
+    def _paths(self, slot: Slot) -> dict[bytes, bytes]:
+        """Open MPI puts these into its command. They travel as marks, as each node has its own."""
+        files, scratch = self._node.mpi.files.root, self._node.scratch(slot.mark)
+        return {b"\0files": os.fsencode(files), b"\0scratch": os.fsencode(scratch)}
 
     def _ask(
         self,
@@ -140,6 +146,8 @@ class Launches:
             return
         names = (name for name in env.keys() | slot.env.keys() if not name.startswith(b"SEXTON_"))
         changes = {name: env.get(name) for name in names if env.get(name) != slot.env.get(name)}
+        for mark, path in self._paths(slot).items():
+            command = command.replace(path, mark)
         request = Launch(assign.attempt, rank, next(self._numbers), command, cwd, changes)
         run_dir = os.fsencode(f"{self._node.run_dir}/")
         if cwd.startswith(run_dir):
@@ -174,6 +182,8 @@ class Launches:
     def _start_waiting(self, server: _Server) -> None:
         while server.stream and server.waiting:
             request = server.waiting.pop(0)
+            for mark, path in server.paths.items():
+                request.command = request.command.replace(mark, path)
             if request.home and request.home not in server.links:
                 self._link(request.home, server)
             server.stream.write(

@@ -64,7 +64,7 @@ class StepTasks:
         slot = self._slots.running(assign and self._session.attempts.running(assign.attempt))
         if assign and slot and slot.is_running:
             env = {name: value for name, value in slot.env.items() if _is_of_the_node(name)}
-            env[b"SEXTON_SCRATCH"] = os.fsencode(f"{self._node.run_dir}/scratch-{slot.mark}")
+            env[b"SEXTON_SCRATCH"] = os.fsencode(self._node.scratch(slot.mark))
             env[rundir.mark_name(self._node.run_dir).encode()] = slot.mark.encode()
             if cpus := pinned_cpus(slot.attempts[0].options) if slot.attempts else ():
                 with suppress(OSError):

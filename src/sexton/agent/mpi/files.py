@@ -25,7 +25,7 @@ def _links(directory: str, *left_out: str) -> Iterator[tuple[str, str]]:
 
 class LauncherFiles:
     def __init__(self, directory: RunDirectory) -> None:
-        self._root = f"{directory.path}/mpi"
+        self.root = f"{directory.path}/mpi"
         self._trees: dict[str, _Tree] = {}  # by their directories
         directory.on_check.append(self._restore)
 
@@ -51,7 +51,7 @@ class LauncherFiles:
 
         A link also works where the run directory is mounted `noexec`.
         """
-        path = f"{self._root}/launcher"
+        path = f"{self.root}/launcher"
         if re.search(r"[\s:]", path):
             return f"{SCRIPTS}/launch"
         if path not in self._trees:
@@ -81,7 +81,7 @@ class LauncherFiles:
         return path
 
     def _path(self, *key: object) -> str:
-        return f"{self._root}/{blake2b(ascii(key).encode(), digest_size=6).hexdigest()}"
+        return f"{self.root}/{blake2b(ascii(key).encode(), digest_size=6).hexdigest()}"
 
     def _add(self, path: str, tree: _Tree) -> None:
         self._trees[path] = tree

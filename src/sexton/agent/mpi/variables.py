@@ -32,10 +32,7 @@ _ON_SEVERAL_NODES = {
     "OMPI_MCA_plm_rsh_disable_qrsh": "1",
     "PRTE_MCA_plm_ssh_no_tree_spawn": "1",
     "PRTE_MCA_plm_ssh_disable_qrsh": "1",
-    # Without these, every node would get the first one's GPUs and directories.
-    "OMPI_MCA_plm_rsh_pass_environ_mca_params": "0",
-    "PRTE_MCA_plm_ssh_pass_environ_mca_params": "0",
-    "HYDRA_ENV": "none",
+    "HYDRA_ENV": "none",  # or every rank would get the first node's GPUs and directories
 }
 _LAUNCHERS = ("OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent", "HYDRA_LAUNCHER_EXEC")
 # Open MPI's own directory is shared by all its runs, and stays behind when one is killed.

@@ -43,7 +43,7 @@ class CommandSlot(Slot):
         cwd = options.cwd or context.cwd
         if node.remote and not options.cwd and not os.path.isdir(cwd):
             cwd = environment.remote_context(context, node.run_dir).cwd
-        own = os.fsencode(f"{node.run_dir}/scratch-{self.mark}")
+        own = os.fsencode(node.scratch(self.mark))
         env[b"SEXTON_SCRATCH"] = cwd if options.files or options.fetch else own
         argv = task.argv
         if SLOT_NUMBER in b"".join(argv):
