@@ -15,11 +15,12 @@ import pytest
 from support import procs
 
 HAS_SLURM = os.path.exists("/run/cluster/head-slurmctld.pid")
+HAS_GRIDENGINE = os.path.exists("/run/netns/node1") and socket.gethostname() == "head"
 SLEEP = "sleep 600"
 # Leaves a daemon that has escaped from its session and ignores SIGTERM, and waits.
 WITH_DAEMON = f"(trap '' TERM; setsid {SLEEP} >/dev/null 2>&1 &); exec {SLEEP}"
 STUBBORN = f"trap '' TERM; exec {SLEEP}"
-_SQUEUE = shutil.which("squeue")
+_SQUEUE, _QSTAT = shutil.which("squeue"), shutil.which("qstat")
 
 
 def require(condition, reason):
@@ -31,9 +32,13 @@ def require_slurm():
     require(HAS_SLURM, "needs the cluster of tests/bin/with-slurm, which needs root")
 
 
+def require_gridengine():
+    require(HAS_GRIDENGINE, "needs the cluster of tests/bin/with-gridengine, which needs root")
+
+
 def processes(text):
     """Those on the cluster's nodes are not our descendants, but it has process ids of its own."""
-    return procs.running(text, 1 if HAS_SLURM else None)
+    return procs.running(text, 1 if HAS_SLURM or HAS_GRIDENGINE else None)
 
 
 def sleepers():
@@ -50,7 +55,11 @@ def of_pilots():
     return [procs.command(pid)[-80:] for pid in found]
 
 
-def queue(columns="%A", states="PD,R,CG,CF"):
+def queue(columns="%A", states="PD,R,CG,CF,S"):
+    """The scheduler's live jobs. Of Grid Engine's, only the ids."""
+    if HAS_GRIDENGINE:
+        listed = subprocess.check_output([_QSTAT], text=True).splitlines()[2:]
+        return [line.split()[0] for line in listed]
     argv = [_SQUEUE, "--noheader", f"--states={states}", "-o", columns]
     return subprocess.check_output(argv, text=True).splitlines()
 
@@ -133,8 +142,9 @@ def _is_up(interface):
 class Engine:
     def __init__(self, name, temporary):
         self.name = name
+        self.is_batch = name in ("gridengine", "slurm")
         # Where the environment does not travel, this lets the leak check see the nodes' files.
-        self._setup = [f"export TMPDIR={temporary}"] if name in ("ray", "ssh") else []
+        self._setup = [f"export TMPDIR={temporary}"] if name in ("gridengine", "ray", "ssh") else []
 
     def options(self, nodes=1, setup=(), **more):
         """For `add_pilot`."""
@@ -159,7 +169,7 @@ class Engine:
     def assert_gone(self):
         """At once: final means gone."""
         assert of_pilots() == []
-        assert self.name != "slurm" or queue() == []
+        assert not self.is_batch or queue() == []
 
 
 def pilot(service, number):

@@ -1,4 +1,8 @@
-"""Pilots on the real engines. Run these with `make test-pilots`, and not in parallel."""
+"""Pilots on the real engines. Run these with `make test-pilots`, and not in parallel.
+
+Each cluster has a box of its own. `-m gridengine` chooses the tests for tests/bin/with-gridengine,
+and `-m "not gridengine"` those for tests/bin/with-slurm.
+"""
 
 import shutil
 import subprocess
@@ -10,15 +14,21 @@ from support import procs
 
 import sexton
 
+GRIDENGINE = pytest.param("gridengine", marks=pytest.mark.gridengine)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gridengine: needs tests/bin/with-gridengine")
+
 
 @pytest.fixture(autouse=True)
 def nothing_left_on_the_cluster(temporary, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
-    if clusters.HAS_SLURM:
+    if clusters.HAS_SLURM or clusters.HAS_GRIDENGINE:
         jobs, left = clusters.queue(), clusters.of_pilots()
         if jobs:
-            subprocess.run(["scancel", *jobs], check=False)
+            subprocess.run(["scancel" if clusters.HAS_SLURM else "qdel", *jobs], check=False)
             procs.until(lambda: not clusters.queue())
         assert (jobs, left) == ([], [])
 
@@ -47,6 +57,12 @@ def slurm(temporary):
 
 
 @pytest.fixture
+def gridengine(temporary):
+    clusters.require_gridengine()
+    return clusters.Engine("gridengine", temporary)
+
+
+@pytest.fixture
 def ssh(temporary):
     clusters.require_slurm()
     return clusters.Engine("ssh", temporary)
@@ -57,7 +73,7 @@ def local(temporary):
     return clusters.Engine("local", temporary)
 
 
-@pytest.fixture(params=["local", "ssh", "slurm", "ray"])
+@pytest.fixture(params=["local", "ssh", "slurm", "ray", GRIDENGINE])
 def engine(request):
     return request.getfixturevalue(request.param)
 

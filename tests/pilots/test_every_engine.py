@@ -157,7 +157,7 @@ def test_a_pilot_leaves_when_its_pools_controller_is_killed_for_good(engine, poo
     os.kill(controller, signal.SIGKILL)
     assert isinstance(job.exception(30), BrokenProcessPool)
     procs.until(lambda: not clusters.processes("import sexton"))
-    procs.until(lambda: engine.name != "slurm" or not clusters.queue())
+    procs.until(lambda: not engine.is_batch or not clusters.queue())
     engine.assert_gone()
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
@@ -52,7 +53,7 @@ def _texts(what: str, given: Any) -> list[bytes]:
 def _hosts(engine: str, given: Mapping[str, Any]) -> list[str]:
     named = [*_texts("a host", given.get("hosts", ())), *_texts("a host", given.get("host", ()))]
     hosts = [os.fsdecode(each).strip() for each in named]
-    if engine == "ssh":  # Slurm has lists of its own, such as n[1,3]
+    if engine in ("gridengine", "here", "ssh"):  # Slurm has lists of its own, such as n[1,3]
         hosts = [part for each in hosts for part in re.split(r"\s*,\s*", each)]
     for host in hosts:
         if not re.fullmatch(r"[^\s-]\S*", host) or not host.isprintable():
@@ -70,6 +71,17 @@ def _check_engine_takes(engine: str, given: Mapping[str, Any]) -> None:
             raise ValueError(f"{name} is for the engine {only}, and not for {engine}")
 
 
+def _warn_of_bare_time(time: object, time_s: float) -> None:
+    """Slurm reads a time with a colon or a dash as we do."""
+    if isinstance(time, int | float) or re.fullmatch(r"\s*[\d.]+\s*", str(time)):
+        warnings.warn(
+            f"a time of {time_s:g} means {time_s:g} seconds here, and not minutes as in sbatch; "
+            f"write {time_s:g}m for minutes, or {time_s:g}s",
+            RuntimeWarning,
+            stacklevel=5,
+        )
+
+
 def pilot_spec(engine: str, given: Mapping[str, Any]) -> PilotSpec:
     """Raises ValueError or TypeError."""
     from sexton import engines
@@ -85,7 +97,7 @@ def pilot_spec(engine: str, given: Mapping[str, Any]) -> PilotSpec:
     if engine == "ssh" and nodes != len(hosts):
         rule = f"an ssh pilot has one for each of its {len(hosts)} hosts"
         raise ValueError(f"nodes is {nodes}, but {rule}")
-    if "address" in given and engine in ("local", "slurm", "ssh"):
+    if "address" in given and engine in ("gridengine", "here", "local", "slurm", "ssh"):
         raise ValueError(f"a {engine} pilot takes no address")
     if not given.get("auto") and given.keys() & {"max", "idle"}:
         raise ValueError("max and idle are for a pilot with auto")
@@ -107,7 +119,7 @@ def pilot_spec(engine: str, given: Mapping[str, Any]) -> PilotSpec:
         command = [os_text("python", given["python"]), b"-P", b"-m", b"sexton.mains.pilot"]
     else:
         command = list(map(os.fsencode, spawn.argv(spawn.PILOT_GUARD)))
-    return PilotSpec(
+    request = PilotSpec(
         engine,
         nodes,
         time_s,
@@ -129,3 +141,10 @@ def pilot_spec(engine: str, given: Mapping[str, Any]) -> PilotSpec:
         bool(given.get("install")),
         units.label("pe", given["pe"]) if "pe" in given else None,
     )
+    if engine == "here":
+        from sexton.engines import here
+
+        here.take_allocation(request, nodes if "nodes" in given else None)
+    if time_s and "slurm" in (engine, request.held and request.held.engine):
+        _warn_of_bare_time(given["time"], time_s)
+    return request

@@ -2,6 +2,8 @@
 
 A pilot that fails, or ends unused while the jobs that it was requested for still wait, counts
 against its request. The gaps between requests then grow, and after a few it asks for no more.
+A failure that may pass does not count: a pilot that the engine cannot take now is itself submitted
+again, for as long as jobs wait.
 """
 
 from collections import Counter
@@ -122,6 +124,8 @@ def _count_ended(
     scaler.idle.pop(child.id, None)
     if child.worked:
         request.failures = 0
+    elif child.blameless:
+        scaler.not_before = cluster.now + _BACK_OFF_S
     elif child.state == "failed" or (waiting and child.ran_out):
         request.failures += 1
         why = child.reason if child.state == "failed" else "it could run no job that waits"
@@ -133,9 +137,13 @@ def _count_ended(
 def _scale(
     cluster: ClusterState, request: PilotRecord, scaler: AutoscaleState, waiting: int, unfit: str
 ) -> None:
+    for child in pilots.children(cluster, request):
+        if child.refusals and not waiting:
+            pilots.stop(cluster, child, "drain", "no job waits any more")
     wanted, live = request.request, pilots.children(cluster, request)
+    refused = next((child for child in live if child.refusals and not child.stop_mode), None)
     paused = request.failures >= MAX_FAILURES
-    if not paused and cluster.now >= scaler.not_before:
+    if not (paused or refused) and cluster.now >= scaler.not_before:
         node_cpus = _node_cpus(cluster, request)
         coming = sum(child.state == "pending" for child in live)
         nodes_coming = sum(map(pilots.nodes_to_come, live))
@@ -152,6 +160,8 @@ def _scale(
     if request.failures:
         doing = f"paused after {request.failures} failures" if paused else "backing off"
         reason = f"{doing}: {scaler.last_failure}" if scaler.last_failure else request.reason
+    if refused:
+        reason = f"pilot {refused.id}: {refused.reason}"
     running = any(child.state == "running" for child in live)
     state = "failed" if paused and not live else "running" if running else "pending"
     pilots.set_state(cluster, request, state, reason)  # type: ignore[arg-type]

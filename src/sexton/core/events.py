@@ -156,6 +156,7 @@ class PilotSubmitted(Struct):
 class PilotRefused(Struct):
     pilot: int
     why: str
+    temporary: bool = False  # the engine has no allocation for it, and is to be asked again
 
 
 class PilotPolled(Struct):

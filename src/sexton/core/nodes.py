@@ -195,6 +195,8 @@ def on_tick(cluster: ClusterState, _: events.Tick) -> None:
     for node in frozen:
         node.heard_at = max(node.heard_at, min(node.heard_at + step_s, cluster.awake_s))
     for node in cluster.nodes.values():
+        if (pilot := cluster.live_pilots.get(node.info.pilot or 0)) and pilot.suspended:
+            node.heard_at = cluster.awake_s
         if node.lease_s and _leased(node) and silent_s(cluster, node) >= node.lease_s:
             why = f"it was silent for its lease of {node.lease_s:g} s"
             on_gone(cluster, events.NodeGone(node.name, False, why, presume_lost=True))

@@ -7,7 +7,7 @@ engine says that the allocation is gone. What to tell the engine follows from th
 controller that starts anew simply goes on.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from sexton.core import events, nodes
 from sexton.core.state import ClusterState, NodeState
@@ -18,6 +18,13 @@ from sexton.protocol.agent import Leave
 # Older ones are dropped, with their nodes. Their events stay.
 MAX_FINAL = 200
 _SEVERITY = (None, "drain", "cancel", "kill")
+# A node counts as silent once it has not been heard for this share of its lease.
+_SILENT_SHARE = 1 / 3
+
+
+class Silence(NamedTuple):
+    in_s: float  # until a node counts as silent; negative if it does
+    after_s: float  # how long that takes from its last word
 
 
 def record(
@@ -80,6 +87,18 @@ def nodes_of(cluster: ClusterState, pilot: PilotRecord) -> list[NodeState]:
     return [node for node in cluster.nodes.values() if node.info.pilot == pilot.id]
 
 
+def silences(cluster: ClusterState, engine: str) -> dict[int, Silence]:
+    """For each of an engine's pilots, that of the node which comes first."""
+    found: dict[int, Silence] = {}
+    for node in cluster.nodes.values():
+        pilot = cluster.live_pilots.get(node.info.pilot or 0)
+        if pilot and pilot.request.engine == engine and node.lease_s and node.is_present:
+            after_s = node.lease_s * _SILENT_SHARE
+            silence = Silence(after_s - nodes.silent_s(cluster, node), after_s)
+            found[pilot.id] = min(silence, found.get(pilot.id, silence))
+    return found
+
+
 def nodes_to_come(pilot: PilotRecord) -> int:
     """Of a live pilot that is no automatic request."""
     return 0 if pilot.stop_mode else max(0, pilot.request.nodes - pilot.joined)
@@ -110,8 +129,15 @@ def on_submitted(cluster: ClusterState, event: events.PilotSubmitted) -> None:
 
 
 def on_refused(cluster: ClusterState, event: events.PilotRefused) -> None:
-    if pilot := cluster.live_pilots.get(event.pilot):
+    if not (pilot := cluster.live_pilots.get(event.pilot)):
+        return
+    if pilot.stop_mode or not event.temporary:
         _end(cluster, pilot, event.why, certain=True)
+        return
+    pilot.submitted = False
+    pilot.refusals += 1
+    record(cluster, pilot)
+    set_state(cluster, pilot, "pending", f"trying again: {event.why}")
 
 
 def on_stop_requested(cluster: ClusterState, event: events.PilotStopRequested) -> None:
@@ -174,9 +200,15 @@ def on_polled(cluster: ClusterState, event: events.PilotPolled) -> None:
     if pilot is None:
         return
     if polled.engine_id and pilot.engine_id is None:
-        pilot.engine_id = polled.engine_id
+        pilot.engine_id, pilot.refusals = polled.engine_id, 0
         record(cluster, pilot, "allocation", engine_id=pilot.engine_id)
+    if polled.state != "unknown" and pilot.suspended != (polled.state == "suspended"):
+        pilot.suspended = not pilot.suspended
+        record(cluster, pilot)
+        if pilot.state == "running":
+            set_state(cluster, pilot, "running", polled.words if pilot.suspended else "")
     if polled.state == "gone":
+        pilot.blameless = polled.temporary
         _end(cluster, pilot, polled.words, certain=polled.certain)
     elif polled.state == "hopeless" and not pilot.stop_mode:
         pilot.unstartable = True

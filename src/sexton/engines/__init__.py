@@ -2,23 +2,31 @@
 
 To add one, publish a class with the `Engine` protocol under the entry point group `sexton.engines`.
 It is made with no arguments, in a process of its own, and its methods may block and raise.
+For a batch scheduler, extend `BatchEngine`.
 """
 
 from importlib import import_module
 from typing import Protocol, cast
 
+from sexton.engines.batch import BatchEngine
+from sexton.engines.errors import EngineError
 from sexton.model.pilots import Allocation, AllocationStatus
 
-__all__ = ["Allocation", "AllocationStatus", "Engine", "EngineError", "Sighting", "load", "names"]
+__all__ = [
+    "Allocation",
+    "AllocationStatus",
+    "BatchEngine",
+    "Engine",
+    "EngineError",
+    "Sighting",
+    "load",
+    "names",
+]
 
 Sighting = AllocationStatus  # its name in 0.1.0
 
-_BUILT_IN = ("local", "ray", "slurm", "ssh")
+_BUILT_IN = ("gridengine", "here", "local", "ray", "slurm", "ssh")
 _GROUP = "sexton.engines"
-
-
-class EngineError(Exception):
-    """Its text is shown to the user, so it should hold the engine's own words."""
 
 
 class Engine(Protocol):

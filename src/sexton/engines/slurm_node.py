@@ -1,40 +1,46 @@
-"""What an agent learns from the Slurm allocation that it runs in, if any."""
+"""What a process learns from the Slurm allocation that it runs in. See `enclosing.py`."""
 
 import os
 import re
-import signal
-import subprocess
 import time
-from functools import partial
 
-from sexton.contain import shortage
+from sexton.engines.queries import ask, number
 from sexton.model.jobs import UNIT
 from sexton.model.nodes import NodeSetup
 
+ENGINE = "slurm"
+STARTERS: tuple[str, ...] = ("slurmstepd", "salloc")
 _DEFAULT_KILL_WAIT_S = 30.0
+_SETTINGS = (b"SLURM_CONF", b"SLURM_JWT")
 
 
-def _number(name: str) -> int | None:
-    text = os.environ.get(name, "")
-    return int(text) if re.fullmatch("[0-9]+", text) else None
+def job_id() -> str | None:
+    return os.environ.get("SLURM_JOB_ID") or None
 
 
-def _run(*argv: str) -> str:
-    env = os.environ | {"SLURM_TIME_FORMAT": "%s"}
-    try:
-        run = partial(subprocess.run, argv, capture_output=True, text=True, env=env, timeout=20)
-        return shortage.retry(run).stdout
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return ""
+def describes_job(variable: bytes) -> bool:
+    is_slurms = variable.startswith((b"SLURM_", b"SLURMD_", b"SRUN_"))
+    return is_slurms and not variable.startswith(_SETTINGS)
+
+
+def hosts() -> dict[str, int]:
+    """With the CPUs on each, or 0 where that is not known."""
+    listed = os.environ.get("SLURM_JOB_NODELIST")
+    listed = listed or ask("squeue", "-h", "-j", job_id() or "", "-o", "%N").strip()
+    names = ask("scontrol", "show", "hostnames", listed).split() if listed else []
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
+    cpus = [int(count) for count, times in runs for _ in range(int(times or 1))]
+    return dict(zip(names, cpus if len(cpus) == len(names) else [0] * len(names), strict=True))
 
 
 def _memory(cpus: int) -> int:
     """0 for all that the node has."""
-    if megabytes := _number("SLURM_MEM_PER_NODE") or (_number("SLURM_MEM_PER_CPU") or 0) * cpus:
+    per_cpu = (number("SLURM_MEM_PER_CPU") or 0) * cpus
+    per_gpu = (number("SLURM_MEM_PER_GPU") or 0) * (number("SLURM_GPUS_ON_NODE") or 0)
+    if megabytes := number("SLURM_MEM_PER_NODE") or per_cpu or per_gpu:
         return megabytes << 20
-    # salloc sets neither variable when the cluster's default applies.
-    job = os.environ.get("SLURM_JOB_ID")
-    shown = _run("scontrol", "show", "job", job) if job else ""
+    # salloc and srun set none of these when the cluster's default applies.
+    shown = ask("scontrol", "show", "job", job) if (job := job_id()) else ""
     if not (found := re.search(r"\bMinMemory(CPU|Node)=(\d+(?:\.\d+)?)([KMGT])", shown)):
         return 0
     size = float(found[2]) * (1 << 10 * (1 + "KMGT".index(found[3])))
@@ -42,32 +48,26 @@ def _memory(cpus: int) -> int:
 
 
 def complete(setup: NodeSetup) -> None:
-    """Fills in what was not given. GPUs are found through CUDA_VISIBLE_DEVICES."""
-    if cpus := _number("SLURM_CPUS_ON_NODE"):
+    if cpus := number("SLURM_CPUS_ON_NODE"):
         setup.cpus = setup.cpus or cpus * UNIT
         setup.memory = setup.memory or _memory(cpus) or None
-        if setup.gpus is None and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        is_listed = os.environ.keys() & {"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"}
+        if setup.gpus is None and not is_listed:
             setup.gpus = 0  # the node's devices belong to other jobs
 
 
 def left_s() -> float | None:
-    if not (job := os.environ.get("SLURM_JOB_ID")):
+    if not (job := job_id()):
         return None
-    end = os.environ.get("SLURM_JOB_END_TIME") or _run("squeue", "-h", "-j", job, "-o", "%e")
+    end = os.environ.get("SLURM_JOB_END_TIME")
+    end = end or ask("squeue", "-h", "-j", job, "-o", "%e", SLURM_TIME_FORMAT="%s")
     return int(end) - time.time() if re.fullmatch(r"[0-9]+\s*", end) else None
 
 
-def warns_with(signum: signal.Signals) -> bool:
-    """Whether `sbatch --signal` has Slurm send this signal as the time limit nears."""
-    name = os.environ.get("SEXTON_WARNING_SIGNAL", "").upper().removeprefix("SIG")
-    return name in (signum.name.removeprefix("SIG"), str(signum.value))
-
-
 def kill_wait_s() -> float | None:
-    """From Slurm's SIGTERM to its SIGKILL."""
-    if "SLURM_JOB_ID" not in os.environ:
+    if not job_id():
         return None
-    if (known := _number("SEXTON_KILL_WAIT")) is not None:
+    if (known := number("SEXTON_KILL_WAIT")) is not None:
         return known
-    found = re.search(r"^KillWait\s*=\s*(\d+)", _run("scontrol", "show", "config"), re.MULTILINE)
+    found = re.search(r"^KillWait\s*=\s*(\d+)", ask("scontrol", "show", "config"), re.MULTILINE)
     return int(found[1]) if found else _DEFAULT_KILL_WAIT_S

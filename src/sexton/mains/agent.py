@@ -151,11 +151,11 @@ def local(
 
 def remote(access_path: str, setup: NodeSetup, spool_path: str | None) -> NoReturn:
     """Raises ValueError."""
-    from sexton.engines import slurm_node
+    from sexton.engines import enclosing
     from sexton.wire import tls
 
-    slurm_node.complete(setup)
-    left_s = slurm_node.left_s()
+    enclosing.complete(setup)
+    left_s = enclosing.left_s()
     access_path = os.path.abspath(access_path)
     access = tls.read_access(access_path)
     setup.name = setup.name or rundir.node_name()
@@ -179,7 +179,7 @@ def remote(access_path: str, setup: NodeSetup, spool_path: str | None) -> NoRetu
         agent.loop.on_signal(signal.SIGHUP, lambda: None)
     else:
         agent.leave_on(signal.SIGHUP)
-    agent.kill_wait_s = slurm_node.kill_wait_s()
+    agent.kill_wait_s = enclosing.kill_wait_s()
     agent.leave_within(left_s)
 
     def connect() -> StreamOpener:
@@ -213,7 +213,7 @@ def _connect(hosts: list[str], port: int) -> socket.socket:
 
 def pilot(home: str, rank: int, cleans_up: bool, guard_pid: int) -> NoReturn:
     """One node of a pilot. If it `cleans_up`, it only does that after the last agent."""
-    from sexton.engines import slurm_node
+    from sexton.engines import enclosing
     from sexton.wire import tls
     from sexton.wire.ticket import PilotConfig
 
@@ -223,12 +223,12 @@ def pilot(home: str, rank: int, cleans_up: bool, guard_pid: int) -> NoReturn:
         config = msgspec.json.decode(file.read(), type=PilotConfig)
     setup, access = config.setup, config.access
     setup.name = f"{rundir.node_name()[:80]}.p{config.pilot}" + (f".{rank}" if rank else "")
-    slurm_node.complete(setup)
-    left_s = slurm_node.left_s()
+    enclosing.complete(setup)
+    left_s = enclosing.left_s()
     agent = _AgentProcess(Spool(f"{home}/spool", 1), access.service, setup, pilot=config.pilot)
     agent.leave_within(left_s, config.time_s)
     agent.leave_on(signal.SIGHUP, signal.SIGUSR2)
-    if slurm_node.warns_with(signal.SIGUSR1):  # it leaves on any other signal that it handles
+    if enclosing.warns_with(signal.SIGUSR1):  # it leaves on any other signal that it handles
         agent.loop.on_signal(signal.SIGUSR1, agent.node.interruptions.mark_running)
     else:
         agent.loop.on_signal(signal.SIGUSR1, lambda: None)

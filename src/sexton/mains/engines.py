@@ -30,6 +30,8 @@ def _run(call: EngineCall) -> EngineReply:
         known = isinstance(error, engines.EngineError | OSError)
         text = str(error) if known else f"{type(error).__name__}: {error}"
         reply.error = text[:2000].encode(errors="backslashreplace").decode() or "it failed"
+        if isinstance(error, engines.EngineError):
+            reply.temporary, reply.in_doubt = error.temporary, error.in_doubt
     return reply
 
 

@@ -15,6 +15,14 @@ def margin_s(left_s: float) -> float:
     return min(max(left_s / 10, 1.0), 120.0, left_s / 2)
 
 
+class HeldJob(ArrayRecord):
+    """A scheduler's job that the user already has, for the engine `here`."""
+
+    engine: str
+    id: str
+    cpus: list[int]  # on each of the pilot's hosts, or 0 where that is not known
+
+
 class PilotSpec(ArrayRecord):
     """What a user asked for. With `auto`, it stands for up to `most` such pilots."""
 
@@ -38,6 +46,7 @@ class PilotSpec(ArrayRecord):
     tunnel: bool = False  # its agents reach the controller through ssh
     install: bool = False  # sexton is copied to its hosts
     pe: str | None = None  # Grid Engine's parallel environment
+    held: HeldJob | None = None
 
 
 class PilotRecord(ArrayRecord):
@@ -58,16 +67,21 @@ class PilotRecord(ArrayRecord):
     worked: bool = False
     failures: int = 0  # in a row, of an automatic request's pilots
     ran_out: bool = False  # it was stopped for being idle, or at its time limit
+    refusals: int = 0  # in a row, of a kind that may pass; it is submitted again
+    suspended: bool = False  # by its engine, so that its nodes cannot speak
+    blameless: bool = False  # it failed for a cause that the next need not meet
 
 
 class AllocationStatus(ArrayRecord):
     """What an engine says of one allocation."""
 
     engine_id: str
-    state: Literal["pending", "hopeless", "running", "gone"]
+    state: Literal["pending", "hopeless", "running", "suspended", "gone", "unknown"]
     words: str = ""
     certain: bool = True  # if it is gone: so are its processes, and not just out of touch
     ended: int = 0  # if it runs: on at least this many nodes the command has already ended
+    temporary: bool = False  # if it is gone: the cause was not in the request, as a node's failure
+    seen_with: str = ""  # the name of an allocation that is on the same cluster
 
 
 class Allocation(ArrayRecord):
@@ -79,3 +93,5 @@ class Allocation(ArrayRecord):
     engine_id: str | None = None
     running: bool = False
     joined: bool = False  # an agent has, so it may have had jobs
+    is_live: bool = True  # the audit also asks about pilots that have ended
+    is_silent: bool = False  # one of its agents has not been heard for a while

@@ -40,18 +40,21 @@ def _number(name: str, value: object, expected: str, *, signed: bool = False) ->
 
 
 def seconds(name: str, value: object, *, zero: bool = True) -> float:
-    """Takes seconds, a timedelta, or text such as "90s", "1h30m" and "1:30:00"."""
+    """Takes seconds, a timedelta, or text such as "90s", "1h30m", "1:30:00" and "2-12:00:00"."""
     text = value.strip().lower() if isinstance(value, str) else ""
     parts = re.findall(_PART, text) if re.fullmatch(f"(?:{_PART})+", text) else []
     if parts and all(unit in _SECONDS for _, unit in parts):
         result = sum(float(number) * _SECONDS[unit] for number, unit in parts)
-    elif re.fullmatch(r"\d+(:[0-5]\d){1,2}(\.\d+)?", text):
+    elif re.fullmatch(r"\d+-\d+(:[0-5]?\d){0,2}", text):  # Slurm's: hours follow the days
+        fields = zip(re.split("[-:]", text), (86400, 3600, 60, 1), strict=False)
+        result = sum(float(field) * unit for field, unit in fields)
+    elif re.fullmatch(r"\d+(:[0-5]?\d|:\d+:[0-5]?\d)(\.\d+)?", text):
         result = sum(float(part) * 60**power for power, part in enumerate(text.split(":")[::-1]))
     elif re.match(r"-[\d.]", text):
         raise ValueError(f"{name} is {value!r}, but cannot be negative")
     else:
         number = value.total_seconds() if hasattr(value, "total_seconds") else value
-        result = _number(name, number, "a time such as 90, 90s, 5m, 2h or 1:30:00")
+        result = _number(name, number, "a time such as 90, 90s, 5m, 2h, 1:30:00 or 2-00:00:00")
     if result > MAX_S:
         raise ValueError(f"{name} is {value!r}, but can be at most 10 years")
     if result == 0 and not zero:

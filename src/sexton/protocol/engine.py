@@ -22,3 +22,5 @@ class EngineReply(ArrayRecord):
     statuses: dict[str, AllocationStatus] = {}  # noqa: RUF012 (msgspec copies it)
     fastest_s: float = 1.0
     slowest_s: float = 30.0
+    temporary: bool = False  # these two are as the error says
+    in_doubt: bool = False

@@ -1,4 +1,4 @@
-"""`sexton pilot`: machines from Slurm, Ray or SSH for the service."""
+"""`sexton pilot`: machines from a batch scheduler, Ray or SSH for the service."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ from sexton.protocol import client as cp
 
 @click.group("pilot")
 def pilot_command() -> None:
-    """Add, list and end allocations from Slurm, Ray or SSH."""
+    """Add, list and end allocations from Slurm, Grid Engine, Ray or SSH."""
 
 
 @pilot_command.command("add")
@@ -29,12 +29,13 @@ def pilot_command() -> None:
 def _add(
     client: BlockingClient, engine: str, arguments: tuple[str, ...], as_json: bool, **rest: Any
 ) -> None:
-    """Request a pilot from slurm, ray, ssh or local, and print its id.
+    """Request a pilot from slurm, gridengine, here, ray, ssh or local, and print its id.
 
     \b
     Examples:
       sexton pilot add slurm --nodes 4 --cpus 32 --time 2h -- --partition short
       sexton pilot add slurm --cpus 8 --time 1h --auto --max 10
+      sexton pilot add gridengine --cpus 8 --time 2h -- -q long
       sexton pilot add ssh --host lab1 --host lab2
     """
     given = flags.take_pilot(rest)
