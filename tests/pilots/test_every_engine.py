@@ -143,10 +143,10 @@ def test_a_new_controller_adopts_a_pilot_and_down_cancels_it(engine, service, tm
 def test_a_pilot_cancels_itself_before_its_time_limit(engine, pool):
     pilot = pool.add_pilot(engine.name, **engine.options(time="4s"))
     too_long = pool.options(timeout="1m").command("true")
-    job = pool.options(grace="1h").command(WITH_DAEMON)
+    job = pool.command(WITH_DAEMON)
     assert (pilot.wait(60), pilot.reason) == ("done", "time limit")
     engine.assert_gone()
-    assert (job.wait(5), too_long.state) == ("cancelled", "queued")
+    assert (job.wait(5), job.reason, too_long.state) == ("cancelled", "preempted", "queued")
 
 
 def test_a_pilot_leaves_when_its_pools_controller_is_killed_for_good(engine, pool, temporary):
@@ -157,7 +157,7 @@ def test_a_pilot_leaves_when_its_pools_controller_is_killed_for_good(engine, poo
     os.kill(controller, signal.SIGKILL)
     assert isinstance(job.exception(30), BrokenProcessPool)
     procs.until(lambda: not clusters.processes("import sexton"))
-    procs.until(lambda: engine.name != "slurm" or not clusters.queue())
+    procs.until(lambda: not engine.is_batch or not clusters.queue())
     engine.assert_gone()
 
 

@@ -18,12 +18,24 @@ import sexton
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 
+@pytest.fixture
+def interface():
+    """Open MPI's nodes do not talk over loopback. This leads nowhere, and comes after Ray's start."""
+    if not clusters.HAS_SLURM:
+        yield
+        return
+    add = "link add mpi up type bridge\naddress add 192.0.2.1/24 dev mpi\n"
+    subprocess.run(["ip", "-batch", "-"], input=add, text=True, check=True)
+    yield
+    subprocess.run(["ip", "link", "delete", "mpi"], check=True)
+
+
 def leftovers():
     names = ("orted", "prted", "hydra_pmi_proxy", "mpirun", "mpi/client.py", "mpi_rank", "ranks.py")
     return [procs.command(pid) for name in names for pid in clusters.processes(name)]
 
 
-def test_mpirun_on_several_nodes(engine, pool, wrap, monkeypatch):
+def test_mpirun_on_several_nodes(engine, interface, pool, wrap, monkeypatch):
     pool.add_pilot(engine.name, **engine.options(nodes=2))
     procs.until(lambda: len(pool.nodes()) == 2, 60)
     logins = wrap("ssh")
@@ -53,7 +65,7 @@ def where(fails=None):
 
 
 @pytest.mark.parametrize("kind", mpi.KINDS)
-def test_a_function_on_several_nodes(kind, ssh, pool, monkeypatch):
+def test_a_function_on_several_nodes(kind, ssh, interface, pool, monkeypatch):
     mpi.set_up(monkeypatch, kind)
     pool.add_pilot("ssh", **ssh.options(nodes=2, cpus=3, gpus=2))
     procs.until(lambda: len(nodes := pool.nodes()) == 2 and nodes)
@@ -67,7 +79,9 @@ def test_a_function_on_several_nodes(kind, ssh, pool, monkeypatch):
     assert (type(error), error.args, leftovers()) == (KeyError, (job.node,), [])
 
 
-def test_ranks_find_their_files_on_nodes_that_share_none(ssh, pool, tmp_path, monkeypatch):
+def test_ranks_find_their_files_on_nodes_that_share_none(
+    ssh, interface, pool, tmp_path, monkeypatch
+):
     (own := tmp_path / "own").mkdir()
     python = tmp_path / "python"
     hide = f'mount -t tmpfs tmpfs {own} && TMPDIR={own} exec {sys.executable} "$@"'

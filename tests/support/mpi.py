@@ -49,15 +49,10 @@ def set_up(monkeypatch, kind):
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
         # Looking for fast networks takes most of a second, and waiting for ranks to die another.
         "OMPI_MCA_pml": "ob1",
-        "OMPI_MCA_btl": "self,tcp",
+        "OMPI_MCA_btl": "self,tcp,vader",
         "OMPI_MCA_osc": "^ucx",
         "OMPI_MCA_odls_base_sigkill_timeout": "0",
     }
-    if not os.path.exists("/run/netns/node1"):  # all nodes are on loopback
-        variables |= dict.fromkeys(
-            ["OMPI_MCA_oob_tcp_if_include", "OMPI_MCA_btl_tcp_if_include"], "lo"
-        )
-        variables |= {"OMPI_MCA_if_retain_loopback": "1", "PRTE_MCA_prte_if_include": "lo"}
     if kind == "mpich":  # mpi4py knows its library by a name that Debian does not give it
         (library,) = glob("/usr/lib/*/libmpich.so.12")
         Path("lib").mkdir()
