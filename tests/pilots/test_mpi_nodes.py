@@ -20,7 +20,7 @@ cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 @pytest.fixture
 def interface():
-    """Open MPI's nodes do not talk over loopback. This leads nowhere, and comes after Ray's start."""
+    """Open MPI does not use loopback. This leads nowhere, and must come after Ray's start."""
     if not clusters.HAS_SLURM:
         yield
         return

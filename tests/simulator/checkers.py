@@ -15,6 +15,7 @@ from sexton.protocol import agent as ap
 from sexton.protocol import client as cp
 from simulator.disk import SimulatedJournal
 from simulator.processes import FENCE_CHECK_S, words
+from simulator.service import SHARED
 
 _BETWEEN_JOBS = ("housekeeping", "worker")
 
@@ -155,13 +156,28 @@ class FreedMeansFree(Checker):
                 if options.keep_warm and each.kind == "job":  # its worker has the rest
                     continue
                 use["memory"] += options.memory
+                use["cores"] += options.pin
                 for name, amount in options.resources:
-                    use[name] += amount
+                    use[name] += amount * (name not in SHARED)
                 for device in each.assign.devices:
                     use[device] += min(options.gpus, UNIT)
         total = {"cpus": machine.cpus, **machine.counts, **dict.fromkeys(range(machine.gpus), UNIT)}
+        total["cores"] = machine.cpus // UNIT // 2
         for name, amount in use.items():
             self.demand(amount <= total.get(name, 0), machine.trees, "use", amount, name, total)
+        if SHARED.keys() & dict(tree.assign.options.resources):
+            self._count_seats()
+
+    def _count_seats(self):
+        """A node that was presumed lost may still be using what it had."""
+        holders, excused = {}, {*self.limits.forgotten, *self.limits.presumed_lost}
+        for each in (tree for machine in self.world.machines for tree in machine.trees):
+            assign = each.assign
+            if each.kind == "job" and assign.attempt not in excused and not assign.options.actor:
+                holders[assign.attempt - assign.rank] = dict(assign.options.resources).get(
+                    "seat", 0
+                )
+        self.demand(sum(holders.values()) <= SHARED["seat"], holders, "use too many seats")
 
     def on_handed_over(self, attempt, node):
         self._dirty.pop((attempt, node), None)
@@ -545,7 +561,14 @@ def summary(state):
         ("range", first): (r.record.unmade, r.record.ending, r.record.unmade and r.waits)
         for first, r in state.ranges.items()
     }
-    return jobs | attempts | nodes | groups | ranges | {"keys": state.keys}
+    return (
+        jobs
+        | attempts
+        | nodes
+        | groups
+        | ranges
+        | {"keys": state.keys, "seats": +state.shared_held}
+    )
 
 
 def make(world):

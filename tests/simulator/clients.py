@@ -118,6 +118,7 @@ class Client:
         if kind == "warm":
             gpus = UNIT * any(each.gpus for each in world.machines)
             options = Options(gpus=gpus, memory=random.choice([0, 600]), grace_s=1, keep_warm=True)
+            options = self._with_seats_and_cores(options)
         elif kind == "method" and self._actors and world.chance(0.8):
             options = Options(actor=self._actors[-1], grace_s=1, ends_actor=world.chance(0.1))
         elif kind == "method":
@@ -153,12 +154,19 @@ class Client:
             options.after = tuple({choice(self.known[-6:]) for _ in range(2)})
         if len(world.machines) > 1 and world.chance(0.25):
             options.nodes = world.random.randint(2, len(world.machines))
+            options.launch = choice([None, "once"])
         elif world.chance(0.5):
             if machine.gpus and world.chance(0.5):
                 options.gpus = choice([UNIT // 4, UNIT // 2, UNIT, machine.gpus * UNIT])
             if machine.counts["licence"] and world.chance(0.5):
                 options.resources = (("licence", UNIT),)
             options.node = choice([None, None, machine.name])
+        return self._with_seats_and_cores(options)
+
+    def _with_seats_and_cores(self, options):
+        if self.world.chance(0.15):
+            options.resources += (("seat", self.world.random.choice([UNIT, UNIT, 2 * UNIT])),)
+        options.pin = self.world.chance(0.1)
         return options
 
     def _join_group(self, options):

@@ -109,6 +109,7 @@ class Running:
         cpus = UNIT if world.mishap(0.1) else machine.cpus
         self.is_whole = cpus == machine.cpus
         offer = NodeInfo(machine.name, me, cpus, machine.gpus, machine.counts)
+        offer.cores, offer.threads = machine.cpus // UNIT // 2, 2
         offer.hooks = prolog or housekeeping
         machine.spool.party = party
         replaces, machine.replaces = machine.replaces, None

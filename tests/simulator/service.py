@@ -7,6 +7,7 @@ from sexton.controller.handlers.client import ClientHandler
 from sexton.controller.lifecycle import Lifecycle
 from sexton.controller.requests.context import RequestContext
 from sexton.core.events import Tick
+from sexton.model.jobs import UNIT
 from sexton.protocol.agent import FromAgent, ToAgent
 from sexton.protocol.client import FromClient, ToClient
 from simulator import network
@@ -14,6 +15,7 @@ from simulator.clock import Party
 from simulator.disk import Database, SimulatedJournal, SimulatedStore, Transfers
 
 LEASE_S = 10.0
+SHARED = {"seat": 2 * UNIT}
 
 
 class _ClientHandler(ClientHandler):
@@ -52,7 +54,7 @@ class Service:
         self._states = []
 
     def new_state(self):
-        self._states.append(core.ClusterState(self.release_after_s))
+        self._states.append(core.ClusterState(self.release_after_s, dict(SHARED)))
         return self._states[-1]
 
     def close(self):

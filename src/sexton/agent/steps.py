@@ -66,9 +66,9 @@ class StepTasks:
             env = {name: value for name, value in slot.env.items() if _is_of_the_node(name)}
             env[b"SEXTON_SCRATCH"] = os.fsencode(self._node.scratch(slot.mark))
             env[rundir.mark_name(self._node.run_dir).encode()] = slot.mark.encode()
-            if cpus := pinned_cpus(slot.attempts[0].options) if slot.attempts else ():
-                with suppress(OSError):
-                    os.sched_setaffinity(task.pid, cpus)
+            with suppress(OSError):  # Slurm binds the tasks of every job to the same CPUs
+                cpus = pinned_cpus(slot.attempts[0].options)
+                os.sched_setaffinity(task.pid, cpus or os.sched_getaffinity(0))
             slot.adopt(task, partial(_answer, stream, env))
         elif not stream.closed and (assign or self._node.loop.time() < deadline):
             again = partial(self._adopt, stream, task, job, number, deadline)

@@ -25,7 +25,7 @@ job_flags = flags.all_of(
     [
         click.argument("jobs", nargs=-1, metavar="[ID|RANGE]..."),
         click.option("--all", "every", is_flag=True, help="Every job."),
-        click.option("--failed", is_flag=True, help="The jobs that failed."),
+        click.option("--failed", is_flag=True, help="The jobs that failed, or were preempted."),
         group_flags,
     ]
 )
@@ -48,7 +48,8 @@ def take(given: dict[str, Any], *, may_be_all: bool = False) -> cp.Selection:
         raise ValueError("give ids or --all, not both")
     if not (named or given["every"] or failed or group is not None or where or may_be_all):
         raise ValueError("name the jobs: ids, ranges such as 10-20, --group, --all or --failed")
-    return structs.replace(of(named, group, where), states=["failed"] if failed else None)
+    selection = of(named, group, where)
+    return structs.replace(selection, states=["failed"], preempted=True) if failed else selection
 
 
 def check_where(ask: Ask, selection: cp.Selection, *, must_match: bool = True) -> None:

@@ -75,6 +75,7 @@ class Selection(ArrayRecord):
     where: list[tuple[str, str]] = []  # noqa: RUF012 (msgspec copies it) params and their values
     # An id stands for its input's latest job, and jobs come in the order of their inputs.
     by_input: bool = False
+    preempted: bool = False  # jobs that were cancelled for that reason are added to `states`
 
 
 class Status(ArrayRecord, tag=1):

@@ -146,8 +146,6 @@ class MpiVariables:
             "SLURM_TASK_PROLOG": f"{SCRIPTS}/task-prolog",
             "SLURM_HOSTFILE": f"{self.files.hosts(names, cpus)}/rounds",
             "SLURM_OVERLAP": "1",
-            # Where Slurm binds, it would bind each job's tasks to the same CPUs.
-            **({"SLURM_CPU_BIND": "none"} if "SLURM_CPU_BIND" in os.environ else {}),
             "SLURM_CPUS_ON_NODE": str(cpus),
             "SLURM_CPUS_PER_TASK": str(cpus // tasks),
             "SLURM_NTASKS": str(tasks * len(names)),

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from sexton.controller.requests.context import BadRequest, ReadContext
 from sexton.core import unmade
-from sexton.core.state import RangeState
+from sexton.core.state import JobState, RangeState
 from sexton.journal.interface import PAGE, Filter, JobRow
 from sexton.model.groups import GroupRecord, Span, decode_params, fold, merged
-from sexton.model.jobs import FINAL
+from sexton.model.jobs import FINAL, State
 from sexton.protocol.client import Selection
 
 
@@ -132,6 +132,13 @@ def check(ctx: ReadContext, selection: Selection) -> None:
             raise BadRequest(f"there is no job from {first} to {last}")
 
 
+def _is_in(states: list[State], row: JobRow, jobs: dict[int, JobState]) -> bool:
+    final = row.final
+    if final is None:
+        return jobs[row.id].state in states
+    return final.state in states or final.reason == "preempted"
+
+
 def pages(
     ctx: ReadContext, selection: Selection, after: int = 0, *, skip_alike: bool = False
 ) -> Iterator[list[JobRow]]:
@@ -141,6 +148,8 @@ def pages(
     """
     jobs, states, where = ctx.cluster.jobs, selection.states, _Where(selection)
     wanted = Filter(states, selection.group, selection.by_input)
+    if states and selection.preempted:
+        wanted = wanted._replace(states=[*states, "cancelled"])
     for first, last in _spans(ctx, selection):
         first = max(first, after + 1)
         while first <= last:
@@ -154,7 +163,7 @@ def pages(
             else:
                 rows, end = ctx.journal.page(first, ahead[0][0][0] - 1 if ahead else last, wanted)
                 if states:
-                    rows = [row for row in rows if row.final or jobs[row.id].state in states]
+                    rows = [row for row in rows if _is_in(states, row, jobs)]
                 if selection.where:
                     rows = [row for row in rows if where.matches(row.params)]
             yield rows
