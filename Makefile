@@ -49,6 +49,7 @@ docs: $(VENV)/with-docs
 
 bench: $(VENV)/with-bench
 	command -v parallel >/dev/null || apt-get install -y -qq parallel || true
+	command -v mpicc.mpich >/dev/null || apt-get install -y -qq mpich libmpich-dev || true
 	$(ISOLATE) $(BIN)/python bench/run.py $(ARGS)
 
 $(VENV)/base: pyproject.toml

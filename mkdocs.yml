@@ -31,6 +31,7 @@ nav:
       - tutorial/commands.md
       - tutorial/grid.md
       - tutorial/cluster.md
+      - tutorial/mpi.md
   - How-to guides:
       - how-to/map.md
       - how-to/inputs.md
@@ -39,6 +40,9 @@ nav:
       - how-to/groups.md
       - how-to/watch.md
       - how-to/machines.md
+      - how-to/allocation.md
+      - how-to/checkpoints.md
+      - how-to/remote.md
       - how-to/gpus.md
       - how-to/files.md
       - how-to/workers.md
@@ -69,6 +73,10 @@ nav:
       - reference/files.md
       - reference/agents.md
       - reference/pilots.md
+      - reference/schedulers.md
+      - reference/ssh-and-ray.md
+      - reference/node-environment.md
+      - reference/mpi.md
       - reference/housekeeping.md
       - reference/monitoring.md
       - reference/json.md

@@ -98,6 +98,12 @@ GROUPS = {
         Case("No-op calls on warm GPU workers", "pipelines.warm_calls", "rate", "/s", "warm",
              ["plain"]),
     ],
+    "mpi": [
+        Case("200 short MPI jobs on two nodes, start included", "mpi.jobs", "rate", "/s", "sexton",
+             ["sbatch"]),
+        Case("One such job, from its submit to its result", "mpi.launch", "time", "s", "sexton",
+             ["mpirun alone"]),
+    ],
     "profile": [
         _cost("client", "the client"), _cost("between", "controller and agent"),
         _cost("workers", "the worker"),

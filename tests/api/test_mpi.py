@@ -151,6 +151,7 @@ def test_cores_are_whole_and_keep_to_one_numa_node(tmp_path):
     for node, cpus in enumerate(["0-3,8-11", "4-7,12-15"]):
         (tmp_path / f"node/node{node}").mkdir(parents=True)
         (tmp_path / f"node/node{node}/cpulist").write_text(f"{cpus}\n")
+    (tmp_path / "node/online").write_text("0-1\n")
     cores = pinning.find_cores(set(range(16)) - {0, 8}, str(tmp_path))
 
     def chosen(count):

@@ -9,7 +9,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
 PAGES = sorted({*DOCS.glob("tutorial/*.md"), *DOCS.glob("how-to/*.md")})
-PAGES.remove(DOCS / "tutorial/cluster.md")  # it runs with the tests of pilots
+PAGES.remove(DOCS / "tutorial/cluster.md")  # these run with the tests of pilots
+PAGES.remove(DOCS / "tutorial/mpi.md")
 
 
 def run_examples(page):

@@ -79,6 +79,18 @@ def engine(request):
 
 
 @pytest.fixture
+def interface():
+    """Open MPI does not use loopback. This leads nowhere, and must come after Ray's start."""
+    if not clusters.HAS_SLURM:
+        yield
+        return
+    add = "link add mpi up type bridge\naddress add 192.0.2.1/24 dev mpi\n"
+    subprocess.run(["ip", "-batch", "-"], input=add, text=True, check=True)
+    yield
+    subprocess.run(["ip", "link", "delete", "mpi"], check=True)
+
+
+@pytest.fixture
 def pool(nothing_left_on_the_cluster):
     """It has no node of its own."""
     pool = sexton.Pool(0)

@@ -1,10 +1,12 @@
 """Jobs that start once and reach their other nodes through mpirun or srun."""
 
+import contextlib
 import os
 import shlex
 import signal
 import subprocess
 import sys
+from glob import glob
 from pathlib import Path
 
 import cloudpickle
@@ -16,18 +18,6 @@ from support import cli, mpi, procs
 import sexton
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
-
-
-@pytest.fixture
-def interface():
-    """Open MPI does not use loopback. This leads nowhere, and must come after Ray's start."""
-    if not clusters.HAS_SLURM:
-        yield
-        return
-    add = "link add mpi up type bridge\naddress add 192.0.2.1/24 dev mpi\n"
-    subprocess.run(["ip", "-batch", "-"], input=add, text=True, check=True)
-    yield
-    subprocess.run(["ip", "link", "delete", "mpi"], check=True)
 
 
 def leftovers():
@@ -53,6 +43,30 @@ def test_mpirun_on_several_nodes(engine, interface, pool, wrap, monkeypatch):
         assert hanging.wait(30) == "cancelled"
         assert (clusters.sleepers(), leftovers()) == ([], [])
     assert (logins(), pool.audit()) == ([], [])
+
+
+def test_ranks_have_their_grace_to_save(slurm, interface, pool, monkeypatch):
+    pilot = pool.add_pilot("slurm", **slurm.options(nodes=2))
+    once = pool.options(nodes=2, cpus=0.25, launch="once", grace="1m", requeue_on=85)
+    jobs = []
+    for kind in mpi.KINDS:
+        Path(kind).mkdir()
+        with contextlib.chdir(kind):
+            jobs.append(once.command([*mpi.set_up(monkeypatch, kind), "save"]))
+    saving = "trap 'touch told$SLURM_PROCID' TERM; touch up$SLURM_PROCID; "
+    Path("srun").mkdir()
+    srun = ["srun", "sh", "-c", f"{saving}{cli.wait_for_file('saved')}; exit 85"]
+    jobs.append(once.options(cwd="srun").command(srun))
+    procs.until(lambda: len(glob("*/up?")) == 2 * len(jobs), 60)
+    pilot.cancel()
+    procs.until(lambda: len(glob("*/told?")) == 2 * len(jobs))
+    with pytest.raises(TimeoutError):
+        pilot.wait(1)
+    assert [job.state for job in jobs] == ["stopping"] * len(jobs)
+    for directory in (*mpi.KINDS, "srun"):
+        Path(directory, "saved").touch()
+    assert (pilot.wait(30), leftovers()) == ("done", [])
+    assert [(job.state, job.attempts) for job in jobs] == [("queued", 1)] * len(jobs)
 
 
 def where(fails=None):
@@ -143,6 +157,9 @@ def test_srun_keeps_to_the_grant_and_its_tasks_end_with_the_job(slurm, pool):
     assert (done.stdout.decode().splitlines(), done.stderr) == (list(runs.values()), b"")
     single = pool.options(node="node3.p1", pin=True).command("srun -n1 sh -c 'hostname; nproc'")
     assert single.result(60).stdout == b"node3\n1\n"
+
+    inner = "id=$(sbatch --parsable --wrap true); squeue -h -j $id -o '%C <%n>'; scancel $id"
+    assert once.command(inner).result(30).stdout == b"1 <>\n"
 
     job = once.command(["srun", "sh", "-c", WITH_DAEMON])
     await_sleepers(8)

@@ -15,9 +15,10 @@ KINDS = {
     "mpich": ("/usr/bin/mpirun.mpich", "libmpi.so.12"),
 }
 
-# Rank 0 prints a row for each rank. With `hang`, each then leaves a daemon, and stays.
+# Rank 0 prints a row for each rank. With `hang`, each then leaves a daemon, and stays. With `save`,
+# they outlast SIGTERM until there is a file `saved`, and then ask to run again.
 PROGRAM = """
-import json, os, subprocess, sys
+import json, os, signal, subprocess, sys, time
 from mpi4py import MPI
 
 env = os.environ
@@ -32,6 +33,14 @@ row = {
 rows = MPI.COMM_WORLD.gather(row)
 if rows:
     print(json.dumps(rows), flush=True)
+if "save" in sys.argv and env["SEXTON_ATTEMPT"] == "1":
+    signal.signal(signal.SIGTERM, lambda *_: open(f"told{MPI.COMM_WORLD.rank}", "w").close())
+    open(f"up{MPI.COMM_WORLD.rank}", "w").close()
+    while not os.path.exists("saved"):
+        time.sleep(0.02)
+    MPI.COMM_WORLD.barrier()
+    MPI.Finalize()
+    sys.exit(85)
 if "hang" in sys.argv:
     subprocess.run("trap '' TERM; setsid env -i sleep 600 >/dev/null 2>&1 &", shell=True)
     os.execvp("sleep", ["sleep", "600"])

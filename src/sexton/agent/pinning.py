@@ -4,7 +4,6 @@ import os
 import socket
 import sys
 from contextlib import suppress
-from glob import glob
 from typing import NamedTuple
 
 from msgspec import structs
@@ -32,10 +31,8 @@ def _read_list(path: str) -> list[int]:
 
 
 def find_cores(allowed: set[int], system: str = _SYSTEM) -> list[Core]:
-    nodes = glob(f"{system}/node/node[0-9]*")
-    numa = {
-        cpu: at for at, path in enumerate(sorted(nodes)) for cpu in _read_list(f"{path}/cpulist")
-    }
+    nodes = _read_list(f"{system}/node/online")
+    numa = {cpu: n for n in nodes for cpu in _read_list(f"{system}/node/node{n}/cpulist")}
     cores, left = [], set(allowed)
     for cpu in sorted(allowed):
         if cpu in left:

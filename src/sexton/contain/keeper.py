@@ -23,7 +23,7 @@ from sexton.contain.containment import Containment, marks, set_mark
 from sexton.contain.members import Marked
 from sexton.contain.output_files import OutputFileError
 from sexton.contain.process import Process, ProcessEntry, identify, table
-from sexton.contain.sweep import Sweep
+from sexton.contain.sweep import MPI_LAUNCHERS, Sweep
 
 MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
 # Stopping a job is the agent's decision. Engines send these to every process that they can find.
@@ -209,7 +209,7 @@ class Keeper:
                 case messages.Adopt(attempt, pid, start):
                     self._send(messages.AdoptionAnswered(self._adopt(attempt, Process(pid, start))))
                 case messages.StopTree(attempt, grace_s) if main and main.attempt == attempt:
-                    self._stop(grace_s)
+                    self._stop(grace_s, (*MPI_LAUNCHERS, "srun") if main.adopted else MPI_LAUNCHERS)
                 case messages.SignalMain(attempt, signum) if main and main.attempt == attempt:
                     if main.returncode is None:
                         pids = self._tree.outer_pids([main.process.pid])
@@ -307,11 +307,11 @@ class Keeper:
                 if output.error and not main.sweep:
                     self._stop(main.grace_s)
 
-    def _stop(self, grace_s: float) -> None:
+    def _stop(self, grace_s: float, launchers: tuple[str, ...] = ()) -> None:
         if self._main and self._main.sweep:
             self._main.sweep.shorten_grace(grace_s)
         elif self._main:
-            self._main.sweep = Sweep(self._members, grace_s, self._on_sent)
+            self._main.sweep = Sweep(self._members, grace_s, self._on_sent, launchers)
 
     def _check(self, main: _MainProcess, child_died: bool) -> None:
         if not child_died and not (main.sweep and main.sweep.due <= time.monotonic()):

@@ -122,3 +122,8 @@ def boot() -> str:
 def namespace() -> str:
     """Pids mean something only to processes that agree on this."""
     return os.readlink("/proc/self/ns/pid")
+
+
+def name(pid: int) -> str:
+    """Of its program, cut to 15 bytes. Empty if it is gone."""
+    return os.fsdecode(_contents(f"/proc/{pid}/comm").rstrip(b"\n"))

@@ -61,3 +61,9 @@ def boot() -> str:
 
 def namespace() -> str:
     return ""
+
+
+def name(pid: int) -> str:
+    with suppress(psutil.Error):
+        return str(psutil.Process(pid).name())
+    return ""

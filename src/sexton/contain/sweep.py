@@ -6,22 +6,36 @@ and stops once it has its own proof that the tree is empty.
 
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
-from sexton.contain.process import Process, ProcessEntry, send
+from sexton.contain.process import Process, ProcessEntry, send, table
 
 STUCK_AFTER_S = 2.0
 _FIRST_GAP_S = 0.001
 _MAX_GAP_S = 0.05
 _MAX_STUCK_GAP_S = 5.0
 
+# On SIGTERM these kill their ranks within a second. Left alone, they end when their ranks have.
+MPI_LAUNCHERS = ("mpirun", "mpiexec", "orterun", "orted", "prterun", "prted", "hydra_pmi_proxy")
+
 Members = Callable[[], Iterable[ProcessEntry]]
 OnSent = Callable[[int, list[int]], None]  # takes the signal and the pids
 
 
 class Sweep:
-    def __init__(self, members: Members, grace_s: float, on_sent: OnSent | None = None) -> None:
-        """`on_sent` learns of each signal that a process gets for the first time."""
+    def __init__(
+        self,
+        members: Members,
+        grace_s: float,
+        on_sent: OnSent | None = None,
+        launchers: Collection[str] = (),
+    ) -> None:
+        """`on_sent` learns of each signal that a process gets for the first time.
+
+        A process with children and a name among `launchers` gets no SIGTERM, but they do.
+        """
+        self._launchers = launchers
+        self._spared: set[Process] = set()
         self._members = members
         self._on_sent = on_sent
         self._killed: set[Process] = set()
@@ -51,8 +65,10 @@ class Sweep:
         """Signals each process once. What a process starts in order to clean up is left to work."""
         members = list(self._members())
         cleaning = {entry.process.pid for entry in members if entry.process in self.signalled}
-        pids = []
+        parents, pids = {entry.parent for entry in members}, []
         for entry in members:
+            if self._is_spared(entry.process, parents):
+                continue
             if entry.parent in cleaning:
                 cleaning.add(entry.process.pid)
             elif entry.process not in self.signalled:
@@ -61,6 +77,14 @@ class Sweep:
                 pids.append(entry.process.pid)
         self._report(signal.SIGTERM, pids)
         self._report(signal.SIGCONT, pids)
+
+    def _is_spared(self, process: Process, parents: set[int]) -> bool:
+        is_new = process not in self.signalled and process not in self._spared
+        may_launch = is_new and self._launchers and process.pid in parents
+        if may_launch and table.name(process.pid).partition(".")[0] in self._launchers:
+            self._spared.add(process)
+            send(process, signal.SIGCONT)
+        return process in self._spared
 
     def _kill(self, now: float) -> None:
         survivors, pids = [], []

@@ -6,6 +6,8 @@ Frames are those of `contain/channel.py`, and `agent/launches.py` or `agent/step
 
 import marshal
 import os
+import select
+import signal
 import socket
 import sys
 import time
@@ -13,6 +15,7 @@ from typing import Any, BinaryIO, NoReturn
 
 _FAILED = 255  # as ssh has it
 _RESTORE_S = 5.0
+_PARENT_CHECK_S = 0.1
 # The options of ssh that take a value.
 _WITH_VALUE = frozenset("BbcDEeFIiJLlmOoPpQRSWw")
 
@@ -59,6 +62,12 @@ def launch(path: str, *words: str) -> NoReturn:
         _fail("the launcher takes a host and a command")
     sock, command = _connect(path), os.fsencode(" ".join(words[1:]))
     _send(sock, "launch", words[0], command, os.getcwdb(), dict(os.environb))
+    # MPI would take our death for its daemon's, and kill ranks that are using their grace.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    parent = os.getppid()
+    while not select.select([sock], [], [], _PARENT_CHECK_S)[0]:
+        if os.getppid() != parent:
+            sys.exit(_FAILED)
     status, refusal = _receive(sock.makefile("rb"))
     if refusal:
         _fail(refusal)
@@ -68,7 +77,6 @@ def launch(path: str, *words: str) -> NoReturn:
 def serve(path: str) -> NoReturn:
     """Is the job's main process on a later node. It starts what it is sent, until it is stopped."""
     import pwd
-    import signal
     import subprocess
     import threading
 
@@ -97,16 +105,20 @@ def serve(path: str) -> NoReturn:
 
     _send(sock, "serve", os.getcwdb())
     file = sock.makefile("rb")
+    # Python waits for the threads as it exits, so the ends of their commands are still reported.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     while True:
-        threading.Thread(target=run, args=_receive(file), daemon=True).start()
+        threading.Thread(target=run, args=_receive(file)).start()
 
 
-def adopt(name: str) -> NoReturn:
+def adopt(name: str, allocation: str) -> NoReturn:
     """Has the job's keeper on this node take in the Slurm task that is our parent.
 
     Slurm gives the task what we print as `export`, and does not start it if we fail.
     """
     env = os.environ
+    if env.get("SLURM_JOB_ID") != allocation:  # the job has submitted this one
+        sys.exit(0)
     attempt = (
         env.get("SLURM_SEXTON_ATTEMPT") or f"{env.get('SEXTON_JOB')}.{env.get('SEXTON_ATTEMPT')}"
     )
@@ -124,4 +136,5 @@ def adopt(name: str) -> NoReturn:
 
 
 if __name__ == "__main__":
-    {"launch": launch, "serve": serve, "adopt": adopt}[sys.argv[1]](*sys.argv[2:])
+    programs: dict[str, Any] = {"launch": launch, "serve": serve, "adopt": adopt}
+    programs[sys.argv[1]](*sys.argv[2:])

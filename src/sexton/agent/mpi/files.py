@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from hashlib import blake2b
 
 from sexton.contain import scratch
 from sexton.contain.directories import make_directory
@@ -34,7 +33,7 @@ class LauncherFiles:
 
     def hosts(self, hosts: tuple[str, ...], cpus: int) -> str:
         """A directory with `hosts`, which has a line for each CPU, and `slots` for Open MPI."""
-        path = self._path(hosts, cpus)
+        path = self._path(hosts, cpus) if len(hosts) > 1 else f"{self.root}/{hosts[0]}-{cpus}"
         if path not in self._trees:
             names = list(map(os.fsencode, hosts))
             slots = (b"%s slots=%d\n" % (n, cpus * names.count(n)) for n in dict.fromkeys(names))
@@ -81,6 +80,8 @@ class LauncherFiles:
         return path
 
     def _path(self, *key: object) -> str:
+        from hashlib import blake2b  # slow to import, and most jobs have one host
+
         return f"{self.root}/{blake2b(ascii(key).encode(), digest_size=6).hexdigest()}"
 
     def _add(self, path: str, tree: _Tree) -> None:

@@ -139,10 +139,11 @@ class MpiVariables:
         self, names: tuple[str, ...], cpus: int, socket: str, has_ranks: bool
     ) -> dict[str, str]:
         """As if the grant were an allocation of its own."""
+        adopt = spawn.script_argv(spawn.MPI_CLIENT, "adopt", socket, os.environ["SLURM_JOB_ID"])
         tasks = cpus if has_ranks else 1
         return {
             "SLURM_SEXTON_NODES": os.environ.get("SLURM_JOB_NODELIST", ""),
-            "SLURM_SEXTON_PROLOG": shlex.join(spawn.script_argv(spawn.MPI_CLIENT, "adopt", socket)),
+            "SLURM_SEXTON_PROLOG": shlex.join(adopt),
             "SLURM_TASK_PROLOG": f"{SCRIPTS}/task-prolog",
             "SLURM_HOSTFILE": f"{self.files.hosts(names, cpus)}/rounds",
             "SLURM_OVERLAP": "1",
