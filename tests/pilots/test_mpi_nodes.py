@@ -52,7 +52,7 @@ def test_ranks_have_their_grace_to_save(slurm, interface, pool, monkeypatch):
     for kind in mpi.KINDS:
         Path(kind).mkdir()
         with contextlib.chdir(kind):
-            jobs.append(once.command([*mpi.set_up(monkeypatch, kind), "save"]))
+            jobs.append(once.command(f"{shlex.join(mpi.set_up(monkeypatch, kind))} save; exit"))
     saving = "trap 'touch told$SLURM_PROCID' TERM; touch up$SLURM_PROCID; "
     Path("srun").mkdir()
     srun = ["srun", "sh", "-c", f"{saving}{cli.wait_for_file('saved')}; exit 85"]

@@ -342,6 +342,10 @@ class Keeper:
             main.peak_bytes = max(main.peak_bytes, usage.ru_maxrss * MAXRSS_BYTES)
             if pid == main.process.pid and main.returncode is None:
                 main.returncode = os.waitstatus_to_exitcode(status)
+            elif main.returncode == -signal.SIGTERM and main.sweep and status:
+                # A shell has died of the cancel, and would have passed on its launcher's status.
+                if any(pid == each.pid for each in main.sweep.spared):
+                    main.returncode = os.waitstatus_to_exitcode(status)
 
     def _finish(self, main: _MainProcess) -> None:
         assert main.returncode is not None

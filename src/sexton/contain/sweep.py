@@ -35,7 +35,7 @@ class Sweep:
         A process with children and a name among `launchers` gets no SIGTERM, but they do.
         """
         self._launchers = launchers
-        self._spared: set[Process] = set()
+        self.spared: set[Process] = set()
         self._members = members
         self._on_sent = on_sent
         self._killed: set[Process] = set()
@@ -79,12 +79,12 @@ class Sweep:
         self._report(signal.SIGCONT, pids)
 
     def _is_spared(self, process: Process, parents: set[int]) -> bool:
-        is_new = process not in self.signalled and process not in self._spared
+        is_new = process not in self.signalled and process not in self.spared
         may_launch = is_new and self._launchers and process.pid in parents
         if may_launch and table.name(process.pid).partition(".")[0] in self._launchers:
-            self._spared.add(process)
+            self.spared.add(process)
             send(process, signal.SIGCONT)
-        return process in self._spared
+        return process in self.spared
 
     def _kill(self, now: float) -> None:
         survivors, pids = [], []

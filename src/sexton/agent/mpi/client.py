@@ -88,7 +88,7 @@ def serve(path: str) -> NoReturn:
     except KeyError:
         login = os.environ.get("SHELL", "")
     shell = [login, "-f"] if login.endswith("csh") else ["/bin/sh"]
-    sock, lock = _connect(path), threading.Lock()
+    sock, lock, stopping = _connect(path), threading.Lock(), threading.Event()
 
     def run(number: int, command: bytes, cwd: bytes, changes: dict[bytes, bytes | None]) -> None:
         env = {name: value for name, value in (os.environb | changes).items() if value is not None}
@@ -100,13 +100,21 @@ def serve(path: str) -> NoReturn:
                 f"sexton: cannot start a shell on {os.uname().nodename}: {error}", file=sys.stderr
             )
             status = _FAILED
+        if status == -signal.SIGTERM and stopping.wait(1):
+            status = (
+                0  # only the shell has died of the cancel, and its daemon has ranks to wait for
+            )
         with lock:
             _send(sock, "ended", number, status if status >= 0 else 128 - status)
 
+    def stop(signum: int, _: object) -> NoReturn:
+        """Python waits for the threads, so the ends of their commands are still reported."""
+        stopping.set()
+        sys.exit(128 + signum)
+
     _send(sock, "serve", os.getcwdb())
     file = sock.makefile("rb")
-    # Python waits for the threads as it exits, so the ends of their commands are still reported.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    signal.signal(signal.SIGTERM, stop)
     while True:
         threading.Thread(target=run, args=_receive(file)).start()
 
