@@ -80,6 +80,9 @@ class _MainProcess:
         self.peak_bytes = 0
         self.adopted: Marked | None = None  # members that are no descendants
 
+    def is_launcher(self, pid: int) -> bool:
+        return self.sweep is not None and any(pid == each.pid for each in self.sweep.spared)
+
 
 class Keeper:
     def __init__(self, config: KeeperConfig, fds: list[int], *, foreground: bool = False) -> None:
@@ -342,10 +345,9 @@ class Keeper:
             main.peak_bytes = max(main.peak_bytes, usage.ru_maxrss * MAXRSS_BYTES)
             if pid == main.process.pid and main.returncode is None:
                 main.returncode = os.waitstatus_to_exitcode(status)
-            elif main.returncode == -signal.SIGTERM and main.sweep and status:
-                # A shell has died of the cancel, and would have passed on its launcher's status.
-                if any(pid == each.pid for each in main.sweep.spared):
-                    main.returncode = os.waitstatus_to_exitcode(status)
+            elif status and main.returncode == -signal.SIGTERM and main.is_launcher(pid):
+                # A shell has died of the cancel, and would have passed this status on.
+                main.returncode = os.waitstatus_to_exitcode(status)
 
     def _finish(self, main: _MainProcess) -> None:
         assert main.returncode is not None
