@@ -31,7 +31,7 @@ _FIRST_GAP_S, _MAX_GAP_S = 0.25, 15.0
 _MAX_REQUEST_BYTES = 8 << 20
 
 
-class _Server(Struct):
+class _LaterNode(Struct):
     """What a later node has of one attempt."""
 
     stream: ByteStream | None = None
@@ -82,7 +82,7 @@ class Launches:
         self._node = node = slots.node
         self._numbers = count(1)
         self._asked: dict[int, tuple[Launch, ByteStream]] = {}  # by its launchers here
-        self._servers: dict[int, _Server] = {}  # by attempt
+        self._servers: dict[int, _LaterNode] = {}  # by attempt
         self._links = Counter[bytes]()
         take = partial(accept, slots, on_frame=self._on_frame, on_end=self._on_end)
         self._listener = UnixListener(f"{node.run_dir}/{SOCKET}", node.loop, take, lambda _: None)
@@ -110,7 +110,7 @@ class Launches:
             case ("launch", str(host), bytes(command), bytes(cwd), dict(env)), (slot, assign):
                 self._ask(stream, slot, assign, host, command, cwd, env)
             case ("serve", bytes(cwd)), (slot, assign) if assign.rank:
-                server = self._servers.setdefault(assign.attempt, _Server())
+                server = self._servers.setdefault(assign.attempt, _LaterNode())
                 server.stream, server.cwd, server.paths = stream, cwd, self._paths(slot)
                 self._start_waiting(server)
             case ("ended", int(number), int(status)), (_, assign) if (
@@ -171,7 +171,7 @@ class Launches:
         held = self._session.held.get(request.attempt)
         if held is None or held.finished:
             return
-        server = self._servers.setdefault(request.attempt, _Server())
+        server = self._servers.setdefault(request.attempt, _LaterNode())
         if request.id not in server.statuses:
             server.statuses[request.id] = None
             server.waiting.append(request)
@@ -179,7 +179,7 @@ class Launches:
         elif (status := server.statuses[request.id]) is not None:
             self._session.send(LaunchEnded(request.attempt, request.id, status))
 
-    def _start_waiting(self, server: _Server) -> None:
+    def _start_waiting(self, server: _LaterNode) -> None:
         while server.stream and server.waiting:
             request = server.waiting.pop(0)
             for mark, path in server.paths.items():
@@ -190,7 +190,7 @@ class Launches:
                 channel.pack((request.id, request.command, request.cwd, request.env))
             )
 
-    def _link(self, home: bytes, server: _Server) -> None:
+    def _link(self, home: bytes, server: _LaterNode) -> None:
         """MPI starts every rank in the first node's directory, so that must lead to ours."""
         with suppress(OSError):
             if not self._links[home]:

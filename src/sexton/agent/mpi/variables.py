@@ -11,8 +11,6 @@ from sexton.model.resources import whole_cpus
 from sexton.model.tasks import Command, launcher_in
 from sexton.protocol.agent import Assign
 
-Env = dict[bytes, bytes]
-
 SOCKET = "launches"  # in the run directory
 _HOSTFILE = b"SEXTON_HOSTFILE"
 # Lists what we have set, so that a job's own jobs do not inherit it.
@@ -70,7 +68,7 @@ def is_for_ranks(assign: Assign) -> bool:
     return assign.options.starts_once or (type(task) is Command and bool(launcher_in(task.argv)))
 
 
-def _encoded(variables: dict[str, str]) -> Env:
+def _encoded(variables: dict[str, str]) -> dict[bytes, bytes]:
     return {name.encode(): os.fsencode(value) for name, value in variables.items()}
 
 
@@ -86,7 +84,7 @@ class MpiVariables:
         """What a job that starts once runs on its later nodes."""
         return list(map(os.fsencode, spawn.script_argv(spawn.MPI_CLIENT, "serve", self._socket)))
 
-    def add_to(self, env: Env, assign: Assign, scratch: str) -> None:
+    def add_to(self, env: dict[bytes, bytes], assign: Assign, scratch: str) -> None:
         """Only the job's own `env` option counts for more."""
         options, given = assign.options, dict(assign.options.env)
         is_a_ranks = b"PMI_RANK" in env or b"PMIX_RANK" in env
