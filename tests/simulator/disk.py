@@ -73,7 +73,7 @@ class SimulatedStore(PersistentValueStore):
     def __init__(self):
         super().__init__("/nonexistent", "/nonexistent")
 
-    def receive(self, outcome, cwd):
+    def receive(self, outcome, cwd, job, context):
         return ""
 
     def keep(self, files):

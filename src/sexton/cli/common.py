@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import wraps
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 import msgspec
@@ -14,14 +14,18 @@ from sexton.cli.output import printer, status
 from sexton.cli.output.words import JsonView, cell
 from sexton.client.blocking import BlockingClient
 from sexton.client.offline import RecordsClient
+from sexton.client.transports.endpoint import Endpoint
 from sexton.model import units
 from sexton.protocol.client import Status
-from sexton.store.state_dir import StateDirectory, StateError
-
-F = TypeVar("F", bound=Callable[..., Any])
+from sexton.store.state_dir import StateError
 
 state_flag = click.option(
     "--state", metavar="DIR", help="The state directory.  [default: SEXTON_STATE, or the user's]"
+)
+access_flag = click.option(
+    "--access",
+    metavar="FILE",
+    help="The client.json of a service elsewhere.  [default: SEXTON_ACCESS]",
 )
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 timeout_flag = click.option("--timeout", metavar="TIME", help="Exit with 124 after TIME.")
@@ -30,8 +34,23 @@ _ROWS = 1000
 _ON_NODES = ("running", "stopping", "stuck")
 
 
-def service_flags(function: F) -> F:
-    return state_flag(json_flag(function))
+def endpoint(state: str | None, access: str | None) -> Endpoint:
+    with plain_errors():
+        return Endpoint.chosen(state, access, "--state and --access")
+
+
+def endpoint_flags(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives a command --state and --access. Its `state` is the `Endpoint` that they choose."""
+
+    @wraps(function)
+    def command(state: str | None, access: str | None, **flags: Any) -> Any:
+        return function(state=endpoint(state, access), **flags)
+
+    return state_flag(access_flag(command))
+
+
+def service_flags(function: Callable[..., Any]) -> Callable[..., Any]:
+    return endpoint_flags(json_flag(function))
 
 
 @contextmanager
@@ -49,31 +68,32 @@ def plain_errors() -> Iterator[None]:
 
 @contextmanager
 def service(
-    state: str | None, timeout: str | None = None, *, persists: bool = False
+    state: Endpoint, timeout: str | None = None, *, persists: bool = False
 ) -> Iterator[BlockingClient]:
     with plain_errors():
         timeout_s = None if timeout is None else units.seconds("--timeout", timeout)
-        yield BlockingClient(StateDirectory(state), timeout_s, persists=persists)
+        with closing(BlockingClient(state, timeout_s, persists=persists)) as client:
+            yield client
 
 
 @contextmanager
 def records(
-    state: str | None, timeout: str | None = None, *, persists: bool = False
+    state: Endpoint, timeout: str | None = None, *, persists: bool = False
 ) -> Iterator[RecordsClient]:
     """For a command that only reads, and so needs no service."""
     with plain_errors():
         timeout_s = None if timeout is None else units.seconds("--timeout", timeout)
-        with closing(RecordsClient(StateDirectory(state), timeout_s, persists=persists)) as client:
+        with closing(RecordsClient(state, timeout_s, persists=persists)) as client:
             if client.no_service and any(map(client.ask(Status())["jobs"].get, _ON_NODES)):
                 status.say(f"this is what was last recorded, as {client.no_service}")
             yield client
 
 
 def with_records(function: Callable[..., int | None]) -> Callable[..., int | None]:
-    """Gives a command that only reads --state and --json, and calls it with a client."""
+    """Gives a command that only reads the service's flags, and calls it with a client."""
 
     @wraps(function)
-    def command(state: str | None, **flags: Any) -> int | None:
+    def command(state: Endpoint, **flags: Any) -> int | None:
         with records(state) as client:
             return function(client, **flags)
 
@@ -81,10 +101,10 @@ def with_records(function: Callable[..., int | None]) -> Callable[..., int | Non
 
 
 def with_client(function: Callable[..., int | None]) -> Callable[..., int | None]:
-    """Gives a command --state and --json, and calls it with a client of that service."""
+    """Gives a command the service's flags, and calls it with a client of that service."""
 
     @wraps(function)
-    def command(state: str | None, **flags: Any) -> int | None:
+    def command(state: Endpoint, **flags: Any) -> int | None:
         with service(state) as client:
             return function(client, **flags)
 

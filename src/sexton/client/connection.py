@@ -40,7 +40,7 @@ _FROZEN_S = 4 * STUCK_AFTER_S + 6
 # A pool that is shutting down gives up once it has been stalled for this long.
 _STALLED_S = 1.0
 # How long `close`, an exit or a request waits for a service that is not there.
-_ABSENT_S = 10.0
+ABSENT_S = 10.0
 _POLL_S = 0.5
 # How much longer than its timeout a wait may take, to learn why its job is still queued.
 _EXPLAIN_S = 0.4
@@ -185,7 +185,7 @@ class Connection:
             self._outbox.put(request)
         response = None
         try:
-            while response is None and time.monotonic() <= min(deadline, self._give_up_at):
+            while response is None and time.monotonic() <= deadline and not self._has_given_up():
                 with suppress(Empty):
                     response = queue.get(timeout=_POLL_S)
         finally:
@@ -193,12 +193,15 @@ class Connection:
             with self._session_lock:
                 self.session.drop_request(request)
         if response is None:
-            raise ConnectionError("the service is not running; restart it with `sexton up`")
+            raise ConnectionError(self.transport.absence)
         if not response.id:
             self._check_open()
         if response.error:
             raise ValueError(response.error)
         return response.value
+
+    def _has_given_up(self) -> bool:
+        return time.monotonic() > self._give_up_at
 
     def flush(self) -> None:
         """Waits until the controller has all that was sent, or cannot be reached."""
@@ -305,7 +308,7 @@ class Connection:
         self.quit(force)
         deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
         while not self.join(max(0, min(_POLL_S, deadline - time.monotonic()))):
-            if time.monotonic() >= min(deadline, self._give_up_at):
+            if time.monotonic() >= deadline or self._has_given_up():
                 return False
         return True
 
@@ -371,7 +374,7 @@ class Connection:
                 with suppress(ConnectionError):
                     self._listen(transport.socket)
                 if not transport.is_private:  # which restarts its controller, or else ends
-                    self._give_up_at = time.monotonic() + _ABSENT_S
+                    self._give_up_at = time.monotonic() + ABSENT_S
                 if not transport.reconnect(self.session.shutting_down is not None):
                     break
                 self._outbox.put(transport.socket)

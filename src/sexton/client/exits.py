@@ -51,6 +51,7 @@ def _finish_all() -> None:
             feeders.finish_all()
         for connection in _open.copy().keys() - private:
             connection.flush()
+            connection.transport.store.remove_copies()
         if not interrupted:
             for connection in private:
                 connection.stop_reading_streams(are_abandoned=True)

@@ -23,7 +23,8 @@ from sexton.model.jobs import FINAL, Final, Outcome, Reason, State
 from sexton.model.tasks import JobValues
 from sexton.protocol import client as cp
 from sexton.protocol.agent import StopMode
-from sexton.store.client_store import ClientStore, HeldFiles, ResultFiles, ValueRef
+from sexton.store.client_store import ClientStore, ResultFiles, ValueRef
+from sexton.wire.value_files import Unreachable
 
 if TYPE_CHECKING:
     from sexton.worker.job_arguments import StreamEnd
@@ -88,7 +89,7 @@ class _Unloaded(NamedTuple):
 
     reader: ResultReader
     final: Final
-    files: HeldFiles
+    files: ResultFiles
     lock: RLock
 
 
@@ -362,7 +363,8 @@ class Job(Future[T]):
                 self._result = unloaded.reader(self, unloaded.final, unloaded.files)
             except BaseException as raised:
                 is_the_jobs = isinstance(raised.__cause__, RemoteTraceback)
-                if not (is_the_jobs or isinstance(raised, Exception)):
+                is_lasting = isinstance(raised, Exception) and not isinstance(raised, Unreachable)
+                if not (is_the_jobs or is_lasting):
                     raise  # such as a Ctrl-C, after which it can be asked for again
                 self._exception = raised.with_traceback(None)
             self._unloaded = None

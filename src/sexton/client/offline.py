@@ -9,9 +9,10 @@ from typing import Any
 
 from sexton.client.blocking import BlockingClient, list_jobs
 from sexton.client.transports import base, launch
+from sexton.client.transports.endpoint import Endpoint
 from sexton.contain import spawn
 from sexton.protocol import client as cp
-from sexton.store.state_dir import IN_USE, NoService, StateDirectory, StateError
+from sexton.store.state_dir import IN_USE, NoService, OutOfReach, StateDirectory, StateError
 from sexton.wire import frames
 
 # How long to wait for a controller that is starting or ending, or for another reader.
@@ -58,21 +59,23 @@ class RecordsClient:
     """Asks the service or, if none runs, reads the journal. It is for queries that only read."""
 
     def __init__(
-        self, directory: StateDirectory, timeout_s: float | None = None, *, persists: bool = False
+        self, endpoint: Endpoint, timeout_s: float | None = None, *, persists: bool = False
     ) -> None:
-        self.directory = directory
+        self.endpoint = endpoint
         self.no_service = ""  # why the journal is being read
         self._settings = timeout_s, persists
         self._source = self._open()
 
     def _open(self) -> BlockingClient | _ReaderProcess:
-        directory, (timeout_s, persists) = self.directory, self._settings
+        directory, (timeout_s, persists) = self.endpoint.directory, self._settings
         deadline = time.monotonic() + _IN_USE_TIMEOUT_S
         while time.monotonic() < deadline:
             try:
                 self.no_service = ""
-                return BlockingClient(directory, timeout_s, persists=persists)
+                return BlockingClient(self.endpoint, timeout_s, persists=persists)
             except NoService as error:
+                if directory is None or isinstance(error, OutOfReach):
+                    raise
                 self.no_service, address = str(error), directory.address()
                 if not directory.has("journal.db") or (address and address.runs_here()):
                     raise
@@ -87,10 +90,8 @@ class RecordsClient:
             except BaseException:
                 reader.close()
                 raise
-            if address and address.machine[0] != socket.gethostname():
-                raise StateError(f"{directory.path} is in use on {address.machine[0]}; ask there")
             time.sleep(0.1)
-        raise StateError(f"the state directory {directory.path} is in use")
+        raise StateError(f"the state directory {self.endpoint.name} is in use")
 
     def ask(self, query: cp.Query) -> Any:
         while True:
@@ -106,6 +107,10 @@ class RecordsClient:
 
     def jobs(self, selection: cp.Selection) -> Iterator[dict[str, Any]]:
         return list_jobs(self.ask, selection)
+
+    def take_fetched(self, selection: cp.Selection) -> Iterator[tuple[cp.Fetched, str]]:
+        if isinstance(self._source, BlockingClient):
+            yield from self._source.take_fetched(selection)
 
     def close(self) -> None:
         self._source.close()

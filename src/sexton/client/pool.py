@@ -22,7 +22,6 @@ from sexton.client.pilot_options import PilotKeywords
 from sexton.client.runner import ConnectedRunner
 from sexton.client.serialize.serializer import WorkerOptions
 from sexton.client.stream import Stream
-from sexton.client.transports.base import new_owner
 from sexton.client.transports.private import start_private
 from sexton.contain import capacity
 from sexton.model import units
@@ -363,6 +362,7 @@ class Pool(Executor):
 def connect(
     state: str | os.PathLike[str] | None = None,
     *,
+    access: str | os.PathLike[str] | None = None,
     initializer: Callable[..., object] | None = None,
     initargs: Iterable[Any] = (),
     max_tasks_per_child: int | None = None,
@@ -373,11 +373,12 @@ def connect(
 ) -> Pool:
     """Returns a `Pool` on the service that `sexton up` started. Its jobs outlive this process.
 
-    `state` is the service's directory: by default `SEXTON_STATE`, or else the user's own. Raises
-    `ConnectionError` if no service runs there. The other arguments are as for `Pool`.
+    `state` is the service's directory: by default `SEXTON_STATE`, or else the user's own. On a
+    machine that does not have that directory, give `access` instead, or set `SEXTON_ACCESS`: a copy
+    of the service's `client.json`. Raises `ConnectionError` if the service cannot be reached. The
+    other arguments are as for `Pool`.
     """
-    from sexton.client.transports.service import ServiceTransport
-    from sexton.store.state_dir import NoService, StateDirectory
+    from sexton.client.connecting import open_connection
 
     workers = WorkerOptions(
         initializer, initargs, finalizer, max_tasks_per_child, preload, import_main
@@ -386,8 +387,4 @@ def connect(
         from sexton.client.inline import start_inline
 
         return Pool._on(start_inline(workers, Pool._on, {}))
-    try:
-        transport = ServiceTransport(StateDirectory(state), new_owner())
-        return Pool._on(ConnectedRunner(Connection(transport), workers, None))
-    except NoService as error:
-        raise ConnectionError(str(error)) from None
+    return Pool._on(ConnectedRunner(open_connection(state, access), workers, None))

@@ -119,6 +119,8 @@ def read_call(job: Job[Any], final: Final, store: ResultFiles) -> Any:
         raise _error(job, final)
     try:
         value = store.load(outcome.value)
+    except value_files.Unreachable:
+        raise
     except Exception as error:
         what = "exception" if final.reason else "result"
         problem = f"unpickled: {error!r}"

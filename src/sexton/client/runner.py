@@ -4,6 +4,7 @@
 """
 
 import copy
+import sys
 import threading
 import time
 import warnings
@@ -78,6 +79,12 @@ class ConnectedRunner:
             raise
         weakref.finalize(self, connection.shutdown).atexit = False
         self.cpus = max(1, int(offered_cpus(connection))) if cpus is None else cpus
+        self._python_problem = self._why_no_python() if self._transport.place.host else ""
+
+    def _why_no_python(self) -> str:
+        """A client on another machine cannot lend its interpreter to any node."""
+        why = self.ask(cp.Explain(Options(), "{}.{}".format(*sys.version_info)))
+        return why if why and not self.ask(cp.Explain(Options(), None)) else ""
 
     def with_workers(self, workers: WorkerOptions) -> Self:
         """One on the same connection, with workers of its own."""
@@ -142,6 +149,9 @@ class ConnectedRunner:
     def _function(self, fn: Callable[..., Any]) -> Function:
         context = self._serializer.context
         context.refresh()
+        if self._python_problem:
+            why, self._python_problem = self._python_problem, ""
+            warnings.warn(f"each call will wait: it {why}", RuntimeWarning, stacklevel=4)
         if context.sent_generation is not None or not (self._transport.is_private and self.cpus):
             spawn.check_interpreter()  # a service starts workers with it
             context.send_own_code(stacklevel=5)
@@ -360,7 +370,7 @@ class ConnectedRunner:
         self.check()
         spec = pilot_spec(engine, given)
         self._serializer.context.send_own_code(stacklevel=4)
-        pilot_id = self.ask(cp.AddPilot(spec))["id"]
+        pilot_id = self.ask(cp.AddPilot(spec, self._transport.place.shares_state))["id"]
         self.connection.wait_for_pilots(lambda: pilot_id in self.connection.session.pilots, None)
         self._own_pilots.append(pilot := Pilot(self.connection, pilot_id))
         return pilot

@@ -14,11 +14,12 @@ import msgspec
 
 from sexton.client.blocking import BlockingClient, OtherProtocol
 from sexton.client.transports import base, launch, service
+from sexton.client.transports.endpoint import Endpoint
 from sexton.contain import rundir, shortage
 from sexton.contain.process import Process, identify, is_alive, send
 from sexton.model.nodes import ControllerSettings
 from sexton.protocol.client import Down, EnsureAgent
-from sexton.store.state_dir import InUse, NoService, StateDirectory, StateError
+from sexton.store.state_dir import InUse, NoService, OutOfReach, StateDirectory, StateError
 from sexton.wire import frames, greetings
 
 _TRIES = 5
@@ -56,8 +57,12 @@ def _connect_or_start(
 ) -> BlockingClient:
     """Of two that start a controller at once, one loses and finds the other's."""
     for _ in range(_TRIES):
-        with suppress(NoService):
+        try:
             return BlockingClient(directory)
+        except OutOfReach:
+            raise
+        except NoService:
+            pass
         try:
             started = _start(directory, settings, closing=closing)
         except InUse:
@@ -72,7 +77,8 @@ def _connect_or_start(
 
 def _refuse_private(directory: StateDirectory) -> None:
     address = directory.address()
-    if address and address.client and is_alive(Process(*address.client)):
+    here = address and address.machine == rundir.machine()
+    if address and here and address.client and is_alive(Process(*address.client)):
         user = f"the pool of pid {address.client[0]}"
         raise StateError(f"the state directory {directory.path} is in use by {user}")
 
@@ -98,7 +104,7 @@ def up(directory: StateDirectory, settings: ControllerSettings) -> dict[str, Any
 
 def _is_running(directory: StateDirectory) -> bool:
     with suppress(NoService):
-        directory.dial().close()
+        Endpoint(directory).dial().close()
         return True
     return False
 
@@ -108,20 +114,51 @@ def up_in_foreground(
 ) -> NoReturn:
     launch.check_containment(settings.setup)
     directory.prepare()
+    if Endpoint(directory).runs_elsewhere() and (address := directory.address()):
+        user = f"a service on {address.machine[0]}"
+        raise InUse(f"the state directory {directory.path} is in use by {user}")
     argv = service.controller_argv(directory.path, settings, None, closing=0, as_json=as_json)
     sys.stdout.flush()
     os.execv(argv[0], argv)
 
 
 def _wait_until_down(client: BlockingClient) -> None:
-    address = client.directory.address()
+    address = client.endpoint.address()
     client.wait_for_end()
     if address and address.machine == rundir.machine() and client.unfinished is not None:
         _wait_for_exit([Process(address.pid, address.start)], math.inf)
 
 
-def down(directory: StateDirectory, timeout_s: float) -> str:
-    """Returns what may still be running. A controller that died is restarted, to end the rest."""
+def down(endpoint: Endpoint, timeout_s: float) -> str:
+    """Returns what may still be running."""
+    if endpoint.directory is None or endpoint.runs_elsewhere():
+        return _down_elsewhere(endpoint, timeout_s)
+    return _down_here(endpoint.directory, timeout_s)
+
+
+def _down_elsewhere(endpoint: Endpoint, timeout_s: float) -> str:
+    """No process there can be seen or signalled, so only the controller's own word counts."""
+    client = BlockingClient(endpoint, timeout_s + 2 * _FROZEN_S)
+    try:
+        while client.unfinished is None:  # asking again finds the controller after a break
+            client.ask(Down(timeout_s))
+            client.wait_for_end()
+    except (TimeoutError, NoService) as error:
+        if client.unfinished is None and not endpoint.was_taken_down():
+            cause = error if isinstance(error, NoService) else "run `sexton down` on its machine"
+            raise StateError(f"{endpoint.title} has not said that it is down: {cause}") from None
+    finally:
+        client.close()
+    deadline = time.monotonic() + _FROZEN_S
+    while (directory := endpoint.directory) and time.monotonic() < deadline:
+        if directory.address() or not directory.is_held():  # with an address, it is the next one
+            break
+        time.sleep(0.02)
+    return client.unfinished or ""
+
+
+def _down_here(directory: StateDirectory, timeout_s: float) -> str:
+    """A controller that died is restarted, to end the rest."""
     _refuse_private(directory)
     deadline = time.monotonic() + timeout_s
     client, was_up = None, directory.address() is not None
@@ -158,7 +195,7 @@ def down(directory: StateDirectory, timeout_s: float) -> str:
         client.deadline = max(deadline, time.monotonic()) + _FROZEN_S
         _send(controller, signal.SIGCONT)
         try:
-            unfinished = _ask_down(client, controller, deadline)
+            unfinished = _ask_down(client, directory, controller, deadline)
         except TimeoutError:
             unfinished = client.unfinished
             _send(controller, signal.SIGKILL)
@@ -180,7 +217,9 @@ def _end_if_out_of_reach(directory: StateDirectory, deadline: float) -> None:
             _end_by_signals(controller, deadline)
 
 
-def _ask_down(client: BlockingClient, controller: list[Process], deadline: float) -> str | None:
+def _ask_down(
+    client: BlockingClient, directory: StateDirectory, controller: list[Process], deadline: float
+) -> str | None:
     """Returns what may still be running, or None if the controller ended without saying."""
     try:
         client.ask(Down(max(0, deadline - time.monotonic())), once=True)
@@ -188,7 +227,7 @@ def _ask_down(client: BlockingClient, controller: list[Process], deadline: float
     except OtherProtocol as other:
         client.close()
         left_s = max(0, deadline - time.monotonic())
-        unfinished = _ask_down_in(other.protocol, client.directory, left_s)
+        unfinished = _ask_down_in(other.protocol, directory, left_s)
         if unfinished is None:  # if it lives, it did not understand
             _end_by_signals(controller, deadline)
         return unfinished
@@ -262,5 +301,5 @@ def _end_agents(directory: StateDirectory, deadline: float) -> bool:
 
 
 def _wait_for_lock(directory: StateDirectory) -> None:
-    while (address := directory.address()) and is_alive(Process(address.pid, address.start)):
+    while (address := directory.address()) and address.runs_here():
         time.sleep(0.002)

@@ -1,4 +1,4 @@
-"""Makes a directory again that a cleaner has removed."""
+"""Makes a directory again that a cleaner has removed, and tells one directory from another."""
 
 import errno
 import os
@@ -26,3 +26,14 @@ def make_directory(path: str, *, parents: bool = False) -> None:
                 os.chmod(path, 0o700)  # a worker has its submitter's umask, which may be 177
     if os.lstat(path).st_uid != os.geteuid() and os.stat(parent).st_mode & stat.S_ISVTX:
         raise PermissionError(errno.EACCES, "another user has taken its name", path)
+
+
+def inode_of(directory: bytes) -> int:
+    """By which two machines tell that they share it. With 0, they cannot.
+
+    Machines that were installed alike have the same one for /tmp, which they do not share.
+    """
+    with suppress(OSError):
+        found = os.stat(directory)
+        return 0 if found.st_mode & stat.S_ISVTX else found.st_ino
+    return 0

@@ -42,11 +42,14 @@ def node_name() -> str:
     return re.sub(r"[^\w.-]|^[.-]|^$", "_", os.uname().nodename)[:100]
 
 
+def new_path(*, short: bool = False) -> str:
+    roots = [root for root in _roots() if not short or len(os.fsencode(root)) <= _MAX_SHORT_ROOT]
+    return os.path.join(roots[0], run_prefix() + os.urandom(8).hex())
+
+
 def create(*, short: bool = False) -> tuple[str, int]:
     """Makes a directory. It counts as in use while any copy of the returned descriptor is open."""
-    roots = [root for root in _roots() if not short or len(os.fsencode(root)) <= _MAX_SHORT_ROOT]
-    path = os.path.join(roots[0], run_prefix() + os.urandom(8).hex())
-    os.mkdir(path, 0o700)
+    os.mkdir(path := new_path(short=short), 0o700)
     return path, take_lock(path)
 
 

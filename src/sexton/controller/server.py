@@ -1,9 +1,11 @@
-"""Where connections come in: a Unix socket for this user, and on request a TCP port for agents."""
+"""Where connections come in: a Unix socket for this user, and on request a TCP port with TLS."""
 
 import errno
 import math
 import resource
 import socket
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,9 +13,11 @@ from sexton.contain import shortage
 from sexton.contain.startup import say
 from sexton.controller.handlers.agent import AgentHandler
 from sexton.controller.handlers.client import ClientHandler
+from sexton.controller.handlers.remote import FileHandler, RemoteClientHandler
 from sexton.controller.requests.context import RequestContext
-from sexton.protocol.agent import FromAgent
-from sexton.protocol.client import FromClient
+from sexton.protocol import files
+from sexton.protocol.agent import FromAgent, Refuse
+from sexton.protocol.client import FromClient, Response
 from sexton.wire import frames
 from sexton.wire.connection import Handlers, MessageStream
 from sexton.wire.loop import Callback, Timer
@@ -29,6 +33,21 @@ _MAX_UNAUTHENTICATED = 1024
 _TURN_S = 0.5
 _SHOWN_S = 5.0
 _NO_ROOM = "new connections wait"
+# A remote client that has confirmed no heartbeat for this long is gone. It may connect again.
+_UNCONFIRMED_MS = 60_000
+
+
+def _check_role(connection: MessageStream, claimed: str, proven: str | None) -> None:
+    """What a peer may do follows from its certificate alone. Raises BadFrame."""
+    if proven == ("client" if claimed == files.ROLE else claimed):
+        return
+    if claimed == "agent":
+        why = "its key is not the one for agents; use access.json"
+        connection.send([Refuse(f"the service refuses this agent, as {why}")])
+    else:
+        why = "its key is not the one for clients; use client.json"
+        connection.send([Response(0, None, f"the service refuses this client, as {why}")])
+    raise frames.BadFrame(why)
 
 
 class Server:
@@ -55,12 +74,14 @@ class Server:
         listener.ensure()
         return listener
 
-    def open_remote(self, host: str, port: int, tls: "ssl.SSLContext") -> int:
-        """Returns the port. Raises OSError."""
+    def open_remote(
+        self, host: str, port: int, tls: "ssl.SSLContext", roles: Mapping[bytes, str] | None = None
+    ) -> int:
+        """Returns the port, or raises OSError. Without `roles` by certificate, it is for agents."""
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         create = partial(socket.create_server, (host, port), family=family, backlog=BACKLOG)
         listener = shortage.retry(create)
-        serve(self._loop, listener, partial(self._accept_remote, tls), self._on_short)
+        serve(self._loop, listener, partial(self._accept_remote, tls, roles), self._on_short)
         bound: int = listener.getsockname()[1]
         return bound
 
@@ -98,16 +119,7 @@ class Server:
                 agent = AgentHandler(self._ctx, connection, None, opened_at)
                 return FromAgent, agent.receive, agent.drop
             client = ClientHandler(self._ctx, connection, self._max_backlog)
-            if len(self._clients) > 2 * len(self._ctx.controller.outbox.clients):
-                self._clients = {each: at for each, at in self._clients.items() if not each.closed}
-            self._clients[client] = opened_at
-
-            def drop() -> None:
-                self._clients.pop(client, None)
-                client.drop()
-                ended(None)
-
-            return FromClient, client.receive, drop
+            return self._add_client(client, opened_at, on_end)
 
         stream = partial(ByteStream, self._loop, sock)
         connection = MessageStream(stream, "controller", greeted, ended)
@@ -115,22 +127,48 @@ class Server:
             self._silent[connection] = opened_at
         return connection
 
-    def _accept_remote(self, tls: "ssl.SSLContext", sock: socket.socket) -> None:
+    def _add_client(
+        self, client: ClientHandler, opened_at: float, on_end: Callback | None = None
+    ) -> Handlers:
+        if len(self._clients) > 2 * len(self._ctx.controller.outbox.clients):
+            self._clients = {each: at for each, at in self._clients.items() if not each.closed}
+        self._clients[client] = opened_at
+
+        def drop() -> None:
+            self._clients.pop(client, None)
+            client.drop()
+            if on_end:
+                on_end()
+
+        return FromClient, client.receive, drop
+
+    def _accept_remote(
+        self, tls: "ssl.SSLContext", roles: Mapping[bytes, str] | None, sock: socket.socket
+    ) -> None:
         from sexton.wire.tls import TlsStream
 
         opened_at = self._loop.time()
 
         def greeted(connection: MessageStream, role: str) -> Handlers:
-            if role != "agent":
-                raise frames.BadFrame("only agents may come over the network")
+            assert isinstance(connection.stream, TlsStream)
+            certificate = connection.stream.peer_certificate() or b""
+            _check_role(connection, role, roles.get(certificate) if roles else "agent")
             del self._unauthenticated[connection]
-            agent = AgentHandler(self._ctx, connection, self._lease_s, opened_at)
-            return FromAgent, agent.receive, agent.drop
+            if role == "agent":
+                agent = AgentHandler(self._ctx, connection, self._lease_s, opened_at)
+                return FromAgent, agent.receive, agent.drop
+            with suppress(AttributeError, OSError):  # elsewhere than on Linux, it takes longer
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNCONFIRMED_MS)
+            if role == files.ROLE:
+                handler = FileHandler(self._loop, self._ctx.controller.store, connection)
+                return files.ToFileStore, handler.receive, handler.drop
+            client = RemoteClientHandler(self._ctx, connection, self._max_backlog)
+            return self._add_client(client, opened_at)
 
         def failed(error: Exception | None) -> None:
             self._reject(connection)
             if isinstance(error, frames.BadFrame):
-                say(f"closed an agent's connection: {error}")
+                say(f"closed a connection from the network: {error}")
 
         open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         if len(self._unauthenticated) > min(_MAX_UNAUTHENTICATED - 1, open_files // 4):

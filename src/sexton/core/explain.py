@@ -60,7 +60,7 @@ def _candidates(cluster: ClusterState, need: Requirements) -> list[NodeState] | 
     found = [node for node in found if resources.fits(need, node.total)]
     if not found:
         return f"needs {resources.describe(need)}, but no node has all of that"
-    loading = [node for node in found if node.local or need.python in (None, node.info.python)]
+    loading = [node for node in found if need.can_load_on(node.info.python, node.local)]
     if not loading:
         theirs = " or ".join(sorted({node.info.python for node in found}))
         return f"needs Python {need.python} for its function, but the nodes have Python {theirs}"

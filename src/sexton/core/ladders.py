@@ -18,5 +18,6 @@ def climb(job: JobState, reason: Reason) -> bool:
         job.timeout_steps += 1
     else:
         return False
-    job.need = resources.need_of(job.options, job.need.python, job.need.warm)
+    need = job.need
+    job.need = resources.need_of(job.options, need.python, need.warm, need.brings_python)
     return True

@@ -37,7 +37,7 @@ def suits(cluster: ClusterState, need: Requirements, node: NodeState) -> bool:
     """Whatever the node has free."""
     return (
         (need.node is None or need.node == node.name)
-        and (need.python is None or node.local or need.python == node.info.python)
+        and need.can_load_on(node.info.python, node.local)
         and (
             need.time_s is None or node.ends_at is None or cluster.now + need.time_s < node.ends_at
         )

@@ -42,7 +42,7 @@ def size(cluster: ClusterState, pilot: PilotRecord, need: Requirements) -> Resou
 
 def _of_node(cluster: ClusterState, node: NodeState, need: Requirements) -> _Prospect:
     total = resources.offered(node.resized) if node.resized else node.total
-    python = None if node.local else node.info.python
+    python = None if node.local and need.brings_python else node.info.python
     time_s = math.inf if node.ends_at is None else node.ends_at - cluster.now
     return _Prospect(1, total, need.node in (None, node.name), python, time_s)
 

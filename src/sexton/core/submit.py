@@ -33,7 +33,8 @@ class JobFactory:
             return last.need
         is_call = type(task) is Call
         warm = _kind_of_worker(context, options) if options.keep_warm and is_call else 0
-        need = resources.need_of(options, context.version if is_call else None, warm)
+        python = context.version if is_call else None
+        need = resources.need_of(options, python, warm, brings_python=not context.host)
         return last.need if last and need == last.need else need
 
     def make(

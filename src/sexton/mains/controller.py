@@ -37,6 +37,8 @@ _AUDIT_S = 900.0
 _DIRECTORY_CHECK_S = 1.0
 # How long a private pool whose client died may take to end, before we say that it is in use.
 _LOCK_TIMEOUT_S = 60.0
+# Clients hold the lock for a moment, to see whether a controller on another machine has it.
+_PROBED_S = 0.5
 
 
 def _take_lock(directory: StateDirectory) -> int:
@@ -44,7 +46,8 @@ def _take_lock(directory: StateDirectory) -> int:
     while (lock := directory.lock()) is None:
         address, waited_s = directory.address(), time.monotonic() - began
         here = address and address.machine == rundir.machine()
-        alive = address and (not here or is_alive(Process(address.pid, address.start)))
+        is_seen = here and address and is_alive(Process(address.pid, address.start))
+        alive = is_seen or (not here and waited_s > _PROBED_S)
         orphaned = here and address and address.client and not is_alive(Process(*address.client))
         if address and alive and not (orphaned and waited_s < _LOCK_TIMEOUT_S):
             who = f"the pool of pid {address.client[0]}" if address.client else "a service"

@@ -71,6 +71,8 @@ class Context(ArrayRecord):
     workers: int = 0  # a hash of the fields that a worker cannot change once it has started
     umask: int | None = None
     limits: tuple[tuple[str, int], ...] = ()  # soft ones, by name, such as "NOFILE"; -1 is none
+    host: str = ""  # of a client that is not on the controller's machine
+    cwd_inode: int = 0  # if that one shares the state directory, and so may share `cwd`
 
     def files(self) -> list[File]:
         return files_among(self.initializer, self.code, self.settings, self.sources, *self.shared)

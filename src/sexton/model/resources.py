@@ -20,6 +20,10 @@ class Requirements(
     python: str | None = None
     time_s: float | None = None
     warm: int = 0  # with `keep_warm`, which kind of worker it needs
+    brings_python: bool = True  # the controller's own machine has its client's interpreter
+
+    def can_load_on(self, python: str, is_local: bool) -> bool:
+        return self.python in (None, python) or (is_local and self.brings_python)
 
 
 class Resources(Struct, eq=False):
@@ -30,14 +34,15 @@ class Resources(Struct, eq=False):
     counts: dict[str, int]
 
 
-def need_of(options: Options, python: str | None, warm: int = 0) -> Requirements:
+def need_of(
+    options: Options, python: str | None, warm: int = 0, brings_python: bool = True
+) -> Requirements:
     if options.actor:  # whose grant covers its calls
         return Requirements(0)
     counts = options.resources + ((("memory", options.memory),) if options.memory else ())
     time_s = options.timeout_s
-    return Requirements(
-        options.cpus, options.gpus, counts, options.node, options.nodes, python, time_s, warm
-    )
+    where = options.cpus, options.gpus, counts, options.node, options.nodes
+    return Requirements(*where, python, time_s, warm, brings_python or python is None)
 
 
 def offered(info: NodeInfo) -> Resources:

@@ -6,6 +6,7 @@ from sexton.model.groups import Numbers
 from sexton.model.jobs import (
     ArrayRecord,
     Context,
+    File,
     FileName,
     Final,
     Id,
@@ -149,7 +150,7 @@ class Explain(ArrayRecord, tag=13):
     """Why no node could run such a job, if so."""
 
     options: Options
-    python: str | None
+    python: str | None  # of a client on another machine
 
 
 class Drain(ArrayRecord, tag=14):
@@ -172,6 +173,7 @@ class Audit(ArrayRecord, tag=17):
 
 class AddPilot(ArrayRecord, tag=18):
     request: PilotSpec
+    shares_files: bool = True  # or else its client's interpreter and environment are of no use
 
 
 class ListPilots(ArrayRecord, tag=19):
@@ -238,12 +240,20 @@ class Yield(ArrayRecord, tag=35):
     ends_value: bool = True
 
 
+class ListFetched(ArrayRecord, tag=40):
+    """One page of the `Fetched` of these jobs, as far as they have ended."""
+
+    selection: Selection
+    after: Id = 0  # the `next` of the page before
+
+
 Query = (
     Status | ListJobs | ShowJob | AwaitJobs | SignalJobs | RetryJobs | ForgetJobs | ListEvents
     | ReadOutput | ListNodes | EnsureAgent | Down | Explain | Drain | ListHousekeeping
     | KillHousekeeping | Audit | AddPilot | ListPilots | AwaitPilots | ReadPilotLog
     | ListWorkers | Resize | AwaitCpus
     | Overview | ListTimelineEvents | ListProcesses | ListGroups | ListColumns | Yield
+    | ListFetched
 )  # fmt: skip
 # A controller that died may have acted on these, so they are not put to the next one.
 NEVER_RESENT = (SignalJobs, RetryJobs, AddPilot)
@@ -336,6 +346,7 @@ class Refused(ArrayRecord, tag=14):
 
     count: int
     why: str
+    lacks_file: bool = False
 
 
 class Changed(ArrayRecord, tag=11):
@@ -416,8 +427,21 @@ class WaitsForActors(ArrayRecord, tag=31):
     why: str  # completes "it ..."; empty if that is nothing to warn of
 
 
+class Heartbeat(ArrayRecord, tag=40):
+    """To a client on another machine."""
+
+
+class Fetched(ArrayRecord, tag=41):
+    """Comes before the job's end: what it fetched waits for a client on this host."""
+
+    job: int
+    archive: File
+    host: str
+    cwd: bytes
+
+
 ToClient = (
     HelloAccepted | Accepted | Refused | Changed | Final | Response | Stalled | ShuttingDown
     | PilotsChanged | Progressed | EventBatch | Relayed | NestedFileChunk | Unrunnable
-    | KeyTaken | Received | NeedValues | Yielded | WaitsForActors
+    | KeyTaken | Received | NeedValues | Yielded | WaitsForActors | Heartbeat | Fetched
 )  # fmt: skip

@@ -5,6 +5,7 @@ import os
 import shutil
 import tarfile
 from collections.abc import Iterator
+from typing import BinaryIO
 
 from sexton.model import jobs, units
 
@@ -57,10 +58,10 @@ def pack(directory: str, patterns: list[str], path: str) -> list[str]:
     return unmatched
 
 
-def unpack(path: str, directory: str) -> None:
+def unpack(packed: BinaryIO, directory: str) -> None:
     """Each file appears whole, in place of one of its name. Raises ArchiveError or OSError."""
     try:
-        with tarfile.open(path, "r:") as archive:
+        with tarfile.open(fileobj=packed, mode="r|", bufsize=1 << 16) as archive:
             for member in archive:
                 target = os.path.join(directory, member.name)
                 parent = os.path.dirname(target)
@@ -76,8 +77,10 @@ def unpack(path: str, directory: str) -> None:
                         file.flush()
                         os.fsync(fd)
                     os.replace(part, target)
-                except OSError as error:
+                except BaseException as error:
                     os.unlink(part)
-                    raise ArchiveError(f"{member.name!r}: {error.strerror}") from None
+                    if isinstance(error, OSError) and error.errno:  # or it is the archive's own
+                        raise ArchiveError(f"{member.name!r}: {error.strerror}") from None
+                    raise
     except tarfile.TarError as error:
         raise ArchiveError(f"the archive is damaged: {error}") from None

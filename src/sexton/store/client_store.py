@@ -80,6 +80,9 @@ class ResultFiles:
 
         return partial(values.load_result, self.open)
 
+    def close(self) -> None:
+        """Nothing more will be read."""
+
     def read(self, output: Sequence[Value]) -> bytes:
         return b"".join(each if isinstance(each, bytes) else self._read(each) for each in output)
 
@@ -107,7 +110,7 @@ def _open_mapped(mapped: "dict[str, MappedValue]", file: File) -> BinaryIO:
     return mapped[file[0]].open()
 
 
-class HeldFiles(ResultFiles):
+class _HeldFiles(ResultFiles):
     """Those of one job, whatever becomes of their names."""
 
     def __init__(self, mapped: "dict[str, MappedValue]") -> None:
@@ -141,6 +144,9 @@ class ClientStore(ResultFiles):
         """From now on nothing is written, as that would make a removed directory again."""
         self._is_closed = True
         self.reused.close()
+
+    def remove_copies(self) -> None:
+        """At the client's exit, once its submits have arrived: of what the service has its own."""
 
     def _make_directory(self) -> None:
         if self._is_closed:
@@ -200,7 +206,7 @@ class ClientStore(ResultFiles):
         finally:
             _remove(temporary)
 
-    def hold(self, outcome: Outcome) -> HeldFiles | None:
+    def hold(self, outcome: Outcome) -> ResultFiles | None:
         """A large result or output, to be read later. None if it is to be read now."""
         files = outcome.files() if outcome.value is None else files_among(outcome.value)
         if not files or sum(size for _, size in files) < LARGE_BYTES:
@@ -214,7 +220,7 @@ class ClientStore(ResultFiles):
                     mapped[file[0]] = MappedValue(opened, file[1])
         except OSError:
             return None
-        return HeldFiles(mapped)
+        return _HeldFiles(mapped)
 
     def take_output(self, output: Iterable[Value]) -> Iterator[bytes]:
         """What `keep_output` kept, in pieces. It can be taken once."""

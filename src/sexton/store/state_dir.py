@@ -17,6 +17,7 @@ from sexton.wire.stream import connect_when_present, peer_is_us
 T = TypeVar("T")
 # The exit status of a controller that found another there.
 IN_USE = 4
+_LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=flock", "localflock"}
 
 
 class StateError(RuntimeError):
@@ -25,6 +26,10 @@ class StateError(RuntimeError):
 
 class NoService(StateError):
     pass
+
+
+class OutOfReach(NoService):
+    """It is on another machine, where it may well be running."""
 
 
 class InUse(StateError):
@@ -59,6 +64,16 @@ def write_private(path: str, data: bytes) -> None:
     finally:
         with suppress(FileNotFoundError):
             os.unlink(temporary)
+
+
+def _has_local_locks(path: str) -> bool:
+    """By the options with which NFS or Lustre is mounted there."""
+    with suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
+        device = os.stat(path).st_dev
+        ours = f"{os.major(device)}:{os.minor(device)}"
+        rows = (row for row in map(str.split, mounts) if row[2] == ours)
+        return any(_LOCAL_LOCKS.intersection(row[-1].split(",")) for row in rows)
+    return False
 
 
 def default_home() -> str:
@@ -109,6 +124,19 @@ class StateDirectory:
             os.close(fd)
             return None
         return fd
+
+    def is_held(self) -> bool | None:
+        """Whether any machine has the lock. None if this one would not see another's."""
+        try:
+            with open(f"{self.path}/lock", "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            return False
+        except OSError:
+            return None
+        return None if _has_local_locks(self.path) else False
 
     def holds(self, lock: int) -> bool:
         """False once the directory that was locked has been removed or moved."""
@@ -214,11 +242,8 @@ class StateDirectory:
                 return sock
             cause = "belongs to another user"
         except OSError as error:
-            host = address.machine[0]
             cause = "has died; restart it with `sexton up`"
             if address.runs_here():
                 cause = f"runs with pid {address.pid}, but cannot be reached: {error.strerror}"
-            if host != rundir.machine()[0]:
-                cause = f"was started on {host}; use it there, or, if it has died, `sexton up`"
         sock.close()
         raise NoService(f"the service in {self.path} {cause}")

@@ -15,6 +15,8 @@ from sexton.contain.process import Process, is_alive
 from sexton.model.jobs import Context, File, Options, Outcome
 from sexton.model.tasks import Task, inputs
 from sexton.model.units import printable
+from sexton.store.fetched import KeptArchives, is_within_reach
+from sexton.wire import value_files
 
 _UNCLAIMED_S = 3600
 
@@ -36,10 +38,11 @@ def _sync(path: str) -> int:
 class ValueStore:
     """The temporary kind. Its client writes into the directory, and removes what it has read."""
 
-    def __init__(self, directory: str) -> None:
+    def __init__(self, directory: str, fetched: str = "") -> None:
         self.directory = self._incoming = directory
         self._discarded: list[Outcome] = []
         self._unwanted: set[str] = set()
+        self.fetched = KeptArchives(fetched or f"{directory}/fetched")
 
     def keep_inputs(self, task: Task, context: Context, options: Options) -> None:
         """For as long as their job needs them. Raises OSError."""
@@ -61,17 +64,71 @@ class ValueStore:
         if name.endswith(".argument"):  # a file that is named by its content may be another's too
             _remove(f"{self._incoming}/{name}")
 
+    def wanted(self, files: list[File]) -> dict[str, int]:
+        """Blocks. Of each file that is missing, how much has arrived from a remote client."""
+        offsets = {}
+        for name, size in files:
+            if not any(os.path.exists(f"{at}/{name}") for at in (self._incoming, self.directory)):
+                offsets[name] = 0
+                with suppress(OSError):
+                    offsets[name] = min(size, os.path.getsize(f"{self._incoming}/{name}.part"))
+        return offsets
+
+    def write_part(self, name: str, offset: int, data: bytes) -> str:
+        """Returns what went wrong, or ""."""
+        try:
+            self.write_upload(f"{name}.part", offset, data)
+        except FileNotFoundError:
+            pass  # another client may have finished the same file, which `finish_parts` sees
+        except OSError as error:
+            return error.strerror or str(error)
+        return ""
+
+    def finish_parts(self, files: list[File], error: str) -> str:
+        """Blocks. After an `error`, it frees their space. Returns what went wrong, or ""."""
+        for name, size in files:
+            path = f"{self._incoming}/{name}"
+            try:
+                if not error and self.wanted([(name, size)]):
+                    if _sync(f"{path}.part") != size:
+                        raise OSError(0, "a file was cut short")
+                    os.rename(f"{path}.part", path)
+                _remove(f"{path}.part")
+            except OSError as failure:
+                if self.wanted([(name, size)]):
+                    error = failure.strerror or str(failure)
+                    with suppress(OSError):
+                        os.unlink(f"{path}.part")
+        return error
+
+    def remove_unclaimed(self, name: str) -> None:
+        """A remote client's upload for one submit, if no job has taken it."""
+        if name.endswith(".argument") and not name.endswith(value_files.REUSED):
+            _remove(f"{self._incoming}/{name}")
+
+    def directory_of(self, name: str) -> str:
+        """For a remote client that reads the file."""
+        return self.fetched.directory if name.endswith(".fetched") else self.directory
+
     def must_receive(self, outcome: Outcome) -> bool:
         """Whether `receive` has work to do before the outcome counts."""
         return outcome.fetched is not None
 
-    def receive(self, outcome: Outcome, cwd: str) -> str:
-        """Blocks. Unpacks what the job fetched. Returns what is wrong with its files, or ""."""
+    def receive(self, outcome: Outcome, cwd: str, job: int, context: Context) -> str:
+        """Blocks. Returns what is wrong with the job's files, or "".
+
+        What it fetched is unpacked in `cwd`, or kept for a client that would not find it there.
+        """
         if outcome.fetched:
             from sexton.store import archives
 
             try:
-                archives.unpack(f"{self.directory}/{outcome.fetched[0]}", cwd)
+                if is_within_reach(context, cwd):
+                    with open(f"{self.directory}/{outcome.fetched[0]}", "rb") as archive:
+                        archives.unpack(archive, cwd)
+                else:
+                    whose = job, context.host, os.fsencode(cwd)
+                    self.fetched.keep(self.directory, outcome.fetched, *whose)
             except (archives.ArchiveError, OSError, ValueError) as failure:
                 if outcome.reason is None:
                     outcome.value, outcome.reason = None, "exception"
@@ -123,7 +180,7 @@ class ValueStore:
 class PersistentValueStore(ValueStore):
     def __init__(self, directory: str, incoming: str) -> None:
         """Clients write into `incoming`, and remove what they wrote."""
-        super().__init__(directory)
+        super().__init__(directory, f"{os.path.dirname(directory)}/fetched")
         self._incoming = incoming
         self._has_new_links = False
         # From the first `restore` on. While it is open, no new directory gets its inode number.
@@ -157,7 +214,8 @@ class PersistentValueStore(ValueStore):
                 except FileNotFoundError:
                     raise OSError(f"one of its values was removed from {self._incoming}") from None
                 self._has_new_links = True
-            if name.endswith(".file"):  # named by its content, so no one client's to remove
+            # One named by its content is no one client's to remove, and a remote client cannot.
+            if name.endswith(".file") or value_files.remote_owner(name) is not None:
                 _remove(f"{self._incoming}/{name}")
 
     def remove_upload(self, name: str) -> None:
@@ -166,7 +224,7 @@ class PersistentValueStore(ValueStore):
     def must_receive(self, outcome: Outcome) -> bool:
         return True
 
-    def receive(self, outcome: Outcome, cwd: str) -> str:
+    def receive(self, outcome: Outcome, cwd: str, job: int, context: Context) -> str:
         for name, size in outcome.files():
             try:
                 if _sync(f"{self.directory}/{name}") < size:
@@ -177,7 +235,7 @@ class PersistentValueStore(ValueStore):
                 return f"{name}: {error.strerror}"
         with suppress(OSError):  # not every file system syncs directories
             _sync(self.directory)
-        return super().receive(outcome, cwd)
+        return super().receive(outcome, cwd, job, context)
 
     def release_after_commit(self, outcome: Outcome) -> None:
         """A later client may read them."""
@@ -206,6 +264,7 @@ class PersistentValueStore(ValueStore):
                 if writer:
                     is_left = not is_alive(Process(int(writer[1]), int(writer[2])))
                 else:
-                    is_left = os.path.getmtime(path) < time.time() - _UNCLAIMED_S
+                    is_old = os.path.getmtime(path) < time.time() - _UNCLAIMED_S
+                    is_left = is_old and not (name.endswith(".argument") and is_needed(name))
                 if is_left:
                     os.unlink(path)

@@ -21,12 +21,13 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from sexton.client.blocking import list_jobs
+from sexton.client.transports.endpoint import Endpoint
 from sexton.model.jobs import Id, OutputStream, State
 from sexton.model.pilots import PilotStopMode
 from sexton.model.units import printable
 from sexton.protocol import client as cp
 from sexton.protocol.agent import StopMode
-from sexton.store.state_dir import NoService, StateDirectory, StateError
+from sexton.store.state_dir import NoService, StateError
 from sexton.web.auth import TokenGuard
 from sexton.web.metrics import Metrics
 from sexton.web.source import PageSource
@@ -45,7 +46,7 @@ def _given(request: Request, name: str, kind: Any, default: object = None) -> An
 
 
 def _overview(source: PageSource, request: Request) -> object:
-    return source.ask(cp.Overview()) | {"directory": printable(source.directory.path)}
+    return source.ask(cp.Overview()) | {"directory": printable(source.endpoint.name)}
 
 
 def _timeline(source: PageSource, request: Request) -> object:
@@ -138,7 +139,7 @@ def _application(source: PageSource, token: str) -> ASGIApp:
     return TokenGuard(Starlette(routes=routes), token)
 
 
-def serve(directory: StateDirectory, port: int, announce: Callable[[str], None]) -> None:
+def serve(endpoint: Endpoint, port: int, announce: Callable[[str], None]) -> None:
     """Until a signal ends it. `announce` gets the address, once that can be connected to."""
     token = os.environ.get("SEXTON_WEB_TOKEN") or secrets.token_urlsafe(24)
     if not re.fullmatch(r"[!-~]{16,}", token):
@@ -152,7 +153,7 @@ def serve(directory: StateDirectory, port: int, announce: Callable[[str], None])
             why = f"cannot listen on port {port}: {error.strerror}; choose another with --port"
             raise ValueError(why) from None
         listener.listen()
-        source = PageSource(directory)
+        source = PageSource(endpoint)
         with suppress(StateError):
             source.timeline()  # so that the first page need not wait for it
         config = uvicorn.Config(

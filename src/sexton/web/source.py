@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from sexton.client.blocking import BlockingClient
+from sexton.client.transports.endpoint import Endpoint
 from sexton.protocol import client as cp
 from sexton.store.state_dir import NoService, StateDirectory, StateError
 from sexton.web import drawing
@@ -25,8 +26,9 @@ class NoResponse(NoService):
 class PageSource:
     """Raises NoService if the controller is away, and StateError if it refuses. Thread-safe."""
 
-    def __init__(self, directory: StateDirectory) -> None:
-        self.directory = directory
+    def __init__(self, where: Endpoint | StateDirectory) -> None:
+        self.endpoint = Endpoint.of(where)
+        self._breaks = 0  # of connections, after each of which it may be another controller
         self._idle: list[tuple[object, BlockingClient]] = []  # each with its controller's address
         self._drawing = threading.Lock()
         self._timeline = Timeline(_KEPT_BANDS)
@@ -34,17 +36,18 @@ class PageSource:
         self._drawn: tuple[object, str] = None, ""
 
     def ask(self, query: cp.Query, timeout_s: float = _RESPONSE_TIMEOUT_S) -> Any:
-        address = self.directory.address()
+        address = self.endpoint.address()
         client = self._take(address)
         client.deadline = time.monotonic() + timeout_s
         try:
             answer = client.ask(query, once=True)
         except TimeoutError:
             client.close()
-            raise NoResponse(f"the service in {self.directory.path} does not answer") from None
+            self._breaks += timeout_s >= _RESPONSE_TIMEOUT_S
+            raise NoResponse(f"{self.endpoint.title} does not answer") from None
         except StateError:
             client.close()
-            self.directory.dial().close()  # says so if it has died
+            self.endpoint.dial().close()  # says so if it has died
             raise
         self._idle.append((address, client))
         return answer
@@ -53,10 +56,11 @@ class PageSource:
         with suppress(IndexError):
             while True:
                 made_for, client = self._idle.pop()
-                if made_for == address:
+                if made_for == address and not client.has_ended():
                     return client
+                self._breaks += 1
                 client.close()
-        return BlockingClient(self.directory)
+        return BlockingClient(self.endpoint)
 
     def request_stop(self, query: cp.AwaitJobs | cp.AwaitPilots) -> None:
         """The controller carries it out whether or not we stay for the end."""
@@ -64,10 +68,16 @@ class PageSource:
         with suppress(NoResponse):
             self.ask(query, _STOP_TIMEOUT_S)
 
+    def _controller(self) -> object:
+        if self.endpoint.directory:
+            return self.endpoint.address()
+        self.ask(cp.Status())  # which notices a break
+        return self._breaks
+
     def timeline(self, span_s: float | None = None) -> str:
         """It asks only for what is new, and draws only if something has moved."""
         with self._drawing:
-            timeline, address = self._timeline, self.directory.address()
+            timeline, address = self._timeline, self._controller()
             if address != self._drawn_for:
                 timeline.clear()
                 self._drawn_for = address

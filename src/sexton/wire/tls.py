@@ -1,7 +1,8 @@
-"""Mutual TLS between a controller and its remote agents.
+"""Mutual TLS between a controller and its remote agents and clients.
 
-Each state directory has two self-signed certificates, one for its controller and one for its
-agents, and each side trusts only the other's. Nothing is decoded before the handshake has ended.
+Each state directory has three self-signed certificates: for its controller, its agents and its
+clients. Those two trust only the controller's, and it tells them apart by theirs. Nothing is
+decoded before the handshake has ended.
 """
 
 import os
@@ -9,7 +10,7 @@ import socket
 import ssl
 import tempfile
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -25,19 +26,33 @@ class TlsIdentity(msgspec.Struct):
 class Keys(msgspec.Struct):
     controller: TlsIdentity
     agent: TlsIdentity
+    client: TlsIdentity | None = None  # version 0.1.0 made none
 
 
-class Access(msgspec.Struct):
-    """The contents of `access.json`."""
-
+class _ServiceAccess(msgspec.Struct):
     service: Annotated[str, msgspec.Meta(pattern=r"\A\w{1,64}\Z")]  # it names the spool
     hosts: Annotated[list[str], msgspec.Meta(min_length=1)]
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
     controller_certificate: str
+
+
+class Access(_ServiceAccess):
+    """The contents of `access.json`."""
+
     agent: TlsIdentity
 
 
-def _new_identity(name: str) -> TlsIdentity:
+class ClientAccess(_ServiceAccess):
+    """The contents of `client.json`."""
+
+    client: TlsIdentity
+
+
+_A = TypeVar("_A", Access, ClientAccess)
+_ACCESS_FILES = {Access: ("agents", "access.json"), ClientAccess: ("clients", "client.json")}
+
+
+def new_identity(name: str) -> TlsIdentity:
     from datetime import datetime
 
     from cryptography import x509
@@ -59,7 +74,7 @@ def _new_identity(name: str) -> TlsIdentity:
 
 
 def new_keys() -> Keys:
-    return Keys(_new_identity("sexton controller"), _new_identity("sexton agent"))
+    return Keys(new_identity("sexton controller"), new_identity("sexton agent"))
 
 
 def context(
@@ -87,15 +102,30 @@ def context(
 
 def read_access(path: str) -> Access:
     """Raises ValueError."""
+    return _read(path, Access)
+
+
+def read_client_access(path: str) -> ClientAccess:
+    """Raises ValueError."""
+    return _read(path, ClientAccess)
+
+
+def _read(path: str, kind: type[_A]) -> _A:
+    text, name = "", _ACCESS_FILES[kind][1]
+    hint = f"`sexton up --listen` writes one, {name}, in the state directory"
     try:
         with open(path, encoding="utf-8-sig") as file:
             if os.fstat(file.fileno()).st_mode & 0o077 and os.path.isfile(path):
                 raise ValueError(f"the access file {path} is open to other users; chmod 600 it")
-            return msgspec.json.decode(file.read(1 << 20), type=Access)
+            return msgspec.json.decode(text := file.read(1 << 20), type=kind)
     except OSError as error:
-        raise ValueError(f"cannot read the access file {path}: {error.strerror}") from None
+        raise ValueError(f"cannot read the access file {path}: {error.strerror}; {hint}") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        hint = "`sexton up --listen` writes one, access.json"
+        for other, (whom, _) in _ACCESS_FILES.items():
+            with suppress(msgspec.DecodeError):
+                msgspec.json.decode(text, type=other)
+                remedy = f"use {name}, from the same state directory"
+                raise ValueError(f"{path} is the access file for {whom}; {remedy}") from None
         raise ValueError(f"{path} is no access file ({error}); {hint}") from None
 
 
@@ -112,6 +142,10 @@ class TlsStream(ByteStream):
         self._plain = bytearray()
         self._early: bytearray | None = bytearray()  # what was written before the handshake ended
         self._decrypt(bytearray())
+
+    def peer_certificate(self) -> bytes | None:
+        """As DER, once the handshake has ended."""
+        return self._tls.getpeercert(binary_form=True)
 
     def write(self, data: bytes) -> None:
         if self._early is not None:

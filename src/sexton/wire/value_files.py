@@ -1,5 +1,6 @@
 """The files of large values. A cleaner of temporary files may remove them, or their directory."""
 
+import re
 import time
 from contextlib import suppress
 from typing import BinaryIO
@@ -11,8 +12,22 @@ _POLL_S = 0.02
 _given_up: set[str] = set()
 
 
+def remote_name(owner: int, token: str, *, reused: bool) -> str:
+    """For a file of a client on another machine, whose pid would mean nothing here."""
+    return f"c{owner:x}-{token}{REUSED if reused else '.argument'}"
+
+
+def remote_owner(name: str) -> int | None:
+    found = re.match(r"c([0-9a-f]+)-", name)
+    return int(found[1], 16) if found else None
+
+
 class Removed(FileNotFoundError):
     pass
+
+
+class Unreachable(ConnectionError):
+    """The file is with a service on another machine. It may be asked for again."""
 
 
 def removed(directory: str) -> Removed:

@@ -27,17 +27,17 @@ class CommandSlot(Slot):
         if options.env and any(SLOT_NUMBER in value for _, value in options.env):
             filled = tuple((name, self._with_number(value)) for name, value in options.env)
             options = structs.replace(options, env=filled)
-        base = None
+        base, is_elsewhere = None, node.remote or bool(context.host)  # than its client
         limits: Limits = ()
         if (key := (context.id, options.cpus, options.env)) != self._sent_context:
             self._sent_context = key
-            base = environment.for_jobs(context, options, node.name, node.remote)
-            limits = environment.limits_for(context, node.remote)
+            base = environment.for_jobs(context, options, node.name, is_elsewhere)
+            limits = environment.limits_for(context, is_elsewhere)
         env = {b"SEXTON_JOB": b"%d" % assign.job, b"SEXTON_ATTEMPT": b"%d" % assign.number}
         if assign.attempt < FIRST_HOOK:
             env[b"SEXTON_RESULT"] = self._result_files.path(assign.attempt)
         cwd = options.cwd or context.cwd
-        if node.remote and not options.cwd and not os.path.isdir(cwd):
+        if is_elsewhere and not options.cwd and not os.path.isdir(cwd):
             cwd = environment.remote_context(context, node.run_dir).cwd
         own = os.fsencode(f"{node.run_dir}/scratch-{self.mark}")
         env[b"SEXTON_SCRATCH"] = cwd if options.files or options.fetch else own

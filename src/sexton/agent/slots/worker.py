@@ -53,10 +53,14 @@ class WorkerSlot(Slot):
         self._set_up(assign, env, context)
         return keeper
 
+    def _is_elsewhere(self, context: Context) -> bool:
+        """Than the client."""
+        return self.node.remote or bool(context.host)
+
     def _environment(self, assign: Assign, context: Context) -> tuple[dict[bytes, bytes], Context]:
-        node = self.node
-        env = environment.for_jobs(context, assign.options, node.name, node.remote)
-        if node.remote or self.external:
+        node, is_elsewhere = self.node, self._is_elsewhere(context)
+        env = environment.for_jobs(context, assign.options, node.name, is_elsewhere)
+        if is_elsewhere or self.external:
             context = environment.remote_context(context, node.run_dir, own_path=not self.external)
         return env, context
 
@@ -77,6 +81,8 @@ class WorkerSlot(Slot):
             with suppress(OSError):
                 os.link(f"{node.blobs}/{context.code[0]}", self._code)
                 path = [*path, os.fsencode(self._code)]
+        elif context.host and context.code:
+            path = [*path, os.fsencode(f"{node.blobs}/{context.code[0]}")]
         setup = messages.WorkerSetup(
             env=env,
             cwd=context.cwd,
@@ -96,11 +102,11 @@ class WorkerSlot(Slot):
             private=context.private,
             durable=context.durable,
             is_retry=context.is_retry,
-            is_remote=node.remote,
+            is_remote=self._is_elsewhere(context),
             workers=context.workers,
             result_prefix=self._result_files.prefix,
             umask=context.umask,
-            limits=environment.limits_for(context, node.remote),
+            limits=environment.limits_for(context, self._is_elsewhere(context)),
             is_actor=assign.options.is_actor,
         )
         self._sent_context, self._first_context = context.id, assign.context

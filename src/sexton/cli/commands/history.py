@@ -11,6 +11,7 @@ from sexton.cli.output import printer, status, words
 from sexton.cli.output.words import JsonView
 from sexton.client.blocking import follow_output
 from sexton.client.offline import RecordsClient
+from sexton.client.transports.endpoint import Endpoint
 from sexton.model import units
 from sexton.model.groups import merged
 from sexton.model.jobs import FINAL, OutputStream
@@ -86,7 +87,7 @@ def logs_command(
     where: tuple[str, ...],
     wait: bool,
     attempt: str | None,
-    state: str | None,
+    state: Endpoint,
     as_json: bool,
 ) -> None:
     """Print a job's stdout and stderr, byte for byte.
@@ -126,7 +127,7 @@ def events_command(
     group: str | None,
     where: tuple[str, ...],
     wait: bool,
-    state: str | None,
+    state: Endpoint,
     as_json: bool,
 ) -> None:
     """List the events of one job, of a group, or of the whole service.

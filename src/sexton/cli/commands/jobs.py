@@ -10,6 +10,7 @@ from msgspec import structs
 from sexton.cli import common, flags, selecting, waiting
 from sexton.cli.output import status
 from sexton.client import options
+from sexton.client.transports.endpoint import Endpoint
 from sexton.client.uploads import Uploader
 from sexton.model import units
 from sexton.model.jobs import Options
@@ -101,7 +102,7 @@ def signal_command(name: str, **given: Any) -> int:
 
 @_on_jobs("retry")
 @flags.option_flags
-def retry_command(state: str | None, as_json: bool, **given: Any) -> None:
+def retry_command(state: Endpoint, as_json: bool, **given: Any) -> None:
     """Run jobs that have ended again, as new jobs, and print the new ids.
 
     Each takes the place of the old job, and jobs that failed for want of it run again too. Without

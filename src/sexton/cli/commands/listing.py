@@ -36,7 +36,7 @@ def status_command(client: BlockingClient, as_json: bool) -> None:
     controller, audit = report["controller"], report["audit"]
     found = status.plural(audit["findings"], "finding") if audit and audit["findings"] else "clean"
     common.print_fields({
-        "service": f"{client.directory.path}, pid {controller['pid']}",
+        "service": f"{client.endpoint.name}, pid {controller['pid']}{client.endpoint.on_host}",
         "trouble": controller["trouble"],
         "shortage": "; ".join(report["shortages"]),
         "jobs": words.counts(report["jobs"]),

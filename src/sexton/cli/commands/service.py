@@ -1,5 +1,6 @@
 """`up`, `down` and `agent`."""
 
+import os
 import re
 from typing import Any
 
@@ -10,10 +11,11 @@ from sexton.cli import common, flags
 from sexton.cli.output import status
 from sexton.client import service
 from sexton.client.blocking import BlockingClient
+from sexton.client.transports.endpoint import Endpoint
 from sexton.client.transports.launch import check_containment
 from sexton.model import units
 from sexton.model.nodes import ControllerSettings, NodeSetup
-from sexton.protocol.client import ListNodes
+from sexton.protocol.client import EnsureAgent, ListNodes
 from sexton.store.state_dir import NoService, StateDirectory
 
 _SHORTEST_LEASE_S = 0.5
@@ -65,15 +67,32 @@ def _check_unchanged(
         raise ValueError(f"the service is up with other settings; {remedy}")
 
 
+def _ensure_up(endpoint: Endpoint, has_settings: bool, as_json: bool) -> None:
+    """With only an access file, no controller can be started, but a missing agent can."""
+    if has_settings:
+        raise ValueError(
+            "with --access, `up` takes no settings; give them on the service's machine"
+        )
+    if (report := BlockingClient(endpoint).ask(EnsureAgent())) is None:
+        raise ValueError(f"{endpoint.title} is going down; run `sexton up` on its machine")
+    if as_json:
+        common.print_json(report)
+    else:
+        status.say(f"up at {endpoint.name}, with pid {report['controller']['pid']}")
+
+
 @click.command("up")
 @common.state_flag
+@click.option("--access", metavar="FILE", help="Only check on the service of this client.json.")
 @flags.node_flags
-@click.option("--listen", metavar="HOST:PORT", help="Let agents join, with access.json.")
+@click.option("--listen", metavar="HOST:PORT", help="Admit agents and clients of other machines.")
 @click.option("--lease", metavar="TIME", help="How long an agent may be silent.  [default: 5m]")
 @click.option("--release-after", metavar="TIME", help="Hold a job's clean nodes for the rest.")
 @click.option("--foreground", is_flag=True, help="Stay, and go down on SIGTERM or Ctrl-C.")
 @common.json_flag
-def up_command(state: str | None, foreground: bool, as_json: bool, **given: Any) -> None:
+def up_command(
+    state: str | None, access: str | None, foreground: bool, as_json: bool, **given: Any
+) -> None:
     """Start the service, or whichever part of it is missing.
 
     With -j 0 it runs no jobs on this machine.
@@ -84,6 +103,10 @@ def up_command(state: str | None, foreground: bool, as_json: bool, **given: Any)
       sexton up -j 0 --listen 0.0.0.0:7170
     """
     with common.plain_errors():
+        if access is not None:
+            has_settings = foreground or any(each not in (None, ()) for each in given.values())
+            _ensure_up(common.endpoint(state, access), has_settings, as_json)
+            return
         directory = StateDirectory(state)
         earlier = service.last_settings(directory)
         settings = _settings(earlier, **given)
@@ -95,16 +118,22 @@ def up_command(state: str | None, foreground: bool, as_json: bool, **given: Any)
         if as_json:
             common.print_json(report)
             return
-        status.say(f"up in {directory.path}, with pid {report['controller']['pid']}")
+        address = directory.address()
+        host = f" on {address.machine[0]}" if address and not address.runs_here() else ""
+        status.say(f"up in {directory.path}, with pid {report['controller']['pid']}{host}")
+        if state is None and os.environ.get("SEXTON_ACCESS"):
+            status.say("SEXTON_ACCESS is set, so other commands go to the service that it names")
         if settings.listen:
             status.say(f"agents join with: sexton agent --access {directory.path}/access.json")
+        if settings.listen and os.isatty(2):
+            status.say(f"clients elsewhere need a copy of {directory.path}/client.json")
 
 
 @click.command("down")
-@common.state_flag
+@common.endpoint_flags
 @click.option("--timeout", metavar="TIME", default="30s", help="Kill after TIME.  [default: 30s]")
 @common.json_flag
-def down_command(state: str | None, timeout: str, as_json: bool) -> int:
+def down_command(state: Endpoint, timeout: str, as_json: bool) -> int:
     """Cancel what runs, and end the service. Queued jobs stay for the next `up`.
 
     \b
@@ -112,7 +141,7 @@ def down_command(state: str | None, timeout: str, as_json: bool) -> int:
       sexton down --timeout 2m
     """
     with common.plain_errors():
-        unfinished = service.down(StateDirectory(state), units.seconds("--timeout", timeout))
+        unfinished = service.down(state, units.seconds("--timeout", timeout))
         if as_json:
             common.print_json({"unsettled": unfinished or None})
     if unfinished:

@@ -14,22 +14,23 @@ from sexton.cli.inputs import InputError
 from sexton.cli.output import status
 from sexton.cli.preparing import Preparation
 from sexton.client.blocking import BlockingClient
+from sexton.client.transports.base import ClientPlace
+from sexton.client.transports.endpoint import Endpoint
 from sexton.client.uploads import Uploader
 from sexton.model.groups import Span, merged
 from sexton.protocol.client import Selection, Submit
-from sexton.store.state_dir import StateDirectory
 
 _BATCH = 1000
 _PRINTED_AT_ONCE = 50_000
 
 
 @click.command("submit", cls=submitting.AdvisingCommand)
-@common.state_flag
+@common.endpoint_flags
 @common.json_flag
 @click.option("--wait", is_flag=True, help="Then wait for the jobs, and exit as `wait` does.")
 @flags.job_flags
 def submit_command(
-    state: str | None, as_json: bool, wait: bool, dry_run: bool, **job_flags: Any
+    state: Endpoint, as_json: bool, wait: bool, dry_run: bool, **job_flags: Any
 ) -> int:
     """Queue a command once for each input, and print the ids.
 
@@ -44,13 +45,13 @@ def submit_command(
         with status.bad_input(InputError), common.plain_errors():
             if as_json:
                 raise ValueError("--dry-run prints lines for a shell, not JSON; drop --json")
-            prepared = _prepare(job_flags, StateDirectory(state).has("keys.json"))
+            prepared = _prepare(job_flags, state.may_have_remote_nodes())
             submitting.print_commands(prepared.plan, prepared.maker)
         return status.OK
     accepted: list[Span] = []
     with status.bad_input(InputError), common.service(state) as client:
-        nodes_elsewhere = client.directory.has("keys.json")
-        prepared = _prepare(job_flags, nodes_elsewhere)
+        nodes_elsewhere = state.may_have_remote_nodes()
+        prepared = _prepare(job_flags, nodes_elsewhere, client.place)
         if not nodes_elsewhere:  # which may have what this machine lacks
             prepared.maker.check_program(prepared.plan.program)
         prepared.link_groups(client.ask)
@@ -73,15 +74,18 @@ def submit_command(
         prepared.plan.warn_of_ignored_input()
         if prepared.maker.options.group and not job_flags["group"] and os.isatty(1):
             status.say(f"their group is {prepared.maker.options.group}")
-        client.close()
+        if prepared.maker.options.fetch and not (wait or client.place.shares_state):
+            status.say("`sexton wait` on this machine brings the files that are fetched")
     if not accepted:
         return status.OK
     return waiting.wait(state, None, Selection(merged(accepted), lenient=True), as_json=False)
 
 
-def _prepare(job_flags: dict[str, Any], nodes_elsewhere: bool) -> Preparation:
+def _prepare(
+    job_flags: dict[str, Any], nodes_elsewhere: bool, place: ClientPlace | None = None
+) -> Preparation:
     prepared = Preparation(job_flags, elsewhere=nodes_elsewhere, resumable=False)
-    prepared.finish(job_flags, is_group=not prepared.plan.once)
+    prepared.finish(job_flags, is_group=not prepared.plan.once, place=place)
     return prepared
 
 
@@ -103,13 +107,14 @@ def _submit(client: BlockingClient, prepared: Preparation) -> Iterator[Sequence[
 
 def _batches(prepared: Preparation, uploader: Uploader) -> Iterator[list[Submit]]:
     """Input is read on a thread, so that what a slow pipe has given is not held back."""
-    queue: Queue[Submit | Exception | None] = Queue(2 * _BATCH)
+    # Each submit comes with what keeps its files.
+    queue: Queue[tuple[Submit, object] | Exception | None] = Queue(2 * _BATCH)
     is_quick = prepared.plan.total is not None and prepared.maker.is_plain
 
     def read() -> None:
         try:
             for item in prepared.plan.items:
-                queue.put(prepared.maker.make(item, uploader)[0])
+                queue.put(prepared.maker.make(item, uploader))
             queue.put(None)
         except Exception as error:
             queue.put(error)
@@ -118,9 +123,9 @@ def _batches(prepared: Preparation, uploader: Uploader) -> Iterator[list[Submit]
     while True:
         batch = [queue.get()]
         with suppress(Empty):
-            while len(batch) < _BATCH and isinstance(batch[-1], Submit):
+            while len(batch) < _BATCH and isinstance(batch[-1], tuple):
                 batch.append(queue.get(block=is_quick))
-        if submits := [each for each in batch if isinstance(each, Submit)]:
+        if submits := [each[0] for each in batch if isinstance(each, tuple)]:
             yield submits
         if isinstance(batch[-1], Exception):
             raise batch[-1]

@@ -20,8 +20,9 @@ from sexton.cli import common
 from sexton.cli.output import printer, status
 from sexton.cli.output.words import JsonView
 from sexton.client.blocking import BlockingClient
+from sexton.client.transports.endpoint import Endpoint
 from sexton.protocol import client as cp
-from sexton.store.state_dir import StateDirectory, StateError
+from sexton.store.state_dir import StateError
 
 _EVERY_S = 1.0
 _SILENT_S = 3.0
@@ -32,7 +33,7 @@ _ENTER, _LEAVE = b"\x1b[?1049h\x1b[?25l\x1b[?7l", b"\x1b[?7h\x1b[?25h\x1b[?1049l
 
 @click.command("top")
 @common.service_flags
-def top_command(state: str | None, as_json: bool) -> None:
+def top_command(state: Endpoint, as_json: bool) -> None:
     """Watch progress, nodes, running jobs and trouble. q quits.
 
     In a pipe, it prints one frame.
@@ -43,7 +44,7 @@ def top_command(state: str | None, as_json: bool) -> None:
     """
     if not as_json and _has_terminal():
         with common.plain_errors():
-            _watch(StateDirectory(state))
+            _watch(state)
         return
     with common.records(state) as client:
         view = client.ask(cp.Overview())
@@ -52,7 +53,7 @@ def top_command(state: str | None, as_json: bool) -> None:
             return
         from sexton.cli.output import top_frame  # rich is slow to import
 
-        lines = top_frame.frame(view, client.directory.path, 80, None, plain=True)
+        lines = top_frame.frame(view, state.name, 80, None, plain=True)
         common.out("\n".join(line.plain.rstrip() for line in lines))
 
 
@@ -64,9 +65,9 @@ def _has_terminal() -> bool:
 
 
 class _OverviewPoller(threading.Thread):
-    def __init__(self, directory: StateDirectory) -> None:
+    def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(daemon=True)
-        self._directory = directory
+        self._endpoint = endpoint
         self._asked_at: float | None = None
         self._latest: JsonView | str = ""
 
@@ -75,7 +76,7 @@ class _OverviewPoller(threading.Thread):
         while True:
             was_connected, self._asked_at = client is not None, time.monotonic()
             try:
-                client = client or BlockingClient(self._directory)
+                client = client or BlockingClient(self._endpoint)
                 self._latest = client.ask(cp.Overview(), once=True)
             except (StateError, OSError) as error:
                 client = None
@@ -107,16 +108,16 @@ def _screen() -> Iterator[None]:
             termios.tcsetattr(1, termios.TCSADRAIN, modes)
 
 
-def _watch(directory: StateDirectory) -> None:
+def _watch(endpoint: Endpoint) -> None:
     signals: list[int] = []
     for signum in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGTSTP):
         if signal.getsignal(signum) != signal.SIG_IGN:
             signal.signal(signum, lambda number, _: signals.append(number))
-    poller = _OverviewPoller(directory)
+    poller = _OverviewPoller(endpoint)
     poller.start()
     while True:
         with _screen():
-            _draw_until_quit(poller, directory.path, signals)
+            _draw_until_quit(poller, endpoint.name, signals)
         if not signals:
             return
         if (caught := signals.pop()) != signal.SIGTSTP:

@@ -9,7 +9,8 @@ import click
 from sexton.cli import common
 from sexton.cli.output import status
 from sexton.client.offline import RecordsClient
-from sexton.store.state_dir import NoService, StateDirectory
+from sexton.client.transports.endpoint import Endpoint
+from sexton.store.state_dir import StateError
 from sexton.web import report
 
 _EXTRA = ("starlette", "uvicorn", "prometheus_client")
@@ -23,8 +24,8 @@ _EXTRA = ("starlette", "uvicorn", "prometheus_client")
     metavar="N",
     help="The port on 127.0.0.1.  [default: any free one]",
 )
-@common.state_flag
-def web_command(port: int, state: str | None) -> None:
+@common.endpoint_flags
+def web_command(port: int, state: Endpoint) -> None:
     """Serve a live page and /metrics, and print their address.
 
     \b
@@ -36,22 +37,21 @@ def web_command(port: int, state: str | None) -> None:
     from sexton.web import server
 
     with common.plain_errors():
-        directory = StateDirectory(state)
 
         def announce(address: str) -> None:
             common.out(address)
             try:
-                directory.dial().close()
-            except NoService as error:
+                state.dial().close()
+            except StateError as error:
                 status.say(str(error))
 
-        server.serve(directory, port, announce)
+        server.serve(state, port, announce)
 
 
 @click.command("report")
 @click.argument("file", metavar="FILE.html", type=click.Path(dir_okay=False, readable=False))
-@common.state_flag
-def report_command(file: str, state: str | None) -> None:
+@common.endpoint_flags
+def report_command(file: str, state: Endpoint) -> None:
     """Write a run's timeline, utilisation, slowest jobs and failures as one file.
 
     It needs no running service.
@@ -61,12 +61,12 @@ def report_command(file: str, state: str | None) -> None:
       sexton report run.html --state sweep
     """
     with common.plain_errors():
-        directory = StateDirectory(state)
-        if not directory.has("journal.db"):
+        directory = state.directory
+        if directory and not directory.has("journal.db"):
             remedy = "name a state directory with --state"
             raise click.ClickException(f"{directory.path} holds no journal; {remedy}")
-        with closing(RecordsClient(directory)) as client:
-            page = report.make(client.ask, os.path.basename(directory.path))
+        with closing(RecordsClient(state)) as client:
+            page = report.make(client.ask, os.path.basename(state.name))
         try:
             with open(file, "w", encoding="utf-8") as out:
                 out.write(page)

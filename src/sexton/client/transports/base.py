@@ -5,8 +5,16 @@ import os
 import socket
 import threading
 from contextlib import suppress
+from typing import NamedTuple
 
 from sexton.store.client_store import ClientStore
+
+
+class ClientPlace(NamedTuple):
+    """Where a client is, if not on its controller's machine."""
+
+    host: str = ""
+    shares_state: bool = True
 
 
 class Transport:
@@ -14,12 +22,18 @@ class Transport:
 
     has_journal = False  # its controller remembers jobs that have ended
     is_private = False  # its controller ends with this client
+    place = ClientPlace()
+    absence = "the service is not running; restart it with `sexton up`"  # while it reconnects
 
     def __init__(self, owner: int, store: ClientStore, sock: socket.socket) -> None:
         self.owner = owner
         self.store = store
         self.socket = sock
         self._abandoned = threading.Event()
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self._abandoned.is_set()
 
     def reconnect(self, was_shutting_down: bool) -> bool:
         """Blocks until `socket` is a new connection. Returns False if there will be none."""
@@ -57,6 +71,8 @@ def above_stdio(fd: int) -> int:
 
 
 def blocking_socket(original: socket.socket) -> socket.socket:
+    if original.family != socket.AF_UNIX:  # a TLS socket is made that way
+        return original
     sock = socket.socket(fileno=above_stdio(original.detach()))
     sock.setblocking(True)  # whatever `setdefaulttimeout` says
     return sock

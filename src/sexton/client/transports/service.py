@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import time
 from collections import deque
@@ -10,6 +11,7 @@ from contextlib import suppress
 import msgspec
 
 from sexton.client.transports import base, launch
+from sexton.client.transports.endpoint import Endpoint
 from sexton.contain import rundir, shortage, spawn
 from sexton.contain.process import is_alive, send
 from sexton.model.nodes import ControllerSettings
@@ -56,9 +58,9 @@ def start_controller(
 class ServiceTransport(base.Transport):
     has_journal = True
 
-    def __init__(self, directory: StateDirectory, owner: int) -> None:
+    def __init__(self, directory: StateDirectory, sock: socket.socket, owner: int) -> None:
         store = ClientStore(directory.blobs, directory.incoming)
-        super().__init__(owner, store, base.blocking_socket(directory.dial()))
+        super().__init__(owner, store, base.blocking_socket(sock))
         self._directory = directory
         self._why = ""  # there will be no new connection
         # While it is open, its inode number cannot pass to a new journal of the same name.
@@ -66,8 +68,10 @@ class ServiceTransport(base.Transport):
         self._journal_fd = base.above_stdio(os.open(directory.journal, flags))
 
     def _dial(self) -> bool:
+        """A service may be restarted on another machine that shares its directory."""
         with suppress(StateError, OSError):
-            self._replace_socket(base.blocking_socket(self._directory.dial()))
+            source = self._directory if self.is_private else Endpoint(self._directory)
+            self._replace_socket(base.blocking_socket(source.dial()))
             return True
         return False
 
@@ -108,7 +112,7 @@ class JournaledTransport(ServiceTransport):
         directory.prepare()
         self._process = start_controller(directory, settings, output)
         try:
-            super().__init__(directory, owner)
+            super().__init__(directory, directory.dial(), owner)
         except NoService:
             self._process.kill()
             how = show_returncode(self._process.wait())

@@ -206,8 +206,9 @@ class AgentHandler:
         then = partial(self._on_stored, lane, report)
         attempt = self._cluster.attempts.get(report.attempt)
         if not error and attempt and attempt.job and self._store.must_receive(report.outcome):
-            cwd = os.fsdecode(attempt.job.options.cwd or attempt.job.context.cwd)
-            self._loop.in_thread(partial(self._store.receive, report.outcome, cwd), then)
+            job = attempt.job
+            whose = os.fsdecode(job.options.cwd or job.context.cwd), job.id, job.context
+            self._loop.in_thread(partial(self._store.receive, report.outcome, *whose), then)
         else:
             then(error)
 

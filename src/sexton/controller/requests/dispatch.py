@@ -37,7 +37,8 @@ def _ensure_agent(ctx: RequestContext, query: cp.EnsureAgent) -> Operation:
 def _explain(ctx: RequestContext, query: cp.Explain) -> str | None:
     if ctx.cluster.live_pilots and ctx.lifecycle.owner is not None:
         return None  # a private pool would refuse the job, but this one may grow
-    return explain.why_never(ctx.cluster, resources.need_of(query.options, query.python))
+    need = resources.need_of(query.options, query.python, brings_python=False)
+    return explain.why_never(ctx.cluster, need)
 
 
 def _audit(ctx: RequestContext, query: cp.Audit) -> Operation:
@@ -71,6 +72,7 @@ _OTHERS: dict[type, Callable[[RequestContext, Any], Any]] = {
     cp.Audit: _audit,
     cp.SignalJobs: jobs.signal,
     cp.ListProcesses: jobs.list_processes,
+    cp.ListFetched: jobs.list_fetched,
     cp.RetryJobs: retry.retry,
     cp.ForgetJobs: forget.forget,
     cp.Drain: nodes.drain,

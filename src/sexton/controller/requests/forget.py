@@ -9,6 +9,7 @@ from sexton.journal.interface import JobRow
 from sexton.model.groups import GroupRecord
 from sexton.model.records import GroupChanges
 from sexton.protocol.client import ForgetJobs
+from sexton.wire import value_files
 
 
 def forget(ctx: RequestContext, query: ForgetJobs) -> Operation:
@@ -35,7 +36,11 @@ def forget(ctx: RequestContext, query: ForgetJobs) -> Operation:
         forgotten += len(rows)
         yield True
 
+    clients = ctx.controller.outbox.clients
+
     def is_needed(name: str) -> bool:
+        if name.endswith(value_files.REUSED) and value_files.remote_owner(name) in clients:
+            return True  # for its next jobs, as it sends such a file only once
         stem = name.partition(".")[0]
         return (stem.isdigit() and int(stem) in cluster.attempts) or journal.has_file(name)
 
@@ -61,5 +66,7 @@ def _remove(ctx: RequestContext, rows: list[JobRow]) -> None:
             records[row.group] = record
             record.ended[row.final.state] -= 1
     ctx.journal.forget(rows, GroupChanges([(r, r.name in groups) for r in records.values()], []))
+    for row in rows:
+        ctx.controller.store.fetched.remove(row.id)
     for name in records.keys() & groups.keys():
         groups[name].counts |= records[name].ended

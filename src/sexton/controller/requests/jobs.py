@@ -66,6 +66,17 @@ def list_columns(ctx: ReadContext, query: cp.ListColumns) -> Operation:
     return {"params": list(params), "results": list(found)}
 
 
+def list_fetched(ctx: RequestContext, query: cp.ListFetched) -> Operation:
+    """`fetched` is empty only at the end."""
+    selection, kept = query.selection, ctx.controller.store.fetched.by_job
+    for page in selections.pages(ctx, selection, query.after, skip_alike=True) if kept else ():
+        if found := [each for row in page if row.final for each in kept.get(row.id, ())]:
+            last = (selection.by_input and page[-1].origin) or page[-1].id
+            return {"fetched": found, "next": last}
+        yield True
+    return {"fetched": [], "next": query.after}
+
+
 def show(ctx: ReadContext, query: cp.ShowJob) -> views.View:
     return ctx.job_in_full(selections.one(ctx, query.job))
 

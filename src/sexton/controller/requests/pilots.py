@@ -1,12 +1,18 @@
 """Answers what clients ask about pilots."""
 
+import os
+import sys
 from typing import Any
 
+from msgspec import structs
+
+from sexton.contain import spawn
+from sexton.contain.containment import MARK_PREFIX
 from sexton.controller.operations import Operation
 from sexton.controller.requests.context import BadRequest, ReadContext, RequestContext
 from sexton.core import pilots
 from sexton.core.events import PilotAdded, PilotStopRequested
-from sexton.model.pilots import PilotRecord
+from sexton.model.pilots import PilotRecord, PilotSpec
 from sexton.protocol import client as cp
 
 MAX_PILOTS = 1000
@@ -16,6 +22,18 @@ def _find(ctx: ReadContext, pilot_id: int) -> PilotRecord:
     if pilot := ctx.cluster.pilots.get(pilot_id):
         return pilot
     raise BadRequest(f"there is no pilot {pilot_id}")
+
+
+def _as_if_asked_here(request: PilotSpec) -> PilotSpec:
+    """The engine runs on this machine, where a laptop's PATH or interpreter would not serve."""
+    env = {k: v for k, v in os.environb.items() if not k.startswith(MARK_PREFIX.encode())}
+    request = structs.replace(request, env=env)
+    if not os.path.isdir(request.cwd):
+        request.cwd = os.path.expanduser(b"~")
+    if request.own_python:
+        request.command = list(map(os.fsencode, spawn.argv(spawn.PILOT_GUARD)))
+        request.python = "{}.{}".format(*sys.version_info)
+    return request
 
 
 def add(ctx: RequestContext, query: cp.AddPilot) -> dict[str, Any]:
@@ -30,7 +48,8 @@ def add(ctx: RequestContext, query: cp.AddPilot) -> dict[str, Any]:
     except (OSError, RuntimeError) as error:
         raise BadRequest(f"cannot make the keys for pilots: {error}") from None
     pilot_id = pilots.next_id(cluster)
-    ctx.apply(PilotAdded(query.request, ctx.lifecycle.owner))
+    request = query.request if query.shares_files else _as_if_asked_here(query.request)
+    ctx.apply(PilotAdded(request, ctx.lifecycle.owner))
     return pilots.view(cluster.pilots[pilot_id])
 
 

@@ -59,7 +59,7 @@ def take(
             return _take_found(ctx, submits, reply)
     except (BadRequest, JournalError, OSError) as error:
         if not taken:
-            reply(Refused(1, str(error)))
+            reply(Refused(1, str(error), lacks_file=isinstance(error, OSError)))
             return 1
     ids = list(range(cluster.last_job + 1, cluster.last_job + 1 + len(taken)))
     reply(Accepted(ids))
