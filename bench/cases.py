@@ -98,6 +98,14 @@ GROUPS = {
         Case("No-op calls on warm GPU workers", "pipelines.warm_calls", "rate", "/s", "warm",
              ["plain"]),
     ],
+    "remote": [
+        Case("No-op calls of a remote client on loopback", "services.clients", "rate", "/s",
+             "remote", ["local"]),
+        Case("The same, one call at a time", "services.clients", "latency", "ms", "remote",
+             ["local"]),
+        Case("The same: 100 MB there and back", "services.clients", "large", "s", "remote",
+             ["local"]),
+    ],
     "profile": [
         _cost("client", "the client"), _cost("between", "controller and agent"),
         _cost("workers", "the worker"),

@@ -144,6 +144,17 @@ def watched(runner):
     return {"rate": figure}
 
 
+def clients(runner):
+    with service(f"-j{WORKERS}", "--listen", "127.0.0.1:0"):
+        access = f"{os.environ['SEXTON_STATE']}/client.json" if runner == "remote" else None
+        with sexton.connect(access=access) as pool:
+            many = rate(warm(pool), 20_000, int)
+            one = median_time(lambda: pool.submit(int).result(), 500)
+            data = os.urandom(100_000_000)
+            large = timed(lambda: pool.submit(bytes, data).result())
+    return {"rate": many, "latency": 1000 * one, "large": large}
+
+
 def placing(runner):
     """The core alone: jobs of 20 shapes, on 8 nodes of 16 CPUs."""
     from sexton import core

@@ -186,6 +186,8 @@ class BlockingClient:
     def ask(self, query: cp.Query, *, once: bool = False, probe: cp.Query | None = None) -> Any:
         """`probe` is asked whenever all is silent, and an error in its response ends the wait."""
         session = self._session
+        if type(query) is cp.AddPilot:
+            query.shares_files = self.place.shares_state
         session.send(request := session.new_request(query))
         try:
             while True:

@@ -122,7 +122,9 @@ class FileLinks:
                 for piece in _pieces_of(directory, wanted, offsets):
                     if not goes_on():
                         return ""
-                    if not (error := piece.error):
+                    if piece.error:
+                        error = piece.error
+                    else:
                         link.send(piece)
                 link.send(fp.FinishUpload(wanted))
                 theirs = link.receive(fp.FilesDone).error
@@ -156,7 +158,7 @@ class FileLinks:
 
 
 def _pieces_of(directory: str, files: list[File], offsets: dict[str, int]) -> Iterator[FileChunk]:
-    """At least one of each. The last has an error, if one cannot be read."""
+    """At least one of each. A file that cannot be read ends with one that has an error."""
     for name, size in files:
         try:
             with open(f"{directory}/{name}", "rb", buffering=0) as file:
@@ -165,7 +167,6 @@ def _pieces_of(directory: str, files: list[File], offsets: dict[str, int]) -> It
         except OSError as error:
             cause = f"one of its values cannot be read from {directory}: {error.strerror}"
             yield FileChunk(name, 0, b"", cause)
-            return
 
 
 class RemoteFile(io.RawIOBase):

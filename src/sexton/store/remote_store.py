@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from sexton.contain import rundir
-from sexton.model.jobs import ArrayRecord, File, Outcome, files_among
+from sexton.model.jobs import ArrayRecord, Context, File, Outcome, files_among
 from sexton.model.tasks import inputs
 from sexton.model.units import printable
 from sexton.protocol import client as cp
@@ -25,18 +25,6 @@ from sexton.wire import value_files
 
 _MAX_OFFERED = 1000  # in one message
 _MAX_REMEMBERED = 10_000
-
-
-def _files_named_in(messages: Iterable[ArrayRecord]) -> list[File]:
-    files: list[File] = []
-    for message in messages:
-        if type(message) is cp.Submit:
-            files += inputs(message.task, None, message.options)
-        elif isinstance(message, cp.UseContext | cp.Prepare):
-            files += message.context.files()
-        elif type(message) is cp.Request and type(query := message.query) is cp.RetryJobs:
-            files += (file for _, file, _ in (query.options.files if query.options else ()))
-    return list(dict.fromkeys(files))
 
 
 class RemoteClientStore(ClientStore):
@@ -50,6 +38,7 @@ class RemoteClientStore(ClientStore):
         self._making = threading.Lock()
         self._directory_lock: int | None = None
         self._files = weakref.WeakValueDictionary[str, ValueRef]()
+        self._context: Context | None = None  # of the submits that follow
         self._sent: set[str] = set()  # which the service keeps while this connection lasts
 
     def close(self) -> None:
@@ -95,10 +84,23 @@ class RemoteClientStore(ClientStore):
         self.forget_uploads()
         self._links.close_idle()
 
+    def _files_named_in(self, messages: Iterable[ArrayRecord]) -> list[File]:
+        files: list[File] = []
+        for message in messages:
+            if type(message) is cp.Submit:
+                files += inputs(message.task, self._context, message.options)
+            elif type(message) is cp.UseContext:
+                self._context = message.context
+            elif type(message) is cp.Prepare:
+                files += message.context.files()
+            elif type(message) is cp.Request and type(query := message.query) is cp.RetryJobs:
+                files += (file for _, file, _ in (query.options.files if query.options else ()))
+        return list(dict.fromkeys(files))
+
     def upload_for(self, messages: list[ArrayRecord], goes_on: Callable[[], bool]) -> str:
         """Returns what went wrong, or "". `goes_on` is asked between pieces."""
         sent, errors = self._sent, [""]
-        files = [each for each in _files_named_in(messages) if each[0] not in sent]
+        files = [each for each in self._files_named_in(messages) if each[0] not in sent]
         for at in range(0, len(files), _MAX_OFFERED):
             some = files[at : at + _MAX_OFFERED]
             try:

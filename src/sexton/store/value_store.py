@@ -75,30 +75,30 @@ class ValueStore:
         return offsets
 
     def write_part(self, name: str, offset: int, data: bytes) -> str:
-        """Returns what went wrong, or ""."""
+        """Returns what went wrong, or "". The file then stays missing, and takes no space."""
         try:
             self.write_upload(f"{name}.part", offset, data)
         except FileNotFoundError:
-            pass  # another client may have finished the same file, which `finish_parts` sees
+            pass  # an earlier piece failed, or another client has finished the same file
         except OSError as error:
+            with suppress(OSError):
+                os.unlink(f"{self._incoming}/{name}.part")
             return error.strerror or str(error)
         return ""
 
-    def finish_parts(self, files: list[File], error: str) -> str:
-        """Blocks. After an `error`, it frees their space. Returns what went wrong, or ""."""
+    def finish_parts(self, files: list[File]) -> str:
+        """Blocks. Returns why any of them is still missing, or ""."""
+        error = ""
         for name, size in files:
-            path = f"{self._incoming}/{name}"
+            path, cause = f"{self._incoming}/{name}", "a file was cut short"
             try:
-                if not error and self.wanted([(name, size)]):
-                    if _sync(f"{path}.part") != size:
-                        raise OSError(0, "a file was cut short")
+                if _sync(f"{path}.part") == size:
                     os.rename(f"{path}.part", path)
-                _remove(f"{path}.part")
+                else:
+                    os.unlink(f"{path}.part")
             except OSError as failure:
-                if self.wanted([(name, size)]):
-                    error = failure.strerror or str(failure)
-                    with suppress(OSError):
-                        os.unlink(f"{path}.part")
+                cause = failure.strerror or str(failure)
+            error = cause if self.wanted([(name, size)]) else error
         return error
 
     def remove_unclaimed(self, name: str) -> None:
@@ -214,8 +214,9 @@ class PersistentValueStore(ValueStore):
                 except FileNotFoundError:
                     raise OSError(f"one of its values was removed from {self._incoming}") from None
                 self._has_new_links = True
-            # One named by its content is no one client's to remove, and a remote client cannot.
-            if name.endswith(".file") or value_files.remote_owner(name) is not None:
+                if value_files.remote_owner(name) is not None:  # who cannot remove it
+                    _remove(f"{self._incoming}/{name}")
+            if name.endswith(".file"):  # named by its content, so no one client's to remove
                 _remove(f"{self._incoming}/{name}")
 
     def remove_upload(self, name: str) -> None:

@@ -123,7 +123,7 @@ class Endpoint:
                 sock, self.dialer = dialer.dial(), dialer
                 return sock
             except (StateError, ValueError) as error:
-                problem += f", but {error}"
+                problem += f": {error}"
         if is_held is None:
             problem += (
                 f". Locks on this file system do not reach {host}, so if it has died there, "

@@ -50,10 +50,12 @@ class TlsDialer:
             raise ValueError(f"the keys in {self._path} are damaged ({error}); {remedy}") from None
 
     def _reread(self) -> None:
-        """The next controller may listen elsewhere."""
+        """The next controller may listen elsewhere. Raises StateError."""
         with suppress(ValueError):
             newer = tls.read_client_access(self._path)
-            if newer.service == self.service and newer != self._access:
+            if newer.service != self.service:
+                raise StateError(f"{self._path} is now that of another service; connect anew")
+            if newer != self._access:
                 self._access, self._context = self._read()
 
     @property
@@ -81,7 +83,7 @@ class TlsDialer:
         host = next((h for h in likely if isinstance(found[h], ConnectionRefusedError)), hosts[0])
         remedy = "check that it is up with `--listen`, and that no firewall is in the way"
         if all(map(_is_loopback, hosts)):
-            remedy = "it must be up with `--listen 0.0.0.0:PORT` to be reached from other machines"
+            remedy = "check that it is up; for other machines it needs `--listen 0.0.0.0:PORT`"
         where = f"{' or '.join(hosts)}, port {self._access.port}"
         raise OutOfReach(f"cannot reach the service at {where}: {_cause(found[host])}; {remedy}")
 

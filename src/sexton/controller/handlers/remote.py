@@ -64,7 +64,7 @@ class FileHandler:
     def __init__(self, loop: Loop, store: ValueStore, peer: Peer) -> None:
         self._loop, self._store, self._peer = loop, store, peer
         self._heartbeats = _Heartbeats(loop, peer)
-        self._error = ""  # of the upload that is under way
+        self._error = ""  # the first of the upload that is under way
 
     def receive(self, messages: Sequence[fp.ToFileStore]) -> None:
         store = self._store
@@ -75,14 +75,13 @@ class FileHandler:
                     return
                 case ReadFile():
                     self._peer.send([read_piece(store.directory_of(message.name), message)])
-                case FileChunk() if not self._error:
-                    self._error = store.write_part(message.name, message.offset, message.data)
+                case FileChunk():
+                    error = store.write_part(message.name, message.offset, message.data)
+                    self._error = self._error or error
                 case fp.OfferFiles():
                     self._loop.in_thread(partial(store.wanted, message.files), self._on_wanted)
                 case fp.FinishUpload():
-                    finish = partial(store.finish_parts, message.files, self._error)
-                    self._error = ""
-                    self._loop.in_thread(finish, self._on_done)
+                    self._loop.in_thread(partial(store.finish_parts, message.files), self._on_done)
                 case fp.RemoveFetched():
                     store.fetched.remove(message.job, message.name)
                     self._on_done("")
@@ -91,7 +90,8 @@ class FileHandler:
         self._peer.send([fp.FilesWanted(offsets)])
 
     def _on_done(self, error: str) -> None:
-        self._peer.send([fp.FilesDone(error)])
+        self._peer.send([fp.FilesDone(error and (self._error or error))])
+        self._error = ""
 
     def drop(self) -> None:
         self._heartbeats.stop()
