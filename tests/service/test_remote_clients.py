@@ -118,10 +118,12 @@ def test_the_command_line_on_a_laptop(network, service):  # noqa: F811
     service.ok("wait --all")
     kill(controller)  # what was fetched is kept
     up(network, "")
-    laptop.ok("wait --group g")
-    assert [laptop.path(f"{n}.out").read_text() for n in range(8)] == names
+    next((service.state / "fetched").glob("8-*.fetched")).unlink()
+    done = laptop.sexton("wait --group g")
+    assert (done.returncode, "job 8: cannot put what it fetched" in done.stderr) == (1, True)
+    assert [laptop.path(f"{n}.out").read_text() for n in range(7)] == names[:7]
     laptop.path("0.out").write_text("edited")
-    laptop.ok("wait --group g")
+    laptop.ok("wait 1")
     assert laptop.path("0.out").read_text() == "edited"
 
     assert laptop.sexton("submit --wait -- cat data").returncode == 1

@@ -1,17 +1,14 @@
 """Gives a pool its connection to a service, on this machine or on another."""
 
-import os
 
 from sexton.client.connection import Connection
 from sexton.client.transports.base import new_owner
-from sexton.client.transports.endpoint import Endpoint
+from sexton.client.transports.endpoint import Endpoint, GivenPath
 from sexton.client.transports.service import ServiceTransport
 from sexton.store.state_dir import NoService, StateError
 
-_Path = str | os.PathLike[str] | None
 
-
-def open_connection(state: _Path, access: _Path) -> Connection:
+def open_connection(state: GivenPath, access: GivenPath) -> Connection:
     endpoint = Endpoint.chosen(state, access)
     try:
         sock = endpoint.dial()

@@ -34,11 +34,18 @@ class RemoveFetched(ArrayRecord, tag=4):
     name: FileName
 
 
+class CheckFetched(ArrayRecord, tag=6):
+    """Of an archive that could not be read. It is an error unless some client has unpacked it."""
+
+    job: Id
+    name: FileName
+
+
 class FilesDone(ArrayRecord, tag=5):
-    """Answers those two, once it is on the disk."""
+    """Answers those three, once it is on the disk."""
 
     error: str = ""
 
 
-ToFileStore = OfferFiles | FileChunk | FinishUpload | ReadFile | RemoveFetched
+ToFileStore = OfferFiles | FileChunk | FinishUpload | ReadFile | RemoveFetched | CheckFetched
 FromFileStore = FilesWanted | FilesDone | FileChunk | Heartbeat

@@ -32,7 +32,7 @@ class FileSource(Protocol):
         """Whether to wait for a service that is out of reach."""
 
 
-class _Link:
+class _FileLink:
     def __init__(self, sock: socket.socket) -> None:
         self.close = sock.close
         self.is_clean = True  # no answer is on its way
@@ -65,7 +65,7 @@ class FileLinks:
 
     def __init__(self, source: FileSource) -> None:
         self._source = source
-        self._idle: list[_Link] = []
+        self._idle: list[_FileLink] = []
         self._pid = os.getpid()
         self._keeps_idle = True
 
@@ -76,19 +76,19 @@ class FileLinks:
                 self._idle.pop().close()
 
     @contextmanager
-    def _one_try(self) -> Iterator[Callable[[], _Link]]:
+    def _one_try(self) -> Iterator[Callable[[], _FileLink]]:
         """A broken connection ends the block quietly, if another try is to follow."""
-        taken: list[_Link] = []
+        taken: list[_FileLink] = []
         was_idle = False
 
-        def take() -> _Link:
+        def take() -> _FileLink:
             nonlocal was_idle
             if self._pid != os.getpid():  # they are the parent's
                 self.close_idle(for_good=True)
             with suppress(IndexError):
                 taken.append(self._idle.pop())
             if not (was_idle := bool(taken)):
-                taken.append(_Link(self._source.dial()))
+                taken.append(_FileLink(self._source.dial()))
             return taken[0]
 
         try:
@@ -149,12 +149,12 @@ class FileLinks:
                     ahead = _MAX_ASKED if size < 8 * PIECE_BYTES else min(_MAX_ASKED, 2 * ahead)
                     yield piece.data[:wanted]
 
-    def remove_fetched(self, job: int, name: str) -> None:
+    def ask(self, request: fp.RemoveFetched | fp.CheckFetched) -> str:
+        """Returns what went wrong, or ""."""
         while True:
             with self._one_try() as take:
-                (link := take()).send(fp.RemoveFetched(job, name))
-                link.receive(fp.FilesDone)
-                return
+                (link := take()).send(request)
+                return link.receive(fp.FilesDone).error
 
 
 def _pieces_of(directory: str, files: list[File], offsets: dict[str, int]) -> Iterator[FileChunk]:

@@ -18,6 +18,7 @@ from sexton.model.jobs import ArrayRecord, Context, File, Outcome, files_among
 from sexton.model.tasks import inputs
 from sexton.model.units import printable
 from sexton.protocol import client as cp
+from sexton.protocol import files as fp
 from sexton.store import archives
 from sexton.store.client_store import LARGE_BYTES, ClientStore, ResultFiles, ValueRef
 from sexton.store.file_links import FileLinks, FileSource, RemoteFile
@@ -128,12 +129,18 @@ class RemoteClientStore(ClientStore):
         """Puts what a job fetched in its place, once. Returns what went wrong, or ""."""
         cwd = os.fsdecode(fetched.cwd)
         try:
+            cause = self._unpack(fetched, cwd)
+        except (archives.ArchiveError, OSError, ValueError) as error:
+            cause = str(error)
+        return cause and printable(f"cannot put what it fetched in {cwd}: {cause}")
+
+    def _unpack(self, fetched: cp.Fetched, cwd: str) -> str:
+        which = fetched.job, fetched.archive[0]
+        try:
             with io.BufferedReader(RemoteFile(self._links, fetched.archive)) as archive:
                 archives.unpack(archive, cwd)
-        except value_files.Removed:
-            return ""  # another client here was quicker, and has unpacked all of it
-        except (archives.ArchiveError, OSError, ValueError) as error:
-            return printable(f"cannot put what it fetched in {cwd}: {error}")
+        except value_files.Removed:  # another client on this machine may have been quicker
+            return self._links.ask(fp.CheckFetched(*which))
         with suppress(value_files.Unreachable):
-            self._links.remove_fetched(fetched.job, fetched.archive[0])
+            self._links.ask(fp.RemoveFetched(*which))
         return ""

@@ -74,7 +74,8 @@ def submit_command(
         prepared.plan.warn_of_ignored_input()
         if prepared.maker.options.group and not job_flags["group"] and os.isatty(1):
             status.say(f"their group is {prepared.maker.options.group}")
-        if prepared.maker.options.fetch and not (wait or client.place.shares_state):
+        context = prepared.maker.context
+        if prepared.maker.options.fetch and context.host and not (wait or context.cwd_inode):
             status.say("`sexton wait` on this machine brings the files that are fetched")
     if not accepted:
         return status.OK

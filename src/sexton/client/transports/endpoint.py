@@ -16,7 +16,7 @@ from sexton.store.state_dir import Address, NoService, OutOfReach, StateDirector
 if TYPE_CHECKING:  # a local client does not pay for importing ssl
     from sexton.client.transports.tls import TlsDialer
 
-_Path = str | os.PathLike[str] | None
+GivenPath = str | os.PathLike[str] | None
 
 
 def _new_dialer(path: str) -> "TlsDialer":
@@ -33,7 +33,7 @@ class Endpoint:
         self.dialer = self._by_access  # of the last connection, if that was to another machine
 
     @classmethod
-    def chosen(cls, state: _Path, access: _Path, names: str = "state and access") -> Self:
+    def chosen(cls, state: GivenPath, access: GivenPath, names: str = "state and access") -> Self:
         """By the user, or else by the environment. Raises ValueError or StateError."""
         if state is not None and access is not None:
             raise ValueError(f"{names} both say where the service is; give only one of them")

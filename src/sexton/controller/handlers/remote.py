@@ -85,6 +85,10 @@ class FileHandler:
                 case fp.RemoveFetched():
                     store.fetched.remove(message.job, message.name)
                     self._on_done("")
+                case fp.CheckFetched():
+                    kept = store.fetched.by_job.get(message.job, ())
+                    is_kept = any(each.archive[0] == message.name for each in kept)
+                    self._on_done(f"it is lost from {store.fetched.directory}" * is_kept)
 
     def _on_wanted(self, offsets: dict[str, int]) -> None:
         self._peer.send([fp.FilesWanted(offsets)])
