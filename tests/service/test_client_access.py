@@ -98,11 +98,12 @@ def test_a_function_waits_for_a_node_with_its_clients_python(service):
     assert "needs Python 3.1 " in service.job(1)["why"]
 
 
-def test_the_page_and_unread_results_follow_a_restart(service):
+def test_the_page_and_unread_results_follow_a_restart(service, monkeypatch):
     controller = service.up("-j1 --listen 127.0.0.1:0")
-    with sexton.connect(access="state/client.json") as pool:
+    monkeypatch.setenv("SEXTON_ACCESS", "state/client.json")
+    with sexton.connect() as pool:
         job = pool.submit(bytes, 2_000_000)
-    with pages.server("--access state/client.json") as page:
+    with pages.server() as page:
         assert json.loads(page.ask("/api/overview")[1])["jobs"]["done"] == 1
         kill(controller)
         assert page.ask("/api/overview")[0] == 503

@@ -134,7 +134,7 @@ def test_the_command_line_on_a_laptop(network, service):  # noqa: F811
     assert f"{HUB}:7170" in laptop.ok("top")
     laptop.ok("report report.html")
     assert "cat data" in laptop.path("report.html").read_text()
-    assert "takes no settings" in laptop.refusal("up -j1 --access client.json")
+    assert "takes no settings" in laptop.refusal("up -j1")
 
     laptop.ok("pilot add local --cpus 1")  # with the service's interpreter
     procs.until(lambda: service.json("pilot list")[0]["state"] != "pending")

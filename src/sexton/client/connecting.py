@@ -1,6 +1,5 @@
 """Gives a pool its connection to a service, on this machine or on another."""
 
-
 from sexton.client.connection import Connection
 from sexton.client.transports.base import new_owner
 from sexton.client.transports.endpoint import Endpoint, GivenPath

@@ -11,7 +11,7 @@ from sexton.cli import common, flags
 from sexton.cli.output import status
 from sexton.client import service
 from sexton.client.blocking import BlockingClient
-from sexton.client.transports.endpoint import Endpoint
+from sexton.client.transports.endpoint import Endpoint, names_another_service
 from sexton.client.transports.launch import check_containment
 from sexton.model import units
 from sexton.model.nodes import ControllerSettings, NodeSetup
@@ -71,7 +71,8 @@ def _ensure_up(endpoint: Endpoint, has_settings: bool, as_json: bool) -> None:
     """With only an access file, no controller can be started, but a missing agent can."""
     if has_settings:
         raise ValueError(
-            "with --access, `up` takes no settings; give them on the service's machine"
+            f"`up` takes no settings for {endpoint.title}, which the access file names; "
+            "give them on its machine, or start a service here with --state DIR"
         )
     if (report := BlockingClient(endpoint).ask(EnsureAgent())) is None:
         raise ValueError(f"{endpoint.title} is going down; run `sexton up` on its machine")
@@ -83,7 +84,7 @@ def _ensure_up(endpoint: Endpoint, has_settings: bool, as_json: bool) -> None:
 
 @click.command("up")
 @common.state_flag
-@click.option("--access", metavar="FILE", help="Only check on the service of this client.json.")
+@click.option("--access", metavar="FILE", help="Check on this client.json's service instead.")
 @flags.node_flags
 @click.option("--listen", metavar="HOST:PORT", help="Admit agents and clients of other machines.")
 @click.option("--lease", metavar="TIME", help="How long an agent may be silent.  [default: 5m]")
@@ -103,11 +104,13 @@ def up_command(
       sexton up -j 0 --listen 0.0.0.0:7170
     """
     with common.plain_errors():
-        if access is not None:
-            has_settings = foreground or any(each not in (None, ()) for each in given.values())
+        directory = StateDirectory(state)
+        if access is not None or (state is None and names_another_service(directory)):
+            has_settings = foreground or any(
+                each not in (None, (), False) for each in given.values()
+            )
             _ensure_up(common.endpoint(state, access), has_settings, as_json)
             return
-        directory = StateDirectory(state)
         earlier = service.last_settings(directory)
         settings = _settings(earlier, **given)
         if earlier and earlier != settings:
@@ -121,8 +124,6 @@ def up_command(
         address = directory.address()
         host = f" on {address.machine[0]}" if address and not address.runs_here() else ""
         status.say(f"up in {directory.path}, with pid {report['controller']['pid']}{host}")
-        if state is None and os.environ.get("SEXTON_ACCESS"):
-            status.say("SEXTON_ACCESS is set, so other commands go to the service that it names")
         if settings.listen:
             status.say(f"agents join with: sexton agent --access {directory.path}/access.json")
         if settings.listen and os.isatty(2):

@@ -25,6 +25,19 @@ def _new_dialer(path: str) -> "TlsDialer":
     return TlsDialer(path)
 
 
+def _absolute(path: str | os.PathLike[str]) -> str:
+    return os.path.abspath(os.path.expanduser(os.fsdecode(path)))
+
+
+def names_another_service(directory: StateDirectory) -> bool:
+    """Whether SEXTON_ACCESS is set, and not to this directory's own file or a copy of it."""
+    access, own = os.environ.get("SEXTON_ACCESS"), f"{directory.path}/client.json"
+    if not access or _absolute(access) == own:
+        return False
+    theirs = _new_dialer(_absolute(access)).service
+    return not directory.has("client.json") or _new_dialer(own).service != theirs
+
+
 class Endpoint:
     def __init__(self, where: StateDirectory | str) -> None:
         """`where` may be the path of an access file. Raises ValueError if that is bad."""
@@ -40,7 +53,7 @@ class Endpoint:
         if access is not None and not os.fspath(access):
             raise ValueError("the access file's name is empty")
         if state is None and (access := access or os.environ.get("SEXTON_ACCESS")):
-            return cls(os.path.abspath(os.path.expanduser(os.fsdecode(access))))
+            return cls(_absolute(access))
         return cls(StateDirectory(state))
 
     @classmethod
@@ -68,9 +81,9 @@ class Endpoint:
     @property
     def place(self) -> ClientPlace:
         """Of this client, as the controller that it last reached sees it."""
-        return (
-            ClientPlace(os.uname().nodename, bool(self.directory)) if self.dialer else ClientPlace()
-        )
+        if self.dialer is None:
+            return ClientPlace()
+        return ClientPlace(os.uname().nodename, shares_state=self.directory is not None)
 
     def address(self) -> Address | None:
         return self.directory.address() if self.directory else None
@@ -117,9 +130,8 @@ class Endpoint:
         else:
             try:
                 dialer = _new_dialer(f"{directory.path}/client.json")
-                dialer = (
-                    self.dialer if self.dialer and self.dialer.service == dialer.service else dialer
-                )
+                if self.dialer and self.dialer.service == dialer.service:
+                    dialer = self.dialer  # which knows the host that answered
                 sock, self.dialer = dialer.dial(), dialer
                 return sock
             except (StateError, ValueError) as error:

@@ -1,6 +1,7 @@
 """The way to a service on another machine: its port, with the key in a `client.json`."""
 
 import math
+import os
 import socket
 import ssl
 import tempfile
@@ -33,7 +34,7 @@ def _cause(error: Exception) -> str:
 class TlsDialer:
     def __init__(self, path: str) -> None:
         """Raises ValueError for a bad access file."""
-        self._path = path
+        self.path = path
         self._access, self._context = self._read()
         self.service = self._access.service
         self._host = ""  # that last answered
@@ -41,20 +42,20 @@ class TlsDialer:
         self._has_warned = False
 
     def _read(self) -> tuple[tls.ClientAccess, ssl.SSLContext]:
-        access = tls.read_client_access(self._path)
+        access = tls.read_client_access(self.path)
         keys = access.client, access.controller_certificate
         try:
             return access, tls.context(*keys, server=False, private_directory=tempfile.gettempdir())
         except (OSError, ValueError) as error:
             remedy = "copy client.json from the state directory again"
-            raise ValueError(f"the keys in {self._path} are damaged ({error}); {remedy}") from None
+            raise ValueError(f"the keys in {self.path} are damaged ({error}); {remedy}") from None
 
     def _reread(self) -> None:
         """The next controller may listen elsewhere. Raises StateError."""
         with suppress(ValueError):
-            newer = tls.read_client_access(self._path)
+            newer = tls.read_client_access(self.path)
             if newer.service != self.service:
-                raise StateError(f"{self._path} is now that of another service; connect anew")
+                raise StateError(f"{self.path} is now that of another service; connect anew")
             if newer != self._access:
                 self._access, self._context = self._read()
 
@@ -77,7 +78,7 @@ class TlsDialer:
         for host in likely:
             if isinstance(found[host], TlsRejected):
                 raise StateError(
-                    f"{self._path} is not for the service that answers at {host}:"
+                    f"{self.path} is not for the service that answers at {host}:"
                     f"{self._access.port} ({found[host]}); copy that service's client.json again"
                 )
         host = next((h for h in likely if isinstance(found[h], ConnectionRefusedError)), hosts[0])
@@ -148,11 +149,23 @@ class TlsTransport(base.Transport):
             except NoService as error:
                 self.absence = str(error)
                 self.dialer.on_waiting(error)
+                self._why = self._why_never()
             except StateError as error:
                 self._why = str(error)
+            if self._why:
                 self.abandon()
             pause_s = min(2 * pause_s, _MAX_PAUSE_S)
         return False
+
+    def _why_never(self) -> str:
+        try:
+            if self.place.shares_state:
+                os.stat(self.dialer.path)
+        except FileNotFoundError:
+            return f"its state directory {os.path.dirname(self.dialer.path)} was removed"
+        except OSError:  # a network file system may be back soon
+            pass
+        return ""
 
     def wait_closed(self) -> str:
         return self._why
