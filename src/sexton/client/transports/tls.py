@@ -25,6 +25,11 @@ def _is_loopback(host: str) -> bool:
     return host in ("localhost", "::1") or host.startswith("127.")
 
 
+def _vagueness(error: Exception) -> tuple[bool, bool]:
+    """A refusal says most, and a name that is not known here says least."""
+    return not isinstance(error, ConnectionRefusedError), isinstance(error, socket.gaierror)
+
+
 def _cause(error: Exception) -> str:
     if isinstance(error, TimeoutError):
         return "no answer"
@@ -81,12 +86,12 @@ class TlsDialer:
                     f"{self.path} is not for the service that answers at {host}:"
                     f"{self._access.port} ({found[host]}); copy that service's client.json again"
                 )
-        host = next((h for h in likely if isinstance(found[h], ConnectionRefusedError)), hosts[0])
+        cause = _cause(min((found[host] for host in likely), key=_vagueness))
         remedy = "check that it is up with `--listen`, and that no firewall is in the way"
         if all(map(_is_loopback, hosts)):
             remedy = "check that it is up; for other machines it needs `--listen 0.0.0.0:PORT`"
         where = f"{' or '.join(hosts)}, port {self._access.port}"
-        raise OutOfReach(f"cannot reach the service at {where}: {_cause(found[host])}; {remedy}")
+        raise OutOfReach(f"cannot reach the service at {where}: {cause}; {remedy}")
 
     @property
     def absent_s(self) -> float:
