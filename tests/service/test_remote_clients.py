@@ -185,8 +185,6 @@ def test_a_client_outlasts_a_kill_and_a_cut_and_says_that_it_waits(network, serv
         from sexton.client.transports import tls
         from sexton.wire import tls_socket
 
-        tls_socket.SILENCE_S, tls_socket.CONNECT_TIMEOUT_S = 2.5, 1
-        connection.ABSENT_S = tls._WARN_AFTER_S = 0.5
         data, pool = os.urandom(6_000_000), sexton.connect()
         sleeper = pool.command("sleep 600")
         sleeper.id
@@ -195,6 +193,9 @@ def test_a_client_outlasts_a_kill_and_a_cut_and_says_that_it_waits(network, serv
         sleeper.kill()
         print(sleeper.wait(), flush=True)
         job.wait()
+        tls_socket.SILENCE_S, tls_socket.CONNECT_TIMEOUT_S = 2.5, 1
+        pool.command("true").wait()  # the next wait for the controller has those limits
+        connection.ABSENT_S = tls._WARN_AFTER_S = 0.5
         print("ended", flush=True)
         input()
         try:
@@ -220,4 +221,4 @@ def test_a_client_outlasts_a_kill_and_a_cut_and_says_that_it_waits(network, serv
         assert b"waiting for the service" in cli.read_line(client.stderr)
         network.mend("laptop")
         assert client.communicate(timeout=60)[0] == b"True True\n"
-    assert [job["state"] for job in service.json("list")] == ["cancelled", "done", "done"]
+    assert [job["state"] for job in service.json("list")] == ["cancelled", *["done"] * 3]
