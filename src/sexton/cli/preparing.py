@@ -14,7 +14,6 @@ from sexton.cli.inputs import Item
 from sexton.client import groups, options
 from sexton.client.blocking import Ask
 from sexton.client.commands import SubmitMaker
-from sexton.client.transports.base import ClientPlace
 from sexton.client.uploads import Uploader
 from sexton.model import resources
 from sexton.model.groups import Numbers
@@ -53,13 +52,11 @@ class Preparation:
         self._needs: dict[object, tuple[Options, Item]] = {}
         self._ask: Ask | None = None  # once needs that no node can meet are refused
 
-    def finish(
-        self, job_flags: dict[str, Any], *, is_group: bool, place: ClientPlace | None = None
-    ) -> None:
+    def finish(self, job_flags: dict[str, Any], *, is_group: bool) -> None:
         given = flags.options(job_flags)
         per_input = flags.take_per_input(given, self.plan)
         self.maker = maker = SubmitMaker(
-            given, per_input, several=not self.plan.once, resumable=self._resumable, place=place
+            given, per_input, several=not self.plan.once, resumable=self._resumable
         )
         self.has_own_needs = not options.NEEDS.isdisjoint(per_input)
         self._has_paths = any(job_flags[name] for name in ("stdout", "stderr"))

@@ -212,6 +212,7 @@ class BlockingClient:
         A key that finds a job with another command gets a line on stderr.
         """
         results: list[int | str] = []
+        context = self.place.added_to(context)
         for submit in submits:
             self._session.submit(None, context, submit)
         while self._session.unanswered:

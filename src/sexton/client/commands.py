@@ -11,7 +11,6 @@ import msgspec
 
 from sexton.client import options
 from sexton.client.serialize.context import ContextCache
-from sexton.client.transports.base import ClientPlace
 from sexton.client.uploads import Uploader
 from sexton.contain.command import find_program
 from sexton.model.groups import encode_params
@@ -52,7 +51,6 @@ class SubmitMaker:
         *,
         several: bool,
         resumable: bool,
-        place: ClientPlace | None = None,
     ) -> None:
         """`per_input` are the options that hold placeholders. Raises ValueError.
 
@@ -60,7 +58,7 @@ class SubmitMaker:
         """
         self.options = options.combine(Options(), given)
         self.per_input = dict(per_input)
-        self.context = ContextCache(place).now()
+        self.context = ContextCache().now()
         self.has_needs = not options.NEEDS.isdisjoint(given)
         self.is_keyed = resumable or self.options.key is not None
         self._env = self.per_input.pop("env", {})

@@ -44,6 +44,9 @@ class RemoteConnection(Connection):
         if isinstance(messages[0], cp.Hello):  # it must not wait: the controller would hang up
             self._store.on_reconnected()
             super()._write(sock, [messages.pop(0)])
+        for at, message in enumerate(messages):
+            if type(message) is cp.UseContext or type(message) is cp.Prepare:
+                messages[at] = type(message)(self.transport.place.added_to(message.context))
         self._is_uploading = True
         error = self._store.upload_for(messages, partial(self._between_pieces, sock))
         self._is_uploading = False

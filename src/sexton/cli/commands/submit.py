@@ -14,7 +14,6 @@ from sexton.cli.inputs import InputError
 from sexton.cli.output import status
 from sexton.cli.preparing import Preparation
 from sexton.client.blocking import BlockingClient
-from sexton.client.transports.base import ClientPlace
 from sexton.client.transports.endpoint import Endpoint
 from sexton.client.uploads import Uploader
 from sexton.model.groups import Span, merged
@@ -51,7 +50,7 @@ def submit_command(
     accepted: list[Span] = []
     with status.bad_input(InputError), common.service(state) as client:
         nodes_elsewhere = state.may_have_remote_nodes()
-        prepared = _prepare(job_flags, nodes_elsewhere, client.place)
+        prepared = _prepare(job_flags, nodes_elsewhere)
         if not nodes_elsewhere:  # which may have what this machine lacks
             prepared.maker.check_program(prepared.plan.program)
         prepared.link_groups(client.ask)
@@ -74,7 +73,7 @@ def submit_command(
         prepared.plan.warn_of_ignored_input()
         if prepared.maker.options.group and not job_flags["group"] and os.isatty(1):
             status.say(f"their group is {prepared.maker.options.group}")
-        context = prepared.maker.context
+        context = client.place.added_to(prepared.maker.context)
         if prepared.maker.options.fetch and context.host and not (wait or context.cwd_inode):
             status.say("`sexton wait` on this machine brings the files that are fetched")
     if not accepted:
@@ -82,11 +81,9 @@ def submit_command(
     return waiting.wait(state, None, Selection(merged(accepted), lenient=True), as_json=False)
 
 
-def _prepare(
-    job_flags: dict[str, Any], nodes_elsewhere: bool, place: ClientPlace | None = None
-) -> Preparation:
+def _prepare(job_flags: dict[str, Any], nodes_elsewhere: bool) -> Preparation:
     prepared = Preparation(job_flags, elsewhere=nodes_elsewhere, resumable=False)
-    prepared.finish(job_flags, is_group=not prepared.plan.once, place=place)
+    prepared.finish(job_flags, is_group=not prepared.plan.once)
     return prepared
 
 

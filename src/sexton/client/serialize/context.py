@@ -12,10 +12,8 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
-from sexton.client.transports.base import ClientPlace
 from sexton.contain import limits
 from sexton.contain.containment import MARK_PREFIX
-from sexton.contain.directories import inode_of
 from sexton.model.jobs import Context
 
 _environ: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
@@ -60,9 +58,8 @@ _read_umask = _UmaskReader().read
 
 
 class ContextCache:
-    def __init__(self, place: ClientPlace | None = None, **fixed: Any) -> None:
+    def __init__(self, **fixed: Any) -> None:
         """`fixed` are the fields of the context that do not follow the process."""
-        self._place = place or ClientPlace()
         self._fixed = fixed
         self._seen: tuple[bytes, dict[bytes, bytes], list[str], Context] | None = None
         self._limits, self._limits_due = limits.read(), 0.0
@@ -108,8 +105,6 @@ class ContextCache:
             version="{}.{}".format(*sys.version_info),
             umask=umask,
             limits=limits.by_name(self._limits),
-            host=self._place.host,
-            cwd_inode=inode_of(cwd) if self._place.host and self._place.shares_state else 0,
             **self._fixed,
         )
         if context.sources:

@@ -80,7 +80,6 @@ class PoolContext:
         self.sent_generation: int | None = None  # of the user's modules, once they have been sent
         self._imports_script = False
         self._contexts = ContextCache(
-            transport.place,
             max_tasks=workers.max_tasks,
             pool=transport.owner,
             preload=workers.preload or (),

@@ -4,9 +4,14 @@ import fcntl
 import os
 import socket
 import threading
+from _blake2 import blake2b
 from contextlib import suppress
 from typing import NamedTuple
 
+from msgspec import structs
+
+from sexton.contain.directories import inode_of
+from sexton.model.jobs import Context
 from sexton.store.client_store import ClientStore
 
 
@@ -15,6 +20,14 @@ class ClientPlace(NamedTuple):
 
     host: str = ""
     shares_state: bool = True
+
+    def added_to(self, context: Context) -> Context:
+        """So that nodes do not count on the client's interpreter and directory."""
+        if not self.host:
+            return context
+        inode = inode_of(context.cwd) if self.shares_state else 0
+        salt = int.from_bytes(blake2b(ascii((self.host, inode)).encode(), digest_size=7).digest())
+        return structs.replace(context, id=context.id ^ salt, host=self.host, cwd_inode=inode)
 
 
 class Transport:
