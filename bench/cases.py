@@ -104,6 +104,14 @@ GROUPS = {
         Case("One such job, from its submit to its result", "mpi.launch", "time", "s", "sexton",
              ["mpirun alone"]),
     ],
+    "remote": [
+        Case("No-op calls of a remote client on loopback", "services.clients", "rate", "/s",
+             "remote", ["local"]),
+        Case("The same, one call at a time", "services.clients", "latency", "ms", "remote",
+             ["local"]),
+        Case("The same: 100 MB there and back", "services.clients", "large", "s", "remote",
+             ["local"]),
+    ],
     "profile": [
         _cost("client", "the client"), _cost("between", "controller and agent"),
         _cost("workers", "the worker"),

@@ -120,7 +120,12 @@ def a_client_forgets_what_it_watches(patch):
 
 
 def any_lost_job_runs_again(patch):
-    wrap(patch, attempts, "_may_rerun", lambda real, job, why: why == "lost" or real(job, why))
+    wrap(
+        patch,
+        attempts,
+        "_may_rerun",
+        lambda real, job, why, how: why == "lost" or real(job, why, how),
+    )
 
 
 def stuck_passes_for_dead(patch):

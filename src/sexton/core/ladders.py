@@ -18,5 +18,8 @@ def climb(job: JobState, reason: Reason) -> bool:
         job.timeout_steps += 1
     else:
         return False
-    job.need = resources.need_of(job.options, job.need.python, job.need.warm, dict(job.need.shared))
+    need = job.need
+    job.need = resources.need_of(
+        job.options, need.python, need.warm, dict(need.shared), need.brings_python
+    )
     return True

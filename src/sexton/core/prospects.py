@@ -62,7 +62,7 @@ def lack_of_time(need: Requirements) -> str:
 
 def _of_node(cluster: ClusterState, node: NodeState, need: Requirements) -> _Prospect:
     total = resources.offered(node.resized) if node.resized else node.total
-    python = None if node.local else node.info.python
+    python = None if node.local and need.brings_python else node.info.python
     has_name, in_time = need.node in (None, node.name), node.has_time(need, cluster.now)
     return _Prospect(1, total, has_name, python, in_time, node.info.pilot)
 

@@ -26,6 +26,10 @@ class Requirements(
     pinned: int = 0  # whole CPUs, which stay its own even while it lends
     one_pilot: bool = False  # its nodes must all be of one
     grace_s: float = 0.0  # only if it is longer than the default, which every margin covers
+    brings_python: bool = True  # the controller's own machine has its client's interpreter
+
+    def can_load_on(self, python: str, is_local: bool) -> bool:
+        return self.python in (None, python) or (is_local and self.brings_python)
 
     def lasts_s(self, sure_grace_s: float) -> float:
         """How long before a node's last start it must start, to have its timeout and its grace."""
@@ -47,7 +51,11 @@ class Resources(Struct, eq=False):
 
 
 def need_of(
-    options: Options, python: str | None, warm: int = 0, shared: Container[str] = ()
+    options: Options,
+    python: str | None,
+    warm: int = 0,
+    shared: Container[str] = (),
+    brings_python: bool = True,
 ) -> Requirements:
     """`shared` names the resources that belong to no node."""
     if options.actor:  # whose grant covers its calls
@@ -66,6 +74,7 @@ def need_of(
         whole_cpus(options) if options.pin else 0,
         options.starts_once and options.nodes > 1,
         options.grace_s if options.grace_s > DEFAULT_GRACE_S else 0.0,
+        brings_python or python is None,
     )
 
 

@@ -29,19 +29,19 @@ class CommandSlot(Slot):
         if options.env and any(SLOT_NUMBER in value for _, value in options.env):
             filled = tuple((name, self._with_number(value)) for name, value in options.env)
             options = structs.replace(options, env=filled)
-        base = None
+        base, is_elsewhere = None, node.is_elsewhere(context)
         limits: Limits = ()
         key = context.id, options.cpus, options.env, options.launch, is_for_ranks(assign)
         if key != self._sent_context:
             self._sent_context = key
             filled_in = structs.replace(assign, options=options)
             base = self.env = node.environment(filled_in, context, self.mark)
-            limits = environment.limits_for(context, node.remote)
+            limits = environment.limits_for(context, is_elsewhere)
         env = {b"SEXTON_JOB": b"%d" % assign.job, b"SEXTON_ATTEMPT": b"%d" % assign.number}
         if assign.attempt < FIRST_HOOK:
             env[b"SEXTON_RESULT"] = self._result_files.path(assign.attempt)
         cwd = options.cwd or context.cwd
-        if node.remote and not options.cwd and not os.path.isdir(cwd):
+        if is_elsewhere and not options.cwd and not os.path.isdir(cwd):
             cwd = environment.remote_context(context, node.run_dir).cwd
         own = os.fsencode(node.scratch(self.mark))
         env[b"SEXTON_SCRATCH"] = cwd if options.files or options.fetch else own

@@ -59,7 +59,7 @@ class WorkerSlot(Slot):
     def _environment(self, assign: Assign, context: Context) -> tuple[dict[bytes, bytes], Context]:
         node = self.node
         env = self.env = node.environment(assign, context, self.mark)
-        if node.remote or self.external:
+        if node.is_elsewhere(context) or self.external:
             context = environment.remote_context(context, node.run_dir, own_path=not self.external)
         return env, context
 
@@ -80,6 +80,8 @@ class WorkerSlot(Slot):
             with suppress(OSError):
                 os.link(f"{node.blobs}/{context.code[0]}", self._code)
                 path = [*path, os.fsencode(self._code)]
+        elif context.host and context.code:
+            path = [*path, os.fsencode(f"{node.blobs}/{context.code[0]}")]
         setup = messages.WorkerSetup(
             env=env,
             cwd=context.cwd,
@@ -99,11 +101,11 @@ class WorkerSlot(Slot):
             private=context.private,
             durable=context.durable,
             is_retry=context.is_retry,
-            is_remote=node.remote,
+            is_remote=self.node.is_elsewhere(context),
             workers=context.workers,
             result_prefix=self._result_files.prefix,
             umask=context.umask,
-            limits=environment.limits_for(context, node.remote),
+            limits=environment.limits_for(context, node.is_elsewhere(context)),
             is_actor=options.is_actor,
             cpus=pinned_cpus(options),
             mpi_ranks=options.nodes * whole_cpus(options) if options.mpi else 0,

@@ -36,7 +36,9 @@ def _ensure_agent(ctx: RequestContext, query: cp.EnsureAgent) -> Operation:
 
 def _explain(ctx: RequestContext, query: cp.Explain) -> str | None:
     cluster = ctx.cluster
-    need = resources.need_of(query.options, query.python, shared=cluster.shared)
+    need = resources.need_of(
+        query.options, query.python, shared=cluster.shared, brings_python=False
+    )
     if cluster.live_pilots and ctx.lifecycle.owner is not None:
         return shared.why_never(cluster, need)  # a private pool refuses the job, but this may grow
     return explain.why_never(cluster, need) and explain.why_unschedulable(cluster, need)
@@ -73,6 +75,7 @@ _OTHERS: dict[type, Callable[[RequestContext, Any], Any]] = {
     cp.Audit: _audit,
     cp.SignalJobs: jobs.signal,
     cp.ListProcesses: jobs.list_processes,
+    cp.ListFetched: jobs.list_fetched,
     cp.RetryJobs: retry.retry,
     cp.ForgetJobs: forget.forget,
     cp.Drain: nodes.drain,
