@@ -2,11 +2,13 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import clusters
 import pytest
 from clusters import WITH_DAEMON, await_sleepers
-from support import procs
+from support import cli, procs
 
 import sexton
 
@@ -24,6 +26,32 @@ def test_a_ray_pilot_reserves_its_cpus_and_one_that_waits_is_withdrawn(ray, pool
     clusters.await_state(following, "running")
     (node,) = [each for each in pool.nodes() if each["pilot"] == following.id]
     assert node["total"]["cpus"] == 1
+
+
+def test_a_ray_pilot_that_does_not_fit_is_demand_for_the_autoscaler(ray, pool):
+    pilot = pool.add_pilot("ray", **ray.options(cpus=3))
+    look = f"""if True:
+        import time
+        from ray.autoscaler.v2.sdk import get_cluster_status
+        status = lambda: get_cluster_status({clusters.RAY_ADDRESS!r})
+        while not (groups := status().resource_demands.placement_group_demand):
+            time.sleep(0.1)
+        print(groups[0].bundles_by_count[0].bundle)
+    """
+    assert subprocess.check_output([sys.executable, "-c", look], timeout=60) == b"{'CPU': 3.0}\n"
+    procs.until(lambda: "it waits for Ray to add nodes" in (pilot.reason or ""))
+    pilot.cancel()
+    assert pilot.wait(30) == "done"
+
+
+def test_ray_under_uv_on_a_machine_that_is_no_node(ray, tmp_path):
+    """Ray looks for a node, and for `uv run`, among the processes that it can see."""
+    (tmp_path / "run").write_text('"$@"; exit\n')
+    argv = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    argv += ["bash", "-c", '(exec -a uv bash run "$@"); exit', "-"]
+    argv += cli.words(f"run {ray.run_flags()} -- sh -c 'echo ${{RAY_JOB_ID-none}}'")
+    done = subprocess.run(argv, capture_output=True, timeout=90)
+    assert (done.returncode, done.stdout) == (0, b"none\n"), done.stderr
 
 
 def test_nothing_survives_when_ray_kills_the_actor(ray, pool):

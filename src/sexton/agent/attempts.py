@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from sexton.model.jobs import Context, File, Options, Outcome, Reason, files_among
 from sexton.model.nodes import NodeSetup
@@ -127,6 +127,8 @@ class AttemptRunner:
         return all(state.stuck for state in self._states.values())
 
     def start(self, assign: ap.Assign, context: Context) -> None:
+        if self._setup.code and not context.code:  # it was submitted before its pool had pilots
+            context = structs.replace(context, code=self._setup.code)
         state = self._states[assign.attempt] = _NodeAttempt(assign.job, "fetch", assign, context)
         if self._files is None:
             self._begin(assign.attempt, state)

@@ -6,6 +6,7 @@ import re
 import sys
 from contextlib import suppress
 from functools import cache
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
@@ -16,6 +17,9 @@ from sexton.contain.startup import say
 from sexton.model import units
 from sexton.model.jobs import UNIT, Context, Options
 from sexton.protocol.agent import Assign
+
+if TYPE_CHECKING:
+    from sexton.agent.node_environment import NodeEnvironment
 
 _OPENMP = b"OMP_NUM_THREADS"
 # These fall back on OpenMP's, so they are left unset when the user has chosen that.
@@ -37,11 +41,8 @@ _THREAD_VARIABLES = (
 _CHOSEN = b"SEXTON_THREAD_VARIABLES"
 _DEVICES = b"CUDA_VISIBLE_DEVICES"
 _ROCR_DEVICES, _HIP_DEVICES = b"ROCR_VISIBLE_DEVICES", b"HIP_VISIBLE_DEVICES"
+_OPENCL_DEVICES, _ONEAPI_DEVICES = b"GPU_DEVICE_ORDINAL", b"ZE_AFFINITY_MASK"
 _GRANT_VARIABLES = [b"SEXTON_RANK", b"SEXTON_HOSTS", b"SEXTON_SCRATCH", b"SEXTON_RESULT"]
-# These describe a machine or an allocation, so a remote node uses its own.
-_NODE_PREFIXES = (b"SLURM_", b"SLURMD_", b"HOSTNAME", b"TMPDIR", b"XDG_RUNTIME_DIR", b"SSH_")
-# Names the variables that a pilot's set-up lines changed.
-_SET_UP = b"SEXTON_SET_UP"
 
 
 def seconds(name: str, default: float) -> float:
@@ -62,9 +63,22 @@ def _device_variables(granted: list[str]) -> dict[bytes, bytes]:
     """On AMD, the variables of HIP and CUDA choose among the devices that ROCr's leaves."""
     names = os.fsencode(",".join(granted))
     if not _has_amd_gpus():
-        return {_DEVICES: names}
+        # A scheduler that does not know the make of the devices names them in all the variables.
+        others = _ROCR_DEVICES, _HIP_DEVICES, _OPENCL_DEVICES, _ONEAPI_DEVICES
+        own = os.environb.get(_DEVICES)
+        alike = [name for name in others if own and os.environb.get(name) == own]
+        return dict.fromkeys([_DEVICES, *alike], names)
     positions = b",".join(b"%d" % at for at in range(len(granted)))
-    return {_ROCR_DEVICES: names, _HIP_DEVICES: positions, _DEVICES: positions}
+    counting = [_HIP_DEVICES, _DEVICES] + [_OPENCL_DEVICES] * (_OPENCL_DEVICES in os.environb)
+    return {_ROCR_DEVICES: names} | dict.fromkeys(counting, positions)
+
+
+@cache
+def _node_environment() -> "NodeEnvironment":
+    from sexton.agent.node_environment import NodeEnvironment  # a local agent starts without it
+
+    # A node's thread counts are for the whole allocation.
+    return NodeEnvironment(os.environb, (_OPENMP, *_LIKE_OPENMP, *_THREAD_VARIABLES))
 
 
 def for_jobs(context: Context, options: Options, node: str, remote: bool) -> dict[bytes, bytes]:
@@ -72,9 +86,7 @@ def for_jobs(context: Context, options: Options, node: str, remote: bool) -> dic
     ours = context.env.get(_CHOSEN, b"").split() + _GRANT_VARIABLES
     env = {name: value for name, value in context.env.items() if name not in ours}
     if remote:
-        env = {name: value for name, value in env.items() if not name.startswith(_NODE_PREFIXES)}
-        set_up = os.environb.get(_SET_UP, b"").split()
-        env |= {k: v for k, v in os.environb.items() if k.startswith(_NODE_PREFIXES) or k in set_up}
+        env = _node_environment().merge(env)
     env |= _device_variables([])
     env.update(options.env)
     names = _THREAD_VARIABLES if _OPENMP in env else (_OPENMP, *_LIKE_OPENMP, *_THREAD_VARIABLES)
@@ -112,6 +124,8 @@ def remote_context(context: Context, fallback: str, *, own_path: bool = True) ->
     own = list(map(os.fsencode, sys.path)) if own_path else []
     library = re.compile(rb"/python3\.?\d+t?(\.zip|/lib-dynload)?/?\Z")
     theirs = [entry for entry in context.path if entry in own or not library.search(entry)]
+    if own_path:  # behind the script's directory, where PYTHONPATH has its place
+        theirs[1:1] = _node_environment().first_on_python_path(context.env)
     cwd = context.cwd
     if not os.path.isdir(cwd):
         cwd = os.fsencode(f"{fallback}/elsewhere")

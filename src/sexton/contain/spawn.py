@@ -14,6 +14,10 @@ import sexton
 _HOME = os.path.dirname(os.path.dirname(os.path.abspath(sexton.__file__)))
 # Part of every script that `argv` makes.
 _IMPORT = "import sexton; del sys.path[0]"
+# The list of files in a copy that an ssh pilot has installed. The dependencies are in that copy
+# too, and must come before whatever versions the host has.
+COPY_MANIFEST = "sexton-files"
+_KEEP_HOME = f"sys.path.insert(0, {_HOME!a}); " * os.path.isfile(f"{_HOME}/{COPY_MANIFEST}")
 
 
 class OwnProcess(NamedTuple):
@@ -72,7 +76,7 @@ def argv(
     check_interpreter()
     ours = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
     script = (
-        f"import sys; sys.path.insert(0, {_HOME!a}); {_IMPORT}; "
+        f"import sys; sys.path.insert(0, {_HOME!a}); {_IMPORT}; {_KEEP_HOME}"
         f"sys.path += {[*first_on_path, *ours]!a}; "
         "from sexton.contain.shortage import import_main; "
         f"import_main({process.entry.rpartition('.')[0]!a}); {process.entry}{arguments!a}"

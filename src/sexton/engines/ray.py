@@ -6,26 +6,30 @@ the command is always asked to end before the actor is.
 """
 
 import os
-import re
 import select
-import socket
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NoReturn
 
 from sexton.contain import spawn
-from sexton.engines import Allocation, EngineError
+from sexton.engines import Allocation, EngineError, ray_cluster
 from sexton.engines.scripts import with_ticket_on_stdin
-from sexton.engines.tended import ProcessEngine, note_ends
+from sexton.engines.tended import ProcessEngine, note_ends, note_wait
 from sexton.model.jobs import UNIT
 
-_CONNECT_TIMEOUT_S = 20
+_CONNECT_TIMEOUT_S = 40
 _LOST = 255
+# The Python of Ray's workers may lie elsewhere than ours. If it lacks sexton, ours may be there.
+_CHOOSE_PYTHON = b"""eval "rank=\\${$(($# - 1))}"
+[ -x "$1" ] && ! "$SEXTON_PYTHON" -Pc 'import sexton' 2>/dev/null && exec "$@"
+exec "$SEXTON_PYTHON" -Pm sexton.mains.pilot "$rank" -"""
 
 
 class Ray(ProcessEngine):
@@ -37,9 +41,8 @@ class Ray(ProcessEngine):
             raise EngineError("the ray engine takes no arguments")
         bundle = {"CPU": (agent.cpus or UNIT) // UNIT, "GPU": agent.gpus, "memory": agent.memory}
         bundle = {name: amount for name, amount in bundle.items() if amount}
-        if request.own_python:  # that of Ray's workers, which may lie elsewhere than ours
-            script = b'exec "$SEXTON_PYTHON" -Pm sexton.mains.pilot "$@"'
-            request.command = [b"/bin/sh", b"-c", script, b"sh"]
+        if request.own_python:
+            request.command = [b"/bin/sh", b"-c", _CHOOSE_PYTHON, b"sh", *request.command]
         scripts = [with_ticket_on_stdin(request, rank) for rank in range(request.nodes)]
         where = request.address or "auto", allocation.name, allocation.directory
         return [spawn.argv(spawn.RAY_DRIVER, *where, bundle, scripts)]
@@ -55,6 +58,9 @@ def _actor_class() -> type:
             # is told their process group, which it does not lead.
             inner = '/bin/sh -c "$0" sh $$ <&9 9<&- 8>&-; echo $? >&8'
             outer = f"exec 9<&0; ({inner}) 8>/dev/fd/{status_end} &"
+            # What Ray sets for this worker would mislead a job that uses Ray itself.
+            of_worker = "RAY_JOB_ID", "RAY_RAYLET_PID", "SPT_NOENV", "PYTHONBREAKPOINT"
+            own = {name: value for name, value in os.environ.items() if name not in of_worker}
             self.shell = subprocess.Popen(
                 ["/bin/sh", "-c", outer, text],
                 stdin=subprocess.PIPE,
@@ -63,7 +69,7 @@ def _actor_class() -> type:
                 bufsize=0,
                 pass_fds=[status_end],
                 start_new_session=True,
-                env=os.environ | env | {"SEXTON_PYTHON": sys.executable},
+                env=own | env | {"SEXTON_PYTHON": sys.executable},
             )
             os.close(status_end)
             self.shell.wait()
@@ -90,46 +96,40 @@ def _actor_class() -> type:
     return PilotActor
 
 
-def _exit(status: int, text: str = "") -> None:
-    if text:
-        print(text, flush=True)
-    os._exit(status)
-
-
-def _check_port(address: str) -> None:
-    if found := re.fullmatch(r"([\w.-]+):([0-9]{1,5})", address):
-        try:
-            socket.create_connection((found[1], int(found[2]))).close()
-        except (OSError, OverflowError, UnicodeError) as error:
-            cause = getattr(error, "strerror", None) or error
-            _exit(1, f"no Ray cluster answered at {address}: {cause}")
-
-
 def drive(
     address: str, name: str, directory: str, bundle: dict[str, int], scripts: list[str]
 ) -> None:
     ticket = sys.stdin.buffer.readline()
     requests: SimpleQueue[bytes] = SimpleQueue()
     placed = threading.Event()
+    at_exit: list[Callable[[], None]] = []
+
+    def leave(status: int, text: str = "") -> NoReturn:
+        if text:
+            print(text, flush=True)
+        try:
+            for each in at_exit:
+                each()
+        finally:
+            os._exit(status)
 
     def read_stdin() -> None:
         for line in sys.stdin.buffer:
             if not placed.is_set():
-                _exit(0)  # Ray takes back what a dead driver asked for
+                leave(0)  # Ray takes back what a dead driver asked for
             requests.put(line)
-        _exit(_LOST)
+        leave(_LOST)
 
     threading.Thread(target=read_stdin, daemon=True).start()
     # Ray itself tries for many minutes.
     complaint = f"no Ray cluster answered at {address} in {_CONNECT_TIMEOUT_S} s"
-    watchdog = threading.Timer(_CONNECT_TIMEOUT_S, _exit, (1, complaint))
+    watchdog = threading.Timer(_CONNECT_TIMEOUT_S, leave, (1, complaint))
     watchdog.start()
-    _check_port(address)
-    ray: Any = __import__("ray")
     try:
-        ray.init(address=address, log_to_driver=False, logging_level="ERROR")
+        ray = ray_cluster.connect(address, at_exit)
         watchdog.cancel()
-        group, actors = _place(ray, name, bundle, len(scripts))
+        group = ray_cluster.reserve(ray, name, bundle, len(scripts), partial(note_wait, directory))
+        actors = _start_actors(ray, group, bundle, len(scripts))
         env = {"SEXTON_PILOT_CPUS": str(bundle["CPU"])}
         if "GPU" not in bundle:  # Ray then hides none, but they belong to others
             env["CUDA_VISIBLE_DEVICES"] = ""
@@ -139,24 +139,19 @@ def drive(
         ray.util.remove_placement_group(group)
         while ray.util.placement_group_table(group)["state"] != "REMOVED":
             time.sleep(0.02)
+    except EngineError as error:
+        leave(1, str(error))
     except Exception as error:
-        _exit(_LOST if placed.is_set() else 1, f"Ray says: {' '.join(str(error).split())}")
-    _exit(status)
+        leave(_LOST if placed.is_set() else 1, f"Ray says: {' '.join(str(error).split())}")
+    leave(status)
 
 
-def _place(ray: Any, name: str, bundle: dict[str, int], count: int) -> tuple[Any, list[Any]]:
-    offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    room = [min(offer.get(key, 0) // amount for key, amount in bundle.items()) for offer in offers]
-    if sum(room) < count:
-        raise EngineError(f"the cluster could hold {sum(room):g} of {bundle}, not {count}")
-    spread = "STRICT_SPREAD" if sum(map(bool, room)) >= count else "SPREAD"
-    group = ray.util.placement_group([bundle] * count, spread, name)
-    ray.get(group.ready())
+def _start_actors(ray: Any, group: Any, bundle: dict[str, int], count: int) -> list[Any]:
     strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
     kind = ray.remote(_actor_class())
     needs = {"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0), "max_concurrency": 2}
     strategies = (strategy(group, rank) for rank in range(count))
-    return group, [kind.options(scheduling_strategy=each, **needs).remote() for each in strategies]
+    return [kind.options(scheduling_strategy=each, **needs).remote() for each in strategies]
 
 
 def _follow(ray: Any, actors: list[Any], requests: SimpleQueue[bytes], directory: str) -> int:

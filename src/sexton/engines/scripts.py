@@ -1,16 +1,38 @@
-"""The shell text that starts a node's command, after the user's set-up lines."""
+"""The shell text that starts a node's command, after the user's set-up lines.
+
+Jobs get their submitter's environment. So the text also notes what the lines changed, in the
+variables of `model/set_up.py`, or else `module load` would do nothing for jobs.
+"""
 
 import os
 import shlex
 
+from sexton.model import set_up as notes
 from sexton.model.pilots import PilotSpec
 
-# Jobs get their client's environment. The agent adds the variables that are named here, or else
-# `module load` would do nothing for them.
-_BEFORE = 'sexton_before="\n$(env)\n"\n'
-_AFTER = """export SEXTON_SET_UP="$(env | while IFS= read -r line; do
-    case $sexton_before in (*"\n$line\n"*) ;; (*) printf '%s ' "${line%%=*}";; esac
-done)"
+# To load a module that is loaded already changes nothing. So what it does is measured against a
+# subshell that has unloaded it.
+_UNLOAD = """for name in {modules}; do case :${{LOADEDMODULES-}}: in
+    (*:"$name":*|*:"$name"/*) module unload "$name";;
+esac; done </dev/null >/dev/null 2>&1; """
+# The function prints the lines of one output of `env` that the other lacks. It prints a later line
+# of a value as its variable's name.
+_COMPARE = f"""sexton_only_in() {{
+    printf '%s\\n' "$1" | {{ name=; while IFS= read -r line; do
+        case ${{line%%=*}} in ("$line"|""|*[!A-Za-z0-9_%]*) entry=$name;;
+            (*) name=${{line%%=*}} entry=$line;; esac
+        case "\n$2\n" in (*"\n$line\n"*) ;; (*) printf '%s\\n' "$entry";; esac
+    done; }}
+}}
+sexton_after=$(command -p env)
+export {notes.CHANGED}="$(sexton_only_in "$sexton_after" "$sexton_before" |
+    while IFS= read -r line; do printf '%s ' "${{line%%=*}}"; done)"
+sexton_gone="$(sexton_only_in "$sexton_before" "$sexton_after")\n"
+while [ "$sexton_gone" ]; do
+    sexton_line=${{sexton_gone%%"\n"*}} sexton_gone=${{sexton_gone#*"\n"}}
+    case ${{sexton_line%%=*}} in ("$sexton_line"|*%*) ;; (*) export "{notes.WAS}$sexton_line";; esac
+done
+unset sexton_after
 """
 # No guard listens while the lines run. So a watcher does, and at any input, or at the end of stdin,
 # kills the process group that this shell leads, or the one in $1. It is no child of this shell, as
@@ -29,16 +51,40 @@ command -p rm -r "$sexton_pipe"
 """
 
 
-def set_up(request: PilotSpec) -> str:
+def lines_of(request: PilotSpec) -> list[str]:
+    return list(filter(str.strip, map(os.fsdecode, request.setup)))
+
+
+def complaint_about(line: str) -> str:
+    """A command that prints it."""
+    return f"printf '%s\\n' {shlex.quote(f'the set-up line failed: {line}')} >&2"
+
+
+def note_changes(request: PilotSpec) -> str:
+    """For after the lines. `sexton_before` must hold what `env` printed before them."""
+    return f"{_COMPARE}export {notes.LINES}={notes.pack(request.setup)}\n"
+
+
+def _run_lines(request: PilotSpec) -> str:
     """The lines get no stdin, where the ticket may wait. One that fails ends the script."""
-    text = ""
-    for line in filter(str.strip, map(os.fsdecode, request.setup)):
-        complaint = shlex.quote(f"the set-up line failed: {line}")
-        text += f"{{ :\n{line}\n}} </dev/null || {{ printf '%s\\n' {complaint} >&2; exit 2; }}\n"
-    return text and _BEFORE + text + _AFTER
+    if not (lines := lines_of(request)):
+        return ""
+    modules = list(map(os.fsdecode, notes.loaded_by(b"\n".join(request.setup))))
+    unload = _UNLOAD.format(modules=shlex.join(reversed(modules))) if modules else ""
+    text = f"sexton_before=$({unload}command -p env)\n"
+    for line in lines:
+        text += f"{{ :\n{line}\n}} </dev/null || {{ {complaint_about(line)}; exit 2; }}\n"
+    return text + note_changes(request)
+
+
+def set_up(request: PilotSpec) -> str:
+    """For a script that the engine starts with `request.env`. Run it even if there are no lines."""
+    return f"export {notes.INHERITED}={notes.checksums(request.env)}\n{_run_lines(request)}"
 
 
 def with_ticket_on_stdin(request: PilotSpec, rank: int) -> str:
+    """If the launcher's environment reaches the script, its checksums come with it."""
     command = shlex.join([*map(os.fsdecode, request.command), str(rank), "-"])
-    lines = set_up(request)
-    return f"{lines and _WATCH + lines + _HAND_OVER}exec {command}"
+    lines = _run_lines(request)
+    inherited = f'export {notes.INHERITED}="${{{notes.INHERITED}-}}"\n'
+    return f"{inherited}{lines and _WATCH + lines + _HAND_OVER}exec {command}"

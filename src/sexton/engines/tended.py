@@ -6,10 +6,8 @@ A launcher starts them and holds their stdin, on which it passes the ticket, and
 
 import fcntl
 import os
-import select
 import signal
 import subprocess
-import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
 
@@ -17,11 +15,14 @@ import msgspec
 
 from sexton.contain import shortage, spawn, startup
 from sexton.engines import Allocation, AllocationStatus
+from sexton.engines.node_command import NodeCommand
+from sexton.model import set_up
 from sexton.model.units import show_returncode
+from sexton.wire.loop import Loop, Timer
 
+LOGIN_PLAN = "logins"  # if an allocation has this file, its commands are runs of `ssh`
 # After `kill`, a process that has not ended in this time is out of touch with its node.
 _KILL_TIMEOUT_S = 6.0
-_POLL_S = 0.02
 _OUT_OF_TOUCH = 255  # ssh's status, and that of the others when they lose a node
 
 
@@ -35,6 +36,7 @@ class ProcessEngine(ABC):
     def submit(self, allocation: Allocation) -> str:
         directory, request = allocation.directory, allocation.request
         commands = self.commands(allocation)
+        checksums = set_up.checksums(request.env).encode()
         os.mkfifo(f"{directory}/control", 0o600)
         with (
             open(f"{directory}/control", "r+b", buffering=0) as control,
@@ -49,7 +51,7 @@ class ProcessEngine(ABC):
                 stdout=log,
                 stderr=log,
                 pass_fds=[lock.fileno()],
-                env=request.env,
+                env=request.env | {set_up.INHERITED.encode(): checksums},
                 cwd=request.cwd if os.path.isdir(request.cwd) else "/",
                 start_new_session=True,
             )
@@ -65,7 +67,8 @@ class ProcessEngine(ABC):
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    found[each.name] = AllocationStatus(pid, "running", ended=_count_ends(each))
+                    words, ended = _waits_for(each), _count_ends(each)
+                    found[each.name] = AllocationStatus(pid, "running", words, ended=ended)
                 else:
                     found[each.name] = _end_of(each, pid)
         return found
@@ -86,6 +89,18 @@ def note_ends(directory: str, count: int) -> None:
     """As the size of a file, which is never seen half written."""
     with suppress(OSError), open(f"{directory}/ended", "ab") as file:
         file.truncate(count)
+
+
+def note_wait(directory: str, words: str) -> None:
+    """They are the pilot's reason for as long as it is pending."""
+    with suppress(OSError), open(f"{directory}/waiting", "w") as file:
+        file.write(words)
+
+
+def _waits_for(allocation: Allocation) -> str:
+    with suppress(OSError), open(f"{allocation.directory}/waiting") as file:
+        return file.read()
+    return ""
 
 
 def _count_ends(allocation: Allocation) -> int:
@@ -113,48 +128,58 @@ def _send(allocations: list[Allocation], line: bytes) -> None:
                 control.write(line)
 
 
-def _start(argv: list[str]) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(argv, bufsize=0, stdin=subprocess.PIPE, process_group=0)
+class _Launcher:
+    def __init__(self, directory: str, commands: list[list[str]]) -> None:
+        self.loop = loop = Loop()
+        self._directory = directory
+        self._timer = Timer(loop)
+        with open(f"{directory}/ticket", "rb") as file:
+            ticket = file.read()
+        if os.path.exists(path := f"{directory}/{LOGIN_PLAN}"):
+            from sexton.engines.ssh_connection import LoginPlan, Logins, SshConnection
+
+            with open(path, "rb") as file:
+                logins = Logins(loop, msgspec.msgpack.decode(file.read(), type=LoginPlan), ticket)
+            os.unlink(path)
+            startup.raise_file_limit()
+            self._nodes: list[NodeCommand] = [
+                SshConnection(argv, logins, rank, self._on_end)
+                for rank, argv in enumerate(commands)
+            ]
+        else:
+            self._nodes = [NodeCommand(argv, ticket, self._on_end) for argv in commands]
+        loop.on_signal(signal.SIGCHLD, self._check)
+        loop.watch(0, self._pass_on)
+        for node in self._nodes:
+            node.start()
+
+    def _check(self) -> None:
+        for node in self._nodes:
+            node.check()
+
+    def _pass_on(self) -> None:
+        data = os.read(0, 4096)
+        for node in self._nodes:
+            node.send(data)
+        if b"kill" in data and not self._timer.is_set:
+            self._signal(signal.SIGCONT)
+            self._timer.set(_KILL_TIMEOUT_S, lambda: self._signal(signal.SIGKILL))
+
+    def _signal(self, signum: signal.Signals) -> None:
+        for node in self._nodes:
+            node.signal(signum)
+
+    def _on_end(self) -> None:
+        statuses = [node.status for node in self._nodes if node.status is not None]
+        if len(statuses) < len(self._nodes):
+            note_ends(self._directory, len(statuses))
+            return
+        with open(f"{self._directory}/statuses", "wb") as file:
+            file.write(msgspec.json.encode(statuses))
+        self.loop.stop()
 
 
 def tend(directory: str, commands: list[list[str]]) -> None:
     """The launcher's main function."""
     shortage.start_waiting(spares=0)
-    wakeup, _ = startup.signal_pipe()
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    children: list[subprocess.Popen[bytes]] = []
-    statuses = []
-    for argv in commands:
-        try:
-            children.append(shortage.retry(_start, argv))
-        except OSError as error:
-            print(f"cannot run {argv[0]}: {error.strerror}", flush=True)
-            statuses.append(127)
-
-    def pass_on(data: bytes) -> None:
-        for child in children:
-            with suppress(OSError):
-                assert child.stdin
-                child.stdin.write(data)
-
-    with open(f"{directory}/ticket", "rb") as ticket:
-        pass_on(ticket.read())
-    deadline = None
-    while running := sum(child.poll() is None for child in children):
-        if running < len(commands):
-            note_ends(directory, len(commands) - running)
-        if deadline and time.monotonic() > deadline:
-            for child in children:
-                if child.returncode is None:  # not reaped, so the group is still its own
-                    with suppress(OSError):
-                        os.killpg(child.pid, signal.SIGKILL)
-        for fd in select.select([0, wakeup], [], [], deadline and _POLL_S)[0]:
-            data = os.read(fd, 4096)
-            if fd == 0:
-                pass_on(data)
-            if fd == 0 and b"kill" in data and not deadline:
-                deadline = time.monotonic() + _KILL_TIMEOUT_S
-                for child in children:
-                    child.send_signal(signal.SIGCONT)
-    with open(f"{directory}/statuses", "wb") as file:
-        file.write(msgspec.json.encode(statuses + [child.returncode for child in children]))
+    _Launcher(directory, commands).loop.run()

@@ -6,6 +6,8 @@ into an orderly end or a forced one, and exits only when the agent and all that 
     SIGTERM               cancel, and force in time for the engine's SIGKILL
     "cancel" on stdin     cancel
     SIGUSR2, "kill" on stdin, or the end of a stdin that brought the ticket: force
+
+With a tunnel, stdin and stdout carry those words and the agent's connection, in frames.
 """
 
 import os
@@ -26,6 +28,7 @@ from sexton.store.run_directory import RunDirectory
 from sexton.store.state_dir import write_private
 from sexton.wire.loop import Loop, Timer
 from sexton.wire.ticket import PilotConfig
+from sexton.wire.tunnel import HostEnd, TunnelDamaged
 
 # An agent that is forced has this long to report, before it is killed itself.
 _FORCE_TIMEOUT_S = 1.0
@@ -35,6 +38,8 @@ class _PilotGuard:
     def __init__(self, config: PilotConfig, rank: int, stdin: int | None) -> None:
         self.loop = loop = Loop()
         self.status = 1
+        self._tunnel = self._open_tunnel(config) if config.has_tunnel else None
+        self._input = bytearray()
         self._run_dir, _ = rundir.create()
         self._config = config
         self._directory = RunDirectory(loop, self._run_dir)
@@ -51,6 +56,15 @@ class _PilotGuard:
             loop.watch(stdin, lambda: self._on_input(stdin))
         self._start()
 
+    def _open_tunnel(self, config: PilotConfig) -> HostEnd:
+        try:
+            tunnel = HostEnd(self.loop, lambda: self._signal(signal.SIGTERM), self._force)
+        except OSError as error:
+            say(f"the tunnel needs a port on loopback on {os.uname().nodename}: {error.strerror}")
+            sys.exit(2)
+        config.access.hosts, config.access.port = ["127.0.0.1"], tunnel.port
+        return tunnel
+
     def _write_ticket(self) -> None:
         if not os.path.exists(path := f"{self._run_dir}/ticket"):
             write_private(path, msgspec.json.encode(self._config))
@@ -66,7 +80,15 @@ class _PilotGuard:
             os.kill(self._pid, signum)  # our child, and not yet reaped
 
     def _on_input(self, stdin: int) -> None:
-        data = os.read(stdin, 4096)
+        data = os.read(stdin, 1 << 18)
+        if data and self._tunnel:
+            self._input += data
+            try:
+                self._tunnel.take(self._input)
+                return
+            except TunnelDamaged:
+                say("the tunnel is damaged")
+                data = b""
         if not data:
             self.loop.watch(stdin, None)
         if not data or b"kill" in data:
@@ -102,6 +124,8 @@ class _PilotGuard:
             if pids := rundir.clear_own(path):
                 say(f"pid {', '.join(map(str, pids))} outlived SIGKILL")
         shutil.rmtree(self._run_dir, ignore_errors=True)
+        if self._tunnel:
+            self._tunnel.finish()
         os._exit(self.status)
 
 
@@ -118,7 +142,9 @@ def main() -> None:
     stdin = os.dup(0) if path == "-" else None
     try:
         with open(stdin or path, "rb", closefd=not stdin) as file:
-            config = msgspec.json.decode(_read_line(file.fileno()), type=PilotConfig)
+            if not (ticket := _read_line(file.fileno())) and stdin:
+                sys.exit(0)  # the pilot was stopped on the way here
+            config = msgspec.json.decode(ticket, type=PilotConfig)
     except OSError as error:
         say(f"cannot read {path}: {error.strerror}; the nodes must share that directory")
         sys.exit(2)

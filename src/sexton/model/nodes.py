@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from sexton.model.jobs import ArrayRecord, Id, Name
+from sexton.model.jobs import ArrayRecord, File, Id, Name
 
 DEFAULT_LEASE_S = 300.0
 DEFAULT_HOOK_TIMEOUT_S = 600.0
@@ -23,6 +23,7 @@ class NodeSetup(ArrayRecord):
     hook_timeout_s: float = DEFAULT_HOOK_TIMEOUT_S
     cwd: bytes = b"/"  # where those two run
     containment: str | None = None  # None leaves it to the agent's environment
+    code: File | None = None  # a private pool's own modules, for calls that have none with them
 
 
 class AgentId(ArrayRecord):

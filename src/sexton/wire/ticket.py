@@ -18,3 +18,4 @@ class PilotConfig(msgspec.Struct):
     # How long a controller's port may be closed before it is taken to be gone for good.
     closed_s: float | None
     margin_s: float | None = None
+    has_tunnel: bool = False  # stdin and stdout lead to the controller; the launcher sets it

@@ -17,7 +17,7 @@ from sexton.client.serialize.pickler import Args, Keywords, OfAnotherPool, Pickl
 from sexton.client.transports.base import Transport
 from sexton.client.uploads import Uploader
 from sexton.model import units
-from sexton.model.jobs import Options, Value
+from sexton.model.jobs import File, Options, Value
 from sexton.model.tasks import Call, Task, Unsendable
 from sexton.script import source
 from sexton.script.state import ClientState
@@ -76,6 +76,7 @@ class PoolContext:
         self._state = None if is_nested else ClientState(pickler.setting)
         self._lock = threading.RLock()
         self._held: dict[str, ValueRef | None] = {}  # by the fields of the context that name them
+        self._for_pilots: set[ValueRef] = set()
         self._stored: dict[str, bytes] = {}
         self.sent_generation: int | None = None  # of the user's modules, once they have been sent
         self._imports_script = False
@@ -151,6 +152,12 @@ class PoolContext:
                 self.sent_generation = self._state.generation
                 for text in limits:
                     warnings.warn(text, RuntimeWarning, stacklevel=stacklevel)
+
+    def code_for_pilot(self) -> File | None:
+        """The archive that was last sent. Its file stays for as long as this object does."""
+        if ref := self._held.get("code"):
+            self._for_pilots.add(ref)
+        return self.now().code
 
 
 def _unsendable(what: str, error: Exception, hint: str = "") -> Unsendable:
