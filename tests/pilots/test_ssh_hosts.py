@@ -13,6 +13,8 @@ from clusters import WITH_DAEMON, await_sleepers
 from hosts import Hosts
 from support import cli, procs
 
+from sexton.engines import own_copy
+
 
 @pytest.fixture
 def hosts(ssh, tmp_path, temporary):
@@ -142,6 +144,8 @@ def test_bare_hosts_with_no_route_work_through_a_restart(hosts, service, tmp_pat
     procs.until(lambda: len(service.json("nodes")) == 3)
     (copy,) = (home / ".cache/sexton").iterdir()
     assert printed == ["True", f"{copy}/sexton/__init__.py", str(home)]
+    for name, path in own_copy.find()[1]:
+        assert os.access(copy / name, os.X_OK) == os.access(path, os.X_OK), name
 
     job = service.submit(f"{cli.wait_for_file('go')}; hostname")
     service.until(job, "running")
@@ -160,16 +164,34 @@ def test_bare_hosts_with_no_route_work_through_a_restart(hosts, service, tmp_pat
     assert list(copy.parent.iterdir()) == [copy]
 
 
+def test_a_tunnel_ends_with_a_frozen_agent_or_a_dead_controller(hosts, pool):
+    hosts.add("lab")
+    options = f"--pilot ssh --pilot-host lab --pilot-tunnel --pilot-arg=-F{hosts.config}"
+    pilot = pool.add_pilot("ssh", host="lab", args=hosts.args, tunnel=True)
+    pool.options(grace="1h").command(WITH_DAEMON)
+    await_sleepers(2)
+    os.kill(pool.nodes()[0]["pid"], signal.SIGSTOP)
+    pilot.kill()
+    assert (pilot.wait(30), clusters.of_pilots()) == ("killed", [])
+
+    others = procs.running("sexton.mains.early.private")
+    with cli.started(f"run {options} -- {clusters.SLEEP}"):
+        await_sleepers(1)
+        for pid in set(procs.running("sexton.mains.early.private")) - set(others):
+            os.kill(pid, signal.SIGKILL)
+    procs.until(lambda: not clusters.of_pilots() and not procs.running("tended.tend("))
+
+
 def test_a_host_that_cannot_serve_says_why(hosts, pool, tmp_path):
     (tmp_path / "small").mkdir()
     small = f"mount -t tmpfs -o size=1m tmpfs {tmp_path}/small"
     home = hosts.add("bare", bare=True, mounts=small)
     (home / ".profile").write_text("exec true\n")
-    old = program(tmp_path / "old", "echo 3.6")
+    old = program(home / "old", "echo 3.6")
     alien = program(tmp_path / "alien", f'exec setarch linux32 {sys._base_executable} "$@"')
     cases = {
         f"bare has no {sys.executable}; name its Python": {},
-        f"({old} is Python 3.6); install one": {"install": True, "python": old},
+        f"({old} is Python 3.6); install one": {"install": True, "python": "~/old"},
         "so it cannot run a copy from Linux": {"install": True, "python": alien},
         "small/sexton on bare: No space left on device; make room": {
             "install": True,
@@ -181,4 +203,4 @@ def test_a_host_that_cannot_serve_says_why(hosts, pool, tmp_path):
     pilots = {words: pool.add_pilot("ssh", **options | more) for words, more in cases.items()}
     for words, pilot in pilots.items():
         assert (pilot.wait(60), words in pilot.reason) == ("failed", True), pilot.reason
-    assert os.listdir(home) == [".profile"]
+    assert sorted(os.listdir(home)) == [".profile", "old"]

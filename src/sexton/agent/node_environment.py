@@ -15,7 +15,7 @@ from sexton.model import set_up
 
 _Env = dict[bytes, bytes]
 
-_OF_ALLOCATION = re.compile(rb"(SLURMD?|PBS|LSB|PMIX?)_.*|TMPDIR")
+_OF_ALLOCATION = re.compile(rb"(SLURMD?|PBS|LSB|PMIX?)_(?!MCA_).*|TMPDIR")
 # Several are common words, so they count only beside the variable that marks a Grid Engine job.
 _OF_GRID_ENGINE = re.compile(
     rb"SGE_(?!ROOT|CELL|\w+_PORT).*|JOB_(ID|NAME|SCRIPT)|N(SLOTS|HOSTS|QUEUES)|PE(_HOSTFILE)?"

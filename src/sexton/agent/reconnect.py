@@ -162,6 +162,9 @@ class ControllerWatchdog:
         if self._alone_s <= limit_s:
             self._timer.set(1 if session.peer else _CHECK_S, self._check)
             return
-        say(f"leaving, as the controller has been out of reach for {self._alone_s:.0f} s")
+        hint = (
+            "" if session.has_joined else "; open a route, or give an ssh pilot the option tunnel"
+        )
+        say(f"leaving, as the controller has been out of reach for {self._alone_s:.0f} s{hint}")
         session.lease_s = None  # so that it does not wait for the controller to take its reports
         session.leave("cancel", "its controller is gone")

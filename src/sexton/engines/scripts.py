@@ -5,11 +5,18 @@ variables of `model/set_up.py`, or else `module load` would do nothing for jobs.
 """
 
 import os
+import re
 import shlex
 
 from sexton.model import set_up as notes
 from sexton.model.pilots import PilotSpec
 
+# `module` is a function, which not every scheduler or shell passes on.
+_DEFINE_MODULE = """for sexton_file in "${MODULESHOME-}/init/sh" /etc/profile.d/*lmod.sh \\
+    /etc/profile.d/modules.sh; do
+    command -v module >/dev/null || { [ -r "$sexton_file" ] && . "$sexton_file" </dev/null; } || :
+done
+"""
 # To load a module that is loaded already changes nothing. So what it does is measured against a
 # subshell that has unloaded it.
 _UNLOAD = """for name in {modules}; do case :${{LOADEDMODULES-}}: in
@@ -71,20 +78,32 @@ def _run_lines(request: PilotSpec) -> str:
         return ""
     modules = list(map(os.fsdecode, notes.loaded_by(b"\n".join(request.setup))))
     unload = _UNLOAD.format(modules=shlex.join(reversed(modules))) if modules else ""
-    text = f"sexton_before=$({unload}command -p env)\n"
+    text = _DEFINE_MODULE * any(re.search(r"(^|[\s;&|])(module|ml)\s", line) for line in lines)
+    text += f"sexton_before=$({unload}command -p env)\n"
     for line in lines:
         text += f"{{ :\n{line}\n}} </dev/null || {{ {complaint_about(line)}; exit 2; }}\n"
     return text + note_changes(request)
 
 
+def note_inherited(request: PilotSpec) -> str:
+    """For a script that the engine starts with `request.env`, to tell what the node adds to it."""
+    return f"export {notes.INHERITED}={notes.checksums(request.env)}\n"
+
+
 def set_up(request: PilotSpec) -> str:
-    """For a script that the engine starts with `request.env`. Run it even if there are no lines."""
-    return f"export {notes.INHERITED}={notes.checksums(request.env)}\n{_run_lines(request)}"
+    """For such a script. It is needed even if there are no lines."""
+    return note_inherited(request) + _run_lines(request)
 
 
 def with_ticket_on_stdin(request: PilotSpec, rank: int) -> str:
-    """If the launcher's environment reaches the script, its checksums come with it."""
+    """If it gets `request.env` other than from a launcher, run `note_inherited` before it."""
     command = shlex.join([*map(os.fsdecode, request.command), str(rank), "-"])
     lines = _run_lines(request)
     inherited = f'export {notes.INHERITED}="${{{notes.INHERITED}-}}"\n'
+    if libraries := os.fsdecode(request.env.get(b"LD_LIBRARY_PATH", b"")):
+        # Grid Engine withholds it, though it passes on the modules that set it as loaded.
+        inherited += (
+            f'[ "${notes.INHERITED}" ] && [ -z "${{LD_LIBRARY_PATH-}}" ] && '
+            f"export LD_LIBRARY_PATH={shlex.quote(libraries)}\n"
+        )
     return f"{inherited}{lines and _WATCH + lines + _HAND_OVER}exec {command}"

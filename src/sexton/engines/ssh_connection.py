@@ -222,7 +222,9 @@ class SshConnection(NodeCommand):
         self._end_turn()
         if self._tunnel:
             self._tunnel.finish()
-        if self._stage != "login" or self._is_stopped:
+        if self._is_stopped:  # before it had a ticket, so it can have left no job
+            self._end(0)
+        elif self._stage != "login":
             self._end(status)
         elif status != _SSH_FAILED or not self._try_again():
             lines = os.fsdecode(self._said).strip().splitlines()

@@ -106,19 +106,24 @@ done
 """
 
 
+def _python(request: PilotSpec) -> str:
+    """As a word for the shell. `~/` is the home on the host."""
+    path = os.fsdecode(request.command[0])
+    return f"~/{shlex.quote(path[2:])}" if path.startswith("~/") else shlex.quote(path)
+
+
 def _start_guard(request: PilotSpec, rank: int) -> str:
-    command = [*map(os.fsdecode, request.command), str(rank), "-"]
+    python = _python(request)
+    arguments = shlex.join([*map(os.fsdecode, request.command[1:]), str(rank), "-"])
     advice = "name its Python with the option python"
     advice += ", or have sexton copied there with the option install" * request.own_python
-    text = _NEED_PYTHON.format(python=shlex.quote(command[0]), advice=shlex.quote(advice))
-    return f"{text}echo; echo {installer.WANTS_TICKET.decode()}exec {shlex.join(command)}\n"
+    text = _NEED_PYTHON.format(python=python, advice=shlex.quote(advice))
+    return f"{text}echo; echo {installer.WANTS_TICKET.decode()}exec {python} {arguments}\n"
 
 
 def _start_installer(request: PilotSpec, rank: int, copy: str) -> str:
-    candidates = [os.fsdecode(request.command[0])]
-    if request.own_python:
-        candidates[:0] = f"python{request.python}", "python3", "python"
-    text = _FIND_PYTHON.format(candidates=shlex.join(candidates), version=request.python)
+    candidates = f"python{request.python} python3 python " * request.own_python + _python(request)
+    text = _FIND_PYTHON.format(candidates=candidates, version=request.python)
     arguments = inspect.getsource(installer), copy, COPY_MANIFEST, installer.platform(), str(rank)
     return f'{text}exec "$sexton_python" -P -c {shlex.join(arguments)}\n'
 
