@@ -55,6 +55,15 @@ def test_set_up_lines_run_in_the_users_login_shell(hosts, pool):
         assert (pilot.wait(30), pilot.reason[-25:]) == ("failed", "the set-up line failed: (")
 
 
+def test_a_kill_lets_login_files_release_their_locks(hosts, pool):
+    home = hosts.add("lab")
+    (home / ".profile").write_text("touch lock; sleep 1; rm lock\n")
+    pilot = pool.add_pilot("ssh", host="lab", args=hosts.args, setup=clusters.SLEEP)
+    procs.until(lambda: os.listdir(home) != [".profile"])
+    pilot.kill()
+    assert (pilot.wait(30), os.listdir(home)) == ("killed", [".profile"])
+
+
 def test_the_users_settings_and_sessions_are_left_alone(ssh, hosts, pool, tmp_path):
     with clusters.closed_port() as taken:
         hosts.configure(
@@ -175,10 +184,11 @@ def test_a_tunnel_ends_with_a_frozen_agent_or_a_dead_controller(hosts, pool):
     assert (pilot.wait(30), clusters.of_pilots()) == ("killed", [])
 
     others = procs.running("sexton.mains.early.private")
-    with cli.started(f"run {options} -- {clusters.SLEEP}"):
+    with cli.started(f"run {options} -- {clusters.SLEEP}") as run:
         await_sleepers(1)
         for pid in set(procs.running("sexton.mains.early.private")) - set(others):
             os.kill(pid, signal.SIGKILL)
+        assert run.wait(30) != 0
     procs.until(lambda: not clusters.of_pilots() and not procs.running("tended.tend("))
 
 

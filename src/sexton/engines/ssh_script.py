@@ -23,8 +23,9 @@ REMOTE_COMMAND = (
     """IFS= read -r sexton && eval "$(printf %b "$sexton")"'"""
 )
 
-# Until the last step, a watcher takes the end of stdin for a kill. The process group goes with this
-# shell, and so does what the lines left in the background.
+# Until the last step, a watcher takes the end of stdin for a kill. Login files get 4 s to finish,
+# as some hold a lock, like pyenv's, that would block every later login. The process group goes
+# with this shell, and so does what the lines left in the background.
 _BEGIN = """exec 9<&0 8>&1 </dev/null >&2
 remove() { [ -p "$dir/out" ] && : 6<>"$dir/in" 7<>"$dir/out"; command -p rm -rf "$dir"; }
 leave() { trap '' TERM; kill -TERM -$$ 2>/dev/null; exit "$1"; }
@@ -34,8 +35,12 @@ no_room() {
 }
 dir=$(command -p mktemp -d 2>/dev/null || command -p mktemp -d /tmp/tmp.XXXXXXXXXX) &&
     command -p mkfifo "$dir/in" "$dir/out" || no_room
-( (read -r word; remove; kill -KILL -$$ || kill -KILL $$) <&9 >/dev/null 2>&1 8>&- &
-    echo $! >"$dir/watcher") || no_room
+watch() {
+    read -r word; tenths=40
+    while [ ! -e "$dir/before" ] && [ $((tenths -= 1)) -ge 0 ]; do command -p sleep 0.1; done
+    remove; kill -KILL -$$ || kill -KILL $$
+}
+(watch <&9 >/dev/null 2>&1 8>&- & echo $! >"$dir/watcher") || no_room
 ( (command -p cat >"$dir/in") <&9 >/dev/null 2>&1 8>&- & )
 (command -p cat <"$dir/out") >&8 2>/dev/null 9<&- &
 output=$!
@@ -67,11 +72,12 @@ fi
 leave $status
 """
 # For each family of shells: what completes its login, and how it runs a line. Debian's /etc/profile
-# replaces PATH. tcsh takes -l only with no script.
+# replaces PATH. Not every profile reads .bashrc. tcsh takes -l only with no script.
 _SHELLS = {
     "sh": (
         'case :$PATH: in *:"$SEXTON_LOGIN_PATH":*) ;; *) PATH=$PATH:$SEXTON_LOGIN_PATH;; esac\n'
-        '[ "${BASH_VERSION-}" ] && [ -r ~/.bashrc ] && . ~/.bashrc\n',
+        '[ "${BASH_VERSION-}" ] && [ -r ~/.bashrc ] &&\n'
+        "    ! command -p grep -qs bashrc ~/.bash_profile ~/.profile && . ~/.bashrc\n",
         '. "$SEXTON_LOGIN/{}" || exit 2\n',
     ),
     "csh": (
