@@ -11,7 +11,7 @@ import shlex
 
 from msgspec import structs
 
-from sexton.engines.scripts import with_ticket_on_stdin
+from sexton.engines.scripts import set_up, with_ticket_on_stdin
 from sexton.model.pilots import Allocation
 
 # With this file in the allocation's directory, the notice means a kill.
@@ -71,7 +71,7 @@ exec >>{log} 2>&1 || exit 2
 trap : USR1 USR2 XCPU TERM
 PATH=$SGE_O_PATH:$PATH
 [ "$PWD" != / ] || cd {cwd} 2>/dev/null
-{start}
+{no_set_up}{start}
 if [ "${{PE_HOSTFILE-}}" ]; then
     hosts=$(awk '!($1 in n) {{ at[++i] = $1 }} {{ n[$1] += $2 }}
         END {{ for (j = 1; j <= i; j++) print at[j], n[at[j]] }}' "$PE_HOSTFILE")
@@ -117,7 +117,11 @@ def for_batch_job(allocation: Allocation, cwd: str, most_cpus: int) -> str:
     """No agent offers more than `most_cpus`, unless that is 0."""
     files = {n: shlex.quote(f"{allocation.directory}/{n}") for n in ("log", "ticket", "ended")}
     start, nodes = _start(allocation, []), allocation.request.nodes
-    return _BATCH.format(start=start, nodes=nodes, most=most_cpus, cwd=shlex.quote(cwd), **files)
+    # The lines are for the nodes. Even with none, this marks which variables are the submitter's.
+    no_set_up = set_up(structs.replace(allocation.request, setup=[]))
+    return _BATCH.format(
+        start=start, no_set_up=no_set_up, nodes=nodes, most=most_cpus, cwd=shlex.quote(cwd), **files
+    )
 
 
 def for_host(

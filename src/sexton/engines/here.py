@@ -6,9 +6,10 @@ their stdin. Nothing here cancels or signals the job itself.
 """
 
 import os
-import shlex
+import signal
 import socket
 import threading
+import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -17,12 +18,14 @@ from sexton.engines import enclosing, gridengine_scripts, slurm
 from sexton.engines.errors import EngineError
 from sexton.engines.gridengine import Gridengine
 from sexton.engines.gridengine_request import ParallelEnvironment
-from sexton.engines.scripts import with_ticket_on_stdin
+from sexton.engines.slurm_steps import SlurmSteps
 from sexton.engines.tended import ProcessEngine
 from sexton.model.jobs import UNIT
 from sexton.model.pilots import Allocation, AllocationStatus, HeldJob, PilotSpec
 
 _NEXT_STEP = "run it inside sbatch, salloc or qsub, or ask for one with slurm or gridengine"
+# A step that has lost its srun has this long to sweep.
+_KILL_TIMEOUT_S = 6.0
 
 
 def take_allocation(request: PilotSpec, nodes: int | None) -> None:
@@ -60,30 +63,8 @@ def _held(allocation: Allocation) -> HeldJob:
     return allocation.request.held
 
 
-def _slurm_state(allocation: Allocation) -> str:
-    """Empty if Slurm has forgotten the job."""
-    request = allocation.request
-    cluster = os.fsdecode(request.env.get(b"SLURM_CLUSTER_NAME", b""))
-    is_elsewhere = cluster and request.env.keys() & {b"SLURM_CLUSTERS", b"SLURM_WORKING_CLUSTER"}
-    query = [
-        "squeue",
-        "--noheader",
-        "--states=all",
-        f"--jobs={_held(allocation).id}",
-        "-o",
-        "%A %T",
-    ]
-    try:
-        printed = slurm.Slurm().run(
-            request, *query, *[f"--clusters={cluster}"] * bool(is_elsewhere)
-        )
-    except EngineError as error:
-        if "Invalid job id" in str(error):
-            return ""
-        raise
-    # The id of an array's last task is also that of the whole array.
-    rows = (line.partition(" ") for line in printed.splitlines())
-    return next((state for job, _, state in rows if job == _held(allocation).id), "")
+def _steps(allocation: Allocation) -> SlurmSteps:
+    return SlurmSteps(allocation, _held(allocation).id)
 
 
 def _is_this_host(host: str) -> bool:
@@ -95,18 +76,25 @@ class Here(ProcessEngine):
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._abandoned_at: dict[str, float] = {}
 
     def submit(self, allocation: Allocation) -> str:
         held = _held(allocation)
         if held.engine == "gridengine":
             self._check_reach(allocation)
-        elif (state := _slurm_state(allocation)) in slurm.SUSPENDED | {"CONFIGURING"}:
+        elif (state := _steps(allocation).job_state()) in slurm.SUSPENDED | {"CONFIGURING"}:
             raise EngineError(f"job {held.id} is {state}", temporary=True)
         elif state != "RUNNING":
             raise EngineError(f"job {held.id} has ended; {_NEXT_STEP}")
         with self._lock:
             self._claim(allocation)
-        super().submit(allocation)
+        # Slurm may send its SIGTERM to the launcher too, whose end would cut the jobs' grace short.
+        blocked = [signal.SIGTERM] * (held.engine == "slurm")
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+        try:
+            super().submit(allocation)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
         return held.id
 
     def _claim(self, allocation: Allocation) -> None:
@@ -140,35 +128,42 @@ class Here(ProcessEngine):
 
     def commands(self, allocation: Allocation) -> list[list[str]]:
         request, held = allocation.request, _held(allocation)
-        extra = list(map(os.fsdecode, request.arguments))
-        if held.engine == "gridengine":
-            cpus = (request.agent.cpus or 0) // UNIT
-            script = partial(gridengine_scripts.for_host, allocation)
-            return [
-                [
-                    "/bin/bash",
-                    "-c",
-                    script(host, cpus or slots, extra, is_local=_is_this_host(host)),
-                ]
-                for host, slots in zip(request.hosts, held.cpus, strict=True)
-            ]
-        step = [f"--jobid={held.id}", f"--job-name={allocation.name}", *slurm.STEP_FLAGS.split()]
-        step += [f"--nodes={request.nodes}", f"--ntasks={request.nodes}", "--input=all"]
-        step += [f"--nodelist={','.join(request.hosts)}", *extra]
-        step += ["/bin/bash", "-c", with_ticket_on_stdin(request, 0)]
-        return [["/bin/bash", "-c", f"{slurm.BEFORE_STEP}exec srun {shlex.join(step)}"]]
+        if held.engine == "slurm":
+            return _steps(allocation).commands()
+        cpus, extra = (request.agent.cpus or 0) // UNIT, list(map(os.fsdecode, request.arguments))
+        script = partial(gridengine_scripts.for_host, allocation)
+        return [
+            ["/bin/bash", "-c", script(host, cpus or slots, extra, is_local=_is_this_host(host))]
+            for host, slots in zip(request.hosts, held.cpus, strict=True)
+        ]
 
     def poll(self, prefix: str, allocations: list[Allocation]) -> dict[str, AllocationStatus]:
         found = super().poll(prefix, allocations)
         for each in allocations:
-            if not (status := found.get(each.name)):
-                continue
-            status.engine_id = _held(each).id
-            if status.state == "running" and _held(each).engine == "slurm":
-                status.ended = slurm.count_ends(f"{each.directory}/log") * (each.request.nodes > 1)
+            if status := found.get(each.name):
+                status.engine_id = _held(each).id
                 try:
-                    if each.is_silent and (state := _slurm_state(each)) in slurm.SUSPENDED:
-                        status.state, status.words = "suspended", f"Slurm says {state}"
+                    if _held(each).engine == "slurm" and each.is_live:
+                        self._ask_slurm(each, status)
                 except EngineError as error:
                     status.state, status.words = "unknown", str(error)
         return found
+
+    def _ask_slurm(self, allocation: Allocation, status: AllocationStatus) -> None:
+        """Only when the launcher's word is not enough, as Slurm's controller serves everybody."""
+        if status.state == "running":
+            if allocation.request.nodes > 1:
+                status.ended = max(status.ended, slurm.count_ends(f"{allocation.directory}/log"))
+            if (
+                allocation.is_silent
+                and (state := _steps(allocation).job_state()) in slurm.SUSPENDED
+            ):
+                status.state, status.words = "suspended", f"Slurm says {state}"
+        elif not status.certain:
+            since = self._abandoned_at.setdefault(allocation.name, time.monotonic())
+            is_late = time.monotonic() > since + _KILL_TIMEOUT_S
+            if _steps(allocation).signal("KILL" if is_late else "USR2"):
+                status.state = "running"
+            else:
+                status.certain = True
+                del self._abandoned_at[allocation.name]

@@ -44,7 +44,7 @@ export SLURM_JOB_END_TIME=$(unset "${!SQUEUE_@}"
 export SEXTON_KILL_WAIT=$(scontrol show config | sed -n 's/^KillWait *= *\\([0-9]*\\).*/\\1/p')
 unset "${!SRUN_@}" "${!SLURM_CPUS_PER_@}" "${!SLURM_NTASKS@}" "${!SLURM_CPU_BIND@}" \\
     "${!SLURM_MEM_BIND@}" "${!SLURM_STEP@}" "${!SLURM_PTY_@}" "${!SLURM_DIST@}" \\
-    SLURM_{NPROCS,GPUS,GPUS_PER_TASK,TRES_PER_TASK,GPU_BIND,TRES_BIND,HINT,EXACT,EXCLUSIVE} \\
+    SLURM_{NPROCS,GPUS_PER_TASK,TRES_PER_TASK,GPU_BIND,TRES_BIND,HINT,EXACT,EXCLUSIVE} \\
     SLURM_{HOSTFILE,LABELIO,STDINMODE,STDOUTMODE,STDERRMODE,TIMELIMIT,IMMEDIATE}
 """
 # One task on each node has all that the job has there, and keeps none of it from other steps.

@@ -19,7 +19,7 @@ from sexton.wire.ticket import PilotConfig
 
 _LOG_TAIL_BYTES = 8192
 # srun's own account of a task that failed says less than the task did.
-_UNINFORMATIVE = re.compile(r"srun: error: .*task|sexton: joined")
+_UNINFORMATIVE = re.compile(r"srun: error: .*task|srun: .*cpu binding|sexton: joined")
 _MAX_LINE = 300
 _MAX_LOG = 4 << 20
 # A private pool's client restarts its controller at once, if it can at all.
