@@ -10,6 +10,8 @@ ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
 PAGES = sorted({*DOCS.glob("tutorial/*.md"), *DOCS.glob("how-to/*.md")})
 PAGES.remove(DOCS / "tutorial/cluster.md")  # it runs with the tests of pilots
+PAGES.remove(DOCS / "how-to/allocation.md")  # as do these
+PAGES.remove(DOCS / "how-to/engine.md")
 
 
 def run_examples(page):

@@ -64,6 +64,35 @@ def queue(columns="%A", states="PD,R,CG,CF,S"):
     return subprocess.check_output(argv, text=True).splitlines()
 
 
+def delete(*jobs):
+    subprocess.run(["scancel" if HAS_SLURM else "qdel", *jobs], check=False, capture_output=True)
+
+
+def submit_script(flags, text):
+    """A batch job of the user's own, in this directory. Its output goes to the file `out`."""
+    argv = ["sbatch", "--parsable", "-o", "out"]
+    if HAS_GRIDENGINE:
+        argv = ["qsub", "-terse", "-cwd", "-V", "-j", "y", "-o", "out", "-S", "/bin/bash"]
+    script = f"#!/bin/bash\nexport TMPDIR={os.environ['TMPDIR']}\n{text}\n"
+    return subprocess.check_output([*argv, *flags.split()], input=script, text=True).strip()
+
+
+@contextlib.contextmanager
+def allocation(monkeypatch):
+    """Two nodes of two CPUs, with this process as if inside them. Gives the job's id."""
+    flags = "-N2 -n4" if HAS_SLURM else "-pe mpi 4"
+    job = submit_script(flags, "env -0 >env.new; mv env.new env; exec sleep 3000")
+    try:
+        procs.until(Path("env").exists)
+        for name, _, value in (each.partition("=") for each in Path("env").read_text().split("\0")):
+            if name.startswith(("SLURM", "SGE_", "JOB_", "PE", "NSLOTS")):
+                monkeypatch.setenv(name, value)
+        yield job
+    finally:
+        delete(job)
+        procs.until(lambda: not queue())
+
+
 def wrap(directory, monkeypatch, program, text=""):
     """Puts shell text before a program on PATH. Returns a function that gives its calls so far."""
     directory.mkdir(exist_ok=True)
@@ -140,11 +169,12 @@ def _is_up(interface):
 
 
 class Engine:
-    def __init__(self, name, temporary):
+    def __init__(self, name, temporary, job=None):
         self.name = name
+        self.job = job  # the user's own, for `here`
         self.is_batch = name in ("gridengine", "slurm")
         # Where the environment does not travel, this lets the leak check see the nodes' files.
-        self._setup = [f"export TMPDIR={temporary}"] if name in ("gridengine", "ray", "ssh") else []
+        self._setup = [f"export TMPDIR={temporary}"] if name not in ("local", "slurm") else []
 
     def options(self, nodes=1, setup=(), **more):
         """For `add_pilot`."""
@@ -170,6 +200,7 @@ class Engine:
         """At once: final means gone."""
         assert of_pilots() == []
         assert not self.is_batch or queue() == []
+        assert not self.job or queue(states="R") == [self.job]
 
 
 def pilot(service, number):
@@ -183,3 +214,9 @@ def await_pilot(service, number, *states):
 def await_state(held, state):
     """Of a Job or a Pilot."""
     procs.until(lambda: held.state == state)
+
+
+def remove_run_directories(temporary):
+    """Of processes that a scheduler killed. Only the next start on their node would clear them."""
+    for name in os.listdir(temporary):
+        shutil.rmtree(f"{temporary}/{name}")

@@ -5,7 +5,6 @@ and `-m "not gridengine"` those for tests/bin/with-slurm.
 """
 
 import shutil
-import subprocess
 import tempfile
 
 import clusters
@@ -28,7 +27,7 @@ def nothing_left_on_the_cluster(temporary, tmp_path, monkeypatch):
     if clusters.HAS_SLURM or clusters.HAS_GRIDENGINE:
         jobs, left = clusters.queue(), clusters.of_pilots()
         if jobs:
-            subprocess.run(["scancel" if clusters.HAS_SLURM else "qdel", *jobs], check=False)
+            clusters.delete(*jobs)
             procs.until(lambda: not clusters.queue())
         assert (jobs, left) == ([], [])
 
@@ -63,6 +62,18 @@ def gridengine(temporary):
 
 
 @pytest.fixture
+def scheduler(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def in_allocation(nothing_left_on_the_cluster, temporary, monkeypatch):
+    clusters.require_slurm()
+    with clusters.allocation(monkeypatch) as job:
+        yield clusters.Engine("here", temporary, job)
+
+
+@pytest.fixture
 def ssh(temporary):
     clusters.require_slurm()
     return clusters.Engine("ssh", temporary)
@@ -73,7 +84,7 @@ def local(temporary):
     return clusters.Engine("local", temporary)
 
 
-@pytest.fixture(params=["local", "ssh", "slurm", "ray", GRIDENGINE])
+@pytest.fixture(params=["local", "ssh", "slurm", "in_allocation", "ray", GRIDENGINE])
 def engine(request):
     return request.getfixturevalue(request.param)
 

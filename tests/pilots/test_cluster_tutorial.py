@@ -1,13 +1,16 @@
-"""The manual's tutorial on Slurm prints what its page shows."""
+"""The manual's pages that need Slurm print what they show."""
 
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_page_shows_what_its_examples_print(slurm):
-    argv = [sys.executable, ROOT / "scripts/run_examples.py", ROOT / "docs/tutorial/cluster.md"]
+@pytest.mark.parametrize("page", ["tutorial/cluster", "how-to/allocation", "how-to/engine"])
+def test_the_page_shows_what_its_examples_print(slurm, page):
+    argv = [sys.executable, ROOT / "scripts/run_examples.py", ROOT / f"docs/{page}.md"]
     done = subprocess.run(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     assert done.returncode == 0, done.stdout
