@@ -21,7 +21,8 @@ def shown(job):
 def test_whole_nodes_and_a_qdel_that_gives_grace_and_leaves_nothing(gridengine, pool, monkeypatch):
     for name in ("SLURM_JOB_ID", "SLURM_CPUS_ON_NODE", "SLURM_JOB_END_TIME"):
         monkeypatch.setenv(name, "1")  # as if it were added from a Slurm job
-    options = gridengine.options(nodes=2, cpus=None, memory="300M", time="1-0")
+    monkeypatch.setenv("BASH_FUNC_load%%", "() { :\n}")  # as `export -f` leaves it
+    options = gridengine.options(nodes=2, cpus=None, memory="300M", time="1-0", setup=["load"])
     pilot = pool.add_pilot("gridengine", **options)
     view = pool.options(nodes=2, grace="1h")
     polite = view.command(f"trap 'echo >>saved; exit 0' TERM; {SLEEP} & wait")

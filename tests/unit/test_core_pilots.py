@@ -9,6 +9,7 @@ from sexton.core.events import (
     NodeGone,
     NodeJoined,
     PilotAdded,
+    PilotPolled,
     PilotRefused,
     Scale,
     StopRequested,
@@ -16,7 +17,7 @@ from sexton.core.events import (
 from sexton.model import resources
 from sexton.model.jobs import UNIT, Options
 from sexton.model.nodes import AgentId, NodeInfo, NodeSetup
-from sexton.model.pilots import PilotSpec
+from sexton.model.pilots import AllocationStatus, PilotSpec
 from sexton.protocol.agent import Exited, Join
 
 
@@ -56,6 +57,30 @@ def test_the_nodes_that_a_running_pilot_has_yet_to_bring_count():
     driver.submit()
     driver.apply(Scale())
     assert made(driver) == [2, 3]
+
+
+def test_a_refused_pilot_holds_back_others_and_goes_when_no_job_waits():
+    driver = Driver()
+    add(driver, most=5)
+    jobs = [driver.submit()]
+    driver.apply(Scale())
+    jobs.append(driver.submit())
+    for _ in range(5):
+        driver.apply(PilotRefused(2, "too many jobs", temporary=True), Scale())
+    request, child = driver.cluster.pilots.values()
+    assert (request.state, request.reason) == ("pending", "pilot 2: trying again: too many jobs")
+    driver.apply(StopRequested("cancel", jobs), Scale())
+    assert (request.state, request.reason, child.state) == ("pending", "", "done")
+
+
+def test_the_failure_of_a_node_does_not_count_against_a_request():
+    driver = Driver()
+    add(driver, most=1)
+    driver.submit()
+    driver.apply(Scale())
+    driver.apply(PilotPolled(2, AllocationStatus("7", "gone", temporary=True)), Scale())
+    request, child = driver.cluster.pilots.values()
+    assert (request.failures, child.state) == (0, "failed")
 
 
 def test_jobs_that_were_cancelled_in_the_queue_ask_for_no_pilot():

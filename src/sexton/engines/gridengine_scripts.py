@@ -7,12 +7,14 @@ session of its own, on a pipe from the relay. The notice becomes a cancel, and a
 guard lives to sweep.
 """
 
+import os
+import re
 import shlex
 
 from msgspec import structs
 
 from sexton.engines.scripts import set_up, with_ticket_on_stdin
-from sexton.model.pilots import Allocation
+from sexton.model.pilots import Allocation, PilotSpec
 
 # With this file in the allocation's directory, the notice means a kill.
 KILL_FILE = "kill"
@@ -103,13 +105,24 @@ until wait; do :; done
 """
 
 
+def _functions(request: PilotSpec) -> str:
+    """Set-up lines may call what the user's shell exports, which Grid Engine does not pass on."""
+    text = ""
+    for variable, body in request.env.items() if request.setup else ():
+        if found := re.fullmatch(rb"BASH_FUNC_([\w.:-]+)(%%|\(\))", variable):
+            text += f"eval {shlex.quote(os.fsdecode(found[1] + body))}\n"
+    return text
+
+
 def _start(allocation: Allocation, qrsh_arguments: list[str]) -> str:
     request = allocation.request
     # The rank is known only once the job runs, so it replaces the one that is written here.
     ranked = [b"/bin/bash", b"-c", b'exec "${@:1:$#-2}" "$SEXTON_PILOT_RANK" -', b"bash"]
     guard = with_ticket_on_stdin(structs.replace(request, command=ranked + request.command), 0)
     kill_file = f"{allocation.directory}/{KILL_FILE}"
-    relay = _RELAY.format(guard=shlex.quote(guard), kill_file=shlex.quote(kill_file))
+    relay = _RELAY.format(
+        guard=shlex.quote(_functions(request) + guard), kill_file=shlex.quote(kill_file)
+    )
     return _START.format(relay=shlex.quote(relay), arguments=shlex.join(qrsh_arguments))
 
 

@@ -229,8 +229,10 @@ class PilotManager:
         if silent_in_s <= 0:  # its pilot may be suspended, which we must know within its lease
             gap_s = min(gap_s, max(allowed_s / 2, engine.fastest_s))
         due = max(engine.polled_at + gap_s, engine.changed_at + engine.fastest_s / 4)
+        doubts_end = (t.since + _IN_DOUBT_S + 0.1 for t in self._tracking.values() if t.doubt)
+        due = min([due, *(at for at in doubts_end if at > engine.polled_at)])
         if 0 < silent_in_s < due - now:  # by then it has most likely been heard
-            engine.timer.set(silent_in_s, partial(self._plan_poll, name, engine))
+            engine.timer.set(silent_in_s + 0.1, partial(self._plan_poll, name, engine))
         else:
             engine.timer.set(max(0, due - now), partial(self._poll, name, engine))
 
