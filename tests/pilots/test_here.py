@@ -27,7 +27,7 @@ with sexton.Pool(0) as pool:
     too_long.cancel()
     pool.add_pilot("here")
     print(json.dumps(seen), file=open("seen", "w"), flush=True)
-    pool.options(nodes=nodes, grace="1h").command({WITH_DAEMON!r}).wait()
+    pool.options(nodes=nodes, grace="1m").command({WITH_DAEMON!r}).wait()
 """
 
 
