@@ -11,6 +11,8 @@ DOCS = ROOT / "docs"
 PAGES = sorted({*DOCS.glob("tutorial/*.md"), *DOCS.glob("how-to/*.md")})
 PAGES.remove(DOCS / "tutorial/cluster.md")  # these run with the tests of pilots
 PAGES.remove(DOCS / "tutorial/mpi.md")
+PAGES.remove(DOCS / "how-to/allocation.md")
+PAGES.remove(DOCS / "how-to/engine.md")
 
 
 def run_examples(page):

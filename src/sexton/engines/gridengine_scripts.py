@@ -7,12 +7,14 @@ session of its own, on a pipe from the relay. The notice becomes a cancel, and a
 guard lives to sweep.
 """
 
+import os
+import re
 import shlex
 
 from msgspec import structs
 
-from sexton.engines.scripts import with_ticket_on_stdin
-from sexton.model.pilots import Allocation
+from sexton.engines.scripts import set_up, with_ticket_on_stdin
+from sexton.model.pilots import Allocation, PilotSpec
 
 # With this file in the allocation's directory, the notice means a kill.
 KILL_FILE = "kill"
@@ -71,7 +73,7 @@ exec >>{log} 2>&1 || exit 2
 trap : USR1 USR2 XCPU TERM
 PATH=$SGE_O_PATH:$PATH
 [ "$PWD" != / ] || cd {cwd} 2>/dev/null
-{start}
+{no_set_up}{start}
 if [ "${{PE_HOSTFILE-}}" ]; then
     hosts=$(awk '!($1 in n) {{ at[++i] = $1 }} {{ n[$1] += $2 }}
         END {{ for (j = 1; j <= i; j++) print at[j], n[at[j]] }}' "$PE_HOSTFILE")
@@ -103,13 +105,24 @@ until wait; do :; done
 """
 
 
+def _functions(request: PilotSpec) -> str:
+    """Set-up lines may call what the user's shell exports, which Grid Engine does not pass on."""
+    text = ""
+    for variable, body in request.env.items() if request.setup else ():
+        if found := re.fullmatch(rb"BASH_FUNC_([\w.:-]+)(%%|\(\))", variable):
+            text += f"eval {shlex.quote(os.fsdecode(found[1] + body))}\n"
+    return text
+
+
 def _start(allocation: Allocation, qrsh_arguments: list[str]) -> str:
     request = allocation.request
     # The rank is known only once the job runs, so it replaces the one that is written here.
     ranked = [b"/bin/bash", b"-c", b'exec "${@:1:$#-2}" "$SEXTON_PILOT_RANK" -', b"bash"]
     guard = with_ticket_on_stdin(structs.replace(request, command=ranked + request.command), 0)
     kill_file = f"{allocation.directory}/{KILL_FILE}"
-    relay = _RELAY.format(guard=shlex.quote(guard), kill_file=shlex.quote(kill_file))
+    relay = _RELAY.format(
+        guard=shlex.quote(_functions(request) + guard), kill_file=shlex.quote(kill_file)
+    )
     return _START.format(relay=shlex.quote(relay), arguments=shlex.join(qrsh_arguments))
 
 
@@ -117,7 +130,11 @@ def for_batch_job(allocation: Allocation, cwd: str, most_cpus: int) -> str:
     """No agent offers more than `most_cpus`, unless that is 0."""
     files = {n: shlex.quote(f"{allocation.directory}/{n}") for n in ("log", "ticket", "ended")}
     start, nodes = _start(allocation, []), allocation.request.nodes
-    return _BATCH.format(start=start, nodes=nodes, most=most_cpus, cwd=shlex.quote(cwd), **files)
+    # The lines are for the nodes. Even with none, this marks which variables are the submitter's.
+    no_set_up = set_up(structs.replace(allocation.request, setup=[]))
+    return _BATCH.format(
+        start=start, no_set_up=no_set_up, nodes=nodes, most=most_cpus, cwd=shlex.quote(cwd), **files
+    )
 
 
 def for_host(

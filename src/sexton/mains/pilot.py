@@ -22,7 +22,7 @@ from sexton.agent import spool
 from sexton.contain import rundir, shortage, spawn
 from sexton.contain.containment import containment
 from sexton.contain.startup import say, start_clean
-from sexton.engines import slurm_node
+from sexton.engines import enclosing
 from sexton.model.jobs import UNIT
 from sexton.store.run_directory import RunDirectory
 from sexton.store.state_dir import write_private
@@ -98,7 +98,7 @@ class _PilotGuard:
 
     def _on_term(self) -> None:
         self._signal(signal.SIGTERM, signal.SIGCONT)
-        if not self._timer.is_set and (wait_s := slurm_node.kill_wait_s()) is not None:
+        if not self._timer.is_set and (wait_s := enclosing.kill_wait_s()) is not None:
             self._timer.set(max(wait_s / 2, wait_s - 3 * _FORCE_TIMEOUT_S), self._force)
 
     def _force(self) -> None:
