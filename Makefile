@@ -5,12 +5,13 @@ VENV ?= .venv
 AT_ONCE ?= 3
 SEEDS ?= 1000-3000
 NEWEST := .venv-newest
+OPENMPI5 := .venv-openmpi5
 BIN := $(VENV)/bin
 # Where root may make namespaces, tests get process ids and a network of their own.
 ISOLATE := $(shell tests/bin/offline true 2>/dev/null && echo tests/bin/offline)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-here test-pilots test-newest simulate lint docs bench
+.PHONY: demo test test-here test-pilots test-slurm test-gridengine test-newest simulate lint docs bench
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/base
@@ -19,13 +20,25 @@ demo: $(VENV)/base
 # With ARGS that name tests, only those run.
 test: test-here $(if $(filter tests/%,$(ARGS)),,test-pilots)
 
-test-here: $(VENV)/with-test
+test-here: $(VENV)/with-test $(OPENMPI5)/ready
 	$(ISOLATE) $(BIN)/python -m pytest -q -n $(AT_ONCE) $(ARGS)
 
-# Beside a throwaway Slurm cluster, where one can be started. Elsewhere most of these skip.
-test-pilots: CLUSTER = $(shell tests/bin/with-slurm true 2>/dev/null && echo tests/bin/with-slurm)
-test-pilots: $(VENV)/with-test
-	$(ISOLATE) $(CLUSTER) $(BIN)/python -m pytest -q -p no:cacheprovider tests/pilots $(ARGS)
+# Beside throwaway clusters, where those can be started. Elsewhere most of these skip.
+test-pilots: $(VENV)/with-test $(OPENMPI5)/ready
+	$(MAKE) -j2 --output-sync test-slurm test-gridengine
+
+can-start = $(shell tests/bin/with-$(1) true 2>/dev/null && echo tests/bin/with-$(1))
+PILOT_TESTS = $(BIN)/python -m pytest -q -p no:cacheprovider tests/pilots $(ARGS)
+
+# Each worker of pytest has a cluster to itself.
+test-slurm: CLUSTER = $(call can-start,slurm)
+test-slurm:
+	$(ISOLATE) $(PILOT_TESTS) -m 'not gridengine' \
+		$(if $(CLUSTER),--dist loadgroup --tx '$(AT_ONCE)*popen//python=$(CLUSTER) $(BIN)/python')
+
+# Status 5 means that ARGS chose no test.
+test-gridengine:
+	$(ISOLATE) $(call can-start,gridengine) $(PILOT_TESTS) -m gridengine || [ $$? = 5 ]
 
 # The tests that tests/core.txt lists, on the newest Python of conda-forge.
 test-newest: $(NEWEST)/ready
@@ -60,6 +73,11 @@ $(VENV)/base: pyproject.toml
 $(VENV)/with-%: $(VENV)/base
 	$(BIN)/python -m pip install -q --no-compile -e '.[$*]'
 	touch $@
+
+# Debian has Open MPI 4. Without micromamba, the tests of version 5 skip, except in CI.
+$(OPENMPI5)/ready:
+	! command -v micromamba >/dev/null || { rm -rf $(OPENMPI5) && micromamba create -q -y \
+		-p $(CURDIR)/$(OPENMPI5) --override-channels -c conda-forge 'openmpi>=5' && touch $@; }
 
 $(NEWEST)/ready: pyproject.toml
 	@command -v micromamba >/dev/null || { echo "install micromamba, to get the newest Python" >&2; exit 1; }

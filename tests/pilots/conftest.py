@@ -1,10 +1,11 @@
-"""Pilots on the real engines. Run these with `make test-pilots`, and not in parallel.
+"""Pilots on the real engines. Run these with `make test-pilots`, one at a time in each box.
 
 Each cluster has a box of its own. `-m gridengine` chooses the tests for tests/bin/with-gridengine,
 and `-m "not gridengine"` those for tests/bin/with-slurm.
 """
 
 import shutil
+import subprocess
 import tempfile
 
 import clusters
@@ -18,6 +19,16 @@ GRIDENGINE = pytest.param("gridengine", marks=pytest.mark.gridengine)
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gridengine: needs tests/bin/with-gridengine")
+    config.addinivalue_line("markers", "xdist_group: runs in the same box as its like")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of several boxes, only one has to start Ray."""
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if "ray" in item.fixturenames or params.get("engine") == "ray":
+            item.add_marker(pytest.mark.xdist_group("ray"))
 
 
 @pytest.fixture(autouse=True)

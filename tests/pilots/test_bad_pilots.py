@@ -53,7 +53,8 @@ def test_no_ray_cluster_at_the_address(ray):
     assert f"no Ray cluster answered at 127.0.0.1:{port}" in words
 
 
-def test_more_than_the_ray_cluster_has(ray):
+def test_more_than_the_ray_cluster_has(ray, monkeypatch):
+    monkeypatch.setenv("SEXTON_RAY_TIMEOUT", "1")
     assert "could hold 0" in failure(ray.run_flags(gpus=1))
 
 

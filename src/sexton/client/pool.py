@@ -322,12 +322,16 @@ class Pool(Executor):
         return list(self._runner.ask(cp.Audit(bool(fix))))
 
     def add_pilot(self, engine: str, **given: Unpack[PilotKeywords]) -> Pilot:
-        """Requests machines from "slurm", "ray", "ssh" or "local". Returns a `Pilot` at once.
+        """Requests machines from an engine, and returns a `Pilot` at once.
 
+        engine: "slurm", "gridengine", "here", "ray", "ssh" or "local".
         nodes, time: how many nodes to ask for, and for how long.
+        margin: how long before the end of that time its jobs are told to stop.
         cpus, memory, gpus, resources: what each node offers.
         hosts, address: the machines for SSH or Slurm, and the address of a Ray cluster.
-        args, setup: arguments for `sbatch` or `ssh`, and shell lines to run before each agent.
+        args, setup: arguments for `sbatch`, `qsub` or `ssh`, and lines to run before each agent.
+        pe: the parallel environment of Grid Engine.
+        tunnel, install: for SSH, connect back through `ssh` itself, and copy sexton to the hosts.
         python: the nodes' interpreter, if its path differs from this one's.
         prolog, housekeeping, hook_timeout, containment: as for `Pool`.
         auto: request up to `max` such pilots while jobs wait, and end each after an `idle` time.

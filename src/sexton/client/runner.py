@@ -369,7 +369,11 @@ class ConnectedRunner:
     def add_pilot(self, engine: str, given: Mapping[str, Any]) -> Pilot:
         self.check()
         spec = pilot_spec(engine, given)
-        self._serializer.context.send_own_code(stacklevel=4)
+        (context := self._serializer.context).send_own_code(stacklevel=4)
+        if self._transport.is_private and self.cpus:  # so its calls have gone without that code
+            spec.agent.code = context.code_for_pilot()
+            if self._transport.has_journal:  # whose store takes in only what a message names
+                self.connection.send(cp.Prepare(context.now()))
         pilot_id = self.ask(cp.AddPilot(spec, self._transport.place.shares_state))["id"]
         self.connection.wait_for_pilots(lambda: pilot_id in self.connection.session.pilots, None)
         self._own_pilots.append(pilot := Pilot(self.connection, pilot_id))

@@ -10,10 +10,10 @@ from importlib.util import find_spec
 
 from sexton.engines import EngineError, installer
 
-_File = tuple[str, str]  # its name in the copy, and its path here
+_CopiedFile = tuple[str, str]  # its name in the copy, and its path here
 
 
-def _files_of_module(name: str) -> Iterator[_File]:
+def _files_of_module(name: str) -> Iterator[_CopiedFile]:
     spec = find_spec(name)
     for root in (spec and spec.submodule_search_locations) or ():
         for parent, _, names in os.walk(root, followlinks=True):
@@ -23,7 +23,7 @@ def _files_of_module(name: str) -> Iterator[_File]:
         yield os.path.basename(spec.origin), spec.origin
 
 
-def _files_of(distribution: metadata.Distribution) -> Iterator[_File]:
+def _files_of(distribution: metadata.Distribution) -> Iterator[_CopiedFile]:
     """One that is editable lists none of its modules, and a system's package may list nothing."""
     listed = [(str(each), str(distribution.locate_file(each))) for each in distribution.files or ()]
     yield from (each for each in listed if not each[0].endswith(("RECORD", "direct_url.json")))
@@ -49,7 +49,7 @@ def _distributions() -> Iterator[metadata.Distribution]:
                 names.append(needed)
 
 
-def find() -> tuple[str, list[_File]]:
+def find() -> tuple[str, list[_CopiedFile]]:
     """Also returns a name for the copy, which changes whenever any file does."""
     found = {name: path for each in _distributions() for name, path in _files_of(each)}
     # The sexton that runs need not be the one that is installed.

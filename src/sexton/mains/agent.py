@@ -97,6 +97,16 @@ class _AgentProcess:
             self.node.confine_srun(f"sexton-{name}", slurm_name)
             self.loop.on_signal(signal.SIGTSTP, self._suspend)
 
+    def heed_warnings(self) -> None:
+        """SIGUSR2 comes just before a kill. SIGUSR1 is a warning, or comes before a suspension."""
+        from sexton.engines import enclosing
+
+        self.leave_on(signal.SIGUSR2)
+        if enclosing.warns_with(signal.SIGUSR1):
+            self.loop.on_signal(signal.SIGUSR1, self.node.interruptions.mark_running)
+        else:
+            self.loop.on_signal(signal.SIGUSR1, lambda: None)
+
     def _suspend(self) -> None:
         """Slurm is stopping every process of the allocation, and counts that time against none."""
         self.loop.suspend()
@@ -194,6 +204,7 @@ def remote(access_path: str, setup: NodeSetup, spool_path: str | None) -> NoRetu
     agent.kill_wait_s = enclosing.kill_wait_s()
     if left_s is not None or agent.kill_wait_s is not None:
         agent.join_allocation(access.service, [left_s])
+        agent.heed_warnings()
 
     def connect() -> StreamOpener:
         """The file is read again, as the next controller may listen elsewhere."""
@@ -242,11 +253,8 @@ def pilot(home: str, rank: int, cleans_up: bool, guard_pid: int) -> NoReturn:
     agent.join_allocation(
         f"{access.service}-{config.pilot}", [left_s, config.time_s], config.margin_s
     )
-    agent.leave_on(signal.SIGHUP, signal.SIGUSR2)
-    if enclosing.warns_with(signal.SIGUSR1):  # it leaves on any other signal that it handles
-        agent.loop.on_signal(signal.SIGUSR1, agent.node.interruptions.mark_running)
-    else:
-        agent.loop.on_signal(signal.SIGUSR1, lambda: None)
+    agent.leave_on(signal.SIGHUP)
+    agent.heed_warnings()
     # The engine takes the guard's end for the node's, so no job may go on to use its grace.
     watch_process(agent.loop, guard, lambda: agent.session.leave("kill", "its guard died"))
     trusted = access.controller_certificate

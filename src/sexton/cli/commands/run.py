@@ -64,7 +64,12 @@ _StartPool = Callable[..., CommandPool]
 @click.option(
     "--shared", metavar="NAME=N", multiple=True, help="A resource that is on no one node."
 )
-@click.option("--pilot", metavar="ENGINE", help="Run on slurm, ray or ssh, and with -j here too.")
+@click.option(
+    "--pilot",
+    metavar="ENGINE",
+    help="Run on slurm, gridengine, ray or ssh, or in the allocation that is `here`. "
+    "With -j, this machine runs jobs too.",
+)
 @flags.pilot_flags("pilot-")
 @flags.agent_flags
 @flags.job_flags

@@ -143,7 +143,8 @@ class PilotManager:
     def _submit(self, pilot: PilotRecord) -> None:
         controller = self._controller
         try:
-            address = self.files.open("127.0.0.1" if pilot.request.engine == "local" else "0.0.0.0")
+            is_local = pilot.request.engine == "local" or pilot.request.tunnel
+            address = self.files.open("127.0.0.1" if is_local else "0.0.0.0")
             self.files.prepare(pilot, address)
         except OSError as error:
             controller.apply(PilotRefused(pilot.id, printable(f"cannot prepare it: {error}")))
