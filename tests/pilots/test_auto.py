@@ -76,7 +76,7 @@ def test_a_run_fails_when_its_pilots_turn_out_too_small(slurm):
 
 def test_pilots_are_replaced_at_their_time_limit_and_no_attempt_is_used_up(service):
     service.up("-j0")
-    service.ok("pilot add local --cpus 1 --time 4s --auto")
+    service.ok("pilot add local --cpus 1 --time 6s --auto")
     service.ok("submit --timeout 2s --range 1-8 -- sleep 0.3{}")
     service.ok("wait --all")
     jobs = service.json("list")

@@ -54,7 +54,8 @@ def test_none_is_done_however_slurm_ends_the_pilot(slurm, pool, tmp_path, tempor
         subprocess.run([*how.split(), *queue()], check=True)
     ends = {(job.wait(60), job.reason) for job in jobs}
     # With --full, srun kills the agents before they can report.
-    assert ends <= {("cancelled", "cancel"), *[("failed", "lost")] * ("--full" in how)}
+    reason = "cancel" if how == "cancel" else "preempted"
+    assert ends <= {("cancelled", reason), *[("failed", "lost")] * ("--full" in how)}
     assert finished.state == "done"
     pilot.wait(30)
     if "--full" in how:  # only the next start on those nodes would clear up

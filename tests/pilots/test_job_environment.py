@@ -1,6 +1,7 @@
 """What jobs on a pilot get of their submitter, of the node and of the set-up lines."""
 
 import os
+import re
 import sys
 
 from support import cli, scripts
@@ -27,6 +28,8 @@ def test_the_environment_is_merged(engine, service, tmp_path):
     }  # fmt: skip
     job = service.ok("submit -- env -0", env=os.environ | submitter).strip()
     env = dict(each.split("=", 1) for each in service.ok(f"logs -f {job}").split("\0")[:-1])
+    # Grid Engine adds its job's temporary directory, and on Slurm sexton adds its `srun`.
+    env["PATH"] = re.sub(r"/tmp/\d+\.1\.main:|^[^:]*/mpi/scripts/path:", "", env["PATH"], count=1)
     assert env["PATH"].startswith(f"/module:/venv:{path}")
     assert "/adder" not in env["PATH"]
     assert env["LD_LIBRARY_PATH"].startswith("/first:") and env["LD_LIBRARY_PATH"].endswith("/last")

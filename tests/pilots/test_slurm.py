@@ -115,7 +115,7 @@ def test_srun_sexton_agent_in_an_allocation_that_the_user_holds(service):
     with subprocess.Popen(argv, stdin=subprocess.DEVNULL) as held:
         try:
             too_long = service.submit("true", "--timeout 1h")
-            service.submit(WITH_DAEMON, "--nodes 2 --grace 1h")
+            service.submit(WITH_DAEMON, "--nodes 2 --grace 5m")
             await_sleepers(4)
             totals = [node["total"] for node in service.json("nodes")]
             assert [(each["cpus"], each["memory"]) for each in totals] == [(2, 1000 << 20)] * 2

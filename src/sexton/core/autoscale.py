@@ -106,7 +106,10 @@ def _stop_if_idle(
     if grants and not child.worked:
         child.worked, request.failures = True, 0
         pilots.record(cluster, child)
-    if any(node.attempts for node in nodes) or scaler.idle.get(child.id, (-1, 0))[0] != grants:
+    # A job on several nodes has to wait for the last of them to join.
+    is_awaited = pilots.nodes_to_come(child) and demand(cluster, request)[0]
+    is_busy = is_awaited or any(node.attempts for node in nodes)
+    if is_busy or scaler.idle.get(child.id, (-1, 0))[0] != grants:
         scaler.idle[child.id] = grants, cluster.now
         return
     # One that has too little time left for what waits would only keep its successor out.

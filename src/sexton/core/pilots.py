@@ -178,6 +178,7 @@ def on_node_joined(cluster: ClusterState, event: events.NodeJoined) -> None:
     stop_mode = pilot.stop_mode if pilot else "kill"  # an allocation that was given up on
     if pilot and is_new:
         pilot.joined += 1
+        pilot.refusals = 0  # the engine took it, even if its answer was lost
         record(cluster, pilot)
     if stop_mode:
         _send_leave(cluster, node, stop_mode, "its pilot was stopped")
