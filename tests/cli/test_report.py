@@ -4,13 +4,18 @@ import json
 import os
 import re
 import signal
+from contextlib import closing
 from html.parser import HTMLParser
 from pathlib import Path
 
+import pytest
+from playwright.sync_api import expect
 from support import cli, pages, procs
 
 import sexton
-from sexton.web import drawing, report
+from sexton.client.offline import RecordsClient
+from sexton.client.transports.endpoint import Endpoint
+from sexton.web import drawing, report, report_data
 from sexton.web import timeline as bands
 
 MARKUP = "</title></svg><script>alert(1)</script>"
@@ -44,13 +49,13 @@ def test_a_report_needs_no_service_and_changes_no_job(service):
     assert procs.below() == []
     for name in ("live.html", "dead.html"):
         page = Path(name).read_text()
-        assert not tags(page) & {"script", "link", "src", "href"}
+        assert not tags(page) & {"link", "src"} and "<script>" not in page
         assert "<b>3</b>jobs" in page and "<b>1</b>queued" in page
         for kind, job in (("running", slow), ("failed", failed), ("housekeeping", slow)):
             assert re.search(f'<rect class="{kind}[^>]* data-job="{job}"', page)
-        assert "<tbody><tr><td>1</td><td>slow</td>" in section(page, "slowest")
+        assert re.search(r"<tbody><tr><td[^>]*><a [^>]*>1</a></td><td[^>]*>slow<", page)
         assert "&lt;script&gt;alert(1)" in section(page, "failures")
-        assert "exit 3: 1" in section(page, "failures")
+        assert ">exit 3<" in section(page, "failures")
         assert "2 CPUs" in section(page, "utilisation")
     service.up("-j2 --name here")
     assert [each for each in service.events() if "job" in each][-1] == events[-1]
@@ -82,6 +87,78 @@ def test_a_report_says_what_is_wrong_and_writes_nothing(service):
     (service.state / "journal.db").write_bytes(b"x" * 4096)
     assert "is damaged" in complaint("report r.html")
     assert not os.path.exists("r.html")
+
+
+def test_a_report_overwrites_only_a_report(service):
+    service.ok("run --state state -- true")
+    for name, text in {"grid.csv": "a,b\n", "own.html": "<!doctype html><title>Mine"}.items():
+        Path(name).write_text(text)
+        done = cli.sexton(f"report {name}")
+        assert (done.returncode, Path(name).read_text()) == (2, text)
+        assert b"is not a report" in done.stderr
+    service.ok("report r.html")
+    service.ok("report r.html")
+
+
+def test_a_run_that_was_stopped_and_resumed_counts_each_input_once(service):
+    line = "run --state state -j2 --range 1-400 -- sh -c '[ $0 != 2 ] || [ -e mended ]' {}"
+    assert cli.sexton(line.replace("-j2", "-j1 --max-fails 1")).returncode == 1
+    service.ok("report r.html")
+    page = Path("r.html").read_text()
+    assert "<b>400</b>jobs" in page and "<b>398</b>not submitted" in page
+    assert "2/400" in service.ok("groups")
+
+    Path("mended").touch()
+    service.ok(line)
+    service.ok("report r.html")
+    assert "<b>400</b>jobs</li><li><b>400</b>done</li><li><b>" in Path("r.html").read_text()
+    with pages.browser(Path("r.html").absolute().as_uri()) as page:
+        expect(page.locator("#pace")).to_have_text("400 of 400 jobs ended")
+        expect(page.locator("#causes")).to_be_hidden()
+        page.locator("#timeline rect.failed").last.dispatch_event("click")
+        expect(page.locator("#title")).to_contain_text("Job 2:")
+        expect(page.locator("#facts")).to_contain_text("failed (exit 1)Retried as3")
+
+
+def test_a_report_says_which_rows_it_had_no_room_for_and_keeps_its_marks(service, monkeypatch):
+    cli.sexton("run --state state -j2 --range 1-300 -- sh -c '[ $0 != 250 ]' {}")
+    monkeypatch.setattr(report_data, "MAX_ROWS", 50)
+    monkeypatch.setattr(report, "_DRAWN_BANDS", 1)
+    with closing(RecordsClient(Endpoint.chosen(service.state, None))) as client:
+        Path("r.html").write_text(report.make(client.ask, "cut"))
+    with pages.browser(Path("r.html").absolute().as_uri()) as page:
+        expect(page.locator("#shown")).to_contain_text("of the 300; `sexton list --csv` has all")
+        expect(page.locator("#jobs tbody")).to_contain_text("failed (exit 1)")
+        page.locator("#timeline rect.mark").click()
+        expect(page.locator("#title")).to_contain_text("Job 250:")
+        page.keyboard.press("Escape")
+        band = page.locator("#timeline a[href*='ids='][href*=',']").first
+        ids = band.get_attribute("href").partition("=")[2].split(",")
+        band.dispatch_event("click")
+        expect(page.locator("#jobs td:first-child")).to_have_text(ids)
+
+
+@pytest.mark.parametrize("hook", ["prolog", "housekeeping"])
+def test_a_hook_that_fails_is_drawn_and_listed_as_that(service, hook):
+    service.up(f"-j1 --name here --{hook} 'exit 7'")
+    service.submit("true")
+    procs.until(lambda: any(each["type"] == "release" for each in service.events()))
+    service.ok("report r.html")
+    page = Path("r.html").read_text()
+    assert re.search(f">here<.*>{hook}<.*status 7", section(page, "hooks"))
+    drawn = set(re.findall(r'<rect class="(\w+)[^>]*data-job', page)) - {"held"}
+    assert drawn == ({"hook"} if hook == "prolog" else {"running", "hook"})
+
+
+def test_idle_time_is_labelled_and_a_span_reaches_back_from_now():
+    grant = b'{"resources": {"cpus": 1}}'
+    events = [(0, "grant", 1), (10, "release", 1), (3610, "grant", 2), (3620, "release", 2)]
+    moments = [(0, 1e9 + at, event, job, job, "n", grant, "") for at, event, job in events]
+    timeline = bands.Timeline(100)
+    timeline.add({"moments": moments, "upto": 1, "last": 1, "held": None, "time": 0})
+    assert ">idle 1:00:00<" in drawing.draw(timeline, 100)
+    assert ">idle 30 s<" in drawing.draw(timeline, 100, 60, 1e9 + 3650)
+    assert "The last ended 0:10:00 ago" in drawing.draw(timeline, 100, 60, 1e9 + 4220)
 
 
 def test_a_timeline_that_skips_events_keeps_the_job_that_ran_throughout(service):
@@ -145,12 +222,16 @@ def test_a_report_of_many_jobs_is_small_and_leaves_none_out():
             detail = finish % (b', "reason": "exit"' * (job == 77_777))
             moments.append((0, now + 1, "finish", job, job, "n", detail, None))
             moments.append((0, now + 1, "release", job, job, "n", None, None))
-    answers = iter([
-        {"last_event": 1, "controller": {"pid": 1}, "jobs": {"done": jobs}},
-        {"moments": moments, "upto": 1, "last": 1, "held": None, "time": 0},
-    ])  # fmt: skip
-    page = report.make(lambda question: next(answers), "many")
+    answers = {
+        "Status": {"last_event": 1},
+        "ListTimelineEvents": {"moments": moments, "upto": 1, "last": 1, "held": None, "time": 0},
+        "ListChanged": {"jobs": [], "upto": 1, "last": 1, "counts": {}},
+        "ListRows": {"rows": [], "next": 0},
+        "ListGroups": {"groups": []},
+    }
+    page = report.make(lambda question: answers[type(question).__name__], "many")
     assert len(page.encode()) < 5_000_000
     assert jobs_drawn(page) == jobs
     assert page.count(", 1 failed") == page.count("failed mark") == 1
+    assert re.search('href="#job/77777"[^>]*><rect class="failed mark"', page)
     assert "<b>50%</b>of the CPUs held" in page

@@ -61,3 +61,18 @@ def browser(address, **settings):
             assert asked <= {urlsplit(address).netloc}
         finally:
             program.close()
+
+
+def downloaded(page, selector):
+    with page.expect_download() as pending:
+        page.locator(selector).click()
+    return pending.value.path().read_bytes()
+
+
+def beyond_the_edge(page):
+    """The controls and cells that a user would have to scroll sideways to reach."""
+    return page.evaluate(
+        """[...document.querySelectorAll("a, button, input, select, td, pre, canvas")]
+            .filter((each) => each.getBoundingClientRect().right > innerWidth)
+            .map((each) => each.outerHTML)"""
+    )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sexton.cli.output import job_table
+from sexton.client import job_table
 from sexton.model import results
 from sexton.model.jobs import Outcome
 

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from msgspec import structs
@@ -24,11 +25,11 @@ from sexton.agent.spool import Spool, SpoolRecord
 from sexton.contain import capacity, rundir
 from sexton.contain.containment import MARK_PREFIX, containment
 from sexton.contain.process import Process, identify, send
-from sexton.model.jobs import UNIT, Context, Outcome
+from sexton.model.jobs import UNIT, Context, Outcome, Value
 from sexton.model.nodes import AgentId, NodeInfo, NodeSetup
 from sexton.protocol import agent as ap
 from sexton.store.run_directory import RunDirectory
-from sexton.store.transfer import Fetcher, NodeCache, read_piece, read_values
+from sexton.store.transfer import Fetcher, NodeCache, read_piece, read_values, start_of_last
 from sexton.wire.connection import Peer
 from sexton.wire.loop import Callback, Loop
 
@@ -179,8 +180,8 @@ class NodeAgent:
                 self._fetcher.receive(message)
             case ap.ReadFile():
                 reply(read_piece(self.config.blobs, message))
-            case ap.TailOutput(query_id):
-                reply(ap.OutputTail(query_id, self._read_output(message)))
+            case ap.TailOutput():
+                reply(self._read_output(message))
             case ap.Tunnel():
                 self._socket.receive(message)
             case ap.Launch():
@@ -209,16 +210,19 @@ class NodeAgent:
                 for process in processes:
                     send(Process(*process), signal.SIGKILL)
 
-    def _read_output(self, query: ap.TailOutput) -> bytes:
-        held = self.session.held.get(query.attempt)
+    def _read_output(self, query: ap.TailOutput) -> ap.OutputTail:
+        held, directory = self.session.held.get(query.attempt), self.config.blobs
+        slot = self._slots.running(self._attempts.running(query.attempt))
+        values: list[Value] = []
         if held and held.finished:
             values = held.finished.outcome.output(query.stream)
-            return read_values(self.config.blobs, values, query.offset)
-        slot = self._slots.running(self._attempts.running(query.attempt))
-        if path := slot and slot.output_path(query.stream):
+        elif path := slot and slot.output_path(query.stream):
             directory, name = os.path.split(path)
-            return read_piece(directory, ap.ReadFile(name, query.offset)).data
-        return b""
+            with suppress(OSError):
+                values = [(name, os.path.getsize(path))]
+        offset = max(query.offset, query.last and start_of_last(values, query.last))
+        data = read_values(directory, values, offset)
+        return ap.OutputTail(query.query_id, data, offset - query.offset)
 
     def _on_scanned(self, query_id: int, found: list[diagnostics.MarkedProcess]) -> None:
         held = self.session.held

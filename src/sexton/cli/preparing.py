@@ -63,6 +63,8 @@ class Preparation:
         self._has_paths = any(job_flags[name] for name in ("stdout", "stderr"))
         if not maker.options.group and (is_group or groups.needs_group(maker.options)):
             maker.options.group = self._group_name(job_flags)
+        if self._resumable and maker.options.group:
+            maker.options.planned = min(self.plan.total or 0, 2**62)
         if warning := options.check_command(maker.options, list(map(os.fsencode, self._words))):
             status.say(warning)
         self._preview()

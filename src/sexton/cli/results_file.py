@@ -14,8 +14,9 @@ from typing import Any
 import msgspec
 
 from sexton.cli.inputs import Item, Plan
-from sexton.cli.output import job_table, printer
+from sexton.cli.output import printer
 from sexton.cli.output.words import JsonView
+from sexton.client import job_table
 from sexton.client.run import CommandReport
 from sexton.model.groups import decode_params, encode_params
 

@@ -257,6 +257,14 @@ def list_jobs(
         after = page["next"]
 
 
+def list_groups(ask: Ask) -> Iterator[dict[str, Any]]:
+    """Oldest first."""
+    query = cp.ListGroups()
+    while (page := ask(query))["groups"]:
+        yield from page["groups"]
+        query = cp.ListGroups(tuple(page["next"]))
+
+
 def follow_output(
     ask: Ask,
     job: int,

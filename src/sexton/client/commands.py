@@ -16,7 +16,7 @@ from sexton.contain.command import find_program
 from sexton.model.groups import encode_params
 from sexton.model.jobs import Options
 from sexton.model.tasks import SLOT_NUMBER, Command
-from sexton.model.units import short_name
+from sexton.model.units import job_name
 from sexton.protocol.client import Submit
 
 _OF_A_SHELL = (".", "cd", "command", "eval", "exec", "exit", "export", "for", "if", "set", "while")
@@ -123,7 +123,7 @@ class SubmitMaker:
         """Also returns what keeps its files. Raises ValueError or OSError."""
         words, name, tag = list(map(os.fsencode, item.argv)), item.name, item.tag
         given = self.options_of(item)
-        name = given.name or short_name(name)
+        name = given.name or job_name(name)
         options.check_size(name, words)
         if given.key is not None and self._several:
             text = tag.encode(errors="backslashreplace").decode()

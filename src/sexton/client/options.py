@@ -14,7 +14,7 @@ from sexton.model import units
 from sexton.model.jobs import UNIT, AfterGroup, Options
 from sexton.model.nodes import DEFAULT_HOOK_TIMEOUT_S, NodeSetup
 from sexton.model.tasks import launcher_in
-from sexton.model.units import short_name
+from sexton.model.units import job_name, short_name
 
 if TYPE_CHECKING:
     from sexton.client.job import Job
@@ -267,7 +267,7 @@ def combine(base: Options, given: Mapping[str, Any], origin: str = "") -> Option
     options = structs.replace(base)
     for key, value in given.items():
         if key == "name":
-            options.name = None if value is None else short_name(str(value))
+            options.name = None if value is None else job_name(str(value))
         elif key == "cpus":
             options.cpus = units.amount(key, value)
         elif key == "timeout":

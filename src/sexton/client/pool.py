@@ -28,7 +28,7 @@ from sexton.contain import capacity
 from sexton.model import units
 from sexton.model.jobs import Options
 from sexton.model.nodes import ControllerSettings
-from sexton.model.units import short_name
+from sexton.model.units import job_name, short_name
 from sexton.protocol import client as cp
 from sexton.worker.cancelled import Cancelled
 
@@ -268,7 +268,7 @@ class Pool(Executor):
         if warning := options.check_command(self._options, argv):
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
         is_text = isinstance(argv_or_text, str | bytes)
-        name = short_name(os.fsdecode(argv[2]) if is_text else shlex.join(map(os.fsdecode, argv)))
+        name = job_name(os.fsdecode(argv[2]) if is_text else shlex.join(map(os.fsdecode, argv)))
         stdin = input.encode() if isinstance(input, str) else input
         return self._runner.command(name, argv, argv_or_text, stdin, self._options, self._files)
 

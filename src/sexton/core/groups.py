@@ -130,8 +130,9 @@ def release_held(cluster: ClusterState) -> bool:
 
 
 def time_left_s(cluster: ClusterState, group: GroupState) -> float | None:
-    """At the rate that it had when its last job ended."""
-    if not (group.live and group.runs and group.busy_at is not None):
+    """At the rate that it had when its last job ended. None while none of its jobs runs."""
+    if not (group.placed and group.runs and group.busy_at is not None):
         return None
     each_s = (group.ran_at - group.busy_at) / group.runs
-    return max(0.0, group.live * each_s - (cluster.now - group.ran_at))
+    left = group.live + group.record.unsubmitted
+    return max(0.0, left * each_s - (cluster.now - group.ran_at))

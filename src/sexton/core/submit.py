@@ -117,6 +117,7 @@ def _join(
         job.position = groups.add_inputs(cluster, group, job.origin or job.id, count)
     record.max_running = options.max_running or record.max_running
     record.max_fails = options.max_fails or record.max_fails
+    record.planned = options.planned or record.planned
 
 
 def _add_range(

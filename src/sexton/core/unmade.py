@@ -9,7 +9,7 @@ from sexton.core.state import ClusterState, JobState, RangeState
 from sexton.model.groups import Span, encode_params
 from sexton.model.jobs import Outcome
 from sexton.model.tasks import Command
-from sexton.model.units import short_name
+from sexton.model.units import job_name
 
 
 def within(of: RangeState, first: int, last: int) -> Iterator[Span]:
@@ -50,7 +50,7 @@ def end_all(cluster: ClusterState, of: RangeState, outcome: Outcome) -> None:
 def name_and_params(of: RangeState, job_id: int) -> tuple[str, bytes]:
     pattern, numbers = of.record.pattern, of.record.numbers
     index = job_id - pattern.id
-    return short_name(numbers.fill(pattern.name, index)), encode_params({"1": numbers.value(index)})
+    return job_name(numbers.fill(pattern.name, index)), encode_params({"1": numbers.value(index)})
 
 
 def job(of: RangeState, job_id: int) -> JobState:

@@ -102,6 +102,9 @@ class History(Protocol):
     def events(self, job: int | None, after: int) -> list[tuple[int, float, EventRecord]]:
         return []
 
+    def jobs_with_events(self, after: int, last: int) -> list[int]:
+        return []
+
     def event_times(self, job_id: int) -> dict[str, float]:
         """When the job last had an event of each type."""
         return {}

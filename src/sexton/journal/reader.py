@@ -246,6 +246,10 @@ class JournalReader(History):
     def why_missing(self, job_id: int) -> str:
         return f"there is no job {job_id}: it was forgotten"
 
+    def jobs_with_events(self, after: int, last: int) -> list[int]:
+        query = "SELECT DISTINCT +job FROM events WHERE seq > ? AND seq <= ? AND +job NOTNULL"
+        return [job for (job,) in self._rows(query, after, last)]
+
     def event_times(self, job_id: int) -> dict[str, float]:
         query = "SELECT type, max(time) FROM events WHERE job = ? GROUP BY type"
         return dict(self._rows(query, job_id))

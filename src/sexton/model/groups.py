@@ -34,6 +34,11 @@ class GroupRecord(ArrayRecord):
     max_fails: int = 0
     gates: list[GateRecord] = []  # noqa: RUF012
     next_origin: int = 0  # which would go on with the last of its `Positions`
+    planned: int = 0  # the inputs of its last run, which submits them only as there is room
+
+    @property
+    def unsubmitted(self) -> int:
+        return max(0, self.planned - self.size)
 
 
 class Positions(ArrayRecord):

@@ -127,6 +127,7 @@ class Options(ArrayRecord):
     mpi: bool = False  # its function runs in one MPI rank for each CPU
     pin: bool = False
     requeue_on: tuple[int, ...] = ()  # exit statuses
+    planned: Id = 0  # becomes its group's
 
     @property
     def starts_once(self) -> bool:

@@ -153,3 +153,10 @@ def printable(text: str) -> str:
 def short_name(text: str) -> str:
     text = printable(text[: MAX_NAME + 1])
     return text if len(text) <= MAX_NAME else text[: MAX_NAME - 3] + "..."
+
+
+def job_name(text: str) -> str:
+    """A long one keeps its end too, which is often all that sets it apart."""
+    text = printable(text if len(text) <= 2 * MAX_NAME else text[:MAX_NAME] + text[-MAX_NAME:])
+    end = MAX_NAME // 3
+    return text if len(text) <= MAX_NAME else f"{text[: MAX_NAME - end - 3]}...{text[-end:]}"

@@ -191,6 +191,7 @@ class TailOutput(ArrayRecord, tag=52):
     attempt: int
     stream: OutputStream
     offset: int
+    last: int = 0  # if more than so many bytes follow the offset, it skips to those
 
 
 class ScanProcesses(ArrayRecord, tag=53):
@@ -202,6 +203,7 @@ class ScanProcesses(ArrayRecord, tag=53):
 class OutputTail(ArrayRecord, tag=54):
     query_id: int
     data: bytes
+    skipped: int = 0
 
 
 class Stray(ArrayRecord):

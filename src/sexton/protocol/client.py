@@ -131,6 +131,7 @@ class ReadOutput(ArrayRecord, tag=9):
     offset: Id
     attempt: int  # the number of the one that the offset is in
     only_that: bool = False  # or else it goes on to the latest attempt
+    last: Id = 0  # if more than so many bytes follow the offset, it skips to those
 
 
 class ListNodes(ArrayRecord, tag=10):
@@ -241,6 +242,20 @@ class Yield(ArrayRecord, tag=35):
     ends_value: bool = True
 
 
+class ListRows(ArrayRecord, tag=36):
+    """One page of jobs, each with what it asked for and, if it failed, the end of its stderr."""
+
+    selection: Selection
+    after: Id = 0  # the `next` of the page before
+
+
+class ListChanged(ArrayRecord, tag=37):
+    """Which jobs have had events, and how many of a group or of all are now in each state."""
+
+    group: str | None
+    after: Id | None  # an event, or None for the last
+
+
 class ListFetched(ArrayRecord, tag=40):
     """One page of the `Fetched` of these jobs, as far as they have ended."""
 
@@ -254,7 +269,7 @@ Query = (
     | KillHousekeeping | Audit | AddPilot | ListPilots | AwaitPilots | ReadPilotLog
     | ListWorkers | Resize | AwaitCpus
     | Overview | ListTimelineEvents | ListProcesses | ListGroups | ListColumns | Yield
-    | ListFetched
+    | ListFetched | ListRows | ListChanged
 )  # fmt: skip
 # A controller that died may have acted on these, so they are not put to the next one.
 NEVER_RESENT = (SignalJobs, RetryJobs, AddPilot)

@@ -34,6 +34,11 @@ def read_piece(directory: str, read: ReadFile) -> FileChunk:
         return FileChunk(read.name, read.offset, b"", error.strerror or "cannot be read")
 
 
+def start_of_last(values: list[Value], size: int) -> int:
+    """The offset from which the values, laid end to end, have that many bytes left."""
+    return max(0, sum(len(each) if isinstance(each, bytes) else each[1] for each in values) - size)
+
+
 def read_values(directory: str, values: list[Value], offset: int) -> bytes:
     """A piece of the values, laid end to end."""
     for value in values:

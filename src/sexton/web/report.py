@@ -1,20 +1,24 @@
-"""A run as one HTML file, with no script and a bounded size."""
+"""A run as one HTML file, which loads nothing and has a bounded size."""
 
-import heapq
+import secrets
 import time
 from array import array
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from importlib.resources import files
+from contextlib import closing
 from itertools import pairwise
 from typing import Any
+from urllib.parse import quote
 
-from sexton.client.blocking import Ask, list_jobs
-from sexton.model.units import show_returncode, show_size
+from sexton.client.blocking import Ask, list_groups
+from sexton.model.jobs import STATES
+from sexton.model.units import show_size
 from sexton.protocol import client as cp
-from sexton.web import drawing
+from sexton.web import drawing, report_data, report_scripts
 from sexton.web.drawing import duration, text
-from sexton.web.timeline import HeldGrant, Timeline
+from sexton.web.live_table import LiveTable, Scope
+from sexton.web.report_data import MAX_GROUPS
+from sexton.web.table import JobTable, Row, Search
+from sexton.web.timeline import HeldGrant, HookFailure, Timeline
 
 _KEPT_BANDS = 300_000
 _DRAWN_BANDS = 6000
@@ -25,13 +29,12 @@ _HEIGHT = 130
 
 
 class _ReportTimeline(Timeline):
-    """Also adds up the use of CPUs, and keeps the slowest attempts."""
+    """Also adds up the use of CPUs, and keeps the failures of hooks."""
 
     def __init__(self) -> None:
         super().__init__(_KEPT_BANDS)
         self.cpu_s = 0.0
-        self.last_time = 0.0
-        self.slowest: list[tuple[float, int, str, str, float, int, str]] = []
+        self.hook_failures: list[HookFailure] = []
         # The CPUs held, and those offered, from each of these times on.
         self.times, self.held, self.offered = (array("d", [0]) for _ in range(3))
         self._sizes: dict[str, float] = {}
@@ -55,9 +58,9 @@ class _ReportTimeline(Timeline):
     def on_finish(self, grant: HeldGrant, node: str, time: float, detail: dict[str, Any]) -> None:
         super().on_finish(grant, node, time, detail)
         self.cpu_s += detail["cpu_time"]
-        push = heapq.heappush if len(self.slowest) < _SLOWEST else heapq.heappushpop
-        costs = detail["cpu_time"], detail["peak_memory"], detail.get("reason", "done")
-        push(self.slowest, (detail["wall_time"], grant.job, grant.name, node, *costs))
+
+    def on_hook_failed(self, failure: HookFailure) -> None:
+        self.hook_failures.append(failure)
 
     def means(self, levels: Sequence[float]) -> list[float]:
         """Of equal parts of the run."""
@@ -70,17 +73,54 @@ class _ReportTimeline(Timeline):
         return sums
 
 
+def is_report(start: bytes) -> bool:
+    """Whether a file that begins so was written by this or an earlier version."""
+    return start.startswith(b"<!doctype html>") and b"<title>sexton report" in start
+
+
 def make(ask: Ask, title: str) -> str:
-    status, run = ask(cp.Status()), _ReportTimeline()
-    while run.upto < status["last_event"]:
-        page = ask(cp.ListTimelineEvents(run.upto, recent=False))
-        if status["controller"]["pid"] is None:  # what is still held is not known to run on
-            run.last_time = page["moments"][-1][1] if page["moments"] else run.last_time
-            page["time"] = run.last_time
-        run.add(page)
-    style = files("sexton.web").joinpath("static/style.css").read_text("utf-8")
-    counts = {state: count for state, count in status["jobs"].items() if count}
-    figures = {"jobs": f"{sum(counts.values()):,}"} | {k: f"{n:,}" for k, n in counts.items()}
+    last_event, run = ask(cp.Status())["last_event"], _ReportTimeline()
+    while run.upto < last_event:
+        run.add(ask(cp.ListTimelineEvents(run.upto, recent=False)))
+    inputs = LiveTable(ask, Scope())
+    with closing(inputs.table) as table:
+        inputs.read_once()
+        groups = list(list_groups(ask))
+        figures, use, when = _figures(run, table.counts(), groups)
+        timeline = drawing.draw(run, _DRAWN_BANDS)
+        rest = f"""<section id="timeline"><h2>Timeline</h2>{timeline}</section>
+<section id="utilisation"><h2>Utilisation</h2>{use}</section>
+{_hook_failures(run)}"""
+        slowest = f'<section id="slowest"><h2>Slowest jobs</h2>{_slowest(table)}</section>'
+        data = report_data.gather(ask, table, groups[-MAX_GROUPS:], slowest + rest)
+    nonce = secrets.token_urlsafe()
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'nonce-{nonce}'"
+    return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>sexton report: {text(title)}</title>
+<style>{report_scripts.static_text("style.css")}</style></head>
+<body><header><h1><a href="#">sexton report</a></h1>
+<span class="quiet">{text(title)} {when}</span></header>
+<div class="home"><section><ul class="figures">{figures}</ul></section>{_groups(groups)}</div>
+<main tabindex="-1">
+<section id="failures"><h2>Failures</h2>{_failures(data["causes"][""])}</section>
+<p>The table of jobs and the pictures of results need JavaScript.</p></main>
+<div class="home">{rest}{slowest}</div>
+{report_scripts.elements(data, nonce)}
+</body></html>
+"""
+
+
+def _figures(
+    run: _ReportTimeline, counts: dict[str, int], groups: list[Row]
+) -> tuple[str, str, str]:
+    """Also the picture of the CPUs' use, and when the run began."""
+    unsubmitted = sum(group["unsubmitted"] for group in groups)
+    figures = {"jobs": f"{sum(counts.values()) + unsubmitted:,}"}
+    figures |= {state: f"{counts[state]:,}" for state in STATES if state in counts}
+    figures |= {"not submitted": f"{unsubmitted:,}"} if unsubmitted else {}
     use, when = '<p class="quiet">No job has run yet.</p>', ""
     if run.start is not None:
         held, offered = run.means(run.held), run.means(run.offered)
@@ -91,20 +131,7 @@ def make(ask: Ask, title: str) -> str:
             "of the CPUs held": f"{min(1, sum(held) / (sum(offered) or 1)):.0%}",
             "CPU time": duration(run.cpu_s),
         }
-    tiles = "".join(f"<li><b>{value}</b>{name}</li>" for name, value in figures.items())
-    return f"""<!doctype html>
-<html lang="en"><head><meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>sexton report: {text(title)}</title><style>{style}</style></head>
-<body><header><h1>sexton report</h1><span class="quiet">{text(title)} {when}</span></header><main>
-<section><ul class="figures">{tiles}</ul></section>
-<section id="timeline"><h2>Timeline</h2>{drawing.draw(run, _DRAWN_BANDS)}</section>
-<section id="utilisation"><h2>Utilisation</h2>{use}</section>
-<section id="slowest"><h2>Slowest jobs</h2>{_slowest(run)}</section>
-<section id="failures"><h2>Failures</h2>{_failures(ask) if "failed" in counts else _NONE}</section>
-</main></body></html>
-"""
+    return "".join(f"<li><b>{value}</b>{name}</li>" for name, value in figures.items()), use, when
 
 
 _NONE = '<p class="quiet">None.</p>'
@@ -129,34 +156,59 @@ def _use(start: float, end: float, held: list[float], offered: list[float]) -> s
     )
 
 
-def _table(heads: str, rows: Iterable[Iterable[object]]) -> str:
-    body = "".join(f"<tr>{''.join(f'<td>{text(cell)}</td>' for cell in row)}</tr>" for row in rows)
-    head = "".join(f"<th>{name}</th>" for name in heads.split(","))
+def _table(heads: str, rows: Iterable[Iterable[str]]) -> str:
+    """The cells are markup. A head that ends in * takes the room that is left."""
+    names = heads.split(",")
+    starts = [
+        f'<td data-label="{n.rstrip("*")}"' + ' class="long"' * n.endswith("*") for n in names
+    ]
+    cells = ("".join(f"{a}>{b}</td>" for a, b in zip(starts, row, strict=True)) for row in rows)
+    body = "".join(f"<tr>{each}</tr>" for each in cells)
+    head = "".join(f"<th>{name.rstrip('*')}</th>" for name in names)
     return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>" if body else _NONE
 
 
-def _slowest(run: _ReportTimeline) -> str:
+def _job_link(job: int) -> str:
+    return f'<a href="#job/{job}">{job}</a>'
+
+
+def _groups(groups: list[Row]) -> str:
+    def row(group: Row) -> list[str]:
+        link = f'<a href="#group/{quote(group["name"], safe="")}">{text(group["name"])}</a>'
+        counts = group["jobs"] | {"not submitted": group["unsubmitted"]}
+        words = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
+        return [link, f"{sum(counts.values()):,}", words]
+
+    more = f"<p>These are the newest of {len(groups):,}.</p>" * (len(groups) > MAX_GROUPS)
+    table = _table("Group,Jobs,States*", map(row, groups[-MAX_GROUPS:]))
+    return f'<section id="groups"><h2>Groups</h2>{table}{more}</section>' * bool(groups)
+
+
+def _slowest(table: JobTable) -> str:
     rows = (
-        (job, name, node, end, duration(wall_s), duration(cpu_s), show_size(peak))
-        for wall_s, job, name, node, cpu_s, peak, end in sorted(run.slowest, reverse=True)
+        [
+            _job_link(job["id"]), text(job["name"]), text(job["node"]), job["reason"] or "done",
+            duration(job["wall_time"]), duration(job["cpu_time"]), show_size(job["peak_memory"]),
+        ]
+        for job in table.rows(Search(sort="-wall_time"), 0, _SLOWEST)
+        if job["wall_time"] is not None and job["reason"] != "prolog"
+    )  # fmt: skip
+    return _table("Job,Name*,Node,End,Wall time,CPU time,Peak memory", rows)
+
+
+def _failures(found: Row) -> str:
+    """For a reader that runs no script."""
+    rows = (
+        [f"{each['count']:,}", text(each["cause"]), text(each["job"]["name"])]
+        for each in found["causes"]
     )
-    return _table("Job,Name,Node,End,Wall time,CPU time,Peak memory", rows)
+    more = found["total"] - len(found["causes"])
+    return _table("Jobs,Cause*,Such as*", rows) + f"<p>And {more:,} rarer causes.</p>" * bool(more)
 
 
-def _cause(job: dict[str, Any]) -> str:
-    if job["reason"] == "signal" and job["signal"]:
-        return show_returncode(-job["signal"])
-    return f"exit {job['exit_code']}" if job["reason"] == "exit" else str(job["reason"])
-
-
-def _failures(ask: Ask) -> str:
-    causes: Counter[str] = Counter()
-    rows: list[list[object]] = []
-    for job in list_jobs(ask, cp.Selection(states=["failed"], by_input=True)):
-        causes[_cause(job)] += 1
-        if len(rows) < _FAILURES:
-            node, error = job["node"] or "", job["error"] or ""
-            rows.append([job["id"], job["name"], node, _cause(job), job["attempts"], error])
-    summary = ", ".join(f"{cause}: {count:,}" for cause, count in causes.most_common(12))
-    more = f" These are the first {_FAILURES}." * (causes.total() > _FAILURES)
-    return f"<p>{text(summary)}.{more}</p>{_table('Job,Name,Node,Cause,Attempts,Error', rows)}"
+def _hook_failures(run: _ReportTimeline) -> str:
+    rows = ([_job_link(job), *map(text, rest)] for job, *rest in run.hook_failures[:_FAILURES])
+    count = len(run.hook_failures)
+    more = f"<p>These are the first {_FAILURES} of {count:,}.</p>" * (count > _FAILURES)
+    table = _table("Job,Node,Hook,Error*", rows)
+    return f'<section id="hooks"><h2>Hooks that failed</h2>{table}{more}</section>' * bool(count)

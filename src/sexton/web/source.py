@@ -8,8 +8,9 @@ from typing import Any
 from sexton.client.blocking import BlockingClient
 from sexton.client.transports.endpoint import Endpoint
 from sexton.protocol import client as cp
-from sexton.store.state_dir import NoService, StateDirectory, StateError
+from sexton.store.state_dir import NoService, OutOfReach, StateDirectory, StateError
 from sexton.web import drawing
+from sexton.web.records import Records
 from sexton.web.timeline import Timeline
 
 # Longer than the controller waits for an agent to list processes.
@@ -28,6 +29,7 @@ class PageSource:
 
     def __init__(self, where: Endpoint | StateDirectory) -> None:
         self.endpoint = Endpoint.of(where)
+        self._records = Records(self.endpoint)
         self._breaks = 0  # of connections, after each of which it may be another controller
         self._idle: list[tuple[object, BlockingClient]] = []  # each with its controller's address
         self._drawing = threading.Lock()
@@ -51,6 +53,15 @@ class PageSource:
             raise
         self._idle.append((address, client))
         return answer
+
+    def read(self, query: cp.Query) -> Any:
+        """If no service runs, the journal answers."""
+        try:
+            return self.ask(query)
+        except NoService as error:
+            if isinstance(error, NoResponse | OutOfReach) or not self.endpoint.directory:
+                raise
+        return self._records.ask(query)
 
     def _take(self, address: object) -> BlockingClient:
         with suppress(IndexError):
@@ -81,8 +92,9 @@ class PageSource:
             if address != self._drawn_for:
                 timeline.clear()
                 self._drawn_for = address
-            timeline.add(self.ask(cp.ListTimelineEvents(timeline.upto, recent=True)))
-            basis = (address, timeline.upto, timeline.end, span_s)
+            timeline.add(self.read(cp.ListTimelineEvents(timeline.upto, recent=True)))
+            since = span_s and round(time.time() - span_s)
+            basis = (address, timeline.upto, timeline.end, span_s, since)
             if basis != self._drawn[0]:
-                self._drawn = basis, drawing.draw(timeline, _DRAWN_BANDS, span_s)
+                self._drawn = basis, drawing.draw(timeline, _DRAWN_BANDS, span_s, time.time())
             return self._drawn[1]

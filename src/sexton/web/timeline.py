@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from heapq import nlargest
 from itertools import count, islice, pairwise
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ import msgspec
 from sexton.model.jobs import CANCELLING
 
 MAX_LANES = 400  # of one node
+MAX_IDS = 30  # that a merged band names one by one
+_KEPT_GAPS = 20
 
 # What a grant is used for after each of these events, and what it was used for before.
 _AFTER = {
@@ -47,6 +50,15 @@ class Band(NamedTuple):
     failures: int
     job: int | None = None  # None if it stands for several
     name: str = ""
+    ids: tuple[int, ...] = ()  # of the jobs that it stands for; if they are many, see `_few`
+    failed_ids: tuple[int, ...] = ()
+
+
+class HookFailure(NamedTuple):
+    job: int
+    node: str
+    hook: str
+    error: str
 
 
 @dataclass
@@ -61,11 +73,20 @@ class HeldGrant:
     def bands(self, end: float) -> Iterator[Band]:
         for (start, kind), (until, _) in pairwise([*self.phases, (end, "")]):
             ran = kind == "running"
-            if ran or until > start:
+            if ran or kind == "hook" or until > start:
                 failed = ran and self.failed
                 kind = "failed" if failed else kind
                 until = max(start, until)
-                yield Band(start, until, kind, until - start, ran, failed, self.job, self.name)
+                yield Band(
+                    start,
+                    until,
+                    kind,
+                    until - start,
+                    ran,
+                    failed or kind == "hook",
+                    self.job,
+                    self.name,
+                )
 
 
 @dataclass
@@ -90,6 +111,7 @@ class Timeline:
         self.is_partial = False
         self.nodes: dict[str, NodeLanes] = {}
         self.grants: dict[tuple[int, str], HeldGrant] = {}
+        self.gaps: list[tuple[float, float]] = []  # the longest in which nothing was held
         self._bands = 0
 
     def add(self, page: dict[str, Any]) -> None:
@@ -97,6 +119,8 @@ class Timeline:
         if page["held"] is not None:
             self._begin_anew(page)
         for _, time, event, job, attempt, node, detail, name in page["moments"]:
+            if self.grants:
+                self.end = max(self.end, time)
             if event == "grant":
                 cpus = msgspec.json.decode(detail)["resources"].get("cpus", 1)
                 self._grant((attempt, node), job, name or "", cpus, (time, "held"))
@@ -107,6 +131,10 @@ class Timeline:
                     self.on_finish(grant, node, time, msgspec.json.decode(detail))
                 elif event == "return":  # it never began after all
                     grant.phases = [(grant.phases[0][0], "held")]
+                elif event == "cleaned" and detail:
+                    grant.phases[-1:] = [(grant.phases[-1][0], "hook"), (time, "held")]
+                    error = msgspec.json.decode(detail)["error"]
+                    self.on_hook_failed(HookFailure(job, node, "housekeeping", error))
                 elif event in _AFTER:
                     grant.phases.append((time, _AFTER[event]))
             elif event in ("join", "capacity"):
@@ -124,7 +152,7 @@ class Timeline:
         self.clear()
         self.is_partial = True
         events = page["moments"]
-        start = events[0][1] if events else page["time"]
+        start = events[0][1] if events else page["time"] or self.end
         for name, cpus in page["sizes"].items():
             self.on_size(name, start, cpus)
         first: dict[tuple[int, str], str] = {}
@@ -143,6 +171,9 @@ class Timeline:
         node = self.nodes.get(key[1]) or self.nodes.setdefault(key[1], NodeLanes())
         free = (lane for lane in islice(count(), MAX_LANES) if lane not in node.taken)
         lanes = list(islice(free, math.ceil(cpus)))
+        if self.start is not None and not self.grants and phase[0] > self.end:
+            gaps = [*self.gaps, (self.end, phase[0])]
+            self.gaps = nlargest(_KEPT_GAPS, gaps, key=lambda gap: gap[1] - gap[0])
         node.taken.update(lanes)
         node.widen(max(lanes, default=0) + 1)
         self.grants[key] = HeldGrant(job, name, cpus, lanes, [phase])
@@ -162,6 +193,10 @@ class Timeline:
 
     def on_finish(self, grant: HeldGrant, node: str, time: float, detail: dict[str, Any]) -> None:
         granted = grant.phases[0][0]
+        if detail.get("reason") == "prolog":  # so the job itself never ran
+            grant.phases = [(granted, "hook"), (time, "held")]
+            self.on_hook_failed(HookFailure(grant.job, node, "prolog", detail.get("error", "")))
+            return
         if grant.phases[-1] == (time, "running"):
             began = time - detail["wall_time"]
             grant.phases[-1] = (granted if began < granted + _SHORT_GRANT_S else began, "running")
@@ -173,6 +208,9 @@ class Timeline:
 
     def on_held(self, time: float, more_cpus: float) -> None:
         """For those who add up the use."""
+
+    def on_hook_failed(self, failure: HookFailure) -> None:
+        """For those who list them."""
 
     def _shrink(self) -> None:
         lanes = [lane for node in self.nodes.values() for lane in node.lanes]
@@ -216,4 +254,13 @@ def _one(group: list[Band]) -> Band:
         seconds[band.kind] += band.busy_s
     kind = max(seconds, key=seconds.__getitem__)
     jobs, failures = sum(band.jobs for band in group), sum(band.failures for band in group)
-    return Band(group[0].start, group[-1].end, kind, sum(seconds.values()), jobs, failures)
+    ids = _few([band.ids or (band.job or 0,) for band in group])
+    failed = _few([band.failed_ids or (band.job or 0,) for band in group if band.failures])
+    times = group[0].start, group[-1].end
+    return Band(*times, kind, sum(seconds.values()), jobs, failures, ids=ids, failed_ids=failed)
+
+
+def _few(lists: list[tuple[int, ...]]) -> tuple[int, ...]:
+    """In order. Of more than MAX_IDS it keeps one too many, and among them the first and last."""
+    ids = sorted({each for some in lists for each in some})
+    return (*ids[:MAX_IDS], *ids[MAX_IDS:][-1:])

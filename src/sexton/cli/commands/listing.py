@@ -6,9 +6,10 @@ from itertools import chain, islice
 import click
 
 from sexton.cli import common, selecting
-from sexton.cli.output import job_table, printer, status, words
+from sexton.cli.output import printer, status, words
 from sexton.cli.output.words import JsonView
-from sexton.client.blocking import BlockingClient
+from sexton.client import job_table
+from sexton.client.blocking import BlockingClient, list_groups
 from sexton.client.offline import RecordsClient
 from sexton.model.jobs import STATES, State
 from sexton.protocol import client as cp
@@ -61,7 +62,7 @@ def _group_row(group: JsonView) -> list[object]:
         group["name"],
         words.ended(group),
         left and words.span(left),
-        words.counts(group["jobs"]),
+        words.counts(group["jobs"] | {"not submitted": group["unsubmitted"]}),
     ]
 
 
@@ -74,14 +75,7 @@ def groups_command(client: RecordsClient, as_json: bool) -> None:
     Example:
       sexton groups
     """
-
-    def groups() -> Iterator[JsonView]:
-        query = cp.ListGroups()
-        while (page := client.ask(query))["groups"]:
-            yield from page["groups"]
-            query = cp.ListGroups(tuple(page["next"]))
-
-    common.show(as_json, groups(), _GROUP_HEADS, _group_row)
+    common.show(as_json, list_groups(client.ask), _GROUP_HEADS, _group_row)
 
 
 @click.command("list")

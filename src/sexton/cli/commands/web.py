@@ -1,6 +1,7 @@
 """The commands for a browser: `web` and `report`."""
 
 import os
+import sqlite3
 from contextlib import closing
 from importlib.util import find_spec
 
@@ -52,9 +53,9 @@ def web_command(port: int, state: Endpoint) -> None:
 @click.argument("file", metavar="FILE.html", type=click.Path(dir_okay=False, readable=False))
 @common.endpoint_flags
 def report_command(file: str, state: Endpoint) -> None:
-    """Write a run's timeline, utilisation, slowest jobs and failures as one file.
+    """Write a run's jobs, failures, results and timeline as one file.
 
-    It needs no running service.
+    It needs no running service, and overwrites no file but a report.
 
     \b
     Example:
@@ -65,10 +66,30 @@ def report_command(file: str, state: Endpoint) -> None:
         if directory and not directory.has("journal.db"):
             remedy = "name a state directory with --state"
             raise click.ClickException(f"{directory.path} holds no journal; {remedy}")
-        with closing(RecordsClient(state)) as client:
-            page = report.make(client.ask, os.path.basename(state.name))
+        _check_overwrite(file)
+        try:
+            with closing(RecordsClient(state)) as client:
+                page = report.make(client.ask, os.path.basename(state.name))
+        except sqlite3.Error as error:
+            raise click.ClickException(
+                f"cannot keep the jobs in a temporary file: {error}"
+            ) from None
         try:
             with open(file, "w", encoding="utf-8") as out:
                 out.write(page)
         except OSError as error:
             raise click.ClickException(f"cannot write {file}: {error.strerror}") from None
+
+
+def _check_overwrite(file: str) -> None:
+    if not os.path.isfile(file):
+        return
+    try:
+        with open(file, "rb") as old:
+            start = old.read(1000)
+    except OSError as error:
+        raise click.ClickException(f"cannot tell if {file} is a report: {error.strerror}") from None
+    if start and not report.is_report(start):
+        raise click.ClickException(
+            f"{file} exists and is not a report; name another file, such as report.html"
+        )

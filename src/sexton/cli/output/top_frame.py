@@ -168,7 +168,7 @@ def _table(heads: str, rows: Sequence[Sequence[object]], total: int) -> _Section
 def _groups(view: JsonView, plain: bool) -> _Section:
     def row(group: JsonView) -> list[object]:
         jobs, left = group["jobs"], group["time_left"]
-        share = sum(jobs[state] for state in FINAL) / (group["total"] or 1)
+        share = sum(jobs[state] for state in FINAL) / (group["total"] + group["unsubmitted"] or 1)
         return [
             group["name"], _meter(share, 8, "green", plain), words.ended(group),
             jobs["running"] or None, jobs["failed"] or None, left and words.span(left),

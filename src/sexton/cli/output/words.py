@@ -34,7 +34,8 @@ def counts(of: dict[str, int]) -> str:
 
 def ended(group: JsonView) -> str:
     """Such as "40/160 (25%)"."""
-    count, total = sum(group["jobs"][state] for state in FINAL), group["total"]
+    count = sum(group["jobs"][state] for state in FINAL)
+    total = group["total"] + group["unsubmitted"]
     return f"{count:,}/{total:,} ({count * 100 // (total or 1)}%)"
 
 

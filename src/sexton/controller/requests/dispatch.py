@@ -17,6 +17,7 @@ from sexton.controller.requests import (
     pilots,
     retry,
     selections,
+    table,
 )
 from sexton.controller.requests.context import BadRequest, ReadContext, RequestContext
 from sexton.core import explain, shared
@@ -55,6 +56,8 @@ _READS: dict[type, Callable[[ReadContext, Any], Any]] = {
     cp.Status: lambda ctx, _: ctx.status(),
     cp.ListJobs: jobs.list_jobs,
     cp.ListColumns: jobs.list_columns,
+    cp.ListRows: table.list_rows,
+    cp.ListChanged: table.list_changed,
     cp.ListGroups: groups.list_groups,
     cp.ShowJob: jobs.show,
     cp.AwaitJobs: jobs.wait,

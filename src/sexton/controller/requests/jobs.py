@@ -17,7 +17,7 @@ from sexton.model.groups import decode_params
 from sexton.model.jobs import Outcome
 from sexton.protocol import agent as ap
 from sexton.protocol import client as cp
-from sexton.store.transfer import read_values
+from sexton.store.transfer import read_values, start_of_last
 
 _OUTPUT_TIMEOUT_S = 10.0
 _PROCESSES_TIMEOUT_S = 5.0
@@ -33,7 +33,7 @@ def list_jobs(ctx: ReadContext, query: cp.ListJobs) -> Operation:
         selections.check(ctx, selection)
     for page in selections.pages(ctx, selection, query.after):
         if page:
-            rows = _fitting(page)
+            rows = fitting(page)
             last = (selection.by_input and rows[-1].origin) or rows[-1].id
             view = ctx.job_in_full if query.in_full else ctx.job
             return {"jobs": list(map(view, rows)), "next": last}
@@ -41,7 +41,7 @@ def list_jobs(ctx: ReadContext, query: cp.ListJobs) -> Operation:
     return {"jobs": [], "next": query.after}
 
 
-def _fitting(page: list[JobRow]) -> list[JobRow]:
+def fitting(page: list[JobRow]) -> list[JobRow]:
     size = 0
     for count, row in enumerate(page, 1):
         size += len(row.params) + (len(row.final.outcome.results) if row.final else 0)
@@ -170,18 +170,20 @@ def read_output(ctx: ReadContext, query: cp.ReadOutput) -> Operation:
         offset = query.offset if number == query.attempt else 0
         answer = {"attempt": number, "offset": offset, "final": False, "data": b""}
         if outcome := _stored_output(ctx, row, number, attempts):
-            data = read_values(ctx.blobs, outcome.output(query.stream), offset)
-            return answer | {"final": bool(row.final) or query.only_that, "data": data}
+            values = outcome.output(query.stream)
+            offset = max(offset, query.last and start_of_last(values, query.last))
+            data, is_final = read_values(ctx.blobs, values, offset), row.final or query.only_that
+            return answer | {"offset": offset, "final": bool(is_final), "data": data}
         running = cluster.attempts.get((job and job.attempt) or 0)
         if not (running and running.began and isinstance(ctx, RequestContext)):
             return answer
         if not (agent := ctx.agents.get(running.lane.node.name)):
             return answer
         rpc = AgentRpc(ctx.operations, ap.OutputTail)
-        rpc.ask(agent, ap.TailOutput(rpc.id, running.id, query.stream, offset))
+        rpc.ask(agent, ap.TailOutput(rpc.id, running.id, query.stream, offset, query.last))
         tail = (yield from rpc.answers(_OUTPUT_TIMEOUT_S)).get(agent.name)
         if job and job.id in cluster.jobs and job.attempt == running.id:
-            return answer | {"data": tail.data if tail else b""}
+            return answer | ({"offset": offset + tail.skipped, "data": tail.data} if tail else {})
 
 
 def list_processes(ctx: RequestContext, query: cp.ListProcesses) -> Operation:

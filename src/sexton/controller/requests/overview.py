@@ -20,6 +20,7 @@ from sexton.protocol.client import ListTimelineEvents
 MAX_ROWS = 100
 MAX_EVENTS = 4000
 _SCANNED = 10 * MAX_EVENTS
+_MAX_NAMED = 16
 _WINDOW_S = 30.0
 _ENOUGH_ENDS = 50
 
@@ -38,6 +39,13 @@ def overview(ctx: ReadContext, query: object) -> View:
     use = [resources.show(node.total) for _, node in present]
     free = [resources.show(node.free) for _, node in present]
     cpus = sum(each["cpus"] for each in use)
+    coming = sum(each["unsubmitted"] for each in view["groups"] if each["jobs"]["running"])
+    first, blocked = _first_in_queue(ctx)
+    warm = [
+        lane.attempts[0] for lanes in cluster.warm_lanes.values() for lane in lanes if lane.attempts
+    ]
+    actors = [each.serving for each in cluster.actors.values() if each.serving]
+    devices = [(node, at) for _, node in present for at in range(node.info.gpus)]
 
     def oldest(attempts: list[Attempt], since: str) -> list[View]:
         first = nsmallest(MAX_ROWS, attempts, key=lambda each: each.id)
@@ -52,7 +60,7 @@ def overview(ctx: ReadContext, query: object) -> View:
         "total": sum(view["jobs"].values()),
         "live": cluster.live,
         "rate": rate,
-        "time_left": cluster.live / rate if rate else None,
+        "time_left": (cluster.live + coming) / rate if rate and not blocked else None,
         "cpus": {"total": cpus, "used": round(cpus - sum(each["cpus"] for each in free), 4)},
         "node_counts": view["nodes"],
         "nodes": by_name(present),
@@ -61,7 +69,11 @@ def overview(ctx: ReadContext, query: object) -> View:
         "stuck": oldest(stuck, "stuck"),
         "housekeeping": oldest(cleaning, "finish"),
         "pilots": list(map(pilots.view, shown_pilots[:MAX_ROWS])),
-        "next": _next(ctx),
+        "actors": oldest(actors, "start"),
+        "warm_workers": oldest(warm, "finish"),
+        "gpus": [_device(*each) for each in devices[:MAX_ROWS]],
+        "next": first or blocked,
+        "blocked": blocked,
         "totals": {
             "nodes": len(present),
             "closed_nodes": len(closed),
@@ -69,6 +81,9 @@ def overview(ctx: ReadContext, query: object) -> View:
             "stuck": len(stuck),
             "housekeeping": len(cleaning),
             "pilots": len(shown_pilots),
+            "actors": len(actors),
+            "warm_workers": len(warm),
+            "gpus": len(devices),
         },
     }
 
@@ -93,7 +108,10 @@ def _holders(cluster: ClusterState) -> tuple[list[Attempt], list[Attempt], list[
 def _attempt(ctx: ReadContext, attempt: Attempt, since: str, now: float) -> View:
     job, node = ctx.cluster.jobs.get(attempt.job_id), attempt.lane.node
     began = ctx.journal.event_times(attempt.job_id).get(since)
-    if attempt.phase != "running":
+    ranks = attempt.gang.ranks if attempt.gang else [attempt]
+    if attempt.is_warm and attempt.id not in node.stuck:
+        state = "idle"
+    elif attempt.phase != "running":
         state = "housekeeping" if attempt.phase == "housekeeping" else "held"
     else:
         state = job.state if job else "stopping"
@@ -102,11 +120,24 @@ def _attempt(ctx: ReadContext, attempt: Attempt, since: str, now: float) -> View
         "name": job.name if job else None,
         "state": state,
         "node": node.name,
-        "nodes": len(attempt.gang.ranks) if attempt.gang else 1,
+        "nodes": len(ranks),
+        "on": [each.lane.node.name for each in ranks[:_MAX_NAMED]],
+        "gpus": attempt.devices,
         "resources": resources.show_need(attempt.need),
         "age": None if began is None else max(0.0, now - began),
         "pids": node.stuck.get(attempt.id, ()),
     }
+
+
+def _device(node: NodeState, index: int) -> View:
+    def kind(each: Attempt) -> str:
+        if each.need.warm or each.phase != "running":
+            return "warm worker" if each.need.warm else "housekeeping"
+        return "actor" if each.job and each.job.options.is_actor else "job"
+
+    held = (each for each in node.attempts.values() if each.granted and index in each.devices)
+    holders = [{"id": each.job_id, "kind": kind(each)} for each in islice(held, _MAX_NAMED)]
+    return {"node": node.name, "index": index, "holders": holders}
 
 
 def _node(node: NodeState, state: str, reason: str | None) -> View:
@@ -123,8 +154,8 @@ def _node(node: NodeState, state: str, reason: str | None) -> View:
     }
 
 
-def _next(ctx: ReadContext) -> View | None:
-    """The first queued job that no node has been sent, and why it waits."""
+def _first_in_queue(ctx: ReadContext) -> tuple[View | None, View | None]:
+    """The first queued job that no node has been sent, and the first that no node can take."""
     cluster = ctx.cluster
     # The first places of a heap hold its least items, and these may be of jobs that have ended.
     unschedulable = (b for b in islice(cluster.unschedulable, 15) if queues.has_jobs(cluster, b))
@@ -132,11 +163,19 @@ def _next(ctx: ReadContext) -> View | None:
     sort_keys = chain.from_iterable(bucket.sort_keys[:63] for bucket in buckets)
     found = filter(None, (queues.job_at(cluster, sort_key) for sort_key in sort_keys))
     queued: list[JobState] = [job for job in found if job.state == "queued" and job.attempt is None]
-    if not queued:
-        return None
-    job = min(queued, key=lambda each: each.sort_key)
-    why = ctx.journal_error and f"waits because {ctx.journal_error}"
-    return {"id": job.id, "name": job.name, "why": why or explain.why_waiting(cluster, job)}
+    queued.sort(key=lambda each: each.sort_key)
+    is_blocked = {
+        need: explain.why_unschedulable(cluster, need) for need in {j.need for j in queued}
+    }
+
+    def first(blocked: bool) -> View | None:
+        job = next((each for each in queued if bool(is_blocked[each.need]) == blocked), None)
+        if job is None:
+            return None
+        why = ctx.journal_error and f"waits because {ctx.journal_error}"
+        return {"id": job.id, "name": job.name, "why": why or explain.why_waiting(cluster, job)}
+
+    return first(False), first(True)
 
 
 def _rate(ctx: RequestContext, now: float) -> float | None:
@@ -175,6 +214,7 @@ def timeline(ctx: ReadContext, query: ListTimelineEvents) -> View:
     """Events as they are stored, which the client draws.
 
     `upto` is the last event that it covers. After a skip, `held` has the grants of now.
+    `time` is 0 without a controller, as what is still held is not known to have run on.
     """
     journal, after = ctx.journal, query.after
     last = journal.last_event
@@ -187,7 +227,7 @@ def timeline(ctx: ReadContext, query: ListTimelineEvents) -> View:
     skipped = query.recent and (full or first > after)
     attempts = ctx.cluster.attempts.values() if skipped else ()
     return {
-        "time": time.time(),
+        "time": ctx.now() or 0,
         "upto": rows[-1][0] if full and not query.recent else upto,
         "last": last,
         "moments": rows,

@@ -54,6 +54,7 @@ class _Retry:
             after_any=tuple(sorted(set(old.after_any).difference(unknown))),
             after_groups=tuple(each for each in old.after_groups if each not in gone),
             parent=0,
+            planned=0,
             key=None if row.final.state == "done" else old.key,
         )
         for limit in {"max_running", "max_fails"}.difference(query.changed if query else ()):

@@ -6,8 +6,10 @@ const PATIENCE_MS = 15000;
 // The controller or the server is not there. Any other error is a refusal.
 export class Away extends Error {}
 
+// A table may take long, and its user decides when to give up.
 export async function ask(path, signal, method = "GET") {
-  const signals = [AbortSignal.timeout(PATIENCE_MS), ...(signal ? [signal] : [])];
+  const patience = path.startsWith("table") ? [] : [AbortSignal.timeout(PATIENCE_MS)];
+  const signals = [...patience, ...(signal ? [signal] : [])];
   const headers = { Authorization: `Bearer ${token}` };
   let response, body;
   try {
@@ -21,3 +23,8 @@ export async function ask(path, signal, method = "GET") {
   if (response.status === 503) throw new Away(`Controller stopped: ${JSON.parse(body).error}.`);
   throw response.status === 400 ? new Error(JSON.parse(body).error) : new Away(body);
 }
+
+// For a link, which can send no header. The path must have a query.
+export const download = (path) => `api/${path}&token=${encodeURIComponent(token)}`;
+
+export const bytesOf = (base64) => Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0));

@@ -4,44 +4,88 @@ export const $ = (selector) => document.querySelector(`main ${selector}`);
 
 export function el(tag, attributes = {}, ...children) {
   const element = document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children.filter((child) => child !== null && child !== undefined));
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value !== false) element.setAttribute(name, value === true ? "" : value);
+  }
+  element.append(...children.filter((child) => child || child === 0));
   return element;
 }
 
-// Changes only what differs, so that the focus and a selection outlive each update.
+export function isSelected(node) {
+  const selection = getSelection();
+  return !selection.isCollapsed && selection.getRangeAt(0).intersectsNode(node);
+}
+
+// Changes only what differs, so that the focus stays. Text that is selected is left as it is.
 export function fill(parent, ...children) {
-  const fresh = el("div", {}, ...children);
-  const [olds, news] = [[...parent.childNodes], [...fresh.childNodes]];
+  const news = [...el("div", {}, ...children).childNodes];
   const keyOf = (node) => node.dataset?.key;
   const wanted = new Set(news.map(keyOf));
-  olds.filter((old) => keyOf(old) && !wanted.has(keyOf(old))).forEach((old) => old.remove());
-  news.forEach((node, at) => {
-    const old = parent.childNodes[at];
-    if (!old) parent.append(node);
-    else if (old.isEqualNode(node)) return;
-    else if (keyOf(old) !== keyOf(node)) old.before(node);
-    else if (old.tagName === "BUTTON" && node.tagName === "BUTTON") {
-      for (const { name, value } of node.attributes) old.setAttribute(name, value);
-      old.textContent = node.textContent;
-    } else if (old.cloneNode().isEqualNode(node.cloneNode())) fill(old, ...node.childNodes);
-    else old.replaceWith(node);
-  });
-  while (parent.childNodes.length > news.length) parent.lastChild.remove();
+  const olds = new Map([...parent.children].filter(keyOf).map((old) => [keyOf(old), old]));
+  for (const [key, old] of olds) if (!wanted.has(key) && !isSelected(old)) old.remove();
+  let old = parent.firstChild;
+  for (const node of news) {
+    while (old && keyOf(old) && !wanted.has(keyOf(old))) old = old.nextSibling;
+    const moved = olds.get(keyOf(node));
+    if (moved && moved !== old && isSelected(moved)) continue;
+    if (old && keyOf(old) === keyOf(node)) {
+      const next = old.nextSibling;
+      update(old, node);
+      old = next;
+    } else {
+      moved?.remove();
+      parent.insertBefore(node, old);
+    }
+  }
+  for (let next; old; old = next) {
+    next = old.nextSibling;
+    if (!isSelected(old)) old.remove();
+  }
+}
+
+function update(old, node) {
+  if (old.isEqualNode(node)) return;
+  if (old.tagName && old.tagName === node.tagName) {
+    for (const { name } of [...old.attributes])
+      if (!node.hasAttribute(name)) old.removeAttribute(name);
+    for (const { name, value } of node.attributes) {
+      if (name === "style")
+        old.style.cssText = value; // the page's policy forbids the attribute
+      else if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+    }
+    fill(old, ...node.childNodes);
+  } else if (!isSelected(old)) old.replaceWith(node);
 }
 
 // Each row is its key and then its cells. A head that ends in "*" takes the room that is left.
-export function table(selector, heads, rows, { total = rows.length, none = "None." } = {}) {
-  const cell = (value, at) => el("td", heads[at].endsWith("*") ? { class: "long" } : {}, value);
+export function table(selector, heads, rows, given = {}) {
+  const names = heads.map((head) => head.replace(/\*$/, ""));
+  const { total = rows.length, none = "None.", head = (name) => el("th", {}, name) } = given;
+  const cell = (value, at) =>
+    el("td", { "data-label": names[at], class: heads[at].endsWith("*") && "long" }, value);
   const row = ([key, ...cells]) => el("tr", { "data-key": key }, ...cells.map(cell));
-  const head = el("tr", {}, ...heads.map((name) => el("th", {}, name.replace("*", ""))));
   const more = total > rows.length ? `and ${number(total - rows.length)} more` : "";
   fill(
     $(`${selector} table`),
     el("caption", {}, rows.length ? more : none),
-    el("thead", {}, rows.length ? head : null),
+    el("thead", {}, rows.length ? el("tr", {}, ...names.map(head)) : null),
     el("tbody", {}, ...rows.map(row)),
   );
+}
+
+// Each is a name and a value. Those with no value are left out.
+export function facts(list, entries) {
+  const pair = ([name, value]) => [
+    el("dt", { "data-key": `dt ${name}` }, name),
+    el("dd", { "data-key": `dd ${name}` }, value),
+  ];
+  fill(list, ...entries.filter(([, value]) => value).flatMap(pair));
+}
+
+// Each choice is a value and its label.
+export function choices(select, list, chosen) {
+  fill(select, ...list.map(([value, label]) => el("option", { value }, label)));
+  if (select.value !== chosen) select.value = chosen;
 }
 
 export function bar(kind, share) {
@@ -51,13 +95,32 @@ export function bar(kind, share) {
 }
 
 export const number = (count) => count.toLocaleString("en-US");
-export const jobLink = (id) => el("a", { href: `#job/${id}` }, String(id));
+export const plural = (count, word) => `${number(count)} ${word}${count === 1 ? "" : "s"}`;
 export const state = (name, words = name) => el("span", { class: `state ${name}` }, words);
+export const joined = (parts, between = ", ") =>
+  el("span", {}, ...parts.flatMap((part, at) => (at ? [between, part] : [part])));
+
+const linkTo = (view) => (word) =>
+  el("a", { href: `#${view}/${encodeURIComponent(word)}` }, String(word));
+export const [jobLink, groupLink, pilotLink] = ["job", "group", "pilot"].map(linkTo);
+
+// One of our sentences, with a link for each job, group and pilot that it names.
+export function withLinks(sentence) {
+  const names =
+    /(?<=\bjob (?:\d+(?: \([a-z ]+\))?, )*)(\d+)\b|(?<=\bgroup )([\w.@:+-]+)|(?<=\bpilot )(\d+)\b/g;
+  const parts = [];
+  let at = 0;
+  for (const { 0: word, 1: job, 2: group, index } of sentence.matchAll(names)) {
+    parts.push(sentence.slice(at, index), (job ? jobLink : group ? groupLink : pilotLink)(word));
+    at = index + word.length;
+  }
+  return el("span", {}, ...parts, sentence.slice(at));
+}
 
 // `main.js` sends it when it is pressed.
 export function action(label, path, what, { harsh = false, ask = "" } = {}) {
   const attributes = { "data-post": path, "data-ask": ask, "aria-label": `${label} ${what}` };
-  return el("button", { class: harsh ? "harsh" : "", ...attributes }, label);
+  return el("button", { class: harsh ? "acts harsh" : "acts", ...attributes }, label);
 }
 
 export function duration(seconds, digits = 0) {
@@ -78,8 +141,36 @@ export function amounts(stock) {
   return shown.map(([name, n]) => `${name}=${name === "memory" ? size(n) : n}`).join("  ");
 }
 
+export const pairs = (values) =>
+  Object.entries(values)
+    .map(([name, value]) => `${name}=${value}`)
+    .join("  ");
+
 // Such as "failed (exit 3)".
 export function verdict(job) {
   const code = { exit: job.exit_code, signal: job.signal }[job.reason];
   return job.reason ? `${job.state} (${job.reason}${code ? ` ${code}` : ""})` : job.state;
 }
+
+export const STATES = [
+  "done",
+  "failed",
+  "cancelled",
+  "running",
+  "stopping",
+  "stuck",
+  "queued",
+  "waiting",
+];
+export const sum = (counts) => Object.values(counts).reduce((all, count) => all + count, 0);
+export const ended = (counts) => sum(STATES.slice(0, 3).map((name) => counts[name] ?? 0));
+// A run submits its inputs only as there is room, and those that it has yet to count too.
+export const withUnsubmitted = (counts, groups) => ({
+  ...counts,
+  unsubmitted: sum(groups.map((group) => group.unsubmitted)),
+});
+export const notSubmitted = ({ unsubmitted }) =>
+  unsubmitted > 0 &&
+  el("li", { "data-key": "unsubmitted", class: "quiet" }, `${number(unsubmitted)} not submitted`);
+export const bars = (counts) =>
+  STATES.filter((name) => counts[name]).map((name) => bar(name, counts[name] / sum(counts)));

@@ -1,78 +1,90 @@
 // Chooses the view from the address, keeps it fresh, and says when the service is away.
 //
-// A view fills in its template and returns its polls, each a function and its pause. A poll that
-// returns true has nothing more to learn.
+// A view fills in its template and returns its polls.
 
-import { Away, ask } from "./api.js";
+import { follow, here } from "./address.js";
+import { Away, ask, download } from "./api.js";
 import { job } from "./job.js";
-import { list, overview } from "./overview.js";
-
-const VIEWS = { job, list };
-// However slow the machine is, a poll pauses for many times as long as it took.
-const THRIFT = 20;
-const LONGEST_PAUSE_MS = 4000;
+import { jobs } from "./jobs.js";
+import { groups, pilot, pilots } from "./lists.js";
+import { overview } from "./overview.js";
+import { keepFresh, refresh } from "./polls.js";
+import { askToRetry } from "./retry.js";
 
 const main = document.querySelector("main");
 const find = document.querySelector("#find");
-const sleepers = new Set();
 let visit = new AbortController();
+
+function tableOf(scope) {
+  const { signal } = visit;
+  return jobs(
+    {
+      isLive: true,
+      table: (query, stop) => ask(`table?${query}`, AbortSignal.any([signal, stop])),
+      causes: (query) => ask(`table/causes?${query}`, signal),
+      points: (query) => ask(`table/points?${query}`, signal),
+      group: (group) => ask(`group?${new URLSearchParams({ group })}`, signal),
+      retry: askToRetry,
+      linkCsv: (link, query) =>
+        Object.assign(link, {
+          href: download(`table.csv?${query}`),
+          download: `${scope.group ?? "jobs"}.csv`,
+        }),
+    },
+    scope,
+  );
+}
+
+const VIEWS = {
+  job,
+  groups,
+  pilot,
+  pilots,
+  group: (_, group) => tableOf({ group }),
+  jobs: () => tableOf({ ids: here().query.get("ids") }),
+};
 
 function banner(name, words) {
   const element = document.getElementById(name);
   element.hidden = !words;
   if (element.textContent !== words) element.textContent = words;
-  if (name === "away") main.classList.toggle("stale", Boolean(words));
 }
 
-function sleep(ms) {
-  return new Promise((resolve) => {
-    const wake = () => resolve(sleepers.delete(wake));
-    sleepers.add(wake);
-    setTimeout(wake, ms);
-  });
-}
-
-const refresh = () => [...sleepers].forEach((wake) => wake());
-
-async function keepFresh([poll, pauseMs], signal) {
-  let [lastMs, wasRefused] = [0, false];
-  while (!signal.aborted) {
-    const began = performance.now();
-    let tookMs = 0;
-    try {
-      const isOver = await poll();
-      banner("away", "");
-      if (wasRefused) banner("refused", "");
-      wasRefused = false;
-      if (isOver) return;
-      tookMs = performance.now() - began;
-    } catch (error) {
-      if (signal.aborted) return;
-      wasRefused = !(error instanceof Away);
-      if (wasRefused) banner("refused", error.message);
-      banner("away", wasRefused ? "" : `${error.message} This page keeps trying.`);
-    }
-    const thriftMs = THRIFT * Math.min(lastMs, tookMs); // one slow answer means nothing
-    lastMs = tookMs;
-    await sleep(Math.min(LONGEST_PAUSE_MS, Math.max(pauseMs, thriftMs)));
-    while (document.hidden && !signal.aborted) await sleep(LONGEST_PAUSE_MS);
+// Only this poll speaks for the service, so that every view hears of its return.
+async function service() {
+  let [words, isStale] = ["", false];
+  try {
+    const { directory, down } = await ask("service");
+    banner("directory", directory);
+    words = down ? `Read-only: ${down}. This is what was last recorded.` : "";
+  } catch (error) {
+    [words, isStale] = [`${error.message} This page keeps trying.`, true];
   }
+  const hasChanged = document.body.classList.contains("down") !== Boolean(words);
+  banner("away", words);
+  main.classList.toggle("stale", isStale);
+  document.body.classList.toggle("down", Boolean(words));
+  if (!hasChanged) return;
+  banner("refused", "");
+  refresh();
 }
 
 function show() {
+  if (here().name === "list") history.replaceState(history.state, "", `#jobs?state=${here().word}`);
   visit.abort();
   const { signal } = (visit = new AbortController());
-  const [name, ...words] = location.hash.slice(1).split("/");
-  const view = Object.hasOwn(VIEWS, name) ? VIEWS[name] : overview;
+  const { name, word } = here();
+  const shown = Object.hasOwn(VIEWS, name) ? name : "overview";
   banner("refused", "");
-  main.replaceChildren(document.querySelector(`template#${view.name}`).content.cloneNode(true));
-  const get = (path) => ask(path, signal);
-  for (const poll of view(get, ...words.map(encodeURIComponent))) keepFresh(poll, signal);
+  banner("notice", "");
+  main.replaceChildren(document.querySelector(`#${shown}-view`)?.content.cloneNode(true) ?? "");
+  const report = (error) => error instanceof Away || banner("refused", error?.message ?? "");
+  const polls = (VIEWS[shown] ?? overview)((path) => ask(path, signal), word);
+  for (const poll of polls) keepFresh(poll, signal, report);
 }
 
 main.addEventListener("click", async ({ target }) => {
-  const { job: id, post, ask: question } = target.dataset;
-  if (id) location.hash = `job/${id}`;
+  const { post, ask: question } = target.dataset;
   if (!post || (question && !confirm(question))) return;
   try {
     await ask(post, null, "POST");
@@ -83,22 +95,17 @@ main.addEventListener("click", async ({ target }) => {
   refresh();
 });
 main.addEventListener("change", refresh);
-document.addEventListener("visibilitychange", refresh);
 
 find.addEventListener("submit", (event) => {
   event.preventDefault();
-  location.hash = `job/${find.job.value}`;
+  const q = find.job.value.trim();
+  location.hash = /^\d+$/.test(q) ? `job/${q}` : `jobs?${new URLSearchParams({ q, sort: "-id" })}`;
   find.reset();
 });
 document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && location.hash) location.hash = "";
-  if (event.key !== "/" || event.target === find.job) return;
+  if (event.key !== "/" || event.target.matches("input")) return;
   event.preventDefault();
   find.job.focus();
 });
-window.addEventListener("hashchange", () => {
-  show();
-  main.focus({ preventScroll: true });
-  scrollTo(0, 0);
-});
-show();
+follow(show);
+keepFresh([service, 1000], new AbortController().signal, console.error);

@@ -1,51 +1,98 @@
-// The service at a glance, and the lists of jobs behind its counts.
+// The service at a glance.
 
 import {
-  $, action, amounts, bar, duration, el, fill, jobLink, number, state, table, verdict,
+  $,
+  STATES,
+  action,
+  amounts,
+  bar,
+  bars,
+  duration,
+  el,
+  fill,
+  isSelected,
+  jobLink,
+  joined,
+  notSubmitted,
+  number,
+  pilotLink,
+  state,
+  table,
+  withLinks,
+  withUnsubmitted,
 } from "./dom.js";
+import { showGroups, showPilots } from "./lists.js";
 
-const ORDER = ["done", "failed", "cancelled", "running", "stopping", "stuck", "queued", "waiting"];
+const ENDED_PILOTS = 5;
 
 export function overview(get) {
   async function summary() {
     const view = await get("overview");
-    document.querySelector("#directory").textContent = view.directory;
-    for (const part of [progress, trouble, nodes, pilots, housekeeping, running]) part(view);
+    const newest = await get("pilots");
+    for (const part of [progress, trouble, nodes, gpus, workers, housekeeping, running]) part(view);
+    $("#groups").hidden = !view.groups.length;
+    showGroups(view.groups.toReversed());
+    const shown = new Map(
+      [...view.pilots, ...newest.items.slice(0, ENDED_PILOTS)].map((p) => [p.id, p]),
+    );
+    $("#pilots").hidden = !shown.size;
+    showPilots([...shown.values()].sort((a, b) => b.id - a.id));
+    fill($("#all-pilots"), `All ${number(newest.total)} pilots`);
+    $("#all-pilots").hidden = shown.size >= newest.total;
   }
-
   let drawn = "";
   async function timeline() {
     const { html } = await get(`timeline?span=${$("#span").value}`);
     // The only markup that comes from the server, where `drawing.py` escapes what users wrote.
-    if (html !== drawn) $("#timeline").innerHTML = drawn = html;
+    if (html !== drawn && !isSelected($("#timeline"))) $("#timeline").innerHTML = drawn = html;
   }
-
-  return [[summary, 1000], [timeline, 2000]];
+  return [
+    [summary, 1000],
+    [timeline, 2000],
+  ];
 }
 
 function progress(view) {
-  const ended = view.total - view.live;
-  const words = `${number(ended)} of ${number(view.total)} jobs ended`;
+  const counts = withUnsubmitted(view.jobs, view.groups);
+  const [ended, total] = [view.total - view.live, view.total + counts.unsubmitted];
+  const words = `${number(ended)} of ${number(total)} jobs ended`;
   fill($("#progress"), view.total ? words : "No jobs yet");
-  document.title = view.live ? `${Math.floor((100 * ended) / view.total)}% · sexton` : "sexton";
-  const rate = view.rate >= 1 ? `${number(+view.rate.toPrecision(3))} a second`
-    : `${+(60 * view.rate).toPrecision(2)} a minute`;
-  const pace = view.rate ? [rate, `about ${duration(view.time_left)} left`] : [];
+  document.title = view.live ? `${Math.floor((100 * ended) / total)}% · sexton` : "sexton";
+  const rate =
+    view.rate >= 1
+      ? `${number(+view.rate.toPrecision(3))} a second`
+      : `${+(60 * view.rate).toPrecision(2)} a minute`;
+  const pace = [
+    view.rate && rate,
+    view.time_left && `about ${duration(view.time_left)} left`,
+  ].filter(Boolean);
   fill($("#pace"), [`${view.cpus.used} of ${view.cpus.total} CPUs held`, ...pace].join(" · "));
-  const present = ORDER.filter((name) => view.jobs[name]);
-  fill($("#bar"), ...present.map((name) => bar(name, view.jobs[name] / view.total)));
-  const count = (name) => el("li", { "data-key": name },
-    el("a", { href: `#list/${name}` }, state(name, `${number(view.jobs[name])} ${name}`)));
-  fill($("#counts"), ...present.map(count));
-  const next = view.next;
-  $("#next").hidden = !next?.why;
-  if (next?.why) fill($("#next"), "Next is job ", jobLink(next.id), `, which ${next.why}.`);
+  fill($("#bar"), ...bars(counts));
+  const count = (name) =>
+    el(
+      "li",
+      { "data-key": name },
+      el("a", { href: `#jobs?state=${name}` }, state(name, `${number(view.jobs[name])} ${name}`)),
+    );
+  fill($("#counts"), ...STATES.filter((name) => view.jobs[name]).map(count), notSubmitted(counts));
+  const next = view.next?.id !== view.blocked?.id && view.next;
+  for (const [id, job, words] of [
+    ["next", next, "Next is job "],
+    ["blocked", view.blocked, "No node can take job "],
+  ]) {
+    $(`#${id}`).hidden = !job?.why;
+    if (job?.why) fill($(`#${id}`), words, jobLink(job.id), ", which ", withLinks(job.why), ".");
+  }
 }
 
 function trouble(view) {
   const stuck = (job) => [
-    `${job.id} ${job.node}`, state("stuck"), el("span", {}, "job ", jobLink(job.id)), job.node,
-    duration(job.age), `pid ${job.pids.join(", ")} outlived SIGKILL`,
+    `${job.id} ${job.node}`,
+    state("stuck"),
+    el("span", {}, "job ", jobLink(job.id)),
+    job.node,
+    duration(job.age),
+    `pid ${job.pids.join(", ")} outlived SIGKILL`,
   ];
   const { trouble: journal, closing } = view.controller;
   const found = view.audit?.findings;
@@ -54,8 +101,14 @@ function trouble(view) {
       .filter(Boolean)
       .map((why) => [why, state("failed", "trouble"), "the service", null, null, why]),
     ...view.stuck.map(stuck),
-    ...view.closed_nodes.map((node) =>
-      [node.name, state(node.state), "node", node.name, null, node.reason]),
+    ...view.closed_nodes.map((node) => [
+      node.name,
+      state(node.state),
+      "node",
+      node.name,
+      null,
+      node.reason,
+    ]),
   ];
   const left = (name) => view.totals[name] - view[name].length;
   const total = rows.length + left("stuck") + left("closed_nodes");
@@ -71,7 +124,7 @@ function nodes(view) {
     const path = `nodes/${encodeURIComponent(node.name)}/${verb.toLowerCase()}`;
     return [
       node.name,
-      node.name,
+      el("span", {}, node.name, node.pilot && el("span", {}, " of pilot ", pilotLink(node.pilot))),
       node.connected ? state(node.state) : state("stopping", "not connected"),
       el("span", {}, meter, `${cpus} of ${node.total.cpus}`),
       String(node.jobs),
@@ -85,7 +138,11 @@ function nodes(view) {
 
 function housekeeping(view) {
   const row = (job) => [
-    `${job.id} ${job.node}`, jobLink(job.id), state(job.state), job.node, amounts(job.resources),
+    `${job.id} ${job.node}`,
+    jobLink(job.id),
+    state(job.state),
+    job.node,
+    amounts(job.resources),
     duration(job.age),
   ];
   $("#housekeeping").hidden = !view.housekeeping.length;
@@ -95,45 +152,55 @@ function housekeeping(view) {
 
 function running(view) {
   const row = (job) => [
-    job.id, jobLink(job.id), state(job.state), job.name,
-    job.nodes > 1 ? `${job.node} +${job.nodes - 1}` : job.node,
-    amounts(job.resources), duration(job.age),
+    job.id,
+    jobLink(job.id),
+    state(job.state),
+    job.name,
+    placeOf(job),
+    amounts(job.resources),
+    duration(job.age),
   ];
   const heads = ["Job", "State", "Name*", "Node", "Holds", "For"];
   table("#running", heads, view.running.map(row), { total: view.totals.running });
 }
 
-function pilots(view) {
-  const row = (pilot) => {
-    const what = `pilot ${pilot.id}`;
-    const stop = (verb, harsh) => action(verb, `pilots/${pilot.id}/${verb.toLowerCase()}`, what,
-      { harsh, ask: `${verb} ${what}, and the jobs that run on it?` });
-    return [
-      pilot.id, String(pilot.id), state(pilot.state),
-      `${pilot.engine} ${pilot.auto ? "(automatic)" : (pilot.engine_id ?? "")}`,
-      pilot.auto ? null : `${pilot.joined} of ${pilot.nodes}`, pilot.reason,
-      pilot.state === "failed" ? null : el("span", {}, stop("Cancel", false), stop("Kill", true)),
-    ];
-  };
-  $("#pilots").hidden = !view.pilots.length;
-  const heads = ["Pilot", "State", "Engine", "Nodes", "Why*", ""];
-  table("#pilots", heads, view.pilots.map(row), { total: view.totals.pilots });
+function workers(view) {
+  const row = (kind) => (job) => [
+    `${kind} ${job.id}`,
+    kind,
+    jobLink(job.id),
+    job.state === "idle" ? "idle" : job.name,
+    placeOf(job),
+    amounts(job.resources),
+    duration(job.age),
+  ];
+  const rows = [...view.actors.map(row("actor")), ...view.warm_workers.map(row("warm worker"))];
+  const total = view.totals.actors + view.totals.warm_workers;
+  $("#workers").hidden = !total;
+  table("#workers", ["Kind", "Job", "Name*", "Node", "Holds", "For"], rows, { total });
 }
 
-// It is read once: finding the jobs in a state can take a pass over all of them.
-export function list(get, which, after = "0") {
-  async function read() {
-    const { jobs, more } = await get(`jobs?state=${which}&after=${after}`);
-    const row = (job) => [
-      job.id, jobLink(job.id), state(job.state, verdict(job)), job.name, job.node,
-      duration(job.wall_time, 2),
-    ];
-    fill($("#jobs h2"), `Jobs that are ${which}`);
-    table("#jobs", ["Job", "State", "Name*", "Node", "Time"], jobs.map(row));
-    $("#more").hidden = !more;
-    $("#more").href = `#list/${which}/${jobs.at(-1)?.id}`;
-    return true;
-  }
+function gpus(view) {
+  const words = { job: "job ", actor: "the actor that is job " };
+  const holder = ({ id, kind }) =>
+    el("span", {}, words[kind] ?? `the ${kind} of job `, jobLink(id));
+  const row = ({ node, index, holders }) => [
+    `${node} ${index}`,
+    node,
+    String(index),
+    holders.length ? joined(holders.map(holder)) : "free",
+  ];
+  $("#gpus").hidden = !view.gpus.length;
+  table("#gpus", ["Node", "GPU", "Held by*"], view.gpus.map(row), { total: view.totals.gpus });
+}
 
-  return [[read, 1000]];
+function placeOf({ on, nodes: count, gpus: devices }) {
+  const more = count > on.length ? ` and ${count - on.length} more` : "";
+  return el(
+    "span",
+    { class: "value" },
+    on.join(", "),
+    more,
+    devices.length > 0 && ` (GPU ${devices.join(", ")})`,
+  );
 }

@@ -10,8 +10,8 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
+from typing import Any
 
-from sexton.cli.output.words import JsonView
 from sexton.model.units import printable
 
 OWN = ("id", "state", "reason", "exit_code", "attempts", "wall_time", "cpu_time", "peak_memory")
@@ -46,7 +46,7 @@ def header(params: Sequence[str], results: Sequence[str]) -> list[str]:
     return [*first, *OWN, *(free(name, "result_") for name in results)]
 
 
-def _row(job: JsonView, params: Sequence[str], results: Sequence[str]) -> list[object]:
+def _row(job: dict[str, Any], params: Sequence[str], results: Sequence[str]) -> list[object]:
     own = [job[name] for name in OWN]
     return [
         *map(cell, map(job["params"].get, params)),
@@ -56,7 +56,7 @@ def _row(job: JsonView, params: Sequence[str], results: Sequence[str]) -> list[o
 
 
 def pieces(
-    jobs: Iterable[JsonView], params: Sequence[str], results: Sequence[str]
+    jobs: Iterable[dict[str, Any]], params: Sequence[str], results: Sequence[str]
 ) -> Iterator[bytes]:
     """In UTF-8, some rows at a time."""
     rows = (_row(job, params, results) for job in jobs)
