@@ -87,6 +87,15 @@ GROUPS = {
              ["1,000"]),
         Case("The same: growth of the controller", "groups.ended", "growth", "MiB", _MILLION, []),
     ],
+    "pages": [
+        Case("A group's table: its first rows", "pages.table", "first", "ms", _MILLION, ["10,000"]),
+        Case("The same: all of it read", "pages.table", "whole", "s", _MILLION, ["10,000"]),
+        Case("The same: a search", "pages.table", "search", "ms", _MILLION, ["10,000"]),
+        Case("The same: a sort", "pages.table", "sort", "ms", _MILLION, ["10,000"]),
+        Case("A call during the reading", "pages.table", "call", "ms", _MILLION, ["10,000"]),
+        Case("The same: the slowest", "pages.table", "slowest", "ms", _MILLION, ["10,000"]),
+        Case("The end of a log", "pages.log", "end", "ms", "100 MB", ["100 kB"]),
+    ],
     "pipelines": [
         Case("Actor calls in bulk", "pipelines.actors", "rate", "/s", "sexton", ["Ray"]),
         Case("Actor calls, one at a time", "pipelines.actors", "latency", "ms", "sexton", ["Ray"]),

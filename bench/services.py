@@ -110,7 +110,8 @@ def page():
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
         def fetch(*routes):
-            return [direct.open(f"{base}{route}?{token}").read() for route in routes]
+            addresses = (f"{base}{route}{'&' if '?' in route else '?'}{token}" for route in routes)
+            return [direct.open(address).read() for address in addresses]
 
         try:
             yield fetch

@@ -14,7 +14,7 @@ import sexton
 IMPORTS = "import os, resource, signal, subprocess, sys, threading, time, sexton\n"
 LOOK = """dict(
     cwd=os.getcwd(),
-    env={key: value for key, value in os.environ.items() if not key.startswith("SEXTON")},
+    env={k: v for k, v in os.environ.items() if not (k[:6] == "SEXTON" or "tmpdir_base" in k)},
     zone=time.strftime("%Z", time.localtime(0)),
     handlers=[getattr(h, "__name__", h) for h in map(signal.getsignal, signal.valid_signals())],
     mask=signal.pthread_sigmask(signal.SIG_BLOCK, []),

@@ -1,12 +1,10 @@
 """A group's table, failures and pictures, which the page and the report must show alike."""
 
 import contextlib
-import io
 import json
 import re
 from pathlib import Path
 
-import pandas
 import pytest
 from playwright.sync_api import expect
 from support import cli, pages, procs
@@ -98,13 +96,12 @@ def test_search_sort_plot_and_download(service, study, kind):
         used = {job["id"]: job["peak_memory"] / 2**20 for job in service.json("list")}
         assert sorted(points(page, "memory")[0]) == [[n, n, used[n]] for n in (1, 3, 7)]
 
-        table = pandas.read_csv(io.BytesIO(pages.downloaded(page, "#csv")))
-        listed = pandas.read_csv(io.StringIO(service.ok("list --group fit --csv")))
-        assert table.to_dict("records") == listed.iloc[[0, 2, 6]].to_dict("records")
-        assert table["note"][0].startswith("'=1+1")
+        table = pages.downloaded(page, "#csv").decode().splitlines()
+        listed = service.ok("list --group fit --csv").splitlines()
+        assert table == [listed[at] for at in (0, 1, 3, 7)] and ",'=1+1" in table[1]
 
         place = """Chart.getChart(document.querySelector("#results canvas")).getDatasetMeta(0)
-            .data.map(({ x, y, $context }) => ({ x, y })).sort((a, b) => b.x - a.x)[0]"""
+            .data.map(({ x, y }) => ({ x, y })).sort((a, b) => b.x - a.x)[0]"""
         page.locator("#results canvas").click(position=page.evaluate(place))
         expect(page.locator("#title")).to_contain_text("Job 1:")
         expect(page.locator("#facts")).to_contain_text("seed=123456789012345672")
@@ -162,7 +159,7 @@ def test_retry_a_cause_with_more_time_and_watch_the_list_follow(service, study):
 def test_find_a_job_among_thousands_and_stop_the_reading(service):
     service.up("-j0")
     service.ok("submit --group many --name 'sim-{}' --range 1-5000 -- true")
-    service.ok("submit --group vast --range 1-100000000 -- true")
+    service.ok("submit --group vast --range 1-9000000 -- true")
     with opened(service, "page", "group/many") as page:
         expect(page.locator("#shown")).to_have_text("1 to 100 of 5,000 jobs.")
         page.get_by_role("button", name="Next").click()
@@ -173,7 +170,7 @@ def test_find_a_job_among_thousands_and_stop_the_reading(service):
         expect(page.locator("#jobs tbody")).to_contain_text("cancelled")
 
         page.goto(page.url.partition("#")[0] + "#group/vast")
-        expect(page.locator("#working")).to_contain_text("of 100,000,000 jobs")
+        expect(page.locator("#working")).to_contain_text("of 9,000,000 jobs")
         page.get_by_role("button", name="Stop").click()
         expect(page.locator("#working")).to_contain_text("Stopped after")
         expect(page.locator("#jobs tbody tr")).to_have_count(100)

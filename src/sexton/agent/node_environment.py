@@ -13,7 +13,7 @@ from difflib import SequenceMatcher
 from sexton.agent.set_up_text import SetUpText
 from sexton.model import set_up
 
-_Variables = dict[bytes, bytes]
+_JobEnv = dict[bytes, bytes]
 
 _OF_ALLOCATION = re.compile(rb"(SLURMD?|PBS|LSB|PMIX?)_(?!MCA_).*|TMPDIR")
 # Several are common words, so they count only beside the variable that marks a Grid Engine job.
@@ -84,7 +84,7 @@ class NodeEnvironment:
         """Whether the shell that added the pilot had it."""
         return value is not None and set_up.checksum(name, value) in self._checksums
 
-    def merge(self, submitters: Mapping[bytes, bytes]) -> _Variables:
+    def merge(self, submitters: Mapping[bytes, bytes]) -> _JobEnv:
         env = {name: value for name, value in submitters.items() if not _NOTES.fullmatch(name)}
         self._replace_descriptions(env)
         for name, value in self._added.items():
@@ -92,7 +92,7 @@ class NodeEnvironment:
         self._apply_set_up(env, submitters)
         return env
 
-    def _replace_descriptions(self, env: _Variables) -> None:
+    def _replace_descriptions(self, env: _JobEnv) -> None:
         own, home = self._own, env.get(b"HOME")
         grid_engine = any(mark in each for mark in _GRID_ENGINE_MARKS for each in (env, own))
         for name in env.keys() | own.keys():
@@ -135,7 +135,7 @@ class NodeEnvironment:
             submitters if name in _CREDENTIAL_FILES and is_shared and os.path.exists(path) else None
         )
 
-    def _add(self, env: _Variables, name: bytes, value: bytes) -> None:
+    def _add(self, env: _JobEnv, name: bytes, value: bytes) -> None:
         """A scheduler changes what it was given on purpose. A login only has defaults."""
         theirs = _entries(value)
         inherited = [each for each in theirs if self._is_inherited(name, each)]
@@ -149,16 +149,16 @@ class NodeEnvironment:
                 _insert_in_place(entries, entry, theirs[at + 1 :] if self._checksums else [])
         self._store(env, name, entries)
 
-    def _start_of_list(self, env: _Variables, name: bytes, theirs: list[bytes]) -> list[bytes]:
+    def _start_of_list(self, env: _JobEnv, name: bytes, theirs: list[bytes]) -> list[bytes]:
         return _entries(env.get(name)) or [b""] * (name in _WITH_DEFAULTS and b"" in theirs)
 
-    def _store(self, env: _Variables, name: bytes, entries: list[bytes]) -> None:
+    def _store(self, env: _JobEnv, name: bytes, entries: list[bytes]) -> None:
         if any(entries):
             env[name] = b":".join(entries)
         elif env.get(name):
             del env[name]
 
-    def _apply_set_up(self, env: _Variables, submitters: Mapping[bytes, bytes]) -> None:
+    def _apply_set_up(self, env: _JobEnv, submitters: Mapping[bytes, bytes]) -> None:
         text, own = self._text, self._own
         for name in text.unset | self._was.keys() - own.keys():
             if name not in own or name in self._changed:
@@ -187,7 +187,7 @@ class NodeEnvironment:
         return has_grown or (name in self._text.extended and now.lstrip(b":").startswith(b"/"))
 
     def _merge_list(
-        self, env: _Variables, name: bytes, submitters: Mapping[bytes, bytes]
+        self, env: _JobEnv, name: bytes, submitters: Mapping[bytes, bytes]
     ) -> list[bytes]:
         """Does to the submitter's list what the lines did to the node's."""
         text, after = self._text, _entries(self._own.get(name))

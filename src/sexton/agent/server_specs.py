@@ -12,6 +12,8 @@ from sexton.contain.containment import MARK_WIDTH, marks
 
 # Read only while an interpreter starts, so a worker needs a fork server that started with them.
 _AT_STARTUP = (b"PYTHON", b"LD_", b"DYLD_", b"LC_", b"LANG", b"MALLOC_", b"GLIBC_", b"HOME")
+# These name one worker's scratch directory, and must not keep workers from sharing a server.
+SCRATCH_VARIABLES = ("OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base")
 _Env = dict[bytes, bytes]
 
 
@@ -41,6 +43,7 @@ class ServerSpecs:
     def for_workers(
         self, python: str, flags: list[str], path: list[str], env: _Env, preload: object = None
     ) -> ServerSpec:
+        env = {k: v for k, v in env.items() if os.fsdecode(k) not in SCRATCH_VARIABLES}
         # What is preloaded may read any variable, such as the number of its threads.
         used = frozenset(item for item in env.items() if preload or item[0].startswith(_AT_STARTUP))
         process = spawn.WORKER_FORK_SERVER, self._settings, preload

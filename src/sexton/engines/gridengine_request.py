@@ -17,7 +17,7 @@ _GPUS = ("gpu", "gpus", "ngpus", "gpu_card", "cuda")
 _MIN_TIME_S = 60
 
 # Runs one of Grid Engine's commands.
-Query = Callable[..., str]
+RunTool = Callable[..., str]
 
 
 class SlotRequest(NamedTuple):
@@ -31,7 +31,7 @@ class ParallelEnvironment(NamedTuple):
     reaches_hosts: bool  # it lets `qrsh -inherit` start a task
 
     @classmethod
-    def read(cls, run: Query, name: str) -> "ParallelEnvironment":
+    def read(cls, run: RunTool, name: str) -> "ParallelEnvironment":
         shown = gridengine_text.settings(run("qconf", "-sp", name))
         return cls(name, shown.get("allocation_rule", ""), shown.get("control_slaves") == "TRUE")
 
@@ -49,7 +49,7 @@ class ParallelEnvironment(NamedTuple):
         return self.rule in ("$fill_up", "$round_robin")
 
 
-def _names(run: Query) -> list[str]:
+def _names(run: RunTool) -> list[str]:
     try:
         return run("qconf", "-spl").split()
     except EngineError as error:
@@ -58,7 +58,7 @@ def _names(run: Query) -> list[str]:
         raise
 
 
-def _host_sizes(run: Query, name: str) -> list[int]:
+def _host_sizes(run: RunTool, name: str) -> list[int]:
     """The slots of each host that offers the environment."""
     slots = Counter[str]()
     for queue in gridengine_text.xml(run("qstat", "-xml", "-f", "-pe", name)).iter("Queue-List"):
@@ -67,7 +67,7 @@ def _host_sizes(run: Query, name: str) -> list[int]:
     return [count for count in slots.values() if count]
 
 
-def slot_requests(run: Query, request: PilotSpec, unfit: list[str]) -> Iterator[SlotRequest]:
+def slot_requests(run: RunTool, request: PilotSpec, unfit: list[str]) -> Iterator[SlotRequest]:
     """The ways to ask for the pilot's CPUs, the best first. `unfit` gets why others are none."""
     nodes, cpus = request.nodes, request.agent.cpus and request.agent.cpus // UNIT
     if nodes == 1 and cpus in (None, 1) and not request.pe:
@@ -112,7 +112,7 @@ def _part(kind: str, slots: SlotRequest, nodes: int) -> float:
     return {"YES": 1 / slots.on_each_node, "JOB": nodes}.get(kind, 1)
 
 
-def amounts(run: Query, request: PilotSpec, slots: SlotRequest) -> tuple[list[str], list[str]]:
+def amounts(run: RunTool, request: PilotSpec, slots: SlotRequest) -> tuple[list[str], list[str]]:
     """The flags for memory and GPUs: those that `qsub -w v` can judge, and those that it cannot."""
     agent, counted, measured = request.agent, [], []
     kinds = gridengine_text.resources(run("qconf", "-sc")) if agent.memory or agent.gpus else {}
@@ -135,7 +135,7 @@ def amounts(run: Query, request: PilotSpec, slots: SlotRequest) -> tuple[list[st
     return counted, measured
 
 
-def _check_memory(run: Query, memory: int) -> None:
+def _check_memory(run: RunTool, memory: int) -> None:
     values = gridengine_text.xml(run("qhost", "-xml")).iter("hostvalue")
     totals = [gridengine_text.size(e.text or "") for e in values if e.get("name") == "mem_total"]
     known = list(filter(None, totals))

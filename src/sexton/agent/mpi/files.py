@@ -26,6 +26,7 @@ class LauncherFiles:
     def __init__(self, directory: RunDirectory) -> None:
         self.root = f"{directory.path}/mpi"
         self._trees: dict[str, _Tree] = {}  # by their directories
+        self._directory = directory
         directory.on_check.append(self._restore)
 
     def __len__(self) -> int:
@@ -87,7 +88,7 @@ class LauncherFiles:
     def _add(self, path: str, tree: _Tree) -> None:
         self._trees[path] = tree
         with suppress(OSError):  # most jobs read none of it, and the next check tries again
-            _write(path, tree)
+            self._directory.check()  # which writes it, unless another user has taken the name
 
     def _restore(self) -> None:
         for path, tree in self._trees.items():

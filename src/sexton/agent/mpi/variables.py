@@ -6,6 +6,7 @@ import shlex
 from sexton.agent import environment
 from sexton.agent.mpi.files import SCRIPTS, LauncherFiles
 from sexton.agent.pinning import PINNED
+from sexton.agent.server_specs import SCRATCH_VARIABLES
 from sexton.contain import spawn
 from sexton.model.resources import whole_cpus
 from sexton.model.tasks import Command, launcher_in
@@ -34,7 +35,6 @@ _ON_SEVERAL_NODES = {
 }
 _LAUNCHERS = ("OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent", "HYDRA_LAUNCHER_EXEC")
 # Open MPI's own directory is shared by all its runs, and stays behind when one is killed.
-_TEMPORARY = ("OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base")
 # Each `mpirun` would bind its ranks to the node's first cores.
 _UNPINNED = {
     "OMPI_MCA_hwloc_base_binding_policy": "none",
@@ -97,7 +97,7 @@ class MpiVariables:
                 del env[name]
 
         defaults = {} if options.pin else _UNPINNED | ({} if options.starts_once else _ANY_NUMBER)
-        defaults |= dict.fromkeys(_TEMPORARY, scratch)
+        defaults |= dict.fromkeys(SCRATCH_VARIABLES, scratch)
         ours = {name: value for name, value in _encoded(defaults).items() if name not in env}
         ours |= _encoded(self._of_the_grant(assign, b"PE_HOSTFILE" in env))
         if options.pin:

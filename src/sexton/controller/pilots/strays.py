@@ -14,7 +14,7 @@ from sexton.protocol.engine import EngineReply
 _TIMEOUT_S = 20.0
 
 # Its kind, its engine, its text, and whether it was fixed.
-_Stray = tuple[str, str, str, bool]
+_StrayAllocation = tuple[str, str, str, bool]
 
 
 class StraySearch:
@@ -50,7 +50,7 @@ class StraySearch:
 
     def _judge(
         self, engine: str, asked: list[Allocation], live: set[str], fix: bool
-    ) -> Iterator[_Stray]:
+    ) -> Iterator[_StrayAllocation]:
         reply = self._replies.get(engine)
         statuses = reply.statuses if reply else {}
         # A cluster that never took a pilot, as one whose name was mistyped, has nothing of ours.
