@@ -19,7 +19,7 @@ _EVENTS_A_ROW = 6
 _FEW_EVENTS = 10_000
 
 
-class Scope(NamedTuple):
+class TableScope(NamedTuple):
     """The inputs of a group or of the whole service, or else exactly these jobs."""
 
     group: str | None = None
@@ -27,7 +27,7 @@ class Scope(NamedTuple):
 
 
 class LiveTable:
-    def __init__(self, ask: Ask, scope: Scope) -> None:
+    def __init__(self, ask: Ask, scope: TableScope) -> None:
         self.table = JobTable()
         self._ask = ask
         self._scope = scope

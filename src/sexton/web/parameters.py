@@ -9,7 +9,7 @@ from starlette.requests import Request
 from sexton.model.groups import merged
 from sexton.model.jobs import Id, State
 from sexton.store.state_dir import StateError
-from sexton.web.live_table import Scope
+from sexton.web.live_table import TableScope
 from sexton.web.table import Search
 
 _SPANS = re.compile(r"\d{1,18}(-\d{1,18})?(,\d{1,18}(-\d{1,18})?){0,999}", re.ASCII)
@@ -30,13 +30,13 @@ def number(request: Request, name: str) -> int:
     return found
 
 
-def scope(request: Request) -> Scope:
+def scope(request: Request) -> TableScope:
     if not (ids := given(request, "ids", str | None)):
-        return Scope(given(request, "group", str | None))
+        return TableScope(given(request, "group", str | None))
     if not _SPANS.fullmatch(ids):
         raise StateError("bad ids: give numbers and ranges, such as 3,10-20")
     ends = (each.split("-") for each in ids.split(","))
-    return Scope(ids=tuple(merged((int(each[0]), int(each[-1])) for each in ends)))
+    return TableScope(ids=tuple(merged((int(each[0]), int(each[-1])) for each in ends)))
 
 
 def search(request: Request) -> Search:

@@ -15,7 +15,7 @@ from sexton.model.units import show_size
 from sexton.protocol import client as cp
 from sexton.web import drawing, report_data, report_scripts
 from sexton.web.drawing import duration, text
-from sexton.web.live_table import LiveTable, Scope
+from sexton.web.live_table import LiveTable, TableScope
 from sexton.web.report_data import MAX_GROUPS
 from sexton.web.table import JobTable, Row, Search
 from sexton.web.timeline import HeldGrant, HookFailure, Timeline
@@ -82,7 +82,7 @@ def make(ask: Ask, title: str) -> str:
     last_event, run = ask(cp.Status())["last_event"], _ReportTimeline()
     while run.upto < last_event:
         run.add(ask(cp.ListTimelineEvents(run.upto, recent=False)))
-    inputs = LiveTable(ask, Scope())
+    inputs = LiveTable(ask, TableScope())
     with closing(inputs.table) as table:
         inputs.read_once()
         groups = list(list_groups(ask))

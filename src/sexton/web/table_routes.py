@@ -16,7 +16,7 @@ from sexton.model.jobs import Options
 from sexton.protocol import client as cp
 from sexton.store.state_dir import StateError
 from sexton.web import parameters
-from sexton.web.live_table import LiveTable, Scope
+from sexton.web.live_table import LiveTable, TableScope
 from sexton.web.source import PageSource
 from sexton.web.table import JobTable
 
@@ -54,7 +54,7 @@ class TableRoutes:
 
     def __init__(self, source: PageSource) -> None:
         self._source = source
-        self._tables: dict[Scope, _OpenTable] = {}
+        self._tables: dict[TableScope, _OpenTable] = {}
         self._lock = threading.Lock()
 
     @contextmanager
