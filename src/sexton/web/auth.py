@@ -10,7 +10,7 @@ from hmac import compare_digest
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse
-from starlette.types import ASGIApp, Message, Receive, Send, TableScope
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 # With any port, as an SSH tunnel may have another.
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d{1,5})?")
@@ -44,7 +44,7 @@ class TokenGuard:
         why = "The token is missing or wrong. Open the address that `sexton web` printed.\n"
         return PlainTextResponse(why, 401, {"WWW-Authenticate": "Bearer"})
 
-    async def __call__(self, scope: TableScope, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message).update(_HEADERS)

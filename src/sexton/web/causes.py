@@ -14,7 +14,11 @@ _REASONS = {
     "preempted": "preempted",
 }
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
-_COMPLAINT = re.compile(r"error|exception|fatal|abort|fault|not found|denied|no such", re.I)
+# The program's own word comes first, as the others are often its launcher's.
+_COMPLAINTS = (
+    re.compile(r"(error|exception|fatal)\b", re.I),
+    re.compile(r"abort|\bfault|not found|denied|no such", re.I),
+)
 # What differs from one input to the next: quoted text, paths and numbers.
 _PARTICULAR = re.compile(
     r"""(?<!\w)'[^']*'|"[^"]*"|[\w.~-]*/[\w./-]+|\b0x[0-9a-f]+|[-+]?\d+(\.\d+)?(e[-+]?\d+)?""", re.I
@@ -42,7 +46,8 @@ def _telling_line(tail: str) -> str:
     """A launcher such as `mpirun` adds lines of its own after the program's last words."""
     lines = [line.strip() for line in _ESCAPES.sub("", tail).splitlines()]
     lines = [line for line in lines if any(map(str.isalpha, line))][-_LINES:]
-    return next(filter(_COMPLAINT.search, reversed(lines)), lines[-1] if lines else "")
+    found = (line for words in _COMPLAINTS for line in reversed(lines) if words.search(line))
+    return next(found, lines[-1] if lines else "")
 
 
 def _general(line: str, job: dict[str, Any]) -> str:
