@@ -225,7 +225,7 @@ def test_a_report_of_many_jobs_is_small_and_leaves_none_out():
     answers = {
         "Status": {"last_event": 1},
         "ListTimelineEvents": {"moments": moments, "upto": 1, "last": 1, "held": None, "time": 0},
-        "ListChanged": {"jobs": [], "upto": 1, "last": 1, "counts": {}},
+        "ListChanged": {"jobs": [], "upto": 1, "last": 1, "counts": {}, "began": 0, "revision": 0},
         "ListRows": {"rows": [], "next": 0},
         "ListGroups": {"groups": []},
     }

@@ -180,3 +180,15 @@ def test_a_directory_that_is_down_is_read_only_and_can_come_up(service):
         service.up()
         expect(page.locator("#away")).to_be_hidden()
         expect(page.get_by_role("button", name="Retry: exit 1")).to_be_visible()
+
+
+def test_a_broken_control_sequence_hides_no_later_line(service):
+    service.up()
+    text = "a\n\x1b]0;title\nb\x9d\n\x1b[?1049hc\n\x1b[?1049ld\n\u200b" + "e" * 2500 + "\nend"
+    with open("log", "w", encoding="utf-8") as file:
+        file.write(text)
+    job = service.submit("cat log")
+    with pages.server() as server, pages.browser(f"{server.address}#job/{job}") as page:
+        expect(page.locator("#stdout")).to_have_text(
+            re.compile(r"^a\s+b\W\sc\sd\s\W?e{2400,}\send")
+        )

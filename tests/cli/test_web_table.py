@@ -3,11 +3,14 @@
 import contextlib
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 from support import cli, pages, procs
+
+import sexton
 
 MARKUP = "</script><img src=x id=planted>"
 LONG = "x" * 300
@@ -79,10 +82,14 @@ def test_search_sort_plot_and_download(service, study, kind):
         expect_jobs(page, 2, 4, 8, 1, 3, 7, 5, 6, 9, 10)
         for search, ids in {
             "ADAM end4": [4], "lr=1e-1 Opt!=sgd": [2, 1], "loss>=10": [2, 4, 8], "no=such": [],
-            '"at step"': [5, 6], "' OR 1 --": [], "depth<9": [1, 3, 7, 5, 9, 10],
+            '"at step"': [5, 6], "' OR 1 --": [], "time>1.9s": [9, 10],
+            "memory>1K seed=123456789012345672": [1, 3, 7], "loss=nan": [], "loss<inf job>7": [8],
+            "depth<9": [1, 3, 7, 5, 9, 10],
         }.items():  # fmt: skip
             page.fill("#search", search)
             expect_jobs(page, *ids)
+            if search == "no=such":
+                expect(page.locator("#shown")).to_contain_text("no=such names no column")
         page.select_option("#only", "done")
         page.select_option("#by", "param:opt")
         expect(page).to_have_url(re.compile("state=done.*by=param"))
@@ -191,3 +198,37 @@ def test_the_table_follows_changes_that_have_no_event(service):
         for query in ("group=none", "ids=1;2", "state=x", "from=-1", f"q={'x' * 501}"):
             assert server.ask(f"/api/table?{query}")[0] == 400
         assert server.ask("/api/table/retry?last=9&timeout=soon", "POST")[0] == 400
+
+
+def whole(server, route):
+    while (answer := json.loads(server.ask(route)[1])).get("reading"):
+        pass
+    return answer
+
+
+def test_a_directory_that_is_made_anew_shows_nothing_of_the_old_one(service):
+    with pages.server() as server:
+        for name in ("old", "new"):
+            shutil.rmtree(service.state, ignore_errors=True)
+            Path("result").write_text(f"{name}=1")
+            service.ok("run --state state --group g -- sh -c 'cp result $SEXTON_RESULT'")
+            table = whole(server, "/api/table?group=g")
+            assert (table["results"], table["rows"][0]["results"]) == ([name], {name: "1"})
+
+
+def test_exceptions_are_told_apart_by_their_first_line_and_forgotten_jobs_go(service):
+    def fail(words):
+        raise RuntimeError(f"{words}\nRun it again to learn more.")
+
+    service.up()
+    with pages.server() as server, sexton.connect() as pool:
+        for words, timeout in (("no room", 90), ("no room", 60), ("bad index", 60)):
+            pool.options(timeout=timeout).submit(fail, words).wait()
+        assert whole(server, "/api/table")["matches"] == 3
+        causes = whole(server, "/api/table/causes")["causes"]
+        assert [(each["cause"], each["most"]["timeout"]) for each in causes] == [
+            ("RuntimeError: no room", 90), ("RuntimeError: bad index", 60),
+        ]  # fmt: skip
+        service.ok("forget 1")
+        pool.submit(int).result()
+        assert [row["id"] for row in whole(server, "/api/table")["rows"]] == [2, 3, 4]

@@ -22,6 +22,16 @@ def _text(data: bytes) -> str:
     return data.decode(errors="backslashreplace")
 
 
+def _error_line(outcome: Outcome) -> str:
+    """Our sentences come first. A function's exception follows the last frame of its traceback."""
+    lines = outcome.error.splitlines() or [""]
+    if outcome.value is None:
+        return lines[0]
+    frames = [at for at, line in enumerate(lines) if line.startswith('  File "')]
+    rest = lines[frames[-1] :] if frames else []
+    return next((line for line in rest if line[:1].strip()), lines[-1])
+
+
 def job(cluster: ClusterState, journal: History, row: JobRow, now: float | None) -> View:
     final = row.final
     if final:
@@ -35,7 +45,6 @@ def job(cluster: ClusterState, journal: History, row: JobRow, now: float | None)
         state, reason, attempts, node = of.state if of else "queued", None, 0, None
     outcome = final.outcome if final else _NOTHING
     code = outcome.returncode
-    lines = outcome.error.splitlines() or [""]
     ran = bool(final and final.attempts)
     found, results_error = results.read(outcome)
     elapsed = outcome.wall_s if ran else None
@@ -51,8 +60,7 @@ def job(cluster: ClusterState, journal: History, row: JobRow, now: float | None)
         "attempts": attempts,
         "node": node,
         "leftovers": outcome.leftovers,
-        # A function's own traceback ends with its exception. Our sentences come first.
-        "error": printable(lines[-1 if outcome.value is not None else 0][:500]) or None,
+        "error": printable(_error_line(outcome)[:500]) or None,
         "wall_time": outcome.wall_s if ran else None,
         "cpu_time": outcome.cpu_s if ran else None,
         "peak_memory": outcome.peak_bytes if ran else None,

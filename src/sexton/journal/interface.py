@@ -102,6 +102,10 @@ class History(Protocol):
     def events(self, job: int | None, after: int) -> list[tuple[int, float, EventRecord]]:
         return []
 
+    def began(self) -> float | None:
+        """The time of its first event."""
+        return None
+
     def jobs_with_events(self, after: int, last: int) -> list[int]:
         return []
 

@@ -246,6 +246,10 @@ class JournalReader(History):
     def why_missing(self, job_id: int) -> str:
         return f"there is no job {job_id}: it was forgotten"
 
+    def began(self) -> float | None:
+        rows = self._rows("SELECT time FROM events ORDER BY seq LIMIT 1")
+        return rows[0][0] if rows else None
+
     def jobs_with_events(self, after: int, last: int) -> list[int]:
         query = "SELECT DISTINCT +job FROM events WHERE seq > ? AND seq <= ? AND +job NOTNULL"
         return [job for (job,) in self._rows(query, after, last)]

@@ -1,7 +1,7 @@
 """Fills a table from a controller, and keeps it up to date by reading again only what changed.
 
-Not every change has an event: a job may be forgotten, or go from waiting to queued. So the table's
-counts are compared with the controller's, and if they differ, all is read again.
+Not every change has an event: a job may go from waiting to queued. So the table's counts are
+compared with the controller's. If they differ, or jobs were forgotten, all is read again.
 """
 
 import math
@@ -38,6 +38,7 @@ class LiveTable:
         self._pass = 1  # which marks the rows
         self._is_passing = True
         self._read = self._total = 0  # rows of this pass
+        self._began = self._revision = None  # of the journal, as `ListChanged` gives them
         self._checked: object = None  # the counts for which all was last read again
         self._counts: tuple[int, dict[str, int]] = -1, {}  # of that version of the table
 
@@ -70,7 +71,12 @@ class LiveTable:
         ids = self._scope.ids
         self._total = sum(last - first + 1 for first, last in ids) if ids else sum(counts.values())
         behind = changed["last"] - (self._upto or 0)
-        if self._upto is None or not 0 <= behind <= _FEW_EVENTS + _EVENTS_A_ROW * self._read:
+        if changed["began"] != self._began:
+            self.table.clear()
+        history = changed["began"], changed["revision"]
+        is_other, (self._began, self._revision) = history != (self._began, self._revision), history
+        is_near = 0 <= behind <= _FEW_EVENTS + _EVENTS_A_ROW * self._read
+        if is_other or self._upto is None or not is_near:
             self._begin_pass(changed["last"])
             return False
         self._read_again(changed["jobs"])

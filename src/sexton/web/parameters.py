@@ -10,7 +10,7 @@ from sexton.model.groups import merged
 from sexton.model.jobs import Id, State
 from sexton.store.state_dir import StateError
 from sexton.web.live_table import TableScope
-from sexton.web.table import Search
+from sexton.web.search import Search
 
 _SPANS = re.compile(r"\d{1,18}(-\d{1,18})?(,\d{1,18}(-\d{1,18})?){0,999}", re.ASCII)
 _LONGEST_SEARCH = 500

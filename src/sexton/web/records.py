@@ -4,6 +4,7 @@ Whoever reads a journal holds the directory, and keeps `sexton up` waiting. So t
 soon, and remembers the answers for as long as the journal has no new commit.
 """
 
+import math
 import os
 import threading
 import time
@@ -30,17 +31,25 @@ class Records:
         self._lock = threading.Lock()
         self._client: RecordsClient | None = None
         self._opened_at = self._used_at = 0.0
+        self._why = ""
+        self._held_until = 0.0
         self._answers: dict[tuple[object, bytes], bytes] = {}
 
-    def _last_commit(self) -> object:
+    def why_held(self, since: float) -> str:
+        """Why no service runs, if this has held the directory since then."""
+        return self._why if self._held_until >= since else ""
+
+    def last_commit(self) -> object:
         assert self._endpoint.directory
         with suppress(OSError), open(f"{self._endpoint.directory.journal}.commits", "rb") as file:
             return os.fstat(file.fileno()).st_mtime_ns, file.read()
         return None
 
-    def ask(self, query: cp.Query) -> Any:
+    def ask(self, query: cp.Query, why: str) -> Any:
+        """`why` no service runs."""
         with self._lock:
-            key = self._last_commit(), msgspec.msgpack.encode(query)
+            self._why = why
+            key = self.last_commit(), msgspec.msgpack.encode(query)
             if key in self._answers:
                 self._answers[key] = self._answers.pop(key)  # the newest last
                 return msgspec.msgpack.decode(self._answers[key])
@@ -60,7 +69,13 @@ class Records:
             self._close()
             time.sleep(_PAUSE_S)
         if not self._client:
-            self._client = RecordsClient(self._endpoint)
+            self._held_until = math.inf
+            try:
+                self._client = RecordsClient(self._endpoint)
+            except BaseException:
+                self._held_until = 0.0
+                raise
+            self._why = self._client.no_service
             self._opened_at = time.monotonic()
             threading.Thread(target=self._close_when_idle, args=[self._client], daemon=True).start()
         return self._client
@@ -69,6 +84,7 @@ class Records:
         if client := self._client:
             self._client = None
             client.close()
+            self._held_until = time.monotonic()
 
     def _close_when_idle(self, client: RecordsClient) -> None:
         while self._client is client:

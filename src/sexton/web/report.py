@@ -17,7 +17,8 @@ from sexton.web import drawing, report_data, report_scripts
 from sexton.web.drawing import duration, text
 from sexton.web.live_table import LiveTable, TableScope
 from sexton.web.report_data import MAX_GROUPS
-from sexton.web.table import JobTable, Row, Search
+from sexton.web.search import Search
+from sexton.web.table import JobTable, Row
 from sexton.web.timeline import HeldGrant, HookFailure, Timeline
 
 _KEPT_BANDS = 300_000

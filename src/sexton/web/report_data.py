@@ -10,7 +10,8 @@ from sexton.client import job_table
 from sexton.client.blocking import Ask
 from sexton.model.groups import merged
 from sexton.protocol import client as cp
-from sexton.web.table import JobTable, Row, Search, as_row
+from sexton.web.search import Search
+from sexton.web.table import JobTable, Row, as_row
 
 MAX_ROWS = 20_000
 MAX_GROUPS = 100

@@ -38,8 +38,13 @@ class PageSource:
         self._drawn: tuple[object, str] = None, ""
 
     def ask(self, query: cp.Query, timeout_s: float = _RESPONSE_TIMEOUT_S) -> Any:
-        address = self.endpoint.address()
-        client = self._take(address)
+        address, began = self.endpoint.address(), time.monotonic()
+        try:
+            client = self._take(address)
+        except OutOfReach:  # our own hold on the directory looks like a service on another machine
+            if why := self._records.why_held(began):
+                raise NoService(why) from None
+            raise
         client.deadline = time.monotonic() + timeout_s
         try:
             answer = client.ask(query, once=True)
@@ -61,7 +66,8 @@ class PageSource:
         except NoService as error:
             if isinstance(error, NoResponse | OutOfReach) or not self.endpoint.directory:
                 raise
-        return self._records.ask(query)
+            why = str(error)
+        return self._records.ask(query, why)
 
     def _take(self, address: object) -> BlockingClient:
         with suppress(IndexError):
@@ -81,7 +87,7 @@ class PageSource:
 
     def _controller(self) -> object:
         if self.endpoint.directory:
-            return self.endpoint.address()
+            return self.endpoint.address() or self._records.last_commit()
         self.ask(cp.Status())  # which notices a break
         return self._breaks
 

@@ -6,44 +6,22 @@ and result has a column, which holds what it is compared by: a number if it read
 
 import json
 import math
-import re
 import sqlite3
 from collections.abc import Iterable, Iterator
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
-from sexton.model.groups import Span, fold, merged
+from sexton.model.groups import Span, merged
 from sexton.web.causes import cause_of
+from sexton.web.search import OWN, Search, compared, comparison
 
 Row = dict[str, Any]
 
 MAX_NAMES = 500  # of params and results
 MAX_CAUSES = 20
-_OWN = (
-    "id", "name", "group", "state", "reason", "cause", "node", "exit_code", "attempts",
-    "wall_time", "cpu_time", "peak_memory", "asked_memory", "used_cpus", "asked_cpus",
-)  # fmt: skip
-_WORD = re.compile(r'(?:[^\s"]|"[^"]*"?)+')
-_COMPARISON = re.compile(r"(.+?)(<=|>=|!=|=|<|>)(.*)", re.DOTALL)
-_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _decode = msgspec.msgpack.Decoder().decode
-
-
-class Search(NamedTuple):
-    text: str = ""  # words that a row must have, and comparisons such as `loss<0.1`
-    state: str | None = None
-    cause: str | None = None
-    sort: str = ""  # a column's key, after a minus to descend
-    group: str | None = None
-
-
-def _compared(text: str) -> int | float | str | None:
-    if not _NUMBER.fullmatch(text := text.strip()):
-        return None if text.lower() in ("", "nan") else text
-    is_exact = text.lstrip("+-").isdecimal() and len(text) < 19
-    return int(text) if is_exact else float(text)
 
 
 def _as_text(value: object) -> str:
@@ -70,15 +48,20 @@ class JobTable:
 
     def __init__(self) -> None:
         self._db = sqlite3.connect("", check_same_thread=False)
-        self._columns = {key: f'"{key}"' for key in _OWN}  # by key, such as `param:lr`
+        self.version = 0
+        self.clear()
+
+    def clear(self) -> None:
+        self._columns = {key: f'"{key}"' for key in OWN}  # by key, such as `param:lr`
         own = ", ".join(self._columns.values())
         self._db.executescript(
             f"""PRAGMA journal_mode = OFF;
+            DROP TABLE IF EXISTS rows;
             CREATE TABLE rows (place INTEGER PRIMARY KEY, mark, words, {own}, row);
             CREATE INDEX failures ON rows (cause) WHERE cause NOTNULL;"""
         )
         self.has_more_names = False
-        self.version = 0
+        self.version += 1
 
     def close(self) -> None:
         self._db.close()
@@ -88,7 +71,7 @@ class JobTable:
         return [key[len(kind) + 1 :] for key in self._columns if key.startswith(f"{kind}:")]
 
     def _add_column(self, key: str) -> None:
-        if len(self._columns) >= len(_OWN) + MAX_NAMES:
+        if len(self._columns) >= len(OWN) + MAX_NAMES:
             self.has_more_names = True
             return
         self._db.execute(f"ALTER TABLE rows ADD COLUMN c{len(self._columns)}")
@@ -106,7 +89,7 @@ class JobTable:
                     self._add_column(key)
             said = [job[key] for key in ("id", "name", "group", "state", "cause", "node", "error")]
             words = "\n".join(map(str, filter(None, [*said, *cells.values()]))).casefold()
-            values = job | {key: _compared(text) for key, text in cells.items()}
+            values = job | {key: compared(text) for key, text in cells.items()}
             records.append((place, words, values, msgspec.msgpack.encode(job)))
         names = ", ".join(self._columns.values())
         with self._db:
@@ -124,28 +107,25 @@ class JobTable:
         with self._db:
             self.version += self._db.execute("DELETE FROM rows WHERE mark != ?", (mark,)).rowcount
 
-    def _named(self, name: str) -> str | None:
-        for compare in (str, fold):
-            for key in sorted(self._columns, key=lambda key: key in _OWN):
-                if compare(name) in (compare(key), compare(key.partition(":")[2])):
-                    return self._columns[key]
-        return None
+    def sought_as_text(self, search: Search) -> list[str]:
+        return search.sought_as_text(self._columns)
 
     def _where(self, search: Search) -> tuple[str, list[object]]:
         tests: list[tuple[str, object]] = [("?", True)]
         tests += [("state = ?", search.state)] if search.state else []
         tests += [("cause = ?", search.cause)] if search.cause else []
         tests += [('"group" = ?', search.group)] if search.group else []
-        for word in (each.replace('"', "") for each in _WORD.findall(search.text)):
-            parts = _COMPARISON.fullmatch(word)
-            if not (parts and (column := self._named(parts[1]))):
+        for word in search.words():
+            if not (found := comparison(word, self._columns)):
                 tests.append(("instr(words, ?)", word.casefold()))
-            elif parts[2] in ("=", "!="):
-                tests.append((f"{column} IS {'NOT' * (parts[2] != '=')} ?", _compared(parts[3])))
+                continue
+            key, sign, value = found
+            column = self._columns[key]
+            if sign in ("=", "!="):
+                tests.append((f"{column} IS {'NOT' * (sign != '=')} ?", value))
             else:  # to SQLite, any text is greater than any number
-                value = _compared(parts[3])
                 kind = "=" if isinstance(value, str) else "!="
-                tests.append((f"typeof({column}) {kind} 'text' AND {column} {parts[2]} ?", value))
+                tests.append((f"typeof({column}) {kind} 'text' AND {column} {sign} ?", value))
         return " AND ".join(test for test, _ in tests), [value for _, value in tests]
 
     def _select(self, what: str, search: Search, rest: str = "") -> sqlite3.Cursor:
@@ -182,10 +162,17 @@ class JobTable:
         return self._select(what, search, f"{test} ORDER BY place").fetchall(), total
 
     def points(self, search: Search, keys: list[str], most: int) -> dict[str, Any]:
-        """The id and these columns of the rows that have the first. `top` is its greatest value."""
+        """The id and these columns of the rows that have the first. `top` is its greatest value.
+
+        A param is given as it was written, since 3.10 may be no number.
+        """
         first, *others = (self._columns.get(key, "NULL") for key in keys)
         test = f"AND typeof({first}) IN ('integer', 'real') AND abs({first}) < 1e999"
-        points, total = self._some(", ".join(["id", first, *others]), search, test, most)
+        found, total = self._some(", ".join(["row", "id", first, *others]), search, test, most)
+        points = []
+        for row, job, amount, *rest in found:
+            params = {f"param:{name}": text for name, text in _decode(row)["params"].items()}
+            points.append([job, amount, *map(params.get, keys[1:], rest)])
         (top,) = self._select(f"max({first})", search, test).fetchone()
         return {"points": points, "total": total, "top": top}
 
@@ -204,7 +191,11 @@ class JobTable:
                 for name, text in job["params"].items()
                 if varies(name, Search(group=job["group"])) and not varies(name, alike)
             }
-            causes.append({"cause": cause, "count": count, "job": job, "shared": shared})
+            memory, timeout = self._select("max(asked_memory), max(timeout)", alike).fetchone()
+            most = {"memory": memory, "timeout": timeout}
+            causes.append(
+                {"cause": cause, "count": count, "job": job, "shared": shared, "most": most}
+            )
         return {"causes": causes, "total": total}
 
     def _varies(self, param: str, search: Search) -> bool:

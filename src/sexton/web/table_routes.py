@@ -90,6 +90,7 @@ class TableRoutes:
                 "params": table.names("param"),
                 "results": table.names("result"),
                 "has_more_names": table.has_more_names,
+                "sought_as_text": table.sought_as_text(search),
                 "reading": reading,
             }
 

@@ -90,6 +90,7 @@ class RequestContext(ReadContext):
         self.agents = controller.outbox.agents
         self.operations = controller.operations
         self.apply = controller.apply
+        self.revision = os.urandom(8)  # another whenever jobs are forgotten
         self.last_audit: views.View | None = None
         # When an overview was lately asked for, and how many jobs had run to their end by then.
         self.end_counts: deque[tuple[float, int]] = deque()

@@ -1,5 +1,6 @@
 """Removes jobs that have ended from the journal, and the values that only they needed."""
 
+import os
 import time
 
 from sexton.controller.operations import Operation
@@ -65,6 +66,7 @@ def _remove(ctx: RequestContext, rows: list[JobRow]) -> None:
         if record := records.get(row.group) or ctx.group(row.group):
             records[row.group] = record
             record.ended[row.final.state] -= 1
+    ctx.revision = os.urandom(8)
     ctx.journal.forget(rows, GroupChanges([(r, r.name in groups) for r in records.values()], []))
     for row in rows:
         ctx.controller.store.fetched.remove(row.id)

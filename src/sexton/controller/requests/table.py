@@ -3,7 +3,7 @@
 from sexton.controller import views
 from sexton.controller.operations import Operation
 from sexton.controller.requests import jobs, selections
-from sexton.controller.requests.context import ReadContext
+from sexton.controller.requests.context import ReadContext, RequestContext
 from sexton.journal.interface import JobRow
 from sexton.model.groups import merged
 from sexton.model.jobs import UNIT
@@ -54,7 +54,10 @@ def _row(ctx: ReadContext, row: JobRow) -> views.View:
 
 
 def list_changed(ctx: ReadContext, query: cp.ListChanged) -> views.View:
-    """The spans of `jobs` that have events `upto` that one, and the `counts` as of the `last`."""
+    """The spans of `jobs` that have events `upto` that one, and the `counts` as of the `last`.
+
+    `began` tells one journal from another, and `revision` changes when jobs are forgotten.
+    """
     last = ctx.journal.last_event
     after = last if query.after is None else query.after
     upto = min(last, after + _MAX_EVENTS)
@@ -63,4 +66,6 @@ def list_changed(ctx: ReadContext, query: cp.ListChanged) -> views.View:
     else:
         counts = views.group(ctx.cluster, selections.find_group(ctx, query.group))["jobs"]
     spans = merged((each, each) for each in ctx.journal.jobs_with_events(after, upto))
-    return {"jobs": spans, "upto": upto, "last": last, "counts": counts}
+    revision = ctx.revision if isinstance(ctx, RequestContext) else None
+    history = {"began": ctx.journal.began(), "revision": revision}
+    return {"jobs": spans, "upto": upto, "last": last, "counts": counts, **history}

@@ -34,6 +34,7 @@ export function follow(show) {
   });
   document.addEventListener("keydown", (event) => {
     if (event.key !== "Escape" || document.querySelector("dialog[open]") || !location.hash) return;
+    if (event.target.type === "search" && event.target.value) return; // the browser clears it
     event.preventDefault();
     if (depth > 0) return history.back();
     history.replaceState({ depth }, "", "#");

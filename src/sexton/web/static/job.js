@@ -32,7 +32,12 @@ export function job(get, word) {
   $("#kill").dataset.post = `jobs/${id}/kill`;
   const story = [];
   let view = null;
-  $("#retry").addEventListener("click", () => askToRetry({ ids: id }, { count: 1, job: view }));
+  $("#retry").addEventListener("click", () =>
+    askToRetry(
+      { ids: id },
+      { count: 1, job: view, most: { memory: view.needs.memory, timeout: view.timeout } },
+    ),
+  );
 
   async function details() {
     const answer = await get(`jobs/${id}?after=${story.at(-1)?.seq ?? 0}`);

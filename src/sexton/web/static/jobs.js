@@ -149,6 +149,7 @@ function layout(title) {
 function listen(source, search) {
   const set = (values) => {
     change({ from: "", ...values });
+    if (!document.activeElement.matches("input")) getSelection().empty(); // it would keep its rows
     source.linkCsv($("#csv"), search());
     $(".scrolls").scrollTop = 0;
     refresh();
@@ -259,6 +260,7 @@ function showRows(page, scope, skipped) {
       `${range}${plural(page.matches, "job")}${page.matches < all ? `, out of ${number(all)}` : ""}.`,
       page.has_more_names && "Some params and results have no column; `sexton list --csv` has all.",
       page.note,
+      ...page.sought_as_text.map((word) => `${word} names no column, and was sought as text.`),
     ]
       .filter(Boolean)
       .join(" "),

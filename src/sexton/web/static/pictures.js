@@ -114,8 +114,17 @@ function axis(label, values) {
 const sampled = ({ points, total }) =>
   points.length < total ? ` Only ${number(points.length)} of ${number(total)} jobs are drawn.` : "";
 
+// Params come as text. Such as 3.9 and 3.10 are versions, and stay so.
+function withNumbers(rows) {
+  const texts = rows.map(([, , x]) => String(x));
+  const decimals = new Set(texts.map((text) => text.split(".")[1]?.length));
+  const areVersions = decimals.size > 1 && texts.some((text) => /^[1-9]\d*\.[1-9]0$/.test(text));
+  if (areVersions || !texts.every((text) => Number.isFinite(Number(text)))) return rows;
+  return rows.map(([id, y, x, ...rest]) => [id, y, Number(x), ...rest]);
+}
+
 function drawResults(answer, [yKey, yLabel], [, xLabel], [byKey, byLabel]) {
-  const rows = answer.points.filter(([, , x]) => x !== null);
+  const rows = withNumbers(answer.points.filter(([, , x]) => x !== null && x !== ""));
   const [x, y] = [
     axis(
       xLabel,

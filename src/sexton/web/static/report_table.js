@@ -1,34 +1,48 @@
-// Answers for a report's table from the rows in the file, as `web/table.py` does for the page.
+// Answers for a report's table from the rows in the file, as `table.py` and `search.py` do.
 
 import { number, sum, withUnsubmitted } from "./dom.js";
 
 const [ROWS, POINTS] = [100, 2000];
 const NUMBER = /^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$/i;
-const OWN = [
-  "id",
-  "name",
-  "group",
-  "state",
-  "reason",
-  "cause",
-  "node",
-  "exit_code",
-  "attempts",
-  "wall_time",
-  "cpu_time",
-  "peak_memory",
-  "asked_memory",
-  "used_cpus",
-  "asked_cpus",
-];
+const INFINITE = /^[-+]?inf(inity)?$/i;
+const COMPARISON = /^(.+?)(<=|>=|!=|=|<|>)(.*)$/s;
+const TEXTS = ["name", "group", "state", "reason", "cause", "node"];
+const AMOUNTS = "id exit_code attempts wall_time cpu_time timeout peak_memory asked_memory";
+const OWN = [...TEXTS, ...AMOUNTS.split(" "), "used_cpus", "asked_cpus"];
+const HEADS = { job: "id", time: "wall_time", memory: "peak_memory" };
+const SECONDS = { ms: 0.001, s: 1, m: 60, h: 3600, d: 86400 };
 
 const own = (values, name) => (Object.hasOwn(values, name) ? values[name] : undefined);
 const namesIn = (rows, of) => [...new Set(rows.flatMap((job) => Object.keys(job[of])))];
 
 function compared(text = "") {
   const word = text.trim();
-  return NUMBER.test(word) ? Number(word) : /^(nan)?$/i.test(word) ? null : word;
+  if (INFINITE.test(word)) return word[0] === "-" ? -Infinity : Infinity;
+  const isLong = word.length > 15 && /^[-+]?\d+$/.test(word);
+  return NUMBER.test(word) && !isLong ? Number(word) : word || null;
 }
+
+function sought(key, text) {
+  if (TEXTS.includes(key)) return text || null;
+  const [, bytes, prefix] = text.match(/^([\d.]+)([kmgt])i?b?$/i) ?? [];
+  const [, time, unit] = text.match(/^([\d.]+)(ms|[smhd])$/) ?? [];
+  if (bytes && /^\w+memory$/.test(key))
+    return bytes * 1024 ** " kmgt".indexOf(prefix.toLowerCase());
+  return time && /^\w*time\w*$/.test(key) ? time * SECONDS[unit] : compared(text);
+}
+
+function keyOf(word, keys) {
+  const name = word.match(COMPARISON)?.[1];
+  const folded = (each) => each.trim().replace(/\s+/g, " ").toLowerCase();
+  const named = (fold) =>
+    keys.find((key) => [key, key.replace(/^\w+:/, "")].map(fold).includes(fold(name)));
+  return name && (named(String) ?? named(folded) ?? own(HEADS, folded(name)));
+}
+
+const wordsOf = (query) =>
+  ((query.get("q") ?? "").match(/(?:[^\s"]|"[^"]*"?)+/g) ?? []).map((word) =>
+    word.replaceAll('"', ""),
+  );
 
 function valueOf(job, key) {
   const [, kind, name] = key.match(/^(param|result):(.*)$/s) ?? [];
@@ -36,11 +50,8 @@ function valueOf(job, key) {
 }
 
 function testOf(word, keys) {
-  const [, name, sign, text] = word.match(/^(.+?)(<=|>=|!=|=|<|>)(.*)$/s) ?? [];
-  const folded = (each) => each.trim().replace(/\s+/g, " ").toLowerCase();
-  const named = (fold) =>
-    keys.find((key) => [key, key.replace(/^\w+:/, "")].map(fold).includes(fold(name)));
-  const key = name && (named(String) ?? named(folded));
+  const [, , sign, text] = word.match(COMPARISON) ?? [];
+  const key = keyOf(word, keys);
   if (!key) {
     const said = (job) => [
       job.id,
@@ -55,7 +66,7 @@ function testOf(word, keys) {
     ];
     return (job) => said(job).join("\n").toLowerCase().includes(word.toLowerCase());
   }
-  const b = compared(text);
+  const b = sought(key, text);
   return (job) => {
     const a = valueOf(job, key);
     if (sign === "=" || sign === "!=") return (a === b) === (sign === "=");
@@ -132,9 +143,10 @@ export function reportTable(data, scope) {
       ? "The report may have had no room for some of these."
       : `The report had room for only ${number(all.length)} of the ${number(sum(whole))}; \`sexton list --csv\` has all.`);
 
+  const lacksCauses = scope.group && counts.failed && !own(data.causes, scope.group);
+
   function found(query) {
-    const words = (query.get("q") ?? "").match(/(?:[^\s"]|"[^"]*"?)+/g) ?? [];
-    const tests = words.map((word) => testOf(word.replaceAll('"', ""), keys));
+    const tests = wordsOf(query).map((word) => testOf(word, keys));
     const fits = (job) =>
       ["state", "cause"].every((name) => !query.get(name) || job[name] === query.get(name));
     const rows = all.filter((job) => fits(job) && tests.every((test) => test(job)));
@@ -153,13 +165,22 @@ export function reportTable(data, scope) {
         whole: scope.ids ? whole : withUnsubmitted(whole, Object.values(data.groups)),
         params,
         results,
-        note,
+        note: [note, lacksCauses && "The report has the causes of failures only for newer groups."]
+          .filter(Boolean)
+          .join(" "),
+        sought_as_text: wordsOf(query).filter(
+          (word) => COMPARISON.test(word) && !keyOf(word, keys),
+        ),
       };
     },
     points(query) {
+      const [amount, ...others] = query.getAll("of");
+      const written = (job, key) =>
+        key.startsWith("param:") ? (own(job.params, key.slice(6)) ?? null) : valueOf(job, key);
       const rows = found(query).map((job) => [
         job.id,
-        ...query.getAll("of").map((key) => valueOf(job, key)),
+        valueOf(job, amount),
+        ...others.map((key) => written(job, key)),
       ]);
       const points = rows.filter(([, first]) => Number.isFinite(first));
       const isDrawn = ([id]) =>

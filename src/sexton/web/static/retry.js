@@ -6,17 +6,22 @@ import { duration, el, fill, jobLink, plural, size } from "./dom.js";
 import { refresh } from "./polls.js";
 
 // `job` is the latest of the failures. Those that come after it are not retried unasked.
-export function askToRetry(scope, { cause, count, job }) {
+// `most` has the greatest memory and timeout that any of them had.
+export function askToRetry(scope, { cause, count, job, most }) {
   const dialog = document.querySelector("#retrying");
   const form = dialog.querySelector("form");
   const part = (name) => dialog.querySelector(`.${name}`);
-  const [memory, timeout] = [job.asked_memory ?? job.needs?.memory, job.timeout];
+  const { memory, timeout } = most;
   form.reset();
   fill(part("question"), `Retry ${plural(count, "job")}?`);
   fill(part("cause"), cause);
   fill(part("refusal"));
   const had = [memory && `${size(memory)} of memory`, timeout && `${duration(timeout, 1)} to run`];
-  fill(part("had"), had.some(Boolean) && `Job ${job.id} had ${had.filter(Boolean).join(" and ")}.`);
+  fill(
+    part("had"),
+    had.some(Boolean) &&
+      `${count > 1 ? "They had up to" : "It had"} ${had.filter(Boolean).join(" and ")}.`,
+  );
   if (job.reason === "memory" && memory) form.memory.value = `${Math.ceil(memory / 2 ** 19)}M`;
   if (job.reason === "timeout" && timeout) form.timeout.value = `${Math.ceil(2 * timeout)}s`;
   part("close").onclick = () => dialog.close();

@@ -36,7 +36,11 @@ function styleOf(cell) {
 // A row of the terminal, as [style, text] for each run of one style.
 function runsOf(line, cell) {
   const runs = [["", line.isWrapped ? "" : "\n"]];
-  for (let at = 0, left = line.translateToString(true).length; left > 0; at += 1) {
+  for (
+    let at = 0, left = line.translateToString(true).length;
+    left > 0 && at < line.length;
+    at += 1
+  ) {
     if (!line.getCell(at, cell).getWidth()) continue;
     const [style, text] = [styleOf(cell), cell.getChars() || " "];
     if (style === runs.at(-1)[0]) runs.at(-1)[1] += text;
@@ -65,6 +69,7 @@ export class Screen {
   #scrolled = 0; // rows that have left the terminal's top, and so cannot change
   #pending = new Map(); // rows that `box` lacks, by their numbers
   #dropped = 0;
+  #decoder = new TextDecoder();
 
   // Empties `box`, and from then on keeps the last `most` rows in it.
   constructor(box, most = 5000) {
@@ -82,7 +87,8 @@ export class Screen {
     [this.#terminal, this.#cell] = [terminal, terminal.buffer.active.getNullCell()];
     // A region that scrolls by itself, a second screen and a reset would each lose lines of the log.
     terminal.parser.registerCsiHandler({ final: "r" }, () => true);
-    terminal.parser.registerCsiHandler({ prefix: "?", final: "h" }, () => true);
+    for (const final of "hl")
+      terminal.parser.registerCsiHandler({ prefix: "?", final }, () => true);
     terminal.parser.registerEscHandler({ final: "c" }, () => true);
     terminal.onScroll(() => {
       const buffer = terminal.buffer.active;
@@ -99,7 +105,10 @@ export class Screen {
 
   // Takes text or bytes, which may end anywhere.
   async write(data) {
-    await new Promise((resolve) => this.#terminal.write(data, resolve));
+    const text = typeof data === "string" ? data : this.#decoder.decode(data, { stream: true });
+    // CAN ends any control sequence, so one that is broken hides no more than the rest of its line.
+    const safe = text.replace(/[\x80-\x9f]/g, "\ufffd").replaceAll("\n", "\x18\n");
+    await new Promise((resolve) => this.#terminal.write(safe, resolve));
     const buffer = this.#terminal.buffer.active;
     const rows = [...Array(ROWS).keys()].map((y) =>
       runsOf(buffer.getLine(buffer.baseY + y), this.#cell),
