@@ -21,7 +21,7 @@ demo: $(VENV)/base
 test: test-here $(if $(filter tests/%,$(ARGS)),,test-pilots)
 
 test-here: $(VENV)/with-test $(OPENMPI5)/ready
-	$(ISOLATE) $(BIN)/python -m pytest -q -n $(AT_ONCE) $(ARGS)
+	$(ISOLATE) $(BIN)/python -m pytest -q -n $(AT_ONCE) --dist worksteal $(ARGS)
 
 # Beside throwaway clusters, where those can be started. Elsewhere most of these skip.
 test-pilots: $(VENV)/with-test $(OPENMPI5)/ready
@@ -43,7 +43,7 @@ test-gridengine:
 # The tests that tests/core.txt lists, on the newest Python of conda-forge.
 test-newest: $(NEWEST)/ready
 	$(NEWEST)/bin/python -VV
-	$(ISOLATE) $(NEWEST)/bin/python -m pytest -q -n $(AT_ONCE) \
+	$(ISOLATE) $(NEWEST)/bin/python -m pytest -q -n $(AT_ONCE) --dist worksteal \
 		$(or $(ARGS),$(shell grep '^tests/' tests/core.txt))
 
 simulate: $(VENV)/base

@@ -99,7 +99,7 @@ def test_nothing_survives_a_killed_link_of_the_chain(ssh, pool, victim):
     assert job.wait(30) == "cancelled"
     procs.until(lambda: not clusters.of_pilots())
     pool.add_pilot("ssh", **ssh.options())
-    assert pool.command("true").wait(30) == "done"
+    assert pool.command("true").result(30).returncode == 0
 
 
 def test_a_pilot_outlives_the_process_that_runs_the_engines(pool):

@@ -34,13 +34,13 @@ no_room() {
     remove; leave 2
 }
 dir=$(command -p mktemp -d 2>/dev/null || command -p mktemp -d /tmp/tmp.XXXXXXXXXX) &&
-    command -p mkfifo "$dir/in" "$dir/out" || no_room
+    command -p mkfifo "$dir/in" "$dir/out" "$dir/watching" || no_room
 watch() {
     read -r word; tenths=40
     while [ ! -e "$dir/before" ] && [ $((tenths -= 1)) -ge 0 ]; do command -p sleep 0.1; done
     remove; kill -KILL -$$ || kill -KILL $$
 }
-(watch <&9 >/dev/null 2>&1 8>&- & echo $! >"$dir/watcher") || no_room
+(exec 7<>"$dir/watching"; watch <&9 >/dev/null 2>&1 8>&- & echo $! >"$dir/watcher") || no_room
 ( (command -p cat >"$dir/in") <&9 >/dev/null 2>&1 8>&- & )
 (command -p cat <"$dir/out") >&8 2>/dev/null 9<&- &
 output=$!
@@ -87,7 +87,10 @@ _SHELLS = {
     ),
     "fish": ("", 'source "$SEXTON_LOGIN/{}"; or exit 2\n'),
 }
-_TAKE_OVER = f"""kill -KILL "$(command -p cat "$SEXTON_LOGIN/watcher")"
+# A killed process that has yet to die can still finish a read, and take the ticket's first byte. So
+# this waits until the watcher has closed its pipe.
+_TAKE_OVER = f"""{{ kill -KILL "$(command -p cat "$SEXTON_LOGIN/watcher")"; command -p cat; }} \\
+    <"$SEXTON_LOGIN/watching"
 exec <"$SEXTON_LOGIN/in" >"$SEXTON_LOGIN/out"
 command -p rm -r "$SEXTON_LOGIN"
 unset SEXTON_LOGIN SEXTON_LOGIN_PATH

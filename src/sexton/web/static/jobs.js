@@ -28,7 +28,7 @@ import {
 import { AGAIN, OVER, refresh } from "./polls.js";
 
 const ROWS = 100;
-const SLOW_MS = 400;
+const SLOW_MS = 100;
 const TYPING_MS = 150;
 
 export function jobs(source, scope) {
