@@ -198,7 +198,7 @@ class Engine:
 
     def assert_gone(self):
         """At once: final means gone."""
-        assert of_pilots() == []
+        assert not (left := of_pilots()), left
         assert not self.is_batch or queue() == []
         assert not self.job or queue(states="R") == [self.job]
 

@@ -68,6 +68,10 @@ def test_nothing_survives_when_slurm_ends_a_pilot(slurm, pool, how):
         assert pilot.wait(30) == "failed"
         assert "Slurm says" in pilot.reason
         assert job.wait(30) in ("cancelled", "failed")
+        if how == "down":  # Slurm then ends the job without waiting for the node's guard to exit
+            procs.until(lambda: again.state == "queued")
+            assert clusters.sleepers() == []
+            procs.until(lambda: not clusters.of_pilots())
         slurm.assert_gone()
     finally:
         if how == "down":

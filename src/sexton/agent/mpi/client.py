@@ -4,6 +4,8 @@ Each node of each MPI run waits for one or two, so this file imports nothing of 
 Frames are those of `contain/channel.py`, and `agent/launches.py` or `agent/steps.py` answers.
 """
 
+from __future__ import annotations
+
 import marshal
 import os
 import select
@@ -11,7 +13,10 @@ import signal
 import socket
 import sys
 import time
-from typing import Any, BinaryIO, NoReturn
+
+TYPE_CHECKING = False  # `typing` takes longer to import than all the rest
+if TYPE_CHECKING:
+    from typing import Any, BinaryIO, NoReturn
 
 _FAILED = 255  # as ssh has it
 _RESTORE_S = 5.0
