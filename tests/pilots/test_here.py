@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -59,7 +60,7 @@ def test_agents_have_what_the_job_has_and_end_with_it(scheduler, flags, cpus, te
     clusters.remove_run_directories(temporary)
 
 
-def test_bad_requests_a_second_pilot_and_a_killed_srun(in_allocation, pool):
+def test_bad_requests_a_second_pilot_and_a_killed_srun(in_allocation, pool, temporary):
     for options, words in [
         ({"nodes": 3}, "has 2; leave it out"),
         ({"cpus": 3}, "has 2 on node1"),
@@ -68,6 +69,7 @@ def test_bad_requests_a_second_pilot_and_a_killed_srun(in_allocation, pool):
     ]:
         with pytest.raises(ValueError, match=words):
             pool.add_pilot("here", **options)
+    before = set(os.listdir(temporary))
     pilot = pool.add_pilot("here", hosts="node2")
     job = pool.options(grace="1h").command(WITH_DAEMON)
     await_sleepers(2)
@@ -80,6 +82,9 @@ def test_bad_requests_a_second_pilot_and_a_killed_srun(in_allocation, pool):
     assert pilot.wait(30) == "failed"
     in_allocation.assert_gone()
     assert job.wait(5) in ("cancelled", "failed")
+    # Slurm may kill the guard and the agent together. Only the next start there would clear up.
+    for name in set(os.listdir(temporary)) - before:
+        shutil.rmtree(f"{temporary}/{name}", ignore_errors=True)
 
 
 def test_outside_an_allocation_nothing_starts(tmp_path, monkeypatch):
