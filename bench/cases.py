@@ -46,7 +46,13 @@ GROUPS = {
     "pools": [
         Case("No-op calls, each by submit", "pools.calls", "rate", "/s", "sexton", _CALLS),
         Case("The same, journalled", "pools.calls", "rate", "/s", "journalled", [PPE]),
-        Case("map over 100,000 items", "pools.mapped", "rate", "/s", "sexton", [PPE]),
+        Case("The same: journal for each call", "pools.stored", "size", "B", "journalled", []),
+        Case("map of tiny items", "pools.mapped", "rate", "/s", "sexton", ["joblib", PPE]),
+        Case("The same, journalled", "pools.mapped", "rate", "/s", "journalled", ["joblib"]),
+        Case('The same, with chunksize="auto"', "pools.chunked", "rate", "/s", "sexton",
+             ["multiprocessing"]),
+        Case("map of a task of 3 ms", "pools.real_task", "rate", "/s", "sexton",
+             ["joblib", "multiprocessing", PPE]),
         Case("Submitting 20,000 calls, each after the last", "pools.chain", "rate", "/s", "chained",
              ["plain"]),
         Case("One call at a time", "pools.calls", "latency", "ms", "sexton", [PPE, "pebble"]),
@@ -73,7 +79,7 @@ GROUPS = {
     ],
     "release": [
         Case("No-op calls, each by submit", "pools.calls", "rate", "/s", "sexton", [RELEASED]),
-        Case("map over 100,000 items", "pools.mapped", "rate", "/s", "sexton", [RELEASED]),
+        Case("map of tiny items", "pools.mapped", "rate", "/s", "sexton", [RELEASED]),
         Case("One call at a time", "pools.calls", "latency", "ms", "sexton", [RELEASED]),
         Case("Import, start, first result, shutdown", "pools.start", "time", "s", "sexton",
              [RELEASED]),

@@ -31,6 +31,16 @@ class RayFuture:
         self.ray.cancel(self.reference, force=True)
 
 
+class JoblibPool:
+    def __init__(self, parallel):
+        self.parallel = parallel
+
+    def map(self, function, items):
+        from joblib import delayed
+
+        return self.parallel(delayed(function)(item) for item in items)
+
+
 @contextmanager
 def ray_cluster():
     if "RAY_USAGE_STATS_ENABLED" not in os.environ:
@@ -66,6 +76,16 @@ def open_pool(runner, **settings):
         from loky import get_reusable_executor
 
         with get_reusable_executor(WORKERS) as pool:
+            yield pool
+    elif runner == "joblib":
+        from joblib import Parallel
+
+        with Parallel(WORKERS) as parallel:
+            yield JoblibPool(parallel)
+    elif runner == "multiprocessing":
+        from multiprocessing import Pool
+
+        with Pool(WORKERS) as pool:
             yield pool
     elif runner == "pebble":
         from pebble import ProcessPool

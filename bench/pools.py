@@ -4,7 +4,7 @@ import os
 import sys
 import time
 
-from peers import WORKERS, open_pool, timed, warm
+from peers import PPE, WORKERS, open_pool, state_directory, timed, warm
 
 SEXTON = os.path.join(os.path.dirname(sys.executable), "sexton")
 # A rate needs less work to show, and these would take minutes over all of it.
@@ -38,6 +38,16 @@ def calls(runner):
     return {"rate": many, "latency": one * 1000}
 
 
+def stored(runner, count=20_000):
+    from sexton import Pool
+
+    with state_directory() as state:
+        with Pool(WORKERS, state=state) as pool:
+            rate(warm(pool), count)
+        files = (f"{state}/journal.db", f"{state}/journal.db-wal")
+        return {"size": sum(map(os.path.getsize, filter(os.path.exists, files))) / count}
+
+
 def chain(runner, count=20_000):
     """Until the last one has its id. The pool is busy, so that none of them runs meanwhile."""
     with open_pool("sexton") as pool:
@@ -54,10 +64,30 @@ def chain(runner, count=20_000):
     return {"rate": count / took}
 
 
-def mapped(runner, count=100_000):
+def map_rate(runner, function, count, **settings):
+    """Its workers have started, but have not run this function."""
     with open_pool(runner) as pool:
-        warm(pool)
-        return {"rate": count / timed(lambda: sum(pool.map(same, range(count))))}
+        list(pool.map(nap, [0.3] * WORKERS))
+        return {"rate": count / timed(lambda: sum(pool.map(function, range(count), **settings)))}
+
+
+def mapped(runner):
+    return map_rate(runner, same, 20_000 if runner == PPE else 200_000)
+
+
+def chunked(runner):
+    settings = {"chunksize": "auto"} if runner == "sexton" else {}
+    return map_rate(runner, same, 2_000_000, **settings)
+
+
+def count_primes(start):
+    """It takes about 3 ms."""
+    first = 100_000 + start % 100
+    return sum(all(n % d for d in range(2, int(n**0.5) + 1)) for n in range(first, first + 1500))
+
+
+def real_task(runner):
+    return map_rate(runner, count_primes, 1500)
 
 
 def cost(runner):

@@ -125,7 +125,7 @@ class NodeAgent:
         self.interruptions = interruptions.Interruptions(
             loop, self._attempts.running, runner.on_report, send, close_lane, shares
         )
-        self.on_report = self.interruptions.report
+        self.on_report, self.on_split = self.interruptions.report, self.session.on_split
         self.on_keeper_signalled = self.interruptions.warn
         if "SLURM_JOB_ID" in os.environ:
             self.interruptions.expect_slurm()
@@ -227,6 +227,8 @@ class NodeAgent:
     def _on_scanned(self, query_id: int, found: list[diagnostics.MarkedProcess]) -> None:
         held = self.session.held
         busy = {slot.mark for slot in self._slots.all if slot.has_worker or slot.attempts}
-        jobs = {each.job for each in held.values() if not each.is_over}
+        every_id = self.session.every_id
+        live = ((first, each.job) for first, each in held.items() if not each.is_over)
+        jobs = {job + each - first for first, job in live for each in every_id([first])}
         strays = diagnostics.strays(found, busy, self.config.servers.spared(), jobs)
-        self.session.send(ap.ScanResult(query_id, list(held), strays))
+        self.session.send(ap.ScanResult(query_id, every_id(held), strays))

@@ -34,6 +34,13 @@ class HandedOver(Struct, gc=False):
     to: int
 
 
+class Split(Struct, gc=False):
+    """A slot has made two of a range of calls. The first keeps its id."""
+
+    first: ap.Assign
+    rest: ap.Assign
+
+
 # A slot's own `Cleaned` says that the warm worker which an attempt left is gone.
 SlotReport = AttemptReport | HandedOver
 
@@ -252,6 +259,13 @@ class AttemptRunner:
         else:
             self._states[report.attempt].stuck |= type(report) is ap.Stuck
             self._report(report)
+
+    def on_split(self, split: Split) -> None:
+        state = self._states[split.first.attempt]
+        rest = structs.replace(state, job=split.rest.job, assign=split.rest)
+        state.assign, self._states[split.rest.attempt] = split.first, rest
+        if self._files and state.context:
+            self._files.get(_files(split.rest, state.context), lambda _: None)
 
     def _hand_over(self, report: HandedOver) -> None:
         """On a node with hooks the next call now owes the housekeeping, so it cannot go back."""

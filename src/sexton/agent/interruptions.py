@@ -117,7 +117,7 @@ class Interruptions:
         delayed = _DelayedReport(report, self._loop.time() + (delay_s or 0), delay_s is not None)
         delayed.is_suspect = self._in_allocation or self._is_signalled() or _looks_signalled(report)
         self._lanes.setdefault(assign.lane, deque()).append(delayed)
-        if type(report) is ap.Finished:
+        if type(report) is ap.Finished and assign.count == 1:
             self._send(ap.Exited(attempt))
         elif type(report) is ap.Returned and not is_warm(assign):
             self._close_lane(assign.lane)

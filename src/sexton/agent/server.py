@@ -77,6 +77,7 @@ class AgentSocket:
         line, _, data[:] = bytes(data).partition(b"\n")
         text = line[:_MAX_LINE].decode("latin-1")
         session, attempt = self._session, int(text) if line.isdigit() else 0
+        session.single_out(range(attempt, attempt + 1))
         if role == "worker" and not session.leaving:
             self._slots.add_external(ExternalWorker(self._slots.node, stream, sock, text))
         elif role == "client" and session.peer and session.attempts.running(attempt):

@@ -9,13 +9,13 @@
 Clock, spool, connection and processes are all handed in, so the simulator runs this very code.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Literal, Protocol
 
 from msgspec import Struct, structs
 
-from sexton.agent.attempts import AttemptReport, AttemptRunner, is_warm
+from sexton.agent.attempts import AttemptReport, AttemptRunner, Split, is_warm
 from sexton.agent.spool import Spool, SpoolAdd, SpoolRecord, SpoolRemove
 from sexton.agent.time_limit import TimeLimit
 from sexton.model.jobs import CANCELLING, Context, Outcome
@@ -100,6 +100,7 @@ class Session:
         self._listener = listener
         self.attempts = make_attempts(self.report, self._check_leaving)
         self.held: dict[int, SpooledAttempt] = {}
+        self._counts: dict[int, int] = {}  # of the ranges among them
         self.peer: Peer | None = None
         self.replaces = replaces
         self._time_limit: TimeLimit | None = None
@@ -123,20 +124,43 @@ class Session:
         self._pinger, self._retry, self._leave_timer = Timer(loop), Timer(loop), Timer(loop)
         for record in earlier:
             self._replay(record)
-        self._unrecovered = [attempt for attempt, held in self.held.items() if not held.is_over]
+        self._unrecovered = [each for each in sorted(self.held) if not self.held[each].is_over]
 
     def _replay(self, record: SpoolRecord) -> None:
         if isinstance(record, SpoolAdd):
             self.held |= {attempt: SpooledAttempt(job, []) for attempt, job in record.attempts}
+            for attempt, _ in record.attempts:
+                self._set_count(attempt, record.counts.get(attempt, 1))
         elif isinstance(record, SpoolRemove):
             for attempt in record.attempts:
-                self.held.pop(attempt, None)
+                self._forget(attempt)
         elif held := self.held.get(record.attempt):
             held.add(record)
 
+    def _set_count(self, attempt: int, count: int) -> None:
+        if count > 1:
+            self._counts[attempt] = count
+        else:
+            self._counts.pop(attempt, None)
+
+    def _forget(self, attempt: int) -> SpooledAttempt | None:
+        self._counts.pop(attempt, None)
+        return self.held.pop(attempt, None)
+
+    def _added(self, attempts: Collection[int]) -> SpoolAdd:
+        counts = {each: self._counts[each] for each in attempts if each in self._counts}
+        return SpoolAdd([(each, self.held[each].job) for each in attempts], counts)
+
+    def _reports(self) -> list[ap.Report]:
+        """In the order of each lane."""
+        return [report for attempt in sorted(self.held) for report in self.held[attempt].reports]
+
     def all_records(self) -> list[SpoolRecord]:
-        added = SpoolAdd([(attempt, held.job) for attempt, held in self.held.items()])
-        return [added, *(report for held in self.held.values() for report in held.reports)]
+        return [self._added(self.held), *self._reports()]
+
+    def every_id(self, attempts: Iterable[int]) -> list[int]:
+        """Of these attempts that it holds, with those of all the calls of a range."""
+        return [each + at for each in attempts for at in range(self._counts.get(each, 1))]
 
     def recover(self, survivors: tuple[int, ...]) -> None:
         """Takes up what the last agent left, once no process of it is left but the survivors."""
@@ -157,13 +181,12 @@ class Session:
         self._returned_lanes.clear()
         self._joined_at = self._loop.boot_time()
         join = ap.Join(
-            structs.replace(self._info), list(self.held), bool(self.leaving), self.replaces
+            structs.replace(self._info), self.every_id(self.held), bool(self.leaving), self.replaces
         )
         if self._time_limit:
             join.left_s, join.grace_s = self._time_limit.last_start_s(), self._time_limit.grace_s
-        reports = [report for held in self.held.values() for report in held.reports]
         standing = [each for each in (self.leaving, self._shortage) if each and each.why]
-        peer.send([join, *standing, *reports])
+        peer.send([join, *standing, *self._reports()])
         self._plan_ping()
 
     def disconnect(self) -> None:
@@ -189,7 +212,7 @@ class Session:
             elif isinstance(message, ap.MoreValues):
                 self._values |= message.values
             elif isinstance(message, ap.StopAttempt):
-                self._stop(message.attempt, message.stop_mode)
+                self._on_stop(message)
             elif isinstance(message, ap.SignalAttempt):
                 self.attempts.signal(message.attempt, message.signal)
             elif isinstance(message, ap.StopHousekeeping):
@@ -245,22 +268,53 @@ class Session:
         limit, options = self._time_limit, assign.options
         is_late = self.leaving or (limit and not limit.admit(options.grace_s))
         if (is_late and not options.actor) or assign.lane in self._returned_lanes:
-            self.send(ap.Returned([assign.attempt]))
+            self.send(ap.Returned(list(range(assign.attempt, assign.attempt + assign.count))))
         elif assign.attempt not in self.held:
             lane = 0 if is_warm(assign) else assign.lane
             self.held[assign.attempt] = SpooledAttempt(assign.job, [], lane)
+            self._set_count(assign.attempt, assign.count)
             self._unrecorded[assign.attempt] = assign, self._contexts[assign.context]
             self._loop.soon(self._flush)
 
     def _on_acknowledge(self, attempts: list[int]) -> None:
         for attempt in attempts:
-            held = self.held.pop(attempt, None)
+            held = self._forget(attempt)
             if self.lease_s and held and held.finished:
                 self._listener.on_fetched(held.finished.outcome)
         if self._spool:
             self._records.append(SpoolRemove(attempts))  # it can wait for the next write
         self._leave_timer.clear()
         self._check_leaving()
+
+    def _on_stop(self, stop: ap.StopAttempt) -> None:
+        ids = range(stop.attempt, stop.attempt + stop.count)
+        self.single_out(ids)
+        for attempt in ids:
+            self._stop(attempt, stop.stop_mode)
+
+    def single_out(self, ids: range | None = None) -> None:
+        """If one of these attempts, or of any, runs in a range, it becomes one of its own.
+
+        The calls before it are reported, and those behind it go back.
+        """
+        for first, count in list(self._counts.items()):
+            if ids is None or (first < ids.stop and ids.start < first + count):
+                self._stop(first, "withdraw")
+
+    def single_out_job(self, job: int) -> None:
+        for first, count in list(self._counts.items()):
+            if first in self.held and 0 <= job - self.held[first].job < count:
+                self._stop(first, "withdraw")
+
+    def on_split(self, split: Split) -> None:
+        first, rest = split.first, split.rest
+        self.held[rest.attempt] = structs.replace(
+            self.held[first.attempt], job=rest.job, reports=[]
+        )
+        self._set_count(first.attempt, first.count)
+        self._set_count(rest.attempt, rest.count)
+        self._records.append(self._added((first.attempt, rest.attempt)))
+        self.attempts.on_split(split)
 
     def _stop(self, attempt: int, stop_mode: ap.StopMode) -> None:
         if self._unrecorded.pop(attempt, None):
@@ -276,11 +330,15 @@ class Session:
 
     def report(self, report: AttemptReport) -> None:
         if isinstance(report, ap.Returned):
-            for attempt in report.attempts:
-                self.close_lane(self.held.pop(attempt).lane)
-            self._records.append(SpoolRemove(report.attempts))
+            self._records.append(SpoolRemove(returned := report.attempts))
+            report = ap.Returned(self.every_id(returned))
+            for attempt in returned:
+                self.close_lane(self.held[attempt].lane)
+                self._forget(attempt)
         else:
             held = self.held[report.attempt]
+            if report.attempt in self._counts and isinstance(report, ap.Finished | ap.Cleaned):
+                report.count = self._counts[report.attempt]
             if type(report) is ap.Signalled:
                 report.index = held.signals
             elif held.is_preempted or self._is_preempted:
@@ -303,8 +361,8 @@ class Session:
         starting = self._unrecorded
         try:
             if self._spool:
-                added = [SpoolAdd([(each.attempt, each.job) for each, _ in starting.values()])]
-                self._spool.append(added * bool(starting) + self._records, self.all_records)
+                added = [self._added(starting)] if starting else []
+                self._spool.append([*added, *self._records], self.all_records)
             self._records, self._unrecorded = [], {}
         except OSError:
             # Nothing starts. Reports go all the same: at worst, a crash makes their jobs lost.
@@ -328,6 +386,7 @@ class Session:
         Timer(self._loop).set(deadlines.kill_s, partial(leave, "kill"))
 
     def _preempt_those(self, grace_s: float) -> None:
+        self.single_out()
         unstarted = [assign for assign, _ in self._unrecorded.values()]
         for assign in reversed(self.attempts.assigns() + unstarted):
             if assign.options.grace_s == grace_s and assign.attempt in self.held:
@@ -348,6 +407,7 @@ class Session:
             self.send(self.leaving)
         for attempt in list(self._unrecorded):
             self._stop(attempt, "withdraw")
+        self.single_out()
         if stop_mode == "kill" and not self._force:
             self._force = True
             if self._closing and self._clean is None:

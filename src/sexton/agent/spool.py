@@ -30,7 +30,10 @@ _OWN_NAMES = {"lock", "agent", "log", "new", "blobs"}
 
 
 class SpoolAdd(ArrayRecord, tag=1):
+    """A range that is split is added again, in its parts."""
+
     attempts: list[tuple[int, int]]  # each with its job
+    counts: dict[int, int] = {}  # noqa: RUF012 (msgspec copies it) of the ranges among them
 
 
 class SpoolRemove(ArrayRecord, tag=2):

@@ -60,6 +60,7 @@ class StepTasks:
     def _adopt(
         self, stream: ByteStream, task: Process, job: int, number: int, deadline: float
     ) -> None:
+        self._session.single_out_job(job)
         assign = self._session.attempts.find(job, number)
         slot = self._slots.running(assign and self._session.attempts.running(assign.attempt))
         if assign and slot and slot.is_running:

@@ -22,7 +22,8 @@ from typing import Any
 from sexton.client import exits, feeders
 from sexton.client.dependencies import After, id_of
 from sexton.client.job import Job
-from sexton.client.job_updates import Breakage, Events, JobUpdater
+from sexton.client.job_range import JobRange
+from sexton.client.job_updates import Breakage, Events, JobUpdater, one_by_one
 from sexton.client.session import ClientSession
 from sexton.client.stream import StreamBuffer
 from sexton.client.transports.base import Transport, send_all
@@ -44,10 +45,11 @@ ABSENT_S = 10.0
 _POLL_S = 0.5
 # How much longer than its timeout a wait may take, to learn why its job is still queued.
 _EXPLAIN_S = 0.4
+_OF_JOBS = (Final, cp.Changed)
 
 Submission = tuple[Job[Any], Context, cp.Submit]
 # A submit, another message, a new connection, or None to wake the sending thread.
-_Outgoing = Submission | ArrayRecord | socket.socket | None
+_Outgoing = Submission | tuple[JobRange, Context, cp.Submit] | ArrayRecord | socket.socket | None
 
 
 class Connection:
@@ -55,7 +57,8 @@ class Connection:
 
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
-        self.session = ClientSession[Job[Any]](transport.owner)  # for others only to read
+        # Its handles are jobs and ranges. Others may only read it.
+        self.session = ClientSession[Any](transport.owner, member=JobRange.member)
         self.broken: Breakage | None = None
         self._lock = threading.RLock()  # keeps callers from queueing once it has closed
         self._session_lock = threading.RLock()
@@ -117,6 +120,22 @@ class Connection:
         with self._lock:
             self.check()
             self._outbox.put((job, context, message))
+
+    def submit_range(self, calls: JobRange, context: Context, message: cp.Submit) -> None:
+        with self._lock:
+            self.check()
+            self._outbox.put((calls, context, message))
+
+    def own_job(self, job_id: int) -> Job[Any] | None:
+        """If this client has submitted it, and it has not ended."""
+        with self._session_lock:
+            return self.session.own_job(job_id)
+
+    def single_out(self, calls: JobRange) -> None:
+        """Makes a `Job` for its first call that has none and has not ended, if it has an id."""
+        with self._session_lock:
+            if job_id := calls.id and self.session.first_open(calls.id):
+                self.session.own_job(job_id)
 
     def add_actor(self, life: Job[Any], ending: Submission) -> None:
         with self._lock:
@@ -333,14 +352,7 @@ class Connection:
             with self._session_lock:
                 while True:
                     if isinstance(item, tuple):
-                        self._submitted += 1
-                        if type(after := item[2].options.after) is After:
-                            session.submit_after(*item, [*item[0]._inputs, *after.jobs], id_of)
-                        elif item[0]._inputs:
-                            session.submit_after(*item, item[0]._inputs, id_of)
-                        else:
-                            session.submit(*item)
-                        del after
+                        self._take_submit(*item)
                     elif isinstance(item, socket.socket):
                         if sock:
                             sock.close()
@@ -363,6 +375,19 @@ class Connection:
                 self._end_when_idle()
         if sock and sock is not self.transport.socket:
             sock.close()
+
+    def _take_submit(self, job: Job[Any] | JobRange, context: Context, message: cp.Submit) -> None:
+        if isinstance(job, JobRange):
+            self._submitted += len(job.arguments)
+            self.session.submit(job, context, message)
+            return
+        self._submitted += 1
+        if type(after := message.options.after) is After:
+            self.session.submit_after(job, context, message, [*job._inputs, *after.jobs], id_of)
+        elif job._inputs:
+            self.session.submit_after(job, context, message, job._inputs, id_of)
+        else:
+            self.session.submit(job, context, message)
 
     def _write(self, sock: socket.socket, messages: list[ArrayRecord]) -> None:
         send_all(sock, frames.encode(messages))
@@ -411,7 +436,19 @@ class Connection:
                 self.disconnect(force=True)
         return sock.recv(1 << 16)
 
+    def _on_range_message(self, message: Final | cp.Changed) -> None:
+        with self._session_lock:
+            singles, ended = self.session.receive_range(message)
+        for job_id in singles:
+            self._on_message(message.of_job(job_id))
+        for calls, places in ended:
+            assert type(message) is Final
+            self._updater.on_range_final(calls, places, message, self.broken)
+
     def _on_message(self, message: cp.ToClient) -> None:
+        if isinstance(message, _OF_JOBS) and message.count > 1:
+            self._on_range_message(message)
+            return
         with self._session_lock:
             jobs = self.session.receive(message)
         if type(message) is Final:
@@ -502,7 +539,13 @@ class Connection:
         while not self._outbox.empty():
             if isinstance(item := self._outbox.get(), tuple):
                 self.session.submit(*item)
-        self._updater.on_closed(self.session.close(), self.broken, self.transport.is_private)
+        with self._session_lock:
+            in_ranges, jobs = self.session.close_ranges(), list(one_by_one(self.session.close()))
+        self._updater.on_closed(jobs, self.broken, self.transport.is_private)
+        for calls, places in in_ranges:
+            job = calls.new_job(places.start)
+            self._updater.on_closed([job], self.broken, self.transport.is_private)
+            calls.on_ended(places, job)
         with self._pilots_changed:
             self._pilots_changed.notify_all()
         for reader in self._event_readers:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from sexton.client import errors, results
 from sexton.client.job import Job
+from sexton.client.job_range import JobRange, load_all
 from sexton.client.relay import Relay
 from sexton.client.reused_keys import ReusedKeys
 from sexton.model.jobs import Final
@@ -65,6 +66,15 @@ def _raise(error: BaseException, *_: object) -> None:
     raise error
 
 
+def one_by_one(handles: Sequence[Job[Any] | JobRange]) -> Iterator[Job[Any]]:
+    """For ranges that have no ids, so that each of their calls is still open."""
+    for handle in handles:
+        if isinstance(handle, JobRange):
+            yield from map(handle.member, range(len(handle.arguments)))
+        else:
+            yield handle
+
+
 class JobUpdater:
     """Only the receiving thread uses it, but for `run_callbacks`, which has a thread of its own."""
 
@@ -83,13 +93,16 @@ class JobUpdater:
             except RuntimeWarning as error:  # a filter has made it one
                 job._reader = partial(_raise, error)
 
-    def on_update(self, jobs: Sequence[Job[Any]], message: cp.ToClient) -> None:
+    def on_update(self, handles: Sequence[Job[Any] | JobRange], message: cp.ToClient) -> None:
         if type(message) is cp.Accepted:
             found = set(message.found)
-            for at, job_id in enumerate(message.jobs):
-                jobs[at]._on_accepted(job_id, job_id in found)
+            for handle, job_id in zip(handles, message.jobs, strict=True):
+                if isinstance(handle, JobRange):
+                    handle.on_accepted(job_id)
+                else:
+                    handle._on_accepted(job_id, job_id in found)
             return
-        for job in jobs:
+        for job in one_by_one(handles):
             if type(message) is cp.Changed:
                 job._on_changed(message)
             elif type(message) is cp.Progressed:
@@ -130,6 +143,26 @@ class JobUpdater:
                 job._stored = stored
         elif type(jobs[0]._result) not in _PLAIN or jobs[0].state != "done":
             jobs[0]._stored = outcome.value
+
+    def on_range_final(
+        self, calls: JobRange, places: range, final: Final, broken: Breakage | None
+    ) -> None:
+        assert calls.id
+        job, start = calls.new_job(places.start), calls.id + places.start - final.job
+        if not final.outcome.values:
+            self.on_final([job], final.of_job(job.id), broken, "")
+            self.ended += len(places) - 1
+            calls.on_ended(places, job)
+            return
+        try:
+            loaded = load_all(final.outcome.values[start : start + len(places)], self._store)
+        except BaseException:  # only the one at fault is to fail
+            for job in map(calls.member, places):
+                self.on_final([job], final.of_job(job.id), broken, "")
+        else:
+            job._set_final("done", None, result=loaded)
+            self.ended += len(places)
+            calls.on_ended(places, job)
 
     def on_closed(self, jobs: list[Job[Any]], broken: Breakage | None, is_private: bool) -> None:
         """There will be no more news of these jobs."""

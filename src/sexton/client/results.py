@@ -20,6 +20,7 @@ _STDERR_TAIL_BYTES = 200
 _CANCELLED = {"kill": "killed", "preempted": "preempted, as its allocation ended"}
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _HEAD = re.compile(r"^(Current thread|Thread|Stack) .*most recent call first.*$", re.MULTILINE)
+_CALLERS = ("_call", "_run_user_code", "_run_quickly")  # in the worker
 _WORKER = os.path.join("sexton", "worker", "")
 
 
@@ -55,7 +56,7 @@ def _threads(dump: str, *, crashed: bool) -> list[traceback.StackSummary]:
     for kind, text in zip(pieces[::2], pieces[1::2], strict=True):
         frames = [(path, int(line), name, None) for path, line, name in _FRAME.findall(text)][::-1]
         ours = [at for at, (path, _, name, _) in enumerate(frames) if _WORKER in path]
-        calls = [at for at in ours if frames[at][2] in ("_call", "_run_user_code")]
+        calls = [at for at in ours if frames[at][2] in _CALLERS]
         users = [each for each in frames[calls[-1] + 1 if calls else 0 :] if _WORKER not in each[0]]
         is_first = kind != "Thread" if crashed else bool(calls)
         found += [(not is_first, traceback.StackSummary.from_list(users))] * bool(users)

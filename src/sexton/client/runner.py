@@ -21,6 +21,7 @@ from sexton.client.actor import Actor, ActorAddress, address_of, ending_options
 from sexton.client.connection import Connection, Submission
 from sexton.client.dask import DaskWindow, offered_cpus
 from sexton.client.job import Job, ResultReader, StoredJob, WatchedJob
+from sexton.client.job_range import JobRange, RangeListener
 from sexton.client.job_updates import ViewState
 from sexton.client.pilot import Pilot, end_all
 from sexton.client.pilot_options import pilot_spec
@@ -28,7 +29,7 @@ from sexton.client.serialize.serializer import Function, Serializer, WorkerOptio
 from sexton.client.stream import Stream, StreamBuffer
 from sexton.contain import spawn
 from sexton.model.jobs import UNIT, Options
-from sexton.model.tasks import Call, Command, Task, Unsendable
+from sexton.model.tasks import Call, CallRange, Command, Task, Unsendable, may_form_range
 from sexton.protocol import client as cp
 from sexton.worker import actor
 
@@ -178,6 +179,29 @@ class ConnectedRunner:
         self.connection.submit(*submission)
         return submission[0]
 
+    def may_call_range(self, function: Any, given: Options, files: Paths) -> bool:
+        is_plain = type(function) is tuple and not (files or self.is_nested or self._view)
+        is_plain = is_plain and type(given.after) is tuple
+        return is_plain and may_form_range(given, self._serializer.context.now())
+
+    def call_range(
+        self,
+        name: str,
+        function: Any,
+        arguments: list[bytes],
+        params: list[bytes],
+        given: Options,
+        listener: RangeListener,
+    ) -> JobRange:
+        """`arguments` are the pickles of plain ones."""
+        pattern, context, submit = self._prepare_call(name, function, (), {}, given, ())
+        call = submit.task
+        assert type(call) is Call
+        submit.task = CallRange(call.function, arguments, call.reusable, call.shared, params)
+        calls = JobRange(pattern, self.connection, arguments, listener)
+        self.connection.submit_range(calls, context, submit)
+        return calls
+
     def _prepare_call(
         self,
         name: str,
@@ -322,7 +346,7 @@ class ConnectedRunner:
         return found[-1]
 
     def job(self, job_id: int) -> Job[Any]:
-        if own := self.connection.session.own_jobs.get(job_id):
+        if own := self.connection.own_job(job_id):
             return own
         try:
             view = self.ask(cp.ShowJob(job_id))
@@ -350,7 +374,7 @@ class ConnectedRunner:
 
     def _handles(self, views: list[dict[str, Any]]) -> list[Job[Any]]:
         """Without a journal, only its own jobs get one."""
-        jobs = [self.connection.session.own_jobs.get(view["id"]) for view in views]
+        jobs = [self.connection.own_job(view["id"]) for view in views]
         if self._transport.has_journal:
             pairs = zip(jobs, views, strict=True)
             jobs = [job or self._look_up(StoredJob, view) for job, view in pairs]

@@ -6,6 +6,7 @@ repeats all that is still open. So a broken connection or a new controller loses
 submit becomes two jobs.
 
 A handle is whatever the driver wants back when there is news of a job. It is never looked into.
+A range of calls has one handle, until there is news of just one of its jobs.
 """
 
 from collections import deque
@@ -15,21 +16,34 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import structs
 
+from sexton.client.session_ranges import OpenRange, OpenRanges
 from sexton.model.jobs import ArrayRecord, Context, Final, State
-from sexton.model.tasks import Call
+from sexton.model.tasks import Call, CallRange
 from sexton.protocol import client as cp
 from sexton.protocol.agent import StopMode
 from sexton.wire.greetings import IN_DOUBT
 
 Handle = TypeVar("Handle")
+Places = tuple[Handle, range]  # of some jobs in a range
 
 _MAX_WATCHED = 1000  # in one message
 _ANSWERED_EVERY = 1024  # submits
 
 
 class ClientSession(Generic[Handle]):
-    def __init__(self, owner: int, *, follows_jobs: bool = True) -> None:
-        """Without `follows_jobs`, a job is forgotten as soon as its id is known."""
+    def __init__(
+        self,
+        owner: int,
+        *,
+        follows_jobs: bool = True,
+        member: Callable[[Handle, int], Handle] = lambda handle, _: handle,
+    ) -> None:
+        """Without `follows_jobs`, a job is forgotten as soon as its id is known.
+
+        `member` makes a handle for the job at some place in a range.
+        """
+        self._member = member
+        self._ranges = OpenRanges[Handle]()
         self.unanswered: deque[tuple[Handle, Context, cp.Submit]] = deque()
         self.own_jobs: dict[int, Handle] = {}  # that it submitted, and that have not ended
         self.requests: dict[int, cp.Request] = {}  # that have no response yet
@@ -132,8 +146,11 @@ class ClientSession(Generic[Handle]):
                 self.requests[message.id] = message
             case cp.Stop(jobs=None):
                 self._standing[message.stop_mode] = message
+            case cp.Stop(jobs=[first]) if message.count > 1:
+                if found := self._ranges.find(first):
+                    found.stops.append(message)
             case cp.Stop(jobs=list(jobs)):
-                for job_id in filter(self._handles, jobs):
+                for job_id in filter(self._known_handles, jobs):
                     self._stops.setdefault(job_id, {})[message.stop_mode] = None
             case cp.StopPilot():
                 self._standing[message.stop_mode, message.pilot] = message
@@ -175,6 +192,9 @@ class ClientSession(Generic[Handle]):
         if self._last_event is not None:
             self._outgoing.append(cp.Subscribe(self._last_event))
         self._send_watch(self.own_jobs, own=True)
+        for each in self._ranges.all:
+            self._send_watch(each.ids(), own=True)
+            self._outgoing += each.stops
         self._send_watch((each for each in self._watched if each not in self.own_jobs), own=False)
         self._outgoing += (cp.Stop(m, [job]) for job, modes in self._stops.items() for m in modes)
         for serial, (_, _, message) in enumerate(unanswered, self._serial):
@@ -188,7 +208,8 @@ class ClientSession(Generic[Handle]):
     def receive(self, message: cp.ToClient) -> Sequence[Handle]:
         """Returns the handles of the submits that it answers, or of the job that it is about.
 
-        Of a job's handles, the one that was submitted first comes first.
+        Of a job's handles, the one that was submitted first comes first. A message with a `count`
+        is for `receive_range`.
         """
         if type(message) is Final:
             handles = self._handles(message.job)
@@ -203,7 +224,8 @@ class ClientSession(Generic[Handle]):
         if type(message) is cp.Changed:
             if message.state in ("waiting", "queued"):
                 self._begun.pop(message.job, None)
-            elif message.job in self.own_jobs:
+                return self._known_handles(message.job)
+            if self.own_job(message.job) is not None:
                 self._begun[message.job] = message.state
             return self._handles(message.job)
         match message:
@@ -226,11 +248,37 @@ class ClientSession(Generic[Handle]):
                 self.shutting_down = message
         return ()
 
+    def receive_range(self, message: Final | cp.Changed) -> tuple[list[int], list[Places[Handle]]]:
+        """Returns its jobs that have handles of their own, and the others that it ends.
+
+        The driver is to `receive` the message once more for each of the first kind.
+        """
+        ids = range(message.job, message.job + message.count)
+        singles = sorted((self.own_jobs.keys() & ids) | (self._watched.keys() & ids))
+        for job_id in singles if self._watched else ():
+            self.own_job(job_id)
+        is_end = type(message) is Final
+        return singles, list(self._ranges.take(message.job, message.count)) if is_end else []
+
+    def own_job(self, job_id: int) -> Handle | None:
+        """Of a job that it submitted, and that has not ended. One in a range gets a handle now."""
+        for handle, places in self._ranges.take(job_id, 1) if self._ranges.all else ():
+            self.own_jobs[job_id] = self._member(handle, places.start)
+        return self.own_jobs.get(job_id)
+
+    def first_open(self, first: int) -> int | None:
+        """Of the jobs of this range that have no handles of their own."""
+        found = self._ranges.find(first)
+        return found.ids()[0] if found else None
+
     def _accept(self, message: cp.Accepted) -> list[Handle]:
         found, handles = set(message.found), []
         for job_id in message.jobs:
-            handles.append(handle := self.unanswered.popleft()[0])
-            if job_id in self.own_jobs:
+            handle, _, submit = self.unanswered.popleft()
+            handles.append(handle)
+            if type(submit.task) is CallRange:
+                self._ranges.all.append(OpenRange(job_id, len(submit.task.arguments), handle))
+            elif job_id in self.own_jobs:
                 self._watched.setdefault(job_id, []).append(handle)
             elif self._follows_jobs:
                 self.own_jobs[job_id] = handle
@@ -239,6 +287,11 @@ class ClientSession(Generic[Handle]):
         return self._on_answered(handles)
 
     def _handles(self, job_id: int) -> list[Handle]:
+        if self._ranges.all:
+            self.own_job(job_id)
+        return self._known_handles(job_id)
+
+    def _known_handles(self, job_id: int) -> list[Handle]:
         own = [self.own_jobs[job_id]] if job_id in self.own_jobs else []
         return own + self._watched[job_id] if job_id in self._watched else own
 
@@ -250,6 +303,10 @@ class ClientSession(Generic[Handle]):
         """Nothing runs but what is stuck, and something is stuck or cannot be placed."""
         states = list(self._begun.values())
         return bool(states or self.stall) and all(state == "stuck" for state in states)
+
+    def close_ranges(self) -> list[Places[Handle]]:
+        """Call it before `close`. Returns the jobs of ranges that never got their end."""
+        return self._ranges.take_all()
 
     def close(self) -> list[Handle]:
         """There will be no other connection. Returns the handles that never got their end."""

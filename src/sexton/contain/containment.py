@@ -3,8 +3,9 @@
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from functools import partial
 
 from sexton.contain import libc, namespaces, shortage
 from sexton.contain.entry import HIDDEN
@@ -14,6 +15,7 @@ from sexton.contain.process import Process, ProcessEntry, find, table
 MARK_PREFIX = "SEXTON_MARK_"
 MARK_WIDTH = 12
 _WALL = 0x40000000  # Linux: wait also for children that were cloned with another exit signal
+_PEEK = os.WEXITED | os.WNOHANG | os.WNOWAIT | _WALL if sys.platform == "linux" else 0
 _PASSES = 4
 
 
@@ -70,6 +72,10 @@ class Containment(ABC):
     def count_leftovers(self) -> int:
         """For the worker, after each call."""
 
+    def quick_look(self) -> Callable[[], object]:
+        """For the worker: a function that is true only if there is no leftover, and is cheap."""
+        return lambda: False
+
     def snapshot(self) -> list[ProcessEntry]:
         """For the agent, while the keeper lives: the members, to be shown."""
         return list(self.members())
@@ -113,10 +119,16 @@ class Subreaper(Containment):
     def is_empty(self) -> bool:
         """A subreaper that has no child has no descendant."""
         try:
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT | _WALL)
+            os.waitid(os.P_ALL, 0, _PEEK)
         except ChildProcessError:
             return True
         return False
+
+    def quick_look(self) -> Callable[[], object]:
+        """The C function returns -1 if there is no child, and saves the cost of an exception."""
+        import ctypes
+
+        return partial(ctypes.PyDLL(None).waitid, os.P_ALL, 0, None, _PEEK)
 
     def spare_members(self) -> None:
         self._spared = table.children(os.getpid())

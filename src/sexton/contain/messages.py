@@ -7,7 +7,7 @@ A keeper knows each command by its attempt, and its worker by `WORKER`.
 
 Two frames pass with every call, so no object is made for them. Their fields are the parameters of
 the function that takes each: `WorkerProcess._serve` for a call, and `WorkerSlot._on_result` for its
-result.
+result. Those of a range are the parameters of `WorkerProcess._serve_range`.
 """
 
 from collections.abc import Callable
@@ -20,6 +20,7 @@ from sexton.contain.output_files import OutputPaths
 
 WORKER = 0
 RESULT = "result"  # the kind of a call's result
+RANGE = "range"  # the kind of a range of calls; a single call has none
 
 
 class RunCommand(NamedTuple):
@@ -200,6 +201,16 @@ class CallProgress(NamedTuple):
     value: bytes
 
 
+class RangeResults(NamedTuple):
+    """Of calls of a range that have returned, each after the other, and left nothing."""
+
+    attempt: int  # the first
+    values: list[bytes]
+    walls_s: list[float]
+    cpu_s: float  # of all together
+    peak_bytes: int
+
+
 RelayKind = Literal["record", "register", "unregister"]
 RelayFunction = Callable[[RelayKind, bytes], None]
 
@@ -236,6 +247,7 @@ FROM_WORKER = {
     "ready": WorkerReady,
     "broken": InitializerFailed,
     "report": CallProgress,
+    "results": RangeResults,
     "relay": RelayToClient,
     "not started": NotStarted,
 }

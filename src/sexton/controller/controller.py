@@ -96,7 +96,7 @@ class Controller:
         groups = records.pending_groups(cluster)
         try:
             self.journal.commit(
-                cluster.last_job, len(unsaved.entries), unsaved.finals, groups, self._changes
+                cluster.last_job, unsaved.event_count, unsaved.finals, groups, self._changes
             )
         except JournalError as error:
             self.commit_error = str(error)

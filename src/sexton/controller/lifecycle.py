@@ -6,7 +6,8 @@ from typing import Literal
 from sexton.controller.controller import Controller
 from sexton.controller.operations import Operation
 from sexton.controller.stalls import ActorWatch, StallWatch
-from sexton.core import events, explain, nodes
+from sexton.core import call_ranges, events, explain, nodes
+from sexton.model.groups import Span
 from sexton.model.nodes import NodeSetup
 from sexton.protocol.agent import Leave, StopMode
 from sexton.protocol.client import ShuttingDown
@@ -15,12 +16,15 @@ from sexton.wire.loop import Timer
 _STOPPED_PER_STEP = 2000
 
 
-def stop_jobs(controller: Controller, stop_mode: StopMode, ids: list[int]) -> Operation:
+def stop_jobs(
+    controller: Controller, stop_mode: StopMode, ids: list[int], calls: list[Span]
+) -> Operation:
     """Of many, the queued ones stop before those that run, so that none of them can start."""
     jobs = controller.cluster.jobs
     if len(ids) <= _STOPPED_PER_STEP:
-        controller.apply(events.StopRequested(stop_mode, ids))
+        controller.apply(events.StopRequested(stop_mode, ids, calls=calls))
         return
+    controller.apply(events.StopRequested(stop_mode, [], calls=calls))
     if stop_mode == "kill" or not controller.is_placing:
         running = [each for each in ids if each in jobs and jobs[each].attempt is not None]
         controller.apply(events.StopRequested(stop_mode, running))
@@ -90,7 +94,8 @@ class Lifecycle(ABC):
         controller = self.controller
         self.closing, controller.is_placing = stop_mode, False
         if self.owner is not None:
-            controller.operations.start(stop_jobs(controller, stop_mode, list(self.cluster.jobs)))
+            everything = call_ranges.ids_and_spans(self.cluster.jobs.values())
+            controller.operations.start(stop_jobs(controller, stop_mode, *everything))
         controller.apply(events.PilotStopRequested(stop_mode, list(self.cluster.live_pilots)))
         controller.outbox.to_agents(Leave(stop_mode))
 

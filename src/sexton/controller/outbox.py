@@ -6,6 +6,7 @@ from typing import Protocol
 from sexton.controller import views
 from sexton.core import pilots
 from sexton.core.state import Unsaved
+from sexton.model import range_events
 from sexton.model.jobs import Context, Final
 from sexton.protocol import agent as ap
 from sexton.protocol import client as cp
@@ -70,17 +71,29 @@ class Outbox:
         if type(message) is cp.Progressed:
             self.progress[message.job] = message
         elif self.progress and type(message) is Final:
-            self.progress.pop(message.job, None)
+            for job_id in range(message.job, message.job + message.count):
+                self.progress.pop(job_id, None)
         if owner := self.clients.get(owner_id):
             owner.send(message)
         elif type(message) is Final:
             self._store.release_after_commit(message.outcome)
-        if message.job in self._watchers:
-            for client in self._watchers[message.job] - {owner}:
-                client.send(message)
-            if type(message) is Final:
-                for client in self._watchers.pop(message.job):
-                    client.watched.pop(message.job, None)
+        if not self._watchers:
+            return
+        if not isinstance(message, cp.Progressed) and message.count > 1:
+            for job_id in range(message.job, message.job + message.count):
+                if job_id in self._watchers:
+                    self._to_watchers(message.of_job(job_id), owner)
+        elif message.job in self._watchers:
+            self._to_watchers(message, owner)
+
+    def _to_watchers(
+        self, message: cp.Changed | Final | cp.Progressed, owner: ClientPeer | None
+    ) -> None:
+        for client in self._watchers[message.job] - {owner}:
+            client.send(message)
+        if type(message) is Final:
+            for client in self._watchers.pop(message.job):
+                client.watched.pop(message.job, None)
 
     def reader_of(self, job_id: int, owner: int) -> ClientPeer | None:
         """The job's owner or, if that has left, a client that has submitted its key."""
@@ -105,7 +118,8 @@ class Outbox:
         for client in self.clients.values() if committed.pilots else ():
             client.send(cp.PilotsChanged(list(map(pilots.view, committed.pilots.values()))))
         if self.subscribers:
-            numbered = enumerate(committed.entries, last_event - len(committed.entries) + 1)
+            made = (each for entry in committed.entries for each in range_events.expand(entry))
+            numbered = enumerate(made, last_event - committed.event_count + 1)
             now = time.time()
             events = [views.event(seq, now, each) for seq, each in numbered]
             for client in self.subscribers:

@@ -36,7 +36,7 @@ def job(cluster: ClusterState, journal: History, row: JobRow, now: float | None)
     final = row.final
     if final:
         state, reason, attempts, node = final.state, final.reason, final.attempts, final.node
-    elif live := cluster.jobs.get(row.id):
+    elif live := cluster.holding(row.id):
         ranks = cluster.ranks(live)
         state, reason, attempts = live.state, None, live.attempts
         node = ranks[0].lane.node.name if ranks and state != "queued" else None

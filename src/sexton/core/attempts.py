@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import structs
 
-from sexton.core import gangs, grants, jobs, ladders, lanes, ledger, warm
+from sexton.core import call_ranges, gangs, grants, jobs, ladders, lanes, ledger, warm
 from sexton.core.events import DiscardEffect, ReleaseEffect
 from sexton.core.state import Attempt, ClusterState, Gang, JobState, NodeState
 from sexton.core.transitions import move
@@ -229,9 +229,10 @@ def _may_rerun(job: JobState, reason: Reason, outcome: Outcome) -> bool:
 
 def lose(cluster: ClusterState, attempt: Attempt, why: str) -> None:
     """It counts as begun, as nobody can tell."""
-    assert attempt.job
-    _count(attempt, attempt.job)
-    finish(cluster, attempt, Outcome(reason="lost", error=why), housekeeping=False)
+    for each in reversed(call_ranges.one_by_one(cluster, attempt)):
+        assert each.job
+        _count(each, each.job)
+        finish(cluster, each, Outcome(reason="lost", error=why), housekeeping=False)
 
 
 def on_returned(cluster: ClusterState, event: ap.Returned) -> None:

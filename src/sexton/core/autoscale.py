@@ -13,7 +13,7 @@ from msgspec import structs
 
 from sexton.core import pilots, placement, prospects, queues, shared
 from sexton.core.events import Place, Scale
-from sexton.core.state import AutoscaleState, Bucket, ClusterState
+from sexton.core.state import AutoscaleState, Bucket, ClusterState, GroupState
 from sexton.model import resources
 from sexton.model.jobs import UNIT
 from sexton.model.pilots import PilotRecord
@@ -79,7 +79,9 @@ def demand(cluster: ClusterState, request: PilotRecord) -> tuple[int, str]:
 def _count_jobs(cluster: ClusterState, bucket: Bucket, most: int) -> int:
     """Those that could start, or at least `most` of them."""
     queued = (queues.job_at(cluster, sort_key) for sort_key in bucket.sort_keys)
-    counts = Counter(job.group for job in islice(filter(None, queued), most))
+    counts = Counter[GroupState | None]()
+    for job in islice(filter(None, queued), most):
+        counts[job.group] += job.count
     for of in cluster.ranges.values():
         if of.need == bucket.need and of.state == "queued":
             counts[of.group] += of.record.size()

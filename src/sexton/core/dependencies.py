@@ -5,6 +5,7 @@ retry. Inputs that join the group later are not waited for. So only a job that t
 can come to wait for itself, and `would_wait_for_itself` is asked before it does.
 """
 
+from sexton.core import call_ranges
 from sexton.core.state import ClusterState, Gate, GroupState, RangeState, Waiter
 from sexton.model.groups import GateRecord
 from sexton.model.jobs import Options, Outcome
@@ -16,7 +17,8 @@ def ensure_gate(cluster: ClusterState, group: GroupState, size: int, not_done: i
         return
     live = group.live
     if live and size < group.record.size:
-        live = sum(job.group is group and job.position <= size for job in cluster.jobs.values())
+        members = (job for job in cluster.jobs.values() if job.group is group)
+        live = sum(job.count for job in members if job.position <= size)
         for record in (each.record for each in cluster.ranges.values() if each.group is group):
             if record.pattern.position <= size:
                 live += record.size()
@@ -29,6 +31,7 @@ def register(cluster: ClusterState, waiter: Waiter, job_id: int, options: Option
     """What is not live, and a gate that is gone, count as passed."""
     for ids, must_be_done in ((options.after, True), (options.after_any, False)):
         for earlier in filter(cluster.is_live, set(ids)):
+            call_ranges.isolate(cluster, earlier, earlier)
             cluster.dependants.setdefault(earlier, []).append((waiter, must_be_done))
             waiter.waits += 1
     for after in options.after_groups:

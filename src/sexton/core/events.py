@@ -65,12 +65,27 @@ class StopRequested(Struct):
     stop_mode: StopMode
     jobs: list[int]
     unmade: list[Span] = []
+    calls: list[Span] = []  # in ranges
+
+
+class Isolate(Struct):
+    """News of these attempts of the node has come, so no range may reach beyond them."""
+
+    node: str
+    spans: list[Span]
+
+
+class RangeReported(Struct):
+    """The report is about several attempts, which have been isolated."""
+
+    node: str
+    report: ap.Finished | ap.Cleaned
 
 
 class OwnerDied(Struct):
     """Their pool died. A result that a node still holds counts, but nothing runs again."""
 
-    jobs: list[int]
+    jobs: list[int]  # of a range of calls, the first
 
 
 class SignalRequested(Struct):
@@ -215,7 +230,7 @@ Event = (
     | EndedAfterLoss | EventLogged | NodeRecounted | AttemptReclaimed | Report | Returned
     | PilotAdded | PilotSubmitted | PilotRefused | PilotPolled | PilotStopRequested | Scale
     | LendRequested | NodeResized | NodeShort | Exited | FoundForGroup | EndRanges
-    | GroupRecounted | Supplied | ap.NotServing | SharedRecounted
+    | GroupRecounted | Supplied | ap.NotServing | SharedRecounted | Isolate | RangeReported
 )  # fmt: skip
 
 

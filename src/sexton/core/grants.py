@@ -81,6 +81,7 @@ def _release(cluster: ClusterState, attempt: Attempt, *, final: bool) -> None:
     if attempt in lane.attempts:
         lane.attempts.remove(attempt)
         lane.exited -= attempt.exited
+        lane.extra -= attempt.count - 1
     if attempt.granted:
         ledger.release(cluster, attempt, final=final)
         if lane.attempts:

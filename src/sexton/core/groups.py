@@ -56,15 +56,15 @@ def count_live(group: GroupState, position: int, state: State, count: int) -> No
 
 def on_ended(cluster: ClusterState, group: GroupState, job: JobState) -> None:
     cluster.unsaved.groups[group] = None
-    group.live -= 1
+    group.live -= job.count
     if job.attempt is not None:
-        group.placed -= 1
+        group.placed -= job.count
         if job.state != "cancelled":
-            group.runs, group.ran_at = group.runs + 1, cluster.now
+            group.runs, group.ran_at = group.runs + job.count, cluster.now
     for size, gate in group.gates.items():
         if job.position <= size:
-            gate.live -= 1
-            gate.record.not_done += job.state != "done"
+            gate.live -= job.count
+            gate.record.not_done += job.count * (job.state != "done")
             if not gate.live:
                 cluster.due_gates.append((group, gate))
     if job.state == "failed" and has_failed(group):
@@ -100,8 +100,8 @@ def on_found(cluster: ClusterState, event: FoundForGroup) -> None:
         cluster.unsaved.adoptions.append(adoption)
 
 
-def on_placed(cluster: ClusterState, group: GroupState) -> None:
-    group.placed += 1
+def on_placed(cluster: ClusterState, group: GroupState, count: int = 1) -> None:
+    group.placed += count
     if group.busy_at is None:
         group.busy_at = cluster.now
 

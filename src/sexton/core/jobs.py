@@ -1,11 +1,11 @@
 """Adds a job to the state, queues it again, and ends it."""
 
-from sexton.core import actors, dependencies, groups, queues, unmade, values
+from sexton.core import actors, call_ranges, dependencies, groups, queues, unmade, values
 from sexton.core.events import Supplied, ToClientEffect
 from sexton.core.state import ClusterState, JobState, RangeState, Waiter
 from sexton.core.transitions import Move, move
 from sexton.model.jobs import Final, Outcome, Reason
-from sexton.model.records import EventRecord
+from sexton.model.records import EventRecord, JobRecord, JobSpec
 from sexton.model.tasks import values_of
 from sexton.protocol.client import Changed
 
@@ -15,9 +15,11 @@ def add(cluster: ClusterState, job: JobState) -> None:
     if options.after or options.after_any or options.after_groups:
         dependencies.register(cluster, job, job.id, options)
     cluster.jobs[job.id] = job
-    cluster.counts[job.state] += 1
+    cluster.counts[job.state] += job.count
+    if job.count > 1:
+        cluster.call_ranges.append(job.id)
     if job.group:
-        groups.count_live(job.group, job.position, job.state, 1)
+        groups.count_live(job.group, job.position, job.state, job.count)
     if options.key is not None:
         cluster.keys[options.key] = job.id
     if options.stdout or options.stderr:
@@ -37,10 +39,16 @@ def admit(cluster: ClusterState, job: JobState) -> None:
         queues.enqueue(cluster, job)
 
 
+def record_of(job: JobState) -> JobRecord:
+    spec = JobSpec(job.task, job.options, job.private, job.submitted_at)
+    row = job.position, job.params, job.origin
+    return JobRecord(job.id, job.owner, job.serial, job.name, job.context, spec, None, *row)
+
+
 def news_of(cluster: ClusterState, job: JobState, pids: tuple[int, ...] = ()) -> Changed:
     attempt = cluster.attempts.get(job.attempt) if job.attempt and job.state != "queued" else None
     node = attempt.lane.node.name if attempt else None
-    return Changed(job.id, job.state, pids, job.attempts, node)
+    return Changed(job.id, job.state, pids, job.attempts, node, job.count)
 
 
 def notify_owner(cluster: ClusterState, job: JobState, pids: tuple[int, ...] = ()) -> None:
@@ -50,7 +58,7 @@ def notify_owner(cluster: ClusterState, job: JobState, pids: tuple[int, ...] = (
 def requeue(cluster: ClusterState, job: JobState) -> None:
     was, job.attempt = job.state, None
     if job.group:
-        job.group.placed -= 1
+        job.group.placed -= job.count
     move(cluster, job, "requeue")
     if job.options.actor:
         actors.add_call(cluster, job)
@@ -152,6 +160,8 @@ def _end(
 ) -> None:
     move(cluster, job, how)
     del cluster.jobs[job.id]
+    if job.count > 1:
+        call_ranges.unlist(cluster, job)
     key = job.options.key
     if key is not None and cluster.keys.get(key) == job.id:
         del cluster.keys[key]
@@ -167,7 +177,7 @@ def _end(
         if not cluster.children[parent]:
             del cluster.children[parent]
     queues.remove(cluster, job)
-    final = Final(job.id, job.state, reason, job.attempts, outcome, node)
+    final = Final(job.id, job.state, reason, job.attempts, outcome, node, job.count)
     cluster.unsaved.finals.append(final)
     if job.values is not None:
         values.release(cluster, job)
@@ -175,6 +185,7 @@ def _end(
         actors.mark_due(cluster, job.options.actor)
     elif job.options.is_actor:
         actors.on_life_ended(cluster, job, final)
-    detail = {"reason": reason} if reason else None
-    cluster.log(EventRecord(job.state, job.id, None, None, detail))
+    if outcome.values is None:  # or else one entry has all the events of these calls
+        detail = {"reason": reason} if reason else None
+        cluster.log(EventRecord(job.state, job.id, None, None, detail, job.count))
     cluster.effects.append(ToClientEffect(job.owner, final))

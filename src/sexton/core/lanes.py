@@ -8,12 +8,30 @@ from sexton.protocol.agent import Exited, StopAttempt
 # A lane holds about this much measured work behind its first attempt.
 AHEAD_S = 0.012
 MAX_DEPTH = 256
+MAX_CALLS = 3072  # in the ranges of one lane
+# Calls that take longer are sent ahead one by one.
+_MAX_RANGE_CALL_S = 0.0005
 _MAX_DURATIONS = 1024
 
 
-def depth(cluster: ClusterState, lane_key: LaneKey) -> int:
+def depth(cluster: ClusterState, lane_key: LaneKey, most: int = MAX_DEPTH) -> int:
     duration_s = cluster.duration_s.get(lane_key, math.inf)
-    return MAX_DEPTH if duration_s * MAX_DEPTH < AHEAD_S else 1 + int(AHEAD_S / duration_s)
+    return most if duration_s * most < AHEAD_S else 1 + int(AHEAD_S / duration_s)
+
+
+def _ahead(lane: Lane) -> int:
+    return len(lane.attempts) + lane.extra - lane.exited
+
+
+def _depth_of(cluster: ClusterState, lane: Lane, lane_key: LaneKey) -> int:
+    return depth(cluster, lane_key, MAX_CALLS if lane.extra else MAX_DEPTH)
+
+
+def calls_to_add(cluster: ClusterState, lane_key: LaneKey) -> int:
+    """How many calls of a range a lane with room takes together."""
+    if cluster.duration_s.get(lane_key, math.inf) > _MAX_RANGE_CALL_S:
+        return 1
+    return max(1, depth(cluster, lane_key, MAX_CALLS) // 2)
 
 
 def measure(cluster: ClusterState, lane_key: LaneKey, wall_s: float) -> None:
@@ -30,7 +48,7 @@ def mark_refillable(cluster: ClusterState, lane: Lane) -> None:
     if (
         lane_key
         and not lane.is_reserved
-        and 2 * (len(lane.attempts) - lane.exited) <= depth(cluster, lane_key) + 1
+        and 2 * _ahead(lane) <= _depth_of(cluster, lane, lane_key) + 1
     ):
         lanes = cluster.refillable.get(lane_key)
         if lanes is None:
@@ -51,10 +69,10 @@ def with_room(cluster: ClusterState, lane_key: LaneKey) -> Lane | None:
 
 def has_room(cluster: ClusterState, lane: Lane, lane_key: LaneKey) -> bool:
     """Where a job's timeout must fit into its node's time, it is sent only to start at once."""
-    ahead, need, node = len(lane.attempts) - lane.exited, lane_key[2], lane.node
+    ahead, need, node = _ahead(lane), lane_key[2], lane.node
     if node.ends_at and ((ahead and need.time_s) or not node.has_time(need, cluster.now)):
         return False
-    return ahead < depth(cluster, lane_key)
+    return ahead - lane.extra < MAX_DEPTH and ahead < _depth_of(cluster, lane, lane_key)
 
 
 def on_exited(cluster: ClusterState, event: Exited) -> None:

@@ -12,7 +12,7 @@ _FINAL, _PARTIAL = {"final": True}, {"final": False}
 
 
 @lru_cache(maxsize=256)
-def _detail(need: Requirements, devices: tuple[int, ...]) -> dict[str, Any]:
+def grant_detail(need: Requirements, devices: tuple[int, ...]) -> dict[str, Any]:
     amounts = {name: amount for name, amount in resources.show_need(need).items() if amount}
     return {"resources": amounts} | ({"devices": devices} if devices else {})
 
@@ -21,7 +21,7 @@ def grant(cluster: ClusterState, attempt: Attempt) -> None:
     assert resources.fits(attempt.need, attempt.lane.node.free)
     hold(cluster, attempt)
     attempt.lane.node.grants += 1
-    cluster.record_event("grant", attempt, _detail(attempt.need, attempt.devices))
+    cluster.record_grant("grant", attempt, grant_detail(attempt.need, attempt.devices))
 
 
 def hold(cluster: ClusterState, attempt: Attempt) -> None:
@@ -46,7 +46,7 @@ def release(cluster: ClusterState, attempt: Attempt, *, final: bool) -> None:
         del cluster.shared_holders[attempt.id]
     if node.open and node.free.cpus and not node.owes_cpus:
         cluster.with_free_cpus[node.name] = node
-    cluster.record_event("release", attempt, _FINAL if final else _PARTIAL)
+    cluster.record_grant("release", attempt, _FINAL if final else _PARTIAL)
 
 
 def _count_shared(cluster: ClusterState, attempt: Attempt, sign: int) -> None:

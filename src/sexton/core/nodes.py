@@ -7,9 +7,10 @@ hold never began, unless the journal has its start. One that a new spool does no
 
 from msgspec import structs
 
-from sexton.core import attempts, events, grants, lanes, ledger
+from sexton.core import attempts, call_ranges, events, grants, lanes, ledger
 from sexton.core.state import Attempt, ClusterState, NodeState
 from sexton.model import resources
+from sexton.model.groups import merged
 from sexton.model.records import EventRecord
 from sexton.protocol.agent import Join, Refuse, Returned, StopAttempt, StopMode
 
@@ -84,6 +85,10 @@ def on_joined(cluster: ClusterState, event: events.NodeJoined) -> None:
     detail = {"pid": info.agent.pid, "host": info.agent.machine[0]}
     cluster.record_node_event("join", node, detail | {"total": resources.show(node.total)})
 
+    for each in [each for each in node.attempts.values() if each.count > 1]:
+        own = range(each.id, each.id + each.count)
+        for first, last in merged((n, n) for n in own if n in holds):
+            call_ranges.isolate_attempts(cluster, node, first, last)
     unknown = [each for each in node.attempts.values() if each.id not in holds]
     if was.agent.spool == info.agent.spool:
         # Only the agent that reported a start can know that it took the attempt back after all.
@@ -93,11 +98,13 @@ def on_joined(cluster: ClusterState, event: events.NodeJoined) -> None:
     _lose_all(cluster, unknown, f"node {node.name} came back with no record of it")
     for attempt in node.attempts.values():
         if attempt.phase == "running" and (stop_mode := _stop_mode(attempt)):
-            cluster.send(node, StopAttempt(attempt.id, stop_mode))
+            cluster.send(node, StopAttempt(attempt.id, stop_mode, attempt.count))
         elif attempt.is_warm:
             lanes.end_warm(cluster, attempt.lane)
     node.presumed_lost = {each: job for each, job in node.presumed_lost.items() if each in holds}
-    for attempt_id in sorted(holds - node.attempts.keys()):
+    for each in node.attempts.values():
+        holds.difference_update(range(each.id, each.id + each.count))
+    for attempt_id in sorted(holds):
         node.presumed_lost.setdefault(attempt_id, 0)
         cluster.send(node, StopAttempt(attempt_id, "kill"))
     node.presence = "connected"
@@ -172,7 +179,9 @@ def on_gone(cluster: ClusterState, event: events.NodeGone) -> None:
     ledger.refresh(cluster, node)
     if event.presume_lost:
         held = [each for each in node.attempts.values() if each.phase != "clean"]
-        node.presumed_lost |= {each.id: each.job_id for each in held}
+        node.presumed_lost |= {
+            each.id + n: each.job_id + n for each in held for n in range(each.count)
+        }
         _lose_all(cluster, list(node.attempts.values()), f"node {node.name} was lost: {node.note}")
         cluster.effects.append(events.DisconnectEffect(node.name))
     _review_holds(cluster)

@@ -12,7 +12,20 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
 
-from sexton.core import actors, gangs, groups, lanes, ledger, queues, ranges, shared, warm
+from msgspec import structs
+
+from sexton.core import (
+    actors,
+    call_ranges,
+    gangs,
+    groups,
+    lanes,
+    ledger,
+    queues,
+    ranges,
+    shared,
+    warm,
+)
 from sexton.core.events import Place
 from sexton.core.state import (
     ActorState,
@@ -26,7 +39,7 @@ from sexton.core.state import (
 )
 from sexton.model import resources
 from sexton.model.resources import Requirements, Resources
-from sexton.model.tasks import Call
+from sexton.model.tasks import Call, CallRange, kind_of
 from sexton.protocol.agent import Assign
 
 # Past this many different needs that are blocked, no more gaps are looked for.
@@ -138,7 +151,7 @@ def _place_bucket(cluster: ClusterState, bucket: Bucket, blocked: list[Bucket]) 
             return job
         queues.pop_first(cluster, bucket)
         if group:
-            groups.on_placed(cluster, group)
+            groups.on_placed(cluster, group, job.count)
             if job.id in cluster.last_made:
                 cluster.due_ranges[cluster.last_made.pop(job.id)] = None
                 break
@@ -179,7 +192,7 @@ def _place(cluster: ClusterState, job: JobState, blocked: list[Bucket]) -> bool:
         _assign(cluster, job, warm.open_lane(cluster, node, (0, Call, need, (), False)))
     if need.warm:
         return bool(node) or _join_warm(cluster, job, blocked, only_idle=False)
-    lane_key = (job.context.id, type(job.task), need, options.env, options.may_rerun)
+    lane_key = (job.context.id, kind_of(job.task), need, options.env, options.may_rerun)
     # Behind a job that fails, the next in its lane would start before its group could be stopped.
     may_stop_group = job.group and job.group.record.max_fails
     is_alone = options.files or options.fetch or options.is_actor or may_stop_group
@@ -187,6 +200,7 @@ def _place(cluster: ClusterState, job: JobState, blocked: list[Bucket]) -> bool:
     if node:
         alone = is_alone or need.gpus or node.info.hooks
         lane = Lane(cluster.last_attempt + 1, node, None if alone else lane_key)
+        _keep_first(cluster, job, 1)  # so that each free slot gets one, should they be long
         _assign(cluster, job, lane)
         lanes.mark_refillable(cluster, lane)
         return True
@@ -196,8 +210,19 @@ def _place(cluster: ClusterState, job: JobState, blocked: list[Bucket]) -> bool:
     if following:
         following.lane_key = lane_key
         cluster.exited_lanes.pop(following, None)
+        if job.count > 1:
+            is_limited = job.group and job.group.record.max_running
+            is_timed = need.time_s and following.node.ends_at
+            most = lanes.calls_to_add(cluster, lane_key)
+            _keep_first(cluster, job, 1 if is_limited or is_timed else most)
         _assign(cluster, job, following)
     return following is not None
+
+
+def _keep_first(cluster: ClusterState, job: JobState, count: int) -> None:
+    """The other calls of its range stay in the queue."""
+    if job.count > count:
+        queues.enqueue_behind(cluster.buckets[job.need], call_ranges.split(cluster, job, count))
 
 
 def _join_warm(
@@ -301,13 +326,17 @@ def _assign(
     follows: int = 0,
 ) -> None:
     node, need = lane.node, job.need
-    job.attempt = cluster.last_attempt = cluster.last_attempt + 1
+    job.attempt = cluster.last_attempt + 1
+    cluster.last_attempt += job.count
     attempt = Attempt(job.attempt, job.id, job, lane, need)
     cluster.attempts[attempt.id] = node.attempts[attempt.id] = attempt
     cluster.unsaved.attempts[attempt.id] = attempt
     assign = Assign(
         attempt.id, lane.id, job.id, job.attempts + 1, job.context.id, job.task, job.options
     )
+    if type(job.task) is CallRange:
+        assign.task, attempt.count = structs.replace(job.task, params=[]), job.count
+        lane.extra += job.count - 1
     if follows or job.values:
         assign.follows, assign.values = follows, job.values
     if need.gpus:

@@ -21,11 +21,17 @@ def add(cluster: ClusterState, job: JobState) -> None:
     owner = cluster.owners.get(job.owner)
     if owner is None:
         owner = cluster.owners[job.owner] = OwnerState()
-    owner.live += 1
+    owner.live += job.count
     if job.options.parent and follow_parent(cluster, job):
         return
     owner.turn = max(owner.turn, cluster.turn) + 1
     job.sort_key = (((-job.options.priority << _BITS) + owner.turn) << _BITS) + job.id
+    owner.turn += job.count - 1
+
+
+def sort_key_at(job: JobState, index: int) -> int:
+    """Of a call of a range, each of which has a turn of its own."""
+    return job.sort_key + (index << _BITS) + index
 
 
 def follow_parent(cluster: ClusterState, job: JobState) -> bool:
@@ -40,7 +46,7 @@ def follow_parent(cluster: ClusterState, job: JobState) -> bool:
 
 def remove(cluster: ClusterState, job: JobState) -> None:
     owner = cluster.owners[job.owner]
-    owner.live -= 1
+    owner.live -= job.count
     if not owner.live:
         del cluster.owners[job.owner]
     if not cluster.jobs:  # what is left are sort keys of jobs that ended in the queue
@@ -60,6 +66,11 @@ def enqueue(cluster: ClusterState, job: JobState) -> None:
     is_first = bucket.heap_key is None or job.sort_key < bucket.heap_key
     if is_first and bucket not in cluster.unschedulable:
         put_back(cluster, bucket)
+
+
+def enqueue_behind(bucket: Bucket, job: JobState) -> None:
+    """In a bucket that has been taken, and whose first job comes before this one."""
+    heappush(bucket.sort_keys, job.sort_key)
 
 
 def take_bucket(cluster: ClusterState) -> Bucket | None:
@@ -113,8 +124,8 @@ def take_first(bucket: Bucket) -> None:
 
 def pop_first(cluster: ClusterState, bucket: Bucket) -> None:
     sort_key = heappop(bucket.sort_keys)
-    if not cluster.jobs[sort_key & _MASK].options.parent:
-        cluster.turn = sort_key >> _BITS & _MASK
+    if not (job := cluster.jobs[sort_key & _MASK]).options.parent:
+        cluster.turn = (sort_key >> _BITS & _MASK) + job.count - 1
 
 
 def on_nodes_changed(cluster: ClusterState) -> None:

@@ -17,7 +17,7 @@ def is_saved(cluster: ClusterState) -> bool:
     unsaved = cluster.unsaved
     return not (
         unsaved.entries or unsaved.attempts or unsaved.nodes or unsaved.pilots or unsaved.groups
-        or unsaved.ranges
+        or unsaved.ranges or unsaved.range_parts
     )  # fmt: skip
 
 
@@ -37,7 +37,7 @@ def pending(cluster: ClusterState) -> stored.Changes:
         cluster.last_job,
         cluster.last_attempt,
         unsaved.entries,
-        [_job_record(job) for job in unsaved.new_jobs],
+        [jobs.record_of(job) for job in unsaved.new_jobs],
         [
             (job.id, _attempt_counts(cluster, job))
             for job in unsaved.requeued.values()
@@ -55,6 +55,11 @@ def pending(cluster: ClusterState) -> stored.Changes:
         list(unsaved.replacements.values()),
         unsaved.adoptions,
         unsaved.outputs,
+        unsaved.call_ranges,
+        [
+            stored.RangePart(job.id, job.count, job.options.group, job.position)
+            for job in unsaved.range_parts.values()
+        ],
     )
 
 
@@ -63,12 +68,6 @@ def mark_saved(cluster: ClusterState) -> None:
         if not group.live:
             del cluster.groups[group.record.name]
     cluster.unsaved = Unsaved()
-
-
-def _job_record(job: JobState) -> stored.JobRecord:
-    spec = stored.JobSpec(job.task, job.options, job.private, job.submitted_at)
-    row = job.position, job.params, job.origin
-    return stored.JobRecord(job.id, job.owner, job.serial, job.name, job.context, spec, None, *row)
 
 
 def _attempt_counts(cluster: ClusterState, job: JobState) -> stored.AttemptCounts:
@@ -86,7 +85,7 @@ def _attempt_record(each: Attempt) -> stored.AttemptRecord:
         each.id, each.job_id, lane.node.name, lane.id, each.need, each.began, each.phase,
         each.devices, each.withdrawn, each.stopped_by, each.stopping, each.cause, each.killed,
         each.signals, lane.node.stuck.get(each.id, ()), each.gang.id if each.gang else None,
-        each.outcome, each.decides, each.lending, each.lent,
+        each.outcome, each.decides, each.lending, each.lent, each.count,
     )  # fmt: skip
 
 
@@ -174,6 +173,7 @@ def _restore_attempts(cluster: ClusterState, records: list[stored.AttemptRecord]
             if not lane.attempts:
                 ledger.hold(cluster, attempt)
             lane.attempts.append(attempt)
+            lane.extra += attempt.count - 1
             node.attempts[attempt.id] = attempt
     for attempt in cluster.attempts.values():
         ranks = attempt.gang.ranks if attempt.gang else [attempt]
@@ -187,7 +187,7 @@ def _resume(cluster: ClusterState, job: JobState, ranks: list[Attempt]) -> None:
     if job.options.actor:
         actors.state_of(cluster, job.options.actor).lane = ranks[0].lane
     if job.group:
-        groups.on_placed(cluster, job.group)
+        groups.on_placed(cluster, job.group, job.count)
     for rank in ranks:
         rank.job = job
     if any(rank.began for rank in ranks):

@@ -7,13 +7,17 @@ are queued ahead at a node while its use never passes its total.
 A warm worker and an actor each have a reserved lane, whose attempts all run in that one process.
 
 A job on several nodes has a gang: one attempt for each rank, each alone in its lane.
+
+A job or an attempt with a `count` above 1 is a range of calls; see `call_ranges`.
 """
 
+from bisect import bisect
 from collections import Counter, deque
 
 from msgspec import Struct, field
 
 from sexton.core.events import Effect, ToAgentEffect
+from sexton.model import range_events
 from sexton.model.groups import GateRecord, GroupRecord, Positions
 from sexton.model.jobs import FINAL, Context, Final, Options, Outcome, Reason, State
 from sexton.model.nodes import NodeInfo
@@ -24,6 +28,7 @@ from sexton.model.records import (
     DrainedBy,
     EarlierOutput,
     EventRecord,
+    JobRecord,
     Phase,
     Presence,
     RangeRecord,
@@ -78,6 +83,7 @@ class Lane(Struct, eq=False):
     node: NodeState
     lane_key: LaneKey | None  # None: nothing may be queued behind what it has
     attempts: "deque[Attempt]" = field(default_factory=deque)
+    extra: int = 0  # how many more attempts its ranges stand for
     exited: int = 0  # this many of the first have ended, but their reports are yet to come
     is_reserved: bool = False
     is_paused: bool = False  # a warm one takes no more until an attempt has finished
@@ -150,6 +156,7 @@ class JobState(Struct, eq=False, gc=False):
     waits: int = 0  # for so many jobs, gates and values
     values: dict[int, JobValues] | None = None  # of the jobs among its arguments; () until known
     near: tuple[int, str] | None = None  # the size of the largest of those, and its node
+    count: int = 1
 
 
 Waiter = JobState | RangeState
@@ -184,6 +191,7 @@ class Attempt(Struct, eq=False, gc=False):
     lent: int = 0  # CPUs, which are meanwhile no part of its need
     exited: bool = False  # it is counted in its lane's `exited`
     is_warm: bool = False  # its job has ended, and its worker lives on
+    count: int = 1
 
     @property
     def shown_id(self) -> int:
@@ -233,6 +241,13 @@ class Unsaved(Struct):
     replacements: dict[int, Replacement] = {}
     adoptions: list[Adoption] = []
     outputs: list[EarlierOutput] = []
+    extra_events: int = 0  # how many more the entries of ranges stand for
+    call_ranges: list[JobRecord] = []
+    range_parts: dict[int, JobState] = {}
+
+    @property
+    def event_count(self) -> int:
+        return len(self.entries) + self.extra_events
 
 
 class ClusterState(Struct):
@@ -242,6 +257,7 @@ class ClusterState(Struct):
     shared_holders: dict[int, Attempt] = {}
     jobs: dict[int, JobState] = {}
     counts: Counter[State] = field(default_factory=Counter)  # also of jobs that are not yet made
+    call_ranges: list[int] = []  # the ids of those among `jobs`, in order
     keys: dict[str, int] = {}
     output_paths: dict[bytes, int] = {}
     dependants: dict[int, list[tuple[Waiter, bool]]] = {}  # and whether each needs the job `done`
@@ -297,11 +313,20 @@ class ClusterState(Struct):
 
     def log(self, event: EventRecord) -> None:
         self.unsaved.entries.append(event)
+        if event.count > 1:
+            self.unsaved.extra_events += range_events.size(event) - 1
 
     def record_event(self, kind: str, attempt: Attempt, detail: Detail = None) -> None:
         """Also has the attempt's record saved."""
         node, shown_id = attempt.lane.node.name, attempt.gang.id if attempt.gang else attempt.id
-        self.unsaved.entries.append(EventRecord(kind, attempt.job_id, shown_id, node, detail))
+        self.log(EventRecord(kind, attempt.job_id, shown_id, node, detail, attempt.count))
+        self.unsaved.attempts[attempt.id] = attempt
+
+    def record_grant(self, kind: str, attempt: Attempt, detail: Detail) -> None:
+        """The grant of a range is that of its first call or, once they have run, of its last."""
+        at = attempt.count - 1 if attempt.began else 0
+        where = attempt.job_id + at, attempt.shown_id + at, attempt.lane.node.name
+        self.unsaved.entries.append(EventRecord(kind, *where, detail))
         self.unsaved.attempts[attempt.id] = attempt
 
     def record_node_event(self, kind: str, node: NodeState, detail: Detail = None) -> None:
@@ -321,8 +346,15 @@ class ClusterState(Struct):
                 return each if any(a <= job_id <= b for a, b in record.spans()) else None
         return None
 
+    def holding(self, job_id: int) -> JobState | None:
+        """The job, or the range of calls that it is in."""
+        if (job := self.jobs.get(job_id)) or not (at := bisect(self.call_ranges, job_id)):
+            return job
+        job = self.jobs[self.call_ranges[at - 1]]
+        return job if job_id < job.id + job.count else None
+
     def is_live(self, job_id: int) -> bool:
-        return job_id in self.jobs or (bool(self.ranges) and self.range_of(job_id) is not None)
+        return bool(self.holding(job_id) or (self.ranges and self.range_of(job_id)))
 
     def stuck_pids(self, job: JobState) -> tuple[int, ...]:
         ranks = self.ranks(job)

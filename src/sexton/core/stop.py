@@ -1,6 +1,6 @@
 """Stops and signals jobs, as their clients ask, and stops groups that have failed too often."""
 
-from sexton.core import attempts, jobs, unmade
+from sexton.core import attempts, call_ranges, jobs, unmade
 from sexton.core.events import OwnerDied, SignalRequested, StopRequested
 from sexton.core.state import ClusterState, GroupState
 from sexton.model.jobs import Outcome, Reason
@@ -14,8 +14,11 @@ def on_stop_requested(cluster: ClusterState, event: StopRequested) -> None:
         for span in (*event.unmade, *single):
             if of := cluster.range_of(span[0]):
                 unmade.end(cluster, of, span, Outcome(reason=reason))
+    ids = event.jobs
+    if cluster.call_ranges or event.calls:
+        ids = call_ranges.within(cluster, [*((each, each) for each in ids), *event.calls])
     # From the back, so that a dependant is cancelled with the rest, and does not fail of them.
-    for job_id in sorted(event.jobs, reverse=True):
+    for job_id in sorted(ids, reverse=True):
         job = cluster.jobs.get(job_id)
         if job is None:
             continue
@@ -35,7 +38,7 @@ def on_stop_requested(cluster: ClusterState, event: StopRequested) -> None:
                 attempt.killed = reason == "kill"
                 cluster.record_event(reason, attempt)
                 attempts.begin_stopping(cluster, attempt, reason)
-            cluster.send(attempt.lane.node, StopAttempt(attempt.id, event.stop_mode))
+            cluster.send(attempt.lane.node, StopAttempt(attempt.id, event.stop_mode, job.count))
 
 
 def too_many_failures(group: GroupState) -> Outcome:
@@ -55,7 +58,8 @@ def stop_failing_groups(cluster: ClusterState) -> None:
         for job in sorted(members, key=lambda each: -each.id):
             if job.attempt is None and job.id in cluster.jobs:
                 jobs.end(cluster, job, "cancel", "cancel", outcome)
-        on_stop_requested(cluster, StopRequested("cancel", [job.id for job in members]))
+        ids, calls = call_ranges.ids_and_spans(members)
+        on_stop_requested(cluster, StopRequested("cancel", ids, calls=calls))
 
 
 def on_owner_died(cluster: ClusterState, event: OwnerDied) -> None:

@@ -11,7 +11,7 @@ from sexton.model.groups import Numbers
 from sexton.model.jobs import Context, Options, Outcome
 from sexton.model.records import EventRecord, JobRecord, JobSpec, RangeRecord
 from sexton.model.resources import Requirements
-from sexton.model.tasks import Call, Task, Unsendable
+from sexton.model.tasks import Call, Task, Unsendable, count_of, kind_of, serials_of
 
 
 def _kind_of_worker(context: Context, options: Options) -> int:
@@ -30,9 +30,9 @@ class JobFactory:
     def need(self, task: Task, options: Options, context: Context) -> Requirements:
         last = self._last
         same = last and options is last.options and context is last.context
-        if last and same and type(task) is type(last.task):
+        if last and same and kind_of(task) is kind_of(last.task):
             return last.need
-        is_call = type(task) is Call
+        is_call = kind_of(task) is Call
         warm = _kind_of_worker(context, options) if options.keep_warm and is_call else 0
         python = context.version if is_call else None
         need = resources.need_of(
@@ -60,6 +60,7 @@ class JobFactory:
                 task.function = was.function
         need = self.need(task, options, context)
         self._last = JobState(job_id, owner, serial, name, context, task, options, need, private)
+        self._last.count = count_of(task)
         return self._last
 
 
@@ -69,10 +70,12 @@ def on_submitted(cluster: ClusterState, event: Submitted) -> None:
     loaded = {name: groups.load(cluster, record) for name, record in event.groups.items()}
     for (name, size), count in event.not_done.items():
         dependencies.ensure_gate(cluster, loaded[name], size, count)
+    serial = event.serial
     for place, submit in enumerate(event.submits):
-        cluster.last_job += 1
         what = (submit.name, event.context, submit.task, submit.options, event.private)
-        job = make(cluster.last_job, event.owner, event.serial + place, *what)
+        job = make(cluster.last_job + 1, event.owner, serial, *what)
+        cluster.last_job += job.count
+        serial += serials_of(job.task)
         options, old = job.options, event.replaced.get(place) if event.replaced else None
         if old:
             groups.replace(cluster, old, job.id)
@@ -89,8 +92,12 @@ def on_submitted(cluster: ClusterState, event: Submitted) -> None:
         if submit.numbers:
             _add_range(cluster, job, submit.numbers, event.time, unrun)
             continue
-        cluster.unsaved.new_jobs.append(job)
-        cluster.log(EventRecord("submit", job.id))
+        if job.count > 1:
+            cluster.unsaved.call_ranges.append(jobs.record_of(job))
+            cluster.unsaved.range_parts[job.id] = job
+        else:
+            cluster.unsaved.new_jobs.append(job)
+        cluster.log(EventRecord("submit", job.id, count=job.count))
         if type(job.task) is Call and job.task.jobs and not unrun:
             values.register(cluster, job, waits=True)
         jobs.add(cluster, job)
@@ -113,7 +120,7 @@ def _join(
     if old and old.keeps_position:
         job.position = old.position
     else:
-        count = numbers.count if numbers else 1
+        count = numbers.count if numbers else job.count
         job.position = groups.add_inputs(cluster, group, job.origin or job.id, count)
     record.max_running = options.max_running or record.max_running
     record.max_fails = options.max_fails or record.max_fails

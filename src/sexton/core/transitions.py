@@ -44,10 +44,10 @@ TABLE: dict[State, dict[Move, State]] = {
 
 
 def move(cluster: ClusterState, job: JobState, how: Move) -> None:
-    was = job.state
+    was, count = job.state, job.count
     job.state = TABLE[was][how]
-    cluster.counts[was] -= 1
-    cluster.counts[job.state] += 1
+    cluster.counts[was] -= count
+    cluster.counts[job.state] += count
     if job.group:
-        job.group.counts[was] -= 1
-        job.group.counts[job.state] += 1
+        job.group.counts[was] -= count
+        job.group.counts[job.state] += count

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
-from sexton.core import groups
+from sexton.core import call_ranges, groups
 from sexton.core.state import ClusterState, JobState, RangeState
 from sexton.model.groups import Span, encode_params
 from sexton.model.jobs import Outcome
@@ -80,8 +80,10 @@ def job(of: RangeState, job_id: int) -> JobState:
 
 
 def find(cluster: ClusterState, job_id: int) -> JobState | None:
-    """A live job, to look at. One that is not yet made is a stand-in."""
-    found = cluster.jobs.get(job_id)
+    """A live job, to look at. One that is in a range is a stand-in."""
+    found = cluster.holding(job_id)
+    if found and found.count > 1:
+        return call_ranges.part(found, job_id - found.id, job_id - found.id + 1)
     if found is None and (of := cluster.range_of(job_id)):
         found = job(of, job_id)
         found.state = of.state

@@ -35,7 +35,7 @@ def _link_retries(db: sqlite3.Connection) -> None:
 
 def migrate(db: sqlite3.Connection) -> None:
     _link_retries(db)
-    for column in ("group_name TEXT", "position INTEGER", "params BLOB", "origin INTEGER"):
+    for column in schema.NEW_COLUMNS:
         db.execute(f"ALTER TABLE jobs ADD COLUMN {column}")
     db.execute(
         """UPDATE jobs SET (retried_as, origin) = (SELECT retry, origin FROM links WHERE job = id)
@@ -44,9 +44,9 @@ def migrate(db: sqlite3.Connection) -> None:
     db.execute("REPLACE INTO counters SELECT * FROM new_counters")
     for table in ("links", "new_counters"):
         db.execute(f"DROP TABLE {table}")
-    for name, columns in schema.GROUP_TABLES.items():
+    for name, columns in schema.NEW_TABLES.items():
         db.execute(f"CREATE TABLE {name} {columns}")
-    for statement in schema.GROUP_INDEXES:
+    for statement in schema.NEW_INDEXES:
         db.execute(statement)
 
 
@@ -58,8 +58,8 @@ def adapt(db: sqlite3.Connection) -> None:
     db.execute(
         """CREATE TEMP VIEW jobs AS SELECT
                id, state, name, key, owner, serial, context, retry AS retried_as, record, spec,
-               NULL AS group_name, NULL AS position, NULL AS params, origin
+               NULL AS group_name, NULL AS position, NULL AS params, origin, NULL AS function
            FROM main.jobs LEFT JOIN links ON job = id"""
     )
-    for name, columns in schema.GROUP_TABLES.items():
+    for name, columns in schema.NEW_TABLES.items():
         db.execute(f"CREATE TEMP TABLE {name} {columns}")

@@ -114,10 +114,10 @@ class History(Protocol):
         return {}
 
     def timeline_events(self, after: int, last: int, limit: int, newest: bool) -> list[Any]:
-        """The first or the newest of the events that name a node, in order and as stored."""
+        """The first or the newest of the events that name a node, in order, as tuples."""
 
     def grant_events(self, after: int, last: int, job: int | None = None) -> list[Any]:
-        """Grants and releases as they are stored, for the audit."""
+        """Grants and releases as tuples, for the audit."""
         return []
 
 

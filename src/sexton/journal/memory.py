@@ -2,7 +2,7 @@
 
 from bisect import bisect
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, Protocol
 
 from sexton.journal.interface import PAGE, Filter, JobRow, Journal, JournalError
@@ -22,8 +22,9 @@ class _LiveJob(Protocol):
 
 
 class MemoryJournal(Journal):
-    def __init__(self, live_jobs: Mapping[int, _LiveJob]) -> None:
-        self._live_jobs = live_jobs
+    def __init__(self, first_ids: Iterable[int], find: Callable[[int], _LiveJob | None]) -> None:
+        """Both are of the live jobs. Of a range, `first_ids` has only the first."""
+        self._first_ids, self._find = first_ids, find
         self._not_done: set[int] = set()
         self._groups: dict[str, tuple[GroupRecord, list[Positions]]] = {}
         self.ended = Counter()
@@ -41,9 +42,9 @@ class MemoryJournal(Journal):
         self.last_job = last_job
         self.last_event += events
         for final in finals:
-            self.ended[final.state] += 1
+            self.ended[final.state] += final.count
             if final.state != "done":
-                self._not_done.add(final.job)
+                self._not_done.update(range(final.job, final.job + final.count))
         if groups:
             self._keep(groups)
 
@@ -73,14 +74,13 @@ class MemoryJournal(Journal):
 
     def are_done(self, ids: Collection[int]) -> dict[int, bool]:
         known = (each for each in ids if 0 < each <= self.last_job)
-        return {each: each not in self._not_done for each in known if each not in self._live_jobs}
+        return {each: each not in self._not_done for each in known if not self._find(each)}
 
     def page(self, first: int, last: int, wanted: Filter) -> tuple[list[JobRow], int]:
-        live = self._live_jobs
-        if first not in live:
-            first = min((each for each in live if each >= first), default=last)
+        if not self._find(first):
+            first = min((each for each in self._first_ids if each >= first), default=last)
         last = min(last, first + PAGE - 1)
-        found = ((each, live[each]) for each in range(first, last + 1) if each in live)
+        found = ((each, job) for each in range(first, last + 1) if (job := self._find(each)))
         return [
             JobRow(each, job.name, None, job.options.group, job.position, job.params)
             for each, job in found

@@ -4,6 +4,8 @@ import sqlite3
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from heapq import merge
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -11,12 +13,14 @@ from msgspec import structs
 from msgspec.msgpack import Decoder
 
 from sexton.journal import format1, schema
+from sexton.journal.call_ranges import CallRangeTable
+from sexton.journal.events import EventTable, Numbered
 from sexton.journal.interface import PAGE, Filter, History, JobRow
 from sexton.model import records, released
 from sexton.model.groups import GroupRecord
 from sexton.model.jobs import FINAL, Context, Final, Outcome, State
 from sexton.model.pilots import PilotRecord
-from sexton.model.records import EventRecord, JobRecord
+from sexton.model.records import JobRecord
 
 MAX_SCANNED = 20 * PAGE  # the most rows that one step passes over
 _CONTEXT = Decoder(Context)
@@ -25,8 +29,11 @@ _ATTEMPT_COUNTS = Decoder(records.AttemptCounts)
 _FINAL = Decoder(Final)
 _GROUP = Decoder(GroupRecord)
 _OUTCOME = Decoder(Outcome)
+_FUNCTION = Decoder(bytes)
 _INPUT = "group_name, position, params, origin"
-_JOB = f"SELECT id, owner, serial, name, context, spec, state, record, {_INPUT} FROM jobs"
+_JOB = f"""SELECT id, owner, serial, name, context, spec,
+    (SELECT record FROM functions WHERE functions.id = function), function, state, record, {_INPUT}
+    FROM jobs"""
 _ROW = f"SELECT id, name, state, record, {_INPUT}, retried_as FROM jobs"
 
 
@@ -42,6 +49,8 @@ class JournalReader(History):
         with self._user_errors():
             self._db = self._open()
             self._counters = dict(self._db.execute("SELECT name, value FROM counters"))
+        self._events = EventTable(self._db)
+        self._call_ranges = CallRangeTable(self._db, lambda key: self._context(key, self._contexts))
         self.last_job = self._counters.get("last_job", 0)
         self.last_event = self._counters.get("last_event", 0)
         self.ended = Counter({state: self._counters.get(state, 0) for state in FINAL})
@@ -88,8 +97,9 @@ class JournalReader(History):
         def live_jobs() -> Iterator[JobRecord]:
             contexts: dict[int, Context] = {}
             with self._user_errors():
-                for row in self._db.execute(f"{_JOB} WHERE state IS NULL ORDER BY id"):
-                    yield self._job_record(row, contexts)
+                rows = self._db.execute(f"{_JOB} WHERE state IS NULL ORDER BY id")
+                singles = (self._job_record(row, contexts) for row in rows)
+                yield from merge(self._call_ranges.live(), singles, key=lambda each: each.id)
             schema.mark_undamaged(self._db)
 
         return records.Snapshot(
@@ -103,18 +113,24 @@ class JournalReader(History):
             every("ranges ORDER BY id", records.RangeRecord),
         )
 
+    def _context(self, key: int, known: dict[int, Context]) -> Context:
+        if key not in known:
+            found = self._rows("SELECT record FROM contexts WHERE id = ?", key)
+            known[key] = self._decode(found[0][0] if found else b"", _CONTEXT)
+        return known[key]
+
     def _job_record(self, row: Any, contexts: dict[int, Context]) -> JobRecord:
-        job_id, owner, serial, name, context, spec, state, record, group, *rest = row
-        if context not in contexts:
-            found = self._rows("SELECT record FROM contexts WHERE id = ?", context)
-            contexts[context] = self._decode(found[0][0] if found else b"", _CONTEXT)
+        job_id, owner, serial, name, key, spec, function, has_function, *rest = row
+        state, record, group, position, params, origin = rest
+        context = self._context(key, contexts)
         counts = self._decode(record, _ATTEMPT_COUNTS) if record and state is None else None
         spec = self._decode(spec, _SPEC)
+        if has_function:
+            spec.task.function = self._decode(function, _FUNCTION)
         if group != spec.options.group:  # it was adopted
             spec.options = structs.replace(spec.options, group=group)
-        position, params, origin = rest
         of_input = position or 0, params or b"", origin or 0
-        return JobRecord(job_id, owner, serial, name, contexts[context], spec, counts, *of_input)
+        return JobRecord(job_id, owner, serial, name, context, spec, counts, *of_input)
 
     def _job_rows(self, condition: str, *values: object) -> list[JobRow]:
         return [
@@ -133,11 +149,15 @@ class JournalReader(History):
             yield from self._rows(f"{query} AND id IN ({_placeholders(some)})", *some)
 
     def are_done(self, ids: Collection[int]) -> dict[int, bool]:
-        return dict(self._by_ids("SELECT id, state = 'done' FROM jobs WHERE state NOTNULL", ids))
+        found = dict(self._by_ids("SELECT id, state = 'done' FROM jobs WHERE state NOTNULL", ids))
+        with self._user_errors():
+            return found | self._call_ranges.are_done(ids - found.keys())
 
     def finals(self, ids: Collection[int]) -> dict[int, Final]:
         rows = self._by_ids("SELECT id, record FROM jobs WHERE state NOTNULL", ids)
-        return {job_id: self._decode(record, _FINAL) for job_id, record in rows}
+        found = {job_id: self._decode(record, _FINAL) for job_id, record in rows}
+        with self._user_errors():
+            return found | self._call_ranges.finals(ids - found.keys())
 
     def retried(self, ids: Collection[int]) -> dict[int, int]:
         return dict(self._by_ids("SELECT id, retried_as FROM jobs WHERE retried_as NOTNULL", ids))
@@ -192,12 +212,17 @@ class JournalReader(History):
             counts.update(
                 dict(self._rows(query, group.first_origin, group.last_origin, group.name, size))
             )
+        with self._user_errors():
+            about = group.name, group.first_origin, group.last_origin, size
+            counts.update(self._call_ranges.count_ended(*about))
         return counts
 
     def submitted(self, owner: int, serial: int, since: int) -> dict[int, int]:
         """The jobs of a range share a serial, which stands for the first."""
         query = "SELECT serial, min(id) FROM jobs WHERE id > ? AND owner = ? AND serial >= ?"
-        return dict(self._rows(f"{query} GROUP BY serial", since, owner, serial))
+        found = dict(self._rows(f"{query} GROUP BY serial", since, owner, serial))
+        with self._user_errors():
+            return found | self._call_ranges.submitted(owner, serial, since)
 
     def _first_from(self, number: int, column: str = "id") -> int:
         query = f"SELECT {column} FROM jobs WHERE {column} >= ? ORDER BY {column} LIMIT 1"
@@ -212,13 +237,18 @@ class JournalReader(History):
             test, values = f"{test} AND group_name = ?", [*values, wanted.group]
         tests = {"id": test}  # by the column that gives the order
         if wanted.by_input:
-            test += " AND retried_as ISNULL"
-            tests = {"id": f"{test} AND origin ISNULL", "origin": test}
+            latest = f"{test} AND retried_as ISNULL"
+            tests = {"id": f"{latest} AND origin ISNULL", "origin": latest}
         if ended and first < last:
-            starts = (self._first_from(first, column) for column in tests)
+            starts = [self._first_from(first, column) for column in tests]
+            with self._user_errors():
+                starts.append(self._call_ranges.first_from(first))
             first = min(filter(None, starts), default=last)
             last = min(last, first + MAX_SCANNED)
-        found: dict[int, JobRow] = {}
+        with self._user_errors():
+            rows = self._call_ranges.page(first, last, test, *values)
+        found = {row.id: row for row in rows}
+        last = rows[-1].id if len(rows) == PAGE else last
         for column, test in tests.items():
             condition = f"{column} BETWEEN ? AND ? AND {test} ORDER BY {column} LIMIT {PAGE}"
             rows = self._job_rows(condition, first, last, *values)
@@ -228,50 +258,55 @@ class JournalReader(History):
 
     def job(self, job_id: int) -> JobRecord | None:
         rows = self._rows(f"{_JOB} WHERE id = ?", job_id)
-        return self._job_record(rows[0], self._contexts) if rows else None
-
-    def events(self, job: int | None, after: int) -> list[tuple[int, float, EventRecord]]:
-        which, values = ("", ()) if job is None else ("job = ? AND", (job,))
-        query = f"SELECT * FROM events WHERE {which} seq > ? ORDER BY seq LIMIT {PAGE}"
+        if rows:
+            return self._job_record(rows[0], self._contexts)
         with self._user_errors():
-            return [
-                (
-                    seq,
-                    when,
-                    EventRecord(kind, job, attempt, node, msgspec.json.decode(detail or "null")),
-                )
-                for seq, when, kind, job, attempt, node, detail in self._rows(query, *values, after)
-            ]
+            return self._call_ranges.job(job_id)
 
     def why_missing(self, job_id: int) -> str:
         return f"there is no job {job_id}: it was forgotten"
 
+    def events(self, job: int | None, after: int) -> list[Numbered]:
+        table, last = self._events, self.last_event
+        found = table.between(after, last) if job is None else table.of_job(job, after)
+        with self._user_errors():
+            return list(islice(found, PAGE))
+
     def began(self) -> float | None:
-        rows = self._rows("SELECT time FROM events ORDER BY seq LIMIT 1")
-        return rows[0][0] if rows else None
+        with self._user_errors():
+            return next((time for _, time, _ in self._events.between(0, self.last_event)), None)
 
     def jobs_with_events(self, after: int, last: int) -> list[int]:
-        query = "SELECT DISTINCT +job FROM events WHERE seq > ? AND seq <= ? AND +job NOTNULL"
-        return [job for (job,) in self._rows(query, after, last)]
+        with self._user_errors():
+            return list({each.job for _, _, each in self._events.between(after, last) if each.job})
 
     def event_times(self, job_id: int) -> dict[str, float]:
-        query = "SELECT type, max(time) FROM events WHERE job = ? GROUP BY type"
-        return dict(self._rows(query, job_id))
+        with self._user_errors():
+            return {each.type: time for _, time, each in self._events.of_job(job_id)}
 
     def timeline_events(self, after: int, last: int, limit: int, newest: bool) -> list[Any]:
-        rows = self._rows(
-            f"""SELECT seq, time, type, job, attempt, node, detail, CASE WHEN type = 'grant'
-                    THEN (SELECT substr(name, 1, 200) FROM jobs WHERE id = job) END
-                FROM events WHERE seq > ? AND seq <= ? AND node NOTNULL
-                ORDER BY seq {"DESC" * newest} LIMIT ?""",
-            after, last, limit,
-        )  # fmt: skip
-        return rows[::-1] if newest else rows
+        events = (self._events.newest_first if newest else self._events.between)(after, last)
+        with self._user_errors():
+            found = list(islice((each for each in events if each[2].node), limit))
+            ids = {each.job or 0 for _, _, each in found if each.type == "grant"}
+            names = dict(self._by_ids("SELECT id, substr(name, 1, 200) FROM jobs WHERE 1", ids))
+            names |= self._call_ranges.names(ids - names.keys())
+        return [
+            (
+                seq, time, each.type, each.job, each.attempt, each.node,
+                msgspec.json.encode(each.detail).decode() if each.detail else None,
+                names.get(each.job) if each.type == "grant" else None,
+            )
+            for seq, time, each in found[:: -1 if newest else 1]
+        ]  # fmt: skip
 
     def grant_events(self, after: int, last: int, job: int | None = None) -> list[Any]:
-        which, values = ("", ()) if job is None else ("job = ? AND", (job,))
-        return self._rows(
-            f"""SELECT seq, type, job, attempt, node FROM events WHERE {which} seq > ? AND seq <= ?
-                AND type IN ('grant', 'release', 'void_release') ORDER BY seq""",
-            *values, after, last,
-        )  # fmt: skip
+        table = self._events
+        with self._user_errors():
+            return [
+                (seq, each.type, each.job, each.attempt, each.node)
+                for seq, _, each in (
+                    table.of_job(job, after) if job else table.between(after, last)
+                )
+                if each.type in ("grant", "release", "void_release") and seq <= last
+            ]

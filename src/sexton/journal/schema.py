@@ -24,13 +24,29 @@ _SMALLEST_PAGE = 512
 _ROWS = 32
 
 # What format 2 added.
-GROUP_TABLES = {
+NEW_COLUMNS = (
+    "group_name TEXT", "position INTEGER", "params BLOB", "origin INTEGER", "function INTEGER",
+)  # fmt: skip
+NEW_TABLES = {
     "groups": "(name TEXT PRIMARY KEY, first_origin INTEGER, is_live INTEGER, record BLOB)",
     "positions": "(name TEXT, position INTEGER, origin INTEGER, PRIMARY KEY (name, position))",
     "ranges": "(id INTEGER PRIMARY KEY, record BLOB NOT NULL)",
     "outputs": "(job INTEGER, number INTEGER, record BLOB NOT NULL, PRIMARY KEY (job, number))",
+    "functions": "(id INTEGER PRIMARY KEY, record BLOB NOT NULL)",
+    "call_ranges": """(
+        id INTEGER PRIMARY KEY, count INTEGER, owner INTEGER, serial INTEGER, serial_step INTEGER,
+        name TEXT, context INTEGER, position INTEGER, spec BLOB NOT NULL)""",
+    "range_parts": """(
+        id INTEGER PRIMARY KEY, count INTEGER, group_name TEXT, position INTEGER, state TEXT,
+        record BLOB)""",
+    "event_blocks": "(last_seq INTEGER PRIMARY KEY, seq INTEGER, time REAL, record BLOB NOT NULL)",
+    "job_blocks": "(job INTEGER, block INTEGER, PRIMARY KEY (job, block)) WITHOUT ROWID",
+    "range_blocks": """(
+        job INTEGER, count INTEGER, block INTEGER, PRIMARY KEY (job, count, block)
+        ) WITHOUT ROWID""",
 }
-GROUP_INDEXES = (
+NEW_INDEXES = (
+    "CREATE INDEX live_parts ON range_parts (id) WHERE state IS NULL",
     "CREATE INDEX retries ON jobs (origin) WHERE origin IS NOT NULL",
     "CREATE INDEX live_groups ON groups (is_live) WHERE is_live",
     "CREATE INDEX groups_in_order ON groups (first_origin, name)",
@@ -54,7 +70,8 @@ CREATE TABLE jobs (
     group_name TEXT,
     position INTEGER,
     params BLOB,  -- JSON
-    origin INTEGER  -- of a retry: its input's first job
+    origin INTEGER,  -- of a retry: its input's first job
+    function INTEGER  -- its row in `functions`, if `spec` leaves it out
 );
 CREATE INDEX live_jobs ON jobs (id) WHERE state IS NULL;
 CREATE INDEX keyed_jobs ON jobs (key) WHERE key IS NOT NULL;
@@ -63,7 +80,7 @@ CREATE INDEX named_files ON files (name);
 CREATE TABLE attempts (id INTEGER PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE nodes (name TEXT PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE pilots (id INTEGER PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE events (
+CREATE TABLE events (  -- those from before the migration to format 2
     seq INTEGER PRIMARY KEY,
     time REAL NOT NULL,
     type TEXT NOT NULL,
@@ -73,8 +90,8 @@ CREATE TABLE events (
     detail BLOB  -- JSON
 );
 CREATE INDEX stories ON events (job);
-{"".join(f"CREATE TABLE {name} {columns};" for name, columns in GROUP_TABLES.items())}
-{";".join(GROUP_INDEXES)};
+{"".join(f"CREATE TABLE {name} {columns};" for name, columns in NEW_TABLES.items())}
+{";".join(NEW_INDEXES)};
 PRAGMA application_id = {_APPLICATION};
 PRAGMA user_version = {FORMAT};
 COMMIT;

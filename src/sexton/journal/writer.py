@@ -7,33 +7,33 @@ room to record a kill or a `forget`.
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import msgspec
+from msgspec import structs
 
 from sexton.journal import migrations, schema
 from sexton.journal.interface import JobRow, Journal
 from sexton.journal.reader import MAX_SCANNED, JournalReader
 from sexton.journal.schema import encode
-from sexton.model.jobs import Final
-from sexton.model.records import Changes, GroupChanges
-from sexton.model.tasks import inputs
+from sexton.model.groups import merged
+from sexton.model.jobs import Final, Value
+from sexton.model.records import Changes, GroupChanges, JobRecord
+from sexton.model.tasks import Call, inputs
 
 _RESERVE_BYTES = 4 << 20
-_json = msgspec.json.Encoder().encode
-
-
-def _text(detail: dict[str, Any] | None) -> str:
-    return _json(detail).decode() if detail else ""
+# The pickle of a function that is longer than this is stored once for the jobs that share it.
+_SHORT_FUNCTION_BYTES = 64
+_MAX_KNOWN_FUNCTIONS = 64
 
 
 class JournalWriter(JournalReader, Journal):
     def __init__(self, path: str, clock: Callable[[], float] = time.time) -> None:
         super().__init__(path)
         self._clock = clock
+        self._functions: dict[Value, int] = {}  # some that are stored, with their keys
         self._commits = self._counters.get("commits", 0)
         self.is_disk_full = False
         self.renew_reserve()
@@ -89,6 +89,7 @@ class JournalWriter(JournalReader, Journal):
                     self._db.executemany("REPLACE INTO counters VALUES (?, ?)", counters.items())
             except BaseException:
                 self._contexts.clear()
+                self._functions.clear()
                 raise
 
         with self._user_errors():
@@ -111,7 +112,8 @@ class JournalWriter(JournalReader, Journal):
         changes: Callable[[], Changes],
     ) -> None:
         batch, ended = changes(), self.ended.copy()
-        ended.update(final.state for final in finals)
+        for final in finals:
+            ended[final.state] += final.count
         ended.subtract(each.state for each in batch.replacements)
         counters = {
             "last_job": last_job,
@@ -126,39 +128,63 @@ class JournalWriter(JournalReader, Journal):
         if rows:
             self._db.executemany(statement, rows)
 
-    def _write(self, changes: Changes, groups: GroupChanges | None) -> None:
-        many = self._many
-        jobs, finals, now = changes.jobs, changes.finals, self._clock()
-        fresh = {job.context.id: job.context for job in jobs}
-        fresh = {key: context for key, context in fresh.items() if key not in self._contexts}
-        many("REPLACE INTO contexts VALUES (?, ?)", [(k, encode(v)) for k, v in fresh.items()])
-        self._contexts = fresh or self._contexts
+    def _job_row(self, job: JobRecord) -> tuple[Any, ...]:
+        """sqlite3 looks for an adapter for None, which takes as long as the insert."""
+        spec, task, function = job.spec, job.spec.task, 0
+        if type(task) is Call and len(task.function) > _SHORT_FUNCTION_BYTES:
+            if not (function := self._functions.get(task.function, 0)):
+                if len(self._functions) >= _MAX_KNOWN_FUNCTIONS:
+                    self._functions.clear()
+                function = self._functions[task.function] = job.id
+                row = job.id, encode(task.function)
+                self._db.execute("INSERT INTO functions VALUES (?, ?)", row)
+            spec = structs.replace(spec, task=structs.replace(task, function=b""))
+        options = spec.options
+        return (
+            job.id, job.name, options.key or "", job.owner, job.serial, job.context.id,
+            encode(spec), options.group or "", job.position, job.params or "", job.origin, function,
+        )  # fmt: skip
+
+    def _write_jobs(self, jobs: list[JobRecord], finals: list[Final]) -> None:
         schema.insert(
             self._db,
             "jobs",
-            "(?, NULL, ?, ?, ?, ?, ?, NULL, NULL, ?, "
-            "nullif(?, ''), nullif(?, 0), nullif(?, ''), nullif(?, 0))",
-            [
-                (
-                    j.id, j.name, j.spec.options.key, j.owner, j.serial, j.context.id,
-                    encode(j.spec), j.spec.options.group or "", j.position, j.params or "",
-                    j.origin,
-                )
-                for j in jobs
-            ],
-        )  # fmt: skip
-        many(
-            "UPDATE jobs SET record = ? WHERE id = ?",
-            [(encode(counts), job_id) for job_id, counts in changes.attempt_counts],
+            "(?, NULL, ?, nullif(?, ''), ?, ?, ?, NULL, NULL, ?, "
+            "nullif(?, ''), nullif(?, 0), nullif(?, ''), nullif(?, 0), nullif(?, 0))",
+            list(map(self._job_row, jobs)),
         )
-        many(
+        self._many(
             "UPDATE jobs SET state = ?, record = ? WHERE id = ?",
-            [(final.state, encode(final), final.job) for final in finals],
+            [(final.state, encode(final), final.job) for final in finals if final.count == 1],
         )
         needed = ((job.id, inputs(job.spec.task, job.context, job.spec.options)) for job in jobs)
         files = [(job_id, name) for job_id, some in needed for name, _ in some]
         files += [(final.job, name) for final in finals for name, _ in final.outcome.files()]
-        files += [(old.job, name) for old in changes.outputs for name, _ in old.outcome.files()]
+        self._many("REPLACE INTO files VALUES (?, ?)", files)
+
+    def _take_out_of_ranges(self, ids: Collection[int], unwanted: set[int]) -> None:
+        """Gives ordinary rows to these jobs, which have ended, and to the others of their parts."""
+        taken = self._call_ranges.take_out(ids, unwanted)
+        self._write_jobs([job for job, _ in taken], [final for _, final in taken])
+
+    def _write(self, changes: Changes, groups: GroupChanges | None) -> None:
+        many = self._many
+        fresh = {job.context.id: job.context for job in (*changes.jobs, *changes.call_ranges)}
+        fresh = {key: context for key, context in fresh.items() if key not in self._contexts}
+        many("REPLACE INTO contexts VALUES (?, ?)", [(k, encode(v)) for k, v in fresh.items()])
+        self._contexts = fresh or self._contexts
+        for record in changes.call_ranges:
+            self._call_ranges.add(record)
+        if changes.range_parts:
+            self._call_ranges.save(changes.range_parts)
+        if of_ranges := [final for final in changes.finals if final.count > 1]:
+            self._call_ranges.end(of_ranges)
+        self._write_jobs(changes.jobs, changes.finals)
+        many(
+            "UPDATE jobs SET record = ? WHERE id = ?",
+            [(encode(counts), job_id) for job_id, counts in changes.attempt_counts],
+        )
+        files = [(old.job, name) for old in changes.outputs for name, _ in old.outcome.files()]
         many("REPLACE INTO files VALUES (?, ?)", files)
         many("REPLACE INTO attempts VALUES (?, ?)", [(a.id, encode(a)) for a in changes.attempts])
         many("DELETE FROM attempts WHERE id = ?", [(each,) for each in changes.attempts_over])
@@ -166,16 +192,9 @@ class JournalWriter(JournalReader, Journal):
         many("DELETE FROM nodes WHERE name = ?", [(name,) for name in changes.nodes_over])
         many("REPLACE INTO pilots VALUES (?, ?)", [(p.id, encode(p)) for p in changes.pilots])
         many("DELETE FROM pilots WHERE id = ?", [(each,) for each in changes.pilots_over])
-        # sqlite3 looks for an adapter for None and for bytes, which takes as long as the insert.
-        schema.insert(
-            self._db,
-            "events",
-            "(?, ?, ?, nullif(?, 0), nullif(?, 0), nullif(?, ''), nullif(?, ''))",
-            [
-                (seq, now, e.type, e.job or 0, e.attempt or 0, e.node or "", _text(e.detail))
-                for seq, e in enumerate(changes.entries, self.last_event + 1)
-            ],
-        )
+        self._events.append(self.last_event + 1, self._clock(), changes.entries)
+        if changes.replacements:
+            self._take_out_of_ranges([each.job for each in changes.replacements], set())
         many(
             "UPDATE jobs SET retried_as = ? WHERE id = ?",
             [(each.retry, each.job) for each in changes.replacements],
@@ -209,15 +228,20 @@ class JournalWriter(JournalReader, Journal):
     def forget(self, rows: list[JobRow], groups: GroupChanges) -> None:
         ended = self.ended.copy()
         ended.subtract(row.final.state for row in rows if row.final and not row.retried_as)
-        ids = [(row.id,) for row in rows]
+        ids = {row.id for row in rows}
+        spans = merged((each, each) for each in ids)
         empty = [
             (g.name,) for g, is_live in groups.groups if not (is_live or any(g.ended.values()))
         ]
 
         def write() -> None:
-            self._many("DELETE FROM jobs WHERE id = ?", ids)
-            for table in ("events", "files", "outputs"):
-                self._many(f"DELETE FROM {table} WHERE job = ?", ids)
+            self._take_out_of_ranges(ids, ids)
+            self._events.remove(ids, spans)
+            self._many("DELETE FROM jobs WHERE id BETWEEN ? AND ?", spans)
+            for table in ("files", "outputs"):
+                self._many(f"DELETE FROM {table} WHERE job BETWEEN ? AND ?", spans)
+            for span in spans:
+                self._call_ranges.remove_unused(*span)
             self._write_groups(groups)
             for table in ("groups", "positions"):
                 self._many(f"DELETE FROM {table} WHERE name = ?", empty)
@@ -228,18 +252,27 @@ class JournalWriter(JournalReader, Journal):
     def has_file(self, name: str) -> bool:
         return bool(self._rows("SELECT 1 FROM files WHERE name = ? LIMIT 1", name))
 
+    def _of_ranges(self) -> set[int]:
+        """The contexts that ranges use."""
+        with self._user_errors():
+            return self._call_ranges.contexts()
+
     def shrink(self) -> Iterator[None]:
-        unused = {key for (key,) in self._rows("SELECT id FROM contexts")}
+        self._functions.clear()  # or a job that leaves its range might use one that is to go
+        contexts = {key for (key,) in self._rows("SELECT id FROM contexts")} - self._of_ranges()
+        functions = {key for (key,) in self._rows("SELECT id FROM functions")}
         first = 0
-        while unused and (first := self._first_from(first + 1)):
-            query = "SELECT DISTINCT context FROM jobs WHERE id BETWEEN ? AND ?"
-            unused -= {key for (key,) in self._rows(query, first, first + MAX_SCANNED)}
+        while (contexts or functions) and (first := self._first_from(first + 1)):
+            query = "SELECT DISTINCT context, function FROM jobs WHERE id BETWEEN ? AND ?"
+            for context, function in self._rows(query, first, first + MAX_SCANNED):
+                contexts.discard(context)
+                functions.discard(function)
             first = min(first + MAX_SCANNED, self.last_job)
             yield
         self._contexts.clear()
-        if unused:
-            delete = partial(self._db.executemany, "DELETE FROM contexts WHERE id = ?")
-            self._transact(lambda: delete([(key,) for key in unused]), {})
+        for table, unused in (("contexts", contexts - self._of_ranges()), ("functions", functions)):
+            if keys := [(key,) for key in unused]:
+                self._transact(partial(self._many, f"DELETE FROM {table} WHERE id = ?", keys), {})
         while self._rows("PRAGMA freelist_count")[0][0]:
             with self._user_errors():
                 self._db.executescript("PRAGMA incremental_vacuum(1000)")

@@ -68,7 +68,9 @@ def _stop_dead_pools(controller: Controller, owner: int | None, path: str) -> li
     """Ends the jobs and pilots of private pools other than ours. Returns the jobs that live on."""
     cluster = controller.cluster
     jobs, pilots = cluster.jobs.values(), cluster.live_pilots.values()
-    if owner is not None and (count := cluster.live - sum(job.private for job in jobs)):
+    if owner is not None and (
+        count := cluster.live - sum(job.count for job in jobs if job.private)
+    ):
         raise StateError(
             f"{path} holds {count:,} unfinished jobs of a service, which a "
             "private pool would cancel; use `sexton up`, or another directory"
@@ -80,7 +82,8 @@ def _stop_dead_pools(controller: Controller, owner: int | None, path: str) -> li
     ids = [job.id for job in of_dead_pools if not job.options.parent]  # those end with it
     controller.apply(OwnerDied(ids))
     controller.apply(PilotStopRequested("cancel", dead))
-    return [each for each in ids if each in cluster.jobs]
+    left = (cluster.jobs[each] for each in ids if each in cluster.jobs)
+    return [job.id + at for job in left for at in range(job.count)]
 
 
 class _JournaledProcess(ControllerProcess):
@@ -213,7 +216,7 @@ class _JournaledProcess(ControllerProcess):
             os._exit(1)
         if not self.is_ready and self._supervisor.is_ready():
             # Until the dead pool's jobs have ended, their keys would find them.
-            jobs = filter(None, map(cluster.jobs.get, self._of_dead_pools))
+            jobs = filter(None, map(cluster.holding, self._of_dead_pools))
             nodes = (rank.lane.node for job in jobs for rank in cluster.ranks(job))
             ours = (node for node in nodes if node.local or node.info.pilot in cluster.live_pilots)
             if all(node.stuck for node in ours):

@@ -9,6 +9,7 @@ import os
 import shutil
 import signal
 import socket
+from functools import partial
 
 import msgspec
 
@@ -20,6 +21,7 @@ from sexton.contain.process import Process, is_alive
 from sexton.contain.startup import raise_file_limit
 from sexton.controller.controller import Controller
 from sexton.controller.handlers.agent import AgentHandler
+from sexton.core import unmade
 from sexton.journal.memory import MemoryJournal
 from sexton.mains.assembly import ControllerProcess
 from sexton.model.nodes import ControllerSettings
@@ -41,7 +43,8 @@ class _PrivateProcess(ControllerProcess):
         assert settings.client
         self.loop = loop = Loop()
         cluster = core.ClusterState(shared=dict(settings.shared))
-        controller = Controller(loop, cluster, MemoryJournal(cluster.jobs), ValueStore(directory))
+        journal = MemoryJournal(cluster.jobs, partial(unmade.find, cluster))
+        controller = Controller(loop, cluster, journal, ValueStore(directory))
         super().__init__(controller, settings, None, directory)
         self.clean = True
         self._node: NodeAgent | None = None

@@ -6,7 +6,7 @@ comes from the operating system is kept as bytes, as it need not be UTF-8.
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 State = Literal["waiting", "queued", "running", "stopping", "stuck", "done", "failed", "cancelled"]
 Reason = Literal[
@@ -30,6 +30,10 @@ SentFile = tuple[bytes, File, bool]  # its name in the scratch directory; whethe
 MAX_FILES = 10_000
 MAX_FILES_BYTES = 4 << 30
 MAX_RESULTS_BYTES = 64 << 10
+
+# The most calls in one range. The ids by which a worker claims them fit the smallest pipe.
+MAX_RANGE = 512
+Count = Annotated[int, Meta(ge=1, le=MAX_RANGE)]  # of the jobs that a record stands for
 
 # Resources are counted in ten-thousandths, so that fractions add up exactly. Memory is in bytes.
 UNIT = 10_000
@@ -165,6 +169,21 @@ class Outcome(ArrayRecord):
     is_unpicklable: bool = False  # `error` says what could not be pickled
     results: bytes = b""  # what it left in SEXTON_RESULT, up to one byte past the limit
     results_error: str = ""  # why that file could not be read
+    # Of a range whose calls have all returned: the result and the wall time of each. `wall_s` and
+    # `cpu_s` are then means.
+    values: list[bytes] | None = None
+    walls_s: list[float] | None = None
+
+    def part(self, start: int, stop: int) -> "Outcome":
+        """For some of a range's calls. Each has a share of the CPU time, by its wall time."""
+        if self.values is None or self.walls_s is None:
+            return self
+        values, walls_s = self.values[start:stop], self.walls_s[start:stop]
+        wall_s = sum(walls_s) / len(walls_s)
+        cpu_s = self.wall_s and self.cpu_s * wall_s / self.wall_s
+        if stop - start == 1:
+            return Outcome(wall_s, values[0], cpu_s, self.peak_bytes, self.reason)
+        return structs.replace(self, wall_s=wall_s, cpu_s=cpu_s, values=values, walls_s=walls_s)
 
     def files(self) -> list[File]:
         own = files_among(self.value, self.stdout, self.stderr, self.fetched)
@@ -181,3 +200,9 @@ class Final(ArrayRecord, tag=12):
     attempts: int
     outcome: Outcome
     node: str | None = None
+    count: Count = 1
+
+    def of_job(self, job: int) -> "Final":
+        """For one job of a range."""
+        outcome = self.outcome.part(job - self.job, job - self.job + 1)
+        return Final(job, self.state, self.reason, self.attempts, outcome, self.node)

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from sexton.model.groups import GroupRecord, Numbers, Positions, Span
 from sexton.model.jobs import ArrayRecord, Context, Final, Options, Outcome, Reason, State
 from sexton.model.nodes import NodeInfo
 from sexton.model.pilots import PilotRecord
 from sexton.model.resources import Requirements
-from sexton.model.tasks import Task
+from sexton.model.tasks import CallRange, Task
 
 # running ─► housekeeping ─► clean ─► released. Only the last has let go of its grant.
 Phase = Literal["running", "housekeeping", "clean", "released"]
@@ -49,6 +49,28 @@ class JobRecord(ArrayRecord):
     position: int = 0
     params: bytes = b""
     origin: int = 0  # only of a retry
+
+    def part(self, start: int, stop: int) -> "JobRecord":
+        """Of a range of calls."""
+        task = self.spec.task
+        assert type(task) is CallRange
+        return structs.replace(
+            self,
+            id=self.id + start,
+            serial=self.serial + start * task.serial_step,
+            spec=structs.replace(self.spec, task=task.part(start, stop)),
+            position=self.position and self.position + start,
+            params=task.params_at(start),
+        )
+
+
+class RangePart(ArrayRecord):
+    """Some of the calls of a range, which go on together. A single one is an ordinary job."""
+
+    id: int
+    count: int
+    group: str | None
+    position: int
 
 
 class RangeRecord(ArrayRecord):
@@ -114,6 +136,7 @@ class AttemptRecord(ArrayRecord):
     decides: bool = False
     lending: bool = False
     lent: int = 0
+    count: int = 1
 
 
 class NodeRecord(ArrayRecord):
@@ -128,13 +151,14 @@ class NodeRecord(ArrayRecord):
 
 
 class EventRecord(ArrayRecord):
-    """One line of `sexton events`."""
+    """One line of `sexton events`, or with a `count` several; see `range_events`."""
 
     type: str
     job: int | None = None
     attempt: int | None = None
     node: str | None = None
     detail: Detail = None
+    count: int = 1
 
 
 class Snapshot(Struct):
@@ -177,3 +201,5 @@ class Changes(ArrayRecord):
     replacements: list[Replacement]
     adoptions: list[Adoption]
     outputs: list[EarlierOutput]
+    call_ranges: list[JobRecord]  # as they were submitted
+    range_parts: list[RangePart]

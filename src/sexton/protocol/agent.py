@@ -2,6 +2,9 @@
 
 Every instruction and report names an attempt, so it is safe to repeat, and a stale one cannot touch
 a newer attempt of the same job. On several nodes, each rank is an attempt with an id of its own.
+
+So is each call of a range. A message with a `count` is about so many attempts from the one that it
+names, however its receiver has split them by now. A list of attempts names every one.
 """
 
 from typing import Literal
@@ -9,6 +12,7 @@ from typing import Literal
 from sexton.model.jobs import (
     ArrayRecord,
     Context,
+    Count,
     FileName,
     Id,
     Options,
@@ -17,7 +21,7 @@ from sexton.model.jobs import (
     Reason,
 )
 from sexton.model.nodes import AgentId, NodeInfo
-from sexton.model.tasks import JobValues, Task
+from sexton.model.tasks import JobValues, Task, count_of
 
 # To withdraw is to cancel only if the job has not begun.
 StopMode = Literal["withdraw", "cancel", "kill"]
@@ -48,6 +52,10 @@ class Assign(ArrayRecord, tag=21):
     follows: int = 0
     slurm_names: tuple[str, ...] = ()  # of its `hosts`
 
+    @property
+    def count(self) -> int:
+        return count_of(self.task)
+
 
 class MoreValues(ArrayRecord, tag=74):
     """Those of the next `Assign` that would not fit into its frame."""
@@ -58,6 +66,7 @@ class MoreValues(ArrayRecord, tag=74):
 class StopAttempt(ArrayRecord, tag=22):
     attempt: int
     stop_mode: StopMode
+    count: Count = 1
 
 
 class SignalAttempt(ArrayRecord, tag=23):
@@ -114,6 +123,12 @@ class Finished(ArrayRecord, tag=33):
     outcome: Outcome
     housekeeping: bool = False  # `Cleaned` follows
     is_warm: bool = False  # until then its worker lives on, and has the grant
+    count: Count = 1
+
+    def __post_init__(self) -> None:
+        values, walls_s = self.outcome.values, self.outcome.walls_s
+        if (values or walls_s) and not len(values or ()) == len(walls_s or ()) == self.count > 1:
+            raise ValueError("a range needs a result for each of its calls")
 
 
 class Returned(ArrayRecord, tag=34):
@@ -132,6 +147,7 @@ class Signalled(ArrayRecord, tag=35):
 class Cleaned(ArrayRecord, tag=36):
     attempt: Id
     error: str = ""
+    count: Count = 1
 
 
 class Serving(ArrayRecord, tag=37):

@@ -6,6 +6,7 @@ from sexton.model.groups import Numbers
 from sexton.model.jobs import (
     ArrayRecord,
     Context,
+    Count,
     File,
     FileName,
     Final,
@@ -35,13 +36,15 @@ class UseContext(ArrayRecord, tag=1):
 
 
 class Submit(ArrayRecord, tag=2):
+    """Of a range, the client is told the first id."""
+
     task: Task
     options: Options
     name: str = ""
     # It also comes after these submits, whose ids its client does not know yet. 1 is the last one.
     after_submits: tuple[Id, ...] = ()
     params: bytes = b""
-    numbers: Numbers | None = None  # its jobs have consecutive ids, and it is told the first
+    numbers: Numbers | None = None  # makes it a range of commands
 
 
 class Answered(ArrayRecord, tag=9):
@@ -53,6 +56,7 @@ class Answered(ArrayRecord, tag=9):
 class Stop(ArrayRecord, tag=3):
     stop_mode: StopMode
     jobs: list[Id] | None = None  # None means all that this client submitted
+    count: Count = 1  # so many from each of those
 
 
 class Quit(ArrayRecord, tag=4):
@@ -371,6 +375,11 @@ class Changed(ArrayRecord, tag=11):
     pids: tuple[int, ...] = ()  # those that make it stuck
     attempts: int = 0
     node: str | None = None
+    count: Count = 1
+
+    def of_job(self, job: int) -> "Changed":
+        """For one job of a range."""
+        return Changed(job, self.state, self.pids, self.attempts, self.node)
 
 
 class Response(ArrayRecord, tag=15):

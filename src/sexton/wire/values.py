@@ -98,6 +98,33 @@ def are_plain(items: Sequence[object]) -> bool:
     )
 
 
+class _NotPlain(Exception):
+    pass
+
+
+class _PlainPickler(pickle.Pickler):
+    """It asks for a reducer for all but the built-in atoms and containers."""
+
+    def reducer_override(self, obj: object) -> Any:
+        raise _NotPlain
+
+
+class _SmallFile(list[bytes]):
+    def write(self, data: bytes) -> None:
+        if self or len(data) > INLINE_BYTES:
+            raise _NotPlain
+        self.append(data)
+
+
+def dump_plain(value: object) -> bytes | None:
+    """None unless it is small, and made of built-in containers and atoms. It runs no user code."""
+    try:
+        _PlainPickler(file := _SmallFile(), 4).dump(value)
+    except (_NotPlain, pickle.PicklingError, RecursionError):
+        return None
+    return file[0]
+
+
 def store(
     pickled: Pickled, directory: str, name: Callable[[], str], inline_bytes: int = INLINE_BYTES
 ) -> Stored:

@@ -10,7 +10,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from sexton.script.reducers import Reduced
@@ -18,7 +18,27 @@ from sexton.wire import values
 from sexton.worker import argument_text
 from sexton.worker.cancelled import Cancelled
 
-Chunk = tuple[tuple[Any, ...], ...]
+
+class Columns:
+    """The arguments of several calls, as a list for each place. That pickles much faster."""
+
+    def __init__(self, columns: list[list[Any]]) -> None:
+        self.columns = columns
+
+    def __len__(self) -> int:
+        return len(self.columns[0]) if self.columns else 0
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        return zip(*self.columns, strict=True)
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        return tuple(each[index] for each in self.columns)
+
+    def part(self, start: int, stop: int | None = None) -> "Columns":
+        return Columns([each[start:stop] for each in self.columns])
+
+
+Chunk = tuple[tuple[Any, ...], ...] | Columns
 
 _NOTE = "Raised by call {} of its chunk, with the arguments ({})"
 NOTE_PATTERN = r"Raised by call (\d+) of its chunk, with the arguments \((.*)\)"

@@ -48,3 +48,7 @@ def finish(value: Any) -> Any:
 def call(function: Callable[..., Any], /, *args: Any) -> Any:
     """For the items of a chunk. Journals hold pickles that name it."""
     return finish(function(*args))
+
+
+def result_of(returned: Any) -> Any:
+    return finish(returned) if type(returned) is CoroutineType else returned

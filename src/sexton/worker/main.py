@@ -12,9 +12,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from threading import RLock, get_ident
-from types import CoroutineType
-from typing import Any, NamedTuple, NoReturn, TypeGuard
+from threading import get_ident
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeGuard
 
 from sexton.contain import (
     containment,
@@ -29,14 +28,15 @@ from sexton.contain import (
     scratch,
     shortage,
 )
-from sexton.contain.channel import Channel, ClaimPipe, Frame, pack, write_all
-from sexton.contain.messages import RESULT, WorkerSetup
+from sexton.contain.channel import Channel, ClaimPipe, Frame
+from sexton.contain.messages import RANGE, RESULT, WorkerSetup
 from sexton.contain.startup import say
 from sexton.script import rebuild
 from sexton.script.copies import watch
 from sexton.script.variables import variables
 from sexton.wire.values import Stored
 from sexton.worker import (
+    changes,
     coroutines,
     current,
     job_arguments,
@@ -48,14 +48,16 @@ from sexton.worker import (
     shutdown,
 )
 from sexton.worker.cancelled import Cancelled
+from sexton.worker.channel import SharedChannel
 from sexton.worker.outcomes import Failure, describe, refuse_breakpoint, store
 from sexton.worker.usage import UsageMeter
+
+if TYPE_CHECKING:  # many workers never get a range
+    from sexton.worker.ranges import RangeRunner
 
 _SIGTERM_WAIT_S = 1.0
 # How long it waits out a shortage. No longer, as its own calls may have used everything up.
 _PATIENCE_S = 10.0
-# Linux writes this much to a socket in one piece, whoever else is writing.
-_MAX_FROM_FORKS = 32 << 10
 
 
 def serve_forks(
@@ -94,44 +96,6 @@ def _give_up(channel: Channel, error: OSError) -> NoReturn:
     os._exit(1)
 
 
-class SharedChannel(Channel):
-    """To the agent. Any thread of the worker, and any process that it forks, may log on it."""
-
-    def __init__(self, fd: int) -> None:
-        super().__init__(fd)
-        self._pid = os.getpid()
-        self._lock = RLock()
-        self._sender: int | None = None
-        self._deferred: type[BaseException] | None = None
-        os.register_at_fork(after_in_child=self._after_fork)
-
-    def _after_fork(self) -> None:
-        self._lock, self._sender, self._deferred = RLock(), None, None
-
-    def send(self, frame: Frame) -> None:
-        with self._lock:
-            self._sender = get_ident()
-            try:
-                write_all(self.fd, pack(frame))
-            except ConnectionError:
-                pass  # the agent is gone, which the next read shows
-            finally:
-                self._sender, deferred, self._deferred = None, self._deferred, None
-        if deferred:
-            raise deferred
-
-    def relay(self, kind: messages.RelayKind, data: bytes) -> None:
-        if os.getpid() != self._pid and len(data) > _MAX_FROM_FORKS:
-            raise ValueError(f"a forked process may log {_MAX_FROM_FORKS:,} bytes at once")
-        self.send(messages.encode(messages.RelayToClient(kind, data)))
-
-    def raise_between_frames(self, error: type[BaseException]) -> None:
-        """For a signal handler, which must not cut a frame in two."""
-        if self._sender != get_ident():
-            raise error
-        self._deferred = error
-
-
 class WorkerProcess:
     def __init__(
         self, config: keeper.KeeperConfig, claims: int, channel: int, external: bool = False
@@ -144,18 +108,19 @@ class WorkerProcess:
         self._scratch = config.scratch
         self._finalizer: Callable[[], object] | None = None
         self._blobs = config.blobs
-        self._channel = SharedChannel(channel)
-        self._claims = ClaimPipe(claims)
+        self.channel = SharedChannel(channel)
+        self.claims = ClaimPipe(claims)
         config.containment.set_up_process()
-        self._tree = config.tree_of(process.identify(os.getppid()))
-        self._tree.add_main(process.identify(self._pid))
+        self.tree = config.tree_of(process.identify(os.getppid()))
+        self.tree.add_main(process.identify(self._pid))
         rebuild.directory, shared.loader = config.blobs, namespace.load
         agent_socket = f"{config.run_dir}/{rundir.AGENT_SOCKET}"
         running = current.Running(self._send_progress, agent_socket, config.scratch)
-        self._running = current.running = running
+        self.running = current.running = running
         self._cached: tuple[Stored, Callable[..., object]] | None = None
-        self._in_user_code = self._is_in_initializer = False
-        self._terminated = self._has_served = self._is_redirected = False
+        self.in_user_code = self._is_in_initializer = False
+        self.is_terminated = self._has_served = self._is_redirected = False
+        self._ranges: RangeRunner | None = None
         self._calls_left: int | None = None
         self._is_actor = False
         self._cancelled = 0  # the last of an actor's calls that was
@@ -173,14 +138,16 @@ class WorkerProcess:
             if setup and setup.mpi_ranks:
                 from sexton.worker.mpi_node import MpiNode
 
-                MpiNode(self._config, setup, self._channel).run(frames, self._claims)
+                MpiNode(self._config, setup, self.channel).run(frames, self.claims)
             more = setup is not None and self._set_up(setup)
             for frame in frames:
-                if more and self._claims.claim(frame[0]):
+                if more and frame[0] == RANGE:
+                    more = self._serve_range(*frame[1:])
+                elif more and self.claims.claim(frame[0]):
                     more = self._serve(*frame)
             # A SIGTERM follows the channel's end. It must not hit what the clean-up starts.
             waits = self._finalizer or signal.getsignal(signal.SIGTERM) is self._handler
-            if waits and not self._terminated:
+            if waits and not self.is_terminated:
                 time.sleep(_SIGTERM_WAIT_S)
         self._clean_up()
         os._exit(0)
@@ -196,11 +163,11 @@ class WorkerProcess:
 
     def _clean_up(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: None)
-        was_stopped, self._terminated = self._terminated, False
+        was_stopped, self.is_terminated = self.is_terminated, False
         finalizer, self._finalizer = self._finalizer, None
         if finalizer:
             with suppress(OSError):
-                self._baseline.enter_directory()
+                self.baseline.enter_directory()
             ok, error = self._run_user_code(finalizer)
             if not ok:
                 say(f"a worker's finalizer failed:\n{describe(error)}")
@@ -215,30 +182,30 @@ class WorkerProcess:
             output.flush_native()
 
     def _frames(self) -> Iterator[Frame]:
-        while (frames := self._channel.receive()) is not None:
+        while (frames := self.channel.receive()) is not None:
             if not (self._is_actor and self._has_served):
                 scratch.renew(self._scratch)  # a cleaner may have removed it since the last call
             yield from frames
 
     def _send(self, message: NamedTuple) -> None:
-        self._channel.send(messages.encode(message))
+        self.channel.send(messages.encode(message))
 
     def _send_progress(self, attempt: int, value: bytes) -> None:
         self._send(messages.CallProgress(attempt, value))
 
     def _on_sigterm(self, *_: object) -> None:
-        if not self._in_user_code:
+        if not self.in_user_code:
             self._die()
-        if not self._terminated:  # a second one would cut the clean-up short
-            self._terminated = True
-            self._channel.raise_between_frames(Cancelled)
+        if not self.is_terminated:  # a second one would cut the clean-up short
+            self.is_terminated = True
+            self.channel.raise_between_frames(Cancelled)
 
     def _on_call_cancelled(self, path: str, *_: object) -> None:
         """The signal may come late, so the file says which call is meant."""
         with suppress(OSError, ValueError), open(path) as file:
             self._cancelled = int(file.read())
-        if self._in_user_code and self._cancelled == self._running.attempt:
-            self._channel.raise_between_frames(Cancelled)
+        if self.in_user_code and self._cancelled == self.running.attempt:
+            self.channel.raise_between_frames(Cancelled)
 
     def _die(self) -> NoReturn:
         self._clean_up()
@@ -263,17 +230,21 @@ class WorkerProcess:
         """Returns whether it succeeded, and its result or its exception."""
         try:
             try:
-                self._in_user_code = True
+                self.in_user_code = True
                 outcome = True, function(*arguments)
             finally:
-                self._in_user_code = False
+                self.in_user_code = False
         except BaseException as error:
             outcome = False, error
-        if os.getpid() != self._pid:  # it forked, and the child came back here
-            self._leave_fork(*outcome)
-        if self._terminated and isinstance(outcome[1], Cancelled | Failure):
-            self._die()
+        self.leave_if_due(*outcome)
         return outcome
+
+    def leave_if_due(self, ok: bool, value: Any) -> None:
+        """Call it as soon as the user's code has ended."""
+        if os.getpid() != self._pid:  # it forked, and the child came back here
+            self._leave_fork(ok, value)
+        if self.is_terminated and isinstance(value, Cancelled | Failure):
+            self._die()
 
     @staticmethod
     def _leave_fork(ok: bool, value: Any) -> NoReturn:
@@ -291,24 +262,24 @@ class WorkerProcess:
         if not self._external:
             shutdown.forget_inherited()
         try:
-            self._logs = output.Logs(setup.logs, self._blobs) if setup.logs else None
+            self.logs = output.Logs(setup.logs, self._blobs) if setup.logs else None
             output.keep_through_crashes(setup.crash_file, is_captured=bool(setup.logs))
         except OSError as failure:
-            _give_up(self._channel, failure)
+            _give_up(self.channel, failure)
         if setup.umask is not None:
             os.umask(setup.umask)
         limits.apply(changed := limits.changes(setup.limits))
         ok, error = self._run_user_code(self._initialize, setup)
         if not ok and _is_short(error) and not self._is_in_initializer:
             if not limits.may_have_caused(changed, error):
-                _give_up(self._channel, error)
+                _give_up(self.channel, error)
             # No wait would help, as the next worker gets the same limits.
             error.add_note(f"{shortage.describe(error)}; raise it where the job is submitted")
         output.flush()
-        if self._terminated:
+        if self.is_terminated:
             self._die()
         if ok:
-            self._meter = UsageMeter(memory)
+            self.meter = UsageMeter(memory)
             self._send(messages.WorkerReady())
         else:
             self._send(messages.InitializerFailed(describe(error)))
@@ -328,27 +299,73 @@ class WorkerProcess:
         if random := sys.modules.get("numpy.random"):
             random.seed()  # or every fork would draw the same numbers
         sys.breakpointhook = refuse_breakpoint
-        self._baseline = reset.Baseline(setup.result_prefix)
-        relay = self._channel.relay if setup.number else lambda *_: None
-        self._namespace = namespace.Namespace(setup, self._baseline, relay, self._external)
+        changes.replace_functions()
+        self.baseline = reset.Baseline(setup.result_prefix)
+        relay = self.channel.relay if setup.number else lambda *_: None
+        self._namespace = namespace.Namespace(setup, self.baseline, relay, self._external)
         initializer, finalizer = self._namespace.prepare()
         self._is_in_initializer = True
         self._namespace.initialize(initializer)
         self._is_in_initializer, self._finalizer = False, finalizer
         if setup.initializer is not None or setup.preload or setup.imports_script:
-            self._tree.spare_members()
+            self.tree.spare_members()
         self._namespace.child.has_own_session = False  # if the initializer made it, it is to stay
-        self._baseline.take()
+        self.baseline.take()
 
     def _serve(self, attempt: int, job: int, number: int, *call: Any) -> bool:
         """Takes the fields of a call's frame. Returns False if it was the worker's last."""
-        began, is_first, self._has_served = time.monotonic(), not self._has_served, True
-        self._baseline.name_job(attempt, job, number)
-        running = self._running
-        running.attempt = attempt
-        self._has_begun = False
-        ok, value = self._run_user_code(self._call, *call)
-        if not (self._has_begun or (self._is_actor and not is_first)):
+        began, self._is_first, self._has_served = time.monotonic(), not self._has_served, True
+        self.baseline.name_job(attempt, job, number)
+        self.running.attempt, self.has_begun = attempt, False
+        result, has_more = self.conclude(attempt, began, [*self._run_user_code(self._call, *call)])
+        self._send_result(result)
+        return has_more
+
+    def _serve_range(
+        self,
+        attempt: int,
+        job: int,
+        number: int,
+        code: Stored,
+        calls: list[bytes],
+        reusable: bool,
+        update: tuple[Stored | None, Stored | None] | None,
+        held_path: str | None,
+    ) -> bool:
+        """Takes the fields of a range's frame. Returns False if a call was the worker's last."""
+        if held_path and not self._ranges:
+            with suppress(OSError, ValueError):
+                from sexton.worker.ranges import RangeRunner
+
+                self._ranges = RangeRunner(self, held_path)
+        for at, arguments in enumerate(calls):
+            if not self.claims.claim(attempt + at):
+                break
+            if self._ranges and self._has_served:
+                self._is_first = False
+                self.baseline.name_job(attempt + at, job + at, number)
+                return self._ranges.run(attempt + at, job + at, code, calls[at:], reusable, update)
+            call = code, arguments, reusable, None, False, update
+            if not self._serve(attempt + at, job + at, number, *call):
+                return False
+            update = None
+        return True
+
+    def reset_or_end(self) -> None:
+        """After calls that seemed to need no reset, and whose results have been sent."""
+        output.flush()
+        if not self.baseline.restore():
+            self._clean_up()
+            os._exit(0)
+        scratch.renew(self._scratch)
+
+    def conclude(self, attempt: int, began: float, outcome: list[Any]) -> tuple[Frame, bool]:
+        """Resets the process after a call. Returns its result, and whether it can take more calls.
+
+        It takes the value out of `outcome`, so that it holds the last reference to it.
+        """
+        value, ok, running, is_first = outcome.pop(), outcome.pop(), self.running, self._is_first
+        if not (self.has_begun or (self._is_actor and not is_first)):
             self._hand_back_if_short(value, is_first)
         if running.at_end:
             running.end()
@@ -357,7 +374,7 @@ class WorkerProcess:
         if self._is_redirected and not self._is_actor:
             self._is_redirected = False
             output.set_redirected(stdout=False)
-        restored = self._is_actor or self._baseline.restore()
+        restored = self._is_actor or self.baseline.restore()
         ok, stored, error = self._store(attempt, ok, value)
         is_unpicklable = stored is None and not isinstance(value, Failure)
         exit_code = value.code if type(value) is SystemExit and type(value.code) is int else None
@@ -365,53 +382,59 @@ class WorkerProcess:
         leftovers = 0
         if not self._is_actor:  # whose processes, files and settings are its state
             try:
-                leftovers = self._tree.count_leftovers()
+                leftovers = self.tree.count_leftovers()
             except OSError:  # it cannot look, so its keeper will
                 restored = False
             if restored and not leftovers:
                 scratch.renew(self._scratch)
         if self._calls_left is not None:
             self._calls_left -= 1
-        last = bool(leftovers) or self._calls_left == 0 or self._terminated or not restored
-        printed = self._logs.take(attempt) if self._logs else None
-        usage = self._meter.read(time.monotonic() - began)
+        last = bool(leftovers) or self._calls_left == 0 or self.is_terminated or not restored
+        printed = self.logs.take(attempt) if self.logs else None
+        usage = self.meter.read(time.monotonic() - began)
         if not (last or self._is_actor):
-            last = self._meter.is_bloated() or self._namespace.child.has_own_session
+            last = self.meter.is_bloated() or self._namespace.child.has_own_session
         result = (RESULT, attempt, usage, ok, stored, error, leftovers, last, printed)
         if (watch.is_active or is_unpicklable or exit_code) and self._has_notes:
             result += (watch.take_notes(), is_unpicklable, exit_code)  # type: ignore[assignment]
-        self._send_result(result)
-        return not last
+        return result, not last
 
     def _store(self, attempt: int, ok: bool, value: Any) -> tuple[bool, Stored | None, str]:
         return store(attempt, ok, value, self._blobs)
 
     def _send_result(self, result: Frame) -> None:
-        self._channel.send(result)
+        self.channel.send(result)
 
     def _hand_back_if_short(self, failure: BaseException, is_first: bool) -> None:
         """The call could not be loaded. What a new worker's own limits refuse, all would."""
         error = failure.__cause__ if isinstance(failure, Failure) else failure
         if _is_short(error) and not (is_first and error.errno in (errno.EMFILE, errno.ENOMEM)):
             self._clean_up()
-            _give_up(self._channel, error)
+            _give_up(self.channel, error)
 
-    def _call(
+    def _call(self, *call: Any) -> object:
+        if not self._is_actor:
+            self.baseline.enter_directory()
+        return self.load_and_call(*call)
+
+    def cached_function(self, code: Stored) -> Callable[..., Any] | None:
+        is_ready = self._cached and self._cached[0] == code and not variables.is_loading
+        return self._cached[1] if self._cached and is_ready else None
+
+    def load_and_call(
         self,
         code: Stored,
         arguments: Stored,
         reusable: bool,
-        cwd: bytes | None,
-        in_scratch: bool,
+        cwd: bytes | None = None,
+        in_scratch: bool = False,
         update: tuple[Stored | None, Stored | None] | None = None,
         output_paths: output_files.OutputPaths | None = None,
         values: Sequence[Sequence[Stored]] = (),
     ) -> object:
-        if not self._is_actor:
-            self._baseline.enter_directory()
         if update:
             self._namespace.update(*update)
-            self._baseline.take()
+            self.baseline.take()
         if output_paths:  # before the function is loaded, as its imports may print
             self._redirect(output_paths)
         if variables.is_loading:  # the last load failed, or an import brought settings
@@ -429,11 +452,11 @@ class WorkerProcess:
         if variables.is_loading:
             variables.end_loading()
         if (
-            self._terminated or self._cancelled == self._running.attempt
+            self.is_terminated or self._cancelled == self.running.attempt
         ):  # it was swallowed or early
             raise Cancelled
         if len(sys.modules) != modules:
-            self._baseline.take()  # what a module sets up as it is imported is meant to stay
+            self.baseline.take()  # what a module sets up as it is imported is meant to stay
         if cwd is not None:
             try:
                 os.chdir(cwd)
@@ -441,16 +464,15 @@ class WorkerProcess:
                 raise Failure(f"cannot enter the directory {os.fsdecode(cwd)!r}") from error
             if in_scratch:
                 os.environb[b"SEXTON_SCRATCH"] = cwd
-        self._has_begun = True
-        result = function(*args, **kwargs)
-        return coroutines.finish(result) if type(result) is CoroutineType else result
+        self.has_begun = True
+        return coroutines.result_of(function(*args, **kwargs))
 
     def _redirect(self, paths: output_files.OutputPaths) -> None:
         try:
             with output_files.opened(paths, {}) as fds:
                 self._is_redirected = True
                 output.set_redirected(stdout=1 in fds)
-                self._baseline.redirect(fds)
+                self.baseline.redirect(fds)
         except output_files.OutputFileError as error:
             raise Failure(str(error)) from error.__cause__
 

@@ -22,7 +22,7 @@ from sexton.worker.outcomes import Failure
 class _RankProcess(WorkerProcess):
     def __init__(self, config: KeeperConfig, channel: int) -> None:
         super().__init__(config, -1, channel)
-        self._scratch = self._running.directory = f"{config.scratch}/rank-{os.getpid()}"
+        self._scratch = self.running.directory = f"{config.scratch}/rank-{os.getpid()}"
         make_directory(self._scratch)
         self._rank: int | None = None
         self._has_failed = True
@@ -34,7 +34,7 @@ class _RankProcess(WorkerProcess):
         self._size = setup.mpi_ranks
         if self._set_up(setup._replace(env=dict(os.environb))):
             self._serve(*next(frames))
-        while self._has_failed and not self._terminated:
+        while self._has_failed and not self.is_terminated:
             signal.pause()  # to exit would make MPI fail the others, perhaps before our report
         self._clean_up()
         if not self._has_failed and not (mpi := sys.modules["mpi4py.MPI"]).Is_finalized():
@@ -52,7 +52,7 @@ class _RankProcess(WorkerProcess):
             hint = "put the right one first on PATH, or name it in SEXTON_MPIEXEC"
             raise Failure(f"mpiexec is of another MPI than mpi4py's; {hint}") from cause
         self._rank = world.rank
-        self._baseline.take()
+        self.baseline.take()
         return super()._call(*call)
 
     def _store(self, attempt: int, ok: bool, value: Any) -> tuple[bool, Stored | None, str]:

@@ -14,6 +14,7 @@ from sexton.script import modules, rebuild, reducers
 from sexton.wire import values
 
 _NONE = pickle.dumps(None)
+_CONTAINERS = (tuple, list, dict)
 _MAX_CHARACTERS = 64 << 10
 _NO_TERMINAL = "a worker has no terminal for a debugger; debug with sexton.Pool(inline=True)"
 # A definition may bring large globals with it, which a result takes along only into a journal.
@@ -103,6 +104,8 @@ def store(attempt: int, ok: bool, value: Any, blobs: str) -> tuple[bool, values.
         return True, _NONE, ""
     if ok and values.are_plain(value if type(value) is tuple else [value]):
         return True, pickle.dumps(value), ""
+    if ok and type(value) in _CONTAINERS and (plain := values.dump_plain(value)):
+        return True, plain, ""
     if not ok and isinstance(value, Failure) and value.__cause__:
         return False, None, _explain(str(value), value.__cause__)
     if not ok and isinstance(value, ImportError):

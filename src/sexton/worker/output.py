@@ -133,6 +133,15 @@ class Logs:
                 fd = self._fds[stream] = create_file(path, os.O_APPEND)
                 os.dup2(fd, number)
 
+    def are_empty(self) -> bool:
+        try:
+            for fd in self._fds.values():
+                if os.lseek(fd, 0, os.SEEK_END):
+                    return False
+        except OSError:
+            return False
+        return True
+
     def take(self, attempt: int) -> tuple[Payload, Payload] | None:
         stdout, stderr = self._take(attempt, "stdout"), self._take(attempt, "stderr")
         return (stdout, stderr) if stdout or stderr else None

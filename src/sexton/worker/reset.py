@@ -17,11 +17,14 @@ from operator import call
 from typing import Any
 
 from sexton.script.copies import setup_check
+from sexton.worker import changes
 
 _SIGNALS = [number for number in range(1, 32) if number not in (_signal.SIGKILL, _signal.SIGSTOP)]
 _LIMITS = ("AS", "CPU", "DATA", "FSIZE", "NOFILE", "NPROC", "STACK")
 _TIMERS = (_signal.ITIMER_REAL, _signal.ITIMER_VIRTUAL, _signal.ITIMER_PROF)
 _environ: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+# As they are before `changes` replaces them.
+_dup2, _umask, _setitimer, _sigmask = os.dup2, os.umask, _signal.setitimer, _signal.pthread_sigmask
 
 
 def _set_handlers(handlers: list[Any]) -> None:
@@ -32,6 +35,10 @@ def _set_handlers(handlers: list[Any]) -> None:
 
 def _set_streams(streams: tuple[Any, ...]) -> None:
     sys.stdin, sys.stdout, sys.stderr = streams
+
+
+def _lists() -> tuple[list[str], list[str]]:
+    return sys.path[:], sys.argv[:]
 
 
 def _set_lists(lists: tuple[list[str], list[str]]) -> None:
@@ -45,7 +52,7 @@ def _settings() -> dict[Callable[[], Any], Callable[[Any], object]]:
         os.getegid: os.setegid,
         lambda: list(map(_signal.getsignal, _SIGNALS)): _set_handlers,
         lambda: (sys.stdin, sys.stdout, sys.stderr): _set_streams,
-        lambda: (sys.path[:], sys.argv[:]): _set_lists,
+        _lists: _set_lists,
         sys.getrecursionlimit: sys.setrecursionlimit,
         partial(os.getpriority, os.PRIO_PROCESS, 0): partial(os.setpriority, os.PRIO_PROCESS, 0),
     }
@@ -68,15 +75,15 @@ class _InPlaceVariable:
 
     def __init__(self, name: bytes, room: int = 0) -> None:
         """It can hold a number, and `room` more bytes."""
-        self.name = name
-        self._memory = ctypes.create_string_buffer(name + b"=", len(name) + room + 32)
+        self.start = name + b"="
+        self.memory = ctypes.create_string_buffer(self.start, len(name) + room + 32)
         self.install()
 
     def install(self) -> None:
-        ctypes.CDLL(None).putenv(self._memory)
+        ctypes.CDLL(None).putenv(self.memory)
 
     def set(self, value: bytes) -> None:
-        self._memory.value = b"%s=%s" % (self.name, value)
+        self.memory.value = self.start + value
 
 
 class Baseline:
@@ -148,24 +155,54 @@ class Baseline:
             self._attempt.set(value)
             self._number = number
 
+    def job_namer(self) -> Callable[[int, int], None]:
+        """A quicker `name_job`, for after a first one. `expect_job` must come before `restore`."""
+        assert self._result
+        job_memory, job_start = self._job.memory, self._job.start
+        result_memory, result_start = self._result.memory, self._result.start
+        result_format = self._result_prefix.replace(b"%", b"%%") + b"%d"
+
+        def name_job(attempt: int, job: int) -> None:
+            value = _environ[b"SEXTON_RESULT"] = result_format % attempt
+            result_memory.value = result_start + value
+            value = _environ[b"SEXTON_JOB"] = b"%d" % job
+            job_memory.value = job_start + value
+
+        return name_job
+
+    def expect_job(self, attempt: int, job: int) -> None:
+        self._env[b"SEXTON_RESULT"] = b"%s%d" % (self._result_prefix, attempt)
+        self._env[b"SEXTON_JOB"] = b"%d" % job
+
+    def watch(self) -> Callable[[], bool]:
+        """Returns a function that says whether Python code has left the process as it is now."""
+        changes.forget()
+        stdin, stdout, stderr, path, argv = sys.stdin, sys.stdout, sys.stderr, *_lists()
+        unseen, watched = changes.unseen, changes.WATCHED
+        return lambda: (
+            len(unseen) == watched and sys.path == path and sys.argv == argv
+            and sys.stdin is stdin and sys.stdout is stdout and sys.stderr is stderr
+            and not (stdin.closed or stdout.closed or stderr.closed)
+        )  # fmt: skip
+
     def restore(self) -> bool:
         """Returns False if something cannot be undone. The worker must then be replaced."""
         try:
             for timer in self._idle_timers:
-                _signal.setitimer(timer, 0)
+                _setitimer(timer, 0)
             values = list(map(call, self._settings))
             if values != self._values:
                 setters = self._settings.values()
                 for put, now, was in zip(setters, values, self._values, strict=True):
                     if now != was:
                         put(was)
-            _signal.pthread_sigmask(_signal.SIG_SETMASK, self._mask)
+            _sigmask(_signal.SIG_SETMASK, self._mask)
             stdin, stdout, stderr, _ = self._fds
-            os.dup2(stdin, 0)
-            os.dup2(stdout, 1)
-            os.dup2(stderr, 2)
+            _dup2(stdin, 0)
+            _dup2(stdout, 1)
+            _dup2(stderr, 2)
             self._redirected.clear()
-            os.umask(self._umask)
+            _umask(self._umask)
             if _environ != self._env:
                 setup_check.on_undone("the environment")
                 self._restore_environment()

@@ -23,6 +23,7 @@ class UsageMeter:
     def read(self, wall_s: float) -> tuple[float, float, int]:
         """Wall time, CPU time and peak memory since the last reading."""
         was, self._cpu_s = self._cpu_s, time.process_time()
+        was = min(was, self._cpu_s)
         if wall_s < _SHORT_S:
             return wall_s, self._cpu_s - was, self._resident
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -38,6 +39,14 @@ class UsageMeter:
             self._child_peak = children.ru_maxrss
             peak = max(peak, children.ru_maxrss * keeper.MAXRSS_BYTES)
         return wall_s, self._cpu_s - was + self._children_s - before, peak
+
+    def skip(self, cpu_s: float) -> None:
+        """Other calls have used so much since the last reading."""
+        self._cpu_s += cpu_s
+
+    @property
+    def resident_bytes(self) -> int:
+        return self._resident
 
     def is_bloated(self) -> bool:
         """Calls have kept half of the room under the limit, which the next would be blamed for."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Protocol
 
-from sexton.agent.attempts import SlotReport
+from sexton.agent.attempts import SlotReport, Split
 from sexton.agent.keeper_handle import KeeperHandle, NodeConfig
 from sexton.agent.slots.queue import SlotQueue
 from sexton.agent.slots.result_files import SlotResultFiles
@@ -40,6 +40,8 @@ def reason_for(returncode: int) -> Reason:
 
 class SlotListener(Protocol):
     def on_report(self, report: SlotReport) -> None: ...
+
+    def on_split(self, split: Split) -> None: ...
 
     def on_progress(self, progress: ap.Progress) -> None: ...
 
@@ -94,7 +96,7 @@ class Slot(ABC):
         self._host = host
         self.node, self._listener = host.node, host.listener
         self._loop = host.node.loop
-        self._queue = SlotQueue()
+        self._queue = SlotQueue(host.listener.on_split)
         self.attempts = self._queue.attempts
         self._result_files = SlotResultFiles(host.node, self.mark)
         self.keeper: KeeperHandle | None = None
@@ -155,7 +157,7 @@ class Slot(ABC):
         if self.retiring:
             self._listener.on_report(ap.Returned([assign.attempt]))
             return
-        self.newest, self._context = assign.attempt, context
+        self.newest, self._context = assign.attempt + assign.count - 1, context
         self._queue.add(assign, self._frame(assign, context))
         self._loop.soon(self._advance)
         self.open(assign, context)
@@ -269,26 +271,32 @@ class Slot(ABC):
         head = self.attempts[0]
         if self._ready:
             self._queue.send(self._ready)
-            if head.attempt > self._announced:
+            if head.attempt > self._announced and head.count == 1:
                 self._announced = head.attempt
                 self._listener.on_report(ap.Started(head.attempt))
                 self._on_begun()
                 if head.options.timeout_s is not None and not self.retiring:
                     self._timeout.set(head.options.timeout_s, self._on_timeout)
-        if len(self.attempts) > 1 and not self._wait_timer.is_set:
-            newest = self.attempts[-1].attempt
+        if not self._wait_timer.is_set and self._first_waiting():
+            newest = self.attempts[-1].attempt + self.attempts[-1].count - 1
             self._wait_timer.set(MAX_WAIT_S, lambda: self._on_waited_long(newest))
+
+    def _first_waiting(self) -> int:
+        """The first attempt that is behind another, as far as is known here, or 0."""
+        if self.attempts and self._ready and self.attempts[0].count > 1:
+            return self.attempts[0].attempt + 1
+        return self.attempts[1].attempt if len(self.attempts) > 1 else 0
 
     def _on_begun(self) -> None:
         self._plan_sample()
 
     def _on_waited_long(self, newest: int) -> None:
-        if len(self.attempts) > 1 and self.attempts[1].attempt <= newest:
-            self._return(self._queue.take_back(keep=0 if self._ready else 1))
+        if 0 < self._first_waiting() <= newest:
+            self._take_back(keep=0 if self._ready else 1)
         self._advance()
 
-    def _take_back(self) -> None:
-        self._return(self._queue.take_back())
+    def _take_back(self, keep: int = 0) -> None:
+        self._return(self._queue.take_back(keep))
 
     def _return(self, unclaimed: list[ap.Assign]) -> None:
         if unclaimed:
@@ -305,8 +313,13 @@ class Slot(ABC):
             outcome.peak_bytes, self._peak_bytes = max(outcome.peak_bytes, self._peak_bytes), 0
         if self._is_interrupted:
             outcome.reason = outcome.reason or "cancel"
-        attempt = self.attempts.popleft().attempt
-        finished = self._finished(attempt, self._result_files.take(attempt, outcome))
+        assign = self.attempts.popleft()
+        if outcome.values:
+            finished = ap.Finished(assign.attempt, outcome, count=assign.count)
+        else:
+            finished = self._finished(
+                assign.attempt, self._result_files.take(assign.attempt, outcome)
+            )
         if self.attempts:
             self._loop.soon(self._advance)
             if len(self.attempts) > 3 and len(self.attempts) * outcome.wall_s > 2 * _BUSY_TURN_S:
@@ -381,6 +394,8 @@ class Slot(ABC):
         if unclaimed:
             failures = self._host.failed_starts.pop(self.key, 0) + 1
             if for_good or failures >= _MAX_FAILED_STARTS:
+                if unclaimed[0].count > 1:
+                    unclaimed[:1] = self._queue.halves(unclaimed[0], 1)
                 self.attempts.append(unclaimed.pop(0))
             else:
                 self._host.failed_starts[self.key] = failures

@@ -24,6 +24,15 @@ class SlotResultFiles:
     def path(self, attempt: int) -> bytes:
         return b"%s%d" % (self.prefix, attempt)
 
+    def first_among(self, attempts: range) -> int | None:
+        """The first of these attempts that has left one."""
+        directory, start = os.path.split(self.prefix)
+        try:
+            ends = [name[len(start) :] for name in os.listdir(directory) if name.startswith(start)]
+        except OSError:  # so each is looked for alone
+            return attempts.start
+        return min((int(e) for e in ends if e.isdigit() and int(e) in attempts), default=None)
+
     def take(self, attempt: int, outcome: Outcome) -> Outcome:
         """Moves what the attempt has left into its outcome."""
         path = self.path(attempt)

@@ -14,11 +14,12 @@ from sexton.agent.pinning import pinned_cpus
 from sexton.agent.slots.base import Slot, SlotHost, reason_for
 from sexton.agent.slots.output_relay import FOLLOW_S, STREAMS, OutputRelay, read_crash_file
 from sexton.contain import channel, messages
-from sexton.contain.messages import RESULT, WORKER
+from sexton.contain.held_results import HeldResults
+from sexton.contain.messages import RANGE, RESULT, WORKER
 from sexton.contain.process import Process
 from sexton.model.jobs import DEFAULT_GRACE_S, Context, Outcome, OutputStream, Reason, Value
 from sexton.model.resources import whole_cpus
-from sexton.model.tasks import Call
+from sexton.model.tasks import Call, CallRange
 from sexton.model.units import show_returncode
 from sexton.protocol.agent import Assign, Progress, Relayed, Returned, StopMode, Stopping
 from sexton.wire.loop import Timer
@@ -44,6 +45,8 @@ class WorkerSlot(Slot):
         self._worker: ByteStream | None = None
         self._held_outcome: Outcome | None = None  # not final until the tree is empty
         self._crash_file = f"{host.node.run_dir}/crash-{self.mark}"
+        self._held_results = HeldResults(f"{host.node.run_dir}/held-{self.mark}")
+        self._is_reading = False
         self._began_at = 0.0
         self._output_relay: OutputRelay | None = None  # for a client that follows its jobs' output
         self._relay_timer = Timer(host.node.loop)
@@ -133,15 +136,17 @@ class WorkerSlot(Slot):
         return self._number, self.pid, state, self.attempts[0].job if busy else None, self.external
 
     def _frame(self, assign: Assign, context: Context) -> channel.Frame:
-        """The arguments of `WorkerProcess._serve`."""
+        """The arguments of `WorkerProcess._serve`, or of its `_serve_range`."""
         call, options = assign.task, assign.options
-        assert isinstance(call, Call)
+        assert isinstance(call, Call | CallRange)
         named = (assign.attempt, assign.job, assign.number)
-        in_scratch = bool(options.files or options.fetch)
-        frame = (*named, call.function, call.arguments, call.reusable, options.cwd, in_scratch)
+        frame: channel.Frame = (*named, call.function, call.arguments, call.reusable)
         update = None
         if context.id != self._sent_context and self.keeper:
             self._sent_context, update = context.id, (context.settings, context.sources)
+        if isinstance(call, CallRange):
+            return (RANGE, *frame, update, self._held_results.open())
+        frame += options.cwd, bool(options.files or options.fetch)
         if assign.values is not None:
             values = [assign.values[each] for each in call.jobs]
             return (*frame, update, environment.output_paths(assign), values)
@@ -262,11 +267,49 @@ class WorkerSlot(Slot):
         except (ValueError, EOFError, TypeError):
             self._on_garbage()
             return
+        was_reading, self._is_reading = self._is_reading, True
         for frame in frames:
             if frame[0] != RESULT:
                 self._on_worker_message(messages.decode(frame, messages.FROM_WORKER))
             elif not self._calls_closed:
+                self._queue.split_first(1)
                 self._on_result(*frame)
+        self._is_reading = was_reading
+
+    def _take_back(self, keep: int = 0) -> None:
+        """It also learns how far a range has come, whose worker may be dead or in a long call."""
+        had_range = self._ready and any(each.count > 1 for each in self.attempts)
+        super()._take_back(keep)
+        if not had_range or self._is_reading:
+            return
+        self._loop.soon(self._advance)
+        self._read_pending()
+        if len(self.attempts) > 1:
+            first = self.attempts[0].attempt
+            values, walls_s = self._held_results.read(first, self.attempts[-1].attempt)
+            self._on_range_results(messages.RangeResults(first, values, walls_s, sum(walls_s), 0))
+
+    def _on_range_results(self, results: messages.RangeResults) -> None:
+        """The first of them may have been read from their file already."""
+        first, values, walls_s, cpu_s, peak_bytes = results
+        if not values:
+            return
+        whole = Outcome(sum(walls_s) / len(values), None, cpu_s / len(values), peak_bytes)
+        whole.values, whole.walls_s, stop = values, walls_s, first + len(values)
+        while self.attempts and first <= (start := self.attempts[0].attempt) < stop:
+            end = min(stop, start + self.attempts[0].count)
+            if end > start + 1 and (own := self._result_files.first_among(range(start, end))):
+                end = max(own, start + 1)
+            self._queue.split_first(end - start)
+            part = whole.part(start - first, end - first)
+            if part.values:
+                self._cpu_s += part.cpu_s * len(part.values)
+                self._finish(part)
+                continue
+            usage = part.wall_s, part.cpu_s, peak_bytes
+            self._on_result(RESULT, start, usage, True, values[start - first], "", 0, False, None)
+            if self._held_outcome:
+                return
 
     def _on_worker_message(self, message: object) -> None:
         assert self._worker
@@ -277,6 +320,8 @@ class WorkerSlot(Slot):
                 self._on_not_started(message)
             case _ if self._calls_closed:
                 pass
+            case messages.RangeResults():
+                self._on_range_results(message)
             case messages.CallProgress(attempt, value):
                 self._listener.on_progress(Progress(attempt, value))
             case messages.WorkerHello(pid):
@@ -302,7 +347,7 @@ class WorkerSlot(Slot):
         assert self._worker
         garbled = Outcome(reason="exception", error="it wrote into its worker's channel")
         self._held_outcome = self._held_outcome or garbled
-        self._take_back()
+        super()._take_back()
         self._stop_worker(0)
         self._worker.close()
 
@@ -393,4 +438,5 @@ class WorkerSlot(Slot):
             with suppress(FileNotFoundError):
                 os.unlink(path)
         self._result_files.remove_late()
+        self._held_results.close()
         super().close()

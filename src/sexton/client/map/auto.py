@@ -22,15 +22,18 @@ from sexton.client.runner import ConnectedRunner
 from sexton.model.jobs import UNIT
 from sexton.model.tasks import Call
 from sexton.wire.values import ATOMS
-from sexton.worker.chunk import Chunk
+from sexton.worker.chunk import Chunk, Columns
 
 _TARGET_S = 0.05
 _HAND_BACK_S = 4 * _TARGET_S
 _GROWTH = 4
-_MAX_ITEMS = 10_000
+MAX_ITEMS = 50_000
 _MAX_CHUNK_BYTES = 1 << 20
 _MAX_HELD_BYTES = 64 << 20
 _OVERHEAD_BYTES = 100  # of holding an item
+_NUMBER_BYTES = 40
+_NUMBERS = frozenset({type(None), bool, int, float})
+_SHORT_TEXT_BYTES = 1000
 _JOBS_PER_CPU = 2
 # Automatic pilots are requested only for jobs that wait.
 _WAITING_JOBS = 32
@@ -40,6 +43,9 @@ _WATCHED_ITEMS = 8
 _SAMPLE = 4
 # A class that hashes its instances by their values does not change them.
 _OF_CHANGEABLE: tuple[object, ...] = (None, object.__hash__)
+
+# An item or several, with the index of the first, and their bytes.
+_Held = tuple[int, Arguments | Columns, int]
 
 
 def _bytes_in(value: Any, depth: int = 4) -> int:
@@ -57,6 +63,26 @@ def _bytes_in(value: Any, depth: int = 4) -> int:
     except Exception:  # it has no `vars`, or methods of its own that raise
         pass
     return size if isinstance(size, int) else 0
+
+
+def _bytes_if_atoms(block: Columns) -> int | None:
+    """None unless all its arguments are numbers or short texts."""
+    total = 0
+    for column in block.columns:
+        if (kinds := set(map(type, column))) <= _NUMBERS:
+            total += _NUMBER_BYTES * len(column)
+        elif kinds <= ATOMS and max(sizes := list(map(sys.getsizeof, column))) < _SHORT_TEXT_BYTES:
+            total += sum(sizes)
+        else:
+            return None
+    return total
+
+
+def _part(held: _Held, start: int, stop: int) -> _Held:
+    index, block, size = held
+    assert isinstance(block, Columns)
+    count = len(block)
+    return index + start, block.part(start, stop), size * stop // count - size * start // count
 
 
 def _changeable_in(value: Any, depth: int = 2) -> dict[int, object]:
@@ -88,11 +114,12 @@ class Chunker(FeederThread):
         self._seen: dict[int, object] = {}
         self._is_reused = self._is_released = False
         self._ended = parts.listen()
-        self._held: deque[tuple[int, Arguments, int]] = deque()  # each with its index and bytes
+        self._held: deque[_Held] = deque()
         self._added = self._added_bytes = 0
         self._submitting = threading.Lock()  # for all that follows
         self._settled = self._submitted_bytes = 0  # an item is settled once it cannot come back
-        self._may_come_back: dict[int, list[tuple[int, Arguments, int]]] = {}
+        self._may_come_back: dict[int, list[_Held]] = {}
+        self._submitted = 0  # and not handed back
         self._live_jobs = 0
         self._size = 1
         self._item_bytes = 1.0
@@ -111,9 +138,23 @@ class Chunker(FeederThread):
                     self._changed.notify_all()
         if goes_alone:
             with self._submitting:
-                self._settled += 1
+                self._settled, self._submitted = self._settled + 1, self._submitted + 1
                 self._submit((item,), index, math.inf)
         elif self._added_bytes - self._submitted_bytes > _MAX_HELD_BYTES:
+            self._cut(may_come_back=False)
+
+    def add_block(self, block: Columns, start: int) -> None:
+        """For items that are in memory already."""
+        size = _bytes_if_atoms(block)
+        with self._changed:
+            if size is not None and not self.is_stopped:
+                self._held.append((start, block, size))
+                self._added, self._added_bytes = self._added + len(block), self._added_bytes + size
+                self._changed.notify_all()
+                block = Columns([])
+        for index, item in enumerate(block, start):
+            self.add(item, index)
+        while self._held and self._added_bytes - self._submitted_bytes > _MAX_HELD_BYTES:
             self._cut(may_come_back=False)
 
     def _may_change(self, item: Arguments, index: int) -> bool:
@@ -133,25 +174,38 @@ class Chunker(FeederThread):
             held = self._held
             if not held:
                 return
-            left = len(held) + max(0, self._expected - self._added) * (
-                not self._parts.plan.buffersize
-            )
+            expected = 0 if self._parts.plan.buffersize else self._expected
+            left = max(expected, self._added) - self._submitted
             fair_share = math.ceil(left / (_JOBS_PER_CPU * self._slots()))
             most = min(self._size, fair_share, _MAX_CHUNK_BYTES / self._item_bytes)
-            taken = [held.popleft()]
-            start, _, size = taken[0]
-            while len(taken) + 1 <= most and held and held[0][0] == start + len(taken):
-                if size + held[0][2] > _MAX_CHUNK_BYTES:
-                    break
-                size += held[0][2]
-                taken.append(held.popleft())
-            self._submitted_bytes += size
-            items = tuple(item for _, item, _ in taken)
+            taken, items = self._take(max(1, int(most)))
+            start = taken[0][0]
+            self._submitted += len(items)
+            self._submitted_bytes += sum(size for _, _, size in taken)
             jobs = self._submit(items, start, _HAND_BACK_S if may_come_back else math.inf)
             if may_come_back and jobs < len(items):
                 self._may_come_back[start] = taken
             else:
                 self._settled += len(items)
+
+    def _take(self, most: int) -> tuple[list[_Held], Chunk]:
+        """The first items that it holds, as far as they follow each other."""
+        held = self._held
+        start, first, size = taken = held.popleft()
+        if isinstance(first, Columns):
+            if len(first) > most:
+                held.appendleft(_part(taken, most, len(first)))
+                taken = _part(taken, 0, most)
+            assert isinstance(taken[1], Columns)
+            return [taken], taken[1]
+        singles, items = [taken], [first]
+        while len(items) < most and held and held[0][0] == start + len(items):
+            item = held[0][1]
+            if isinstance(item, Columns) or (size := size + held[0][2]) > _MAX_CHUNK_BYTES:
+                break
+            singles.append(held.popleft())
+            items.append(item)
+        return singles, tuple(items)
 
     def _submit(self, items: Chunk, start: int, limit_s: float) -> int:
         jobs = self._parts.add_chunk(items, start, limit_s)
@@ -171,15 +225,18 @@ class Chunker(FeederThread):
         with self._submitting:
             self._live_jobs -= 1
             if taken := self._may_come_back.pop(start, None):
-                self._held.extendleft(reversed(taken[done:]))
-                self._submitted_bytes -= sum(size for _, _, size in taken[done:])
+                is_block = isinstance(taken[0][1], Columns) and done < size
+                back = [_part(taken[0], done, size)] if is_block else taken[done:]
+                self._held.extendleft(reversed(back))
+                self._submitted -= size - done
+                self._submitted_bytes -= sum(size for _, _, size in back)
                 self._settled += done
             if not found or done < size:
                 self._size = 1
             else:
                 most = done // 2 if is_large else max(self._size, _GROWTH * done)
                 fitting = _TARGET_S * done / max(found[1], 1e-9)
-                self._size = max(1, int(min(most, fitting, _MAX_ITEMS)))
+                self._size = max(1, int(min(most, fitting, MAX_ITEMS)))
 
     def _has_room(self) -> bool:
         most = _JOBS_PER_CPU * self._slots() + self._extra_jobs * (self._size == 1)

@@ -5,11 +5,14 @@ label is small, however large the item.
 """
 
 import os
+import pickle
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from numbers import Number
 from typing import Any, NamedTuple
+
+import msgspec
 
 from sexton.client.errors import RemoteTraceback
 from sexton.model.groups import encode_params
@@ -23,6 +26,7 @@ Arguments = tuple[Any, ...]
 # A class of the script travels with its instances, and a small one takes about half of it.
 _SMALL_BYTES = 2048
 _MAX_PARAM_CHARACTERS = 1000
+_AS_THEIR_TEXT = frozenset({bool, int, float, str})
 
 ItemLabel = Arguments | Outline
 
@@ -34,7 +38,18 @@ class ChunkLabel(NamedTuple):
     labels: list[ItemLabel]
 
 
-Label = ItemLabel | ChunkLabel
+class RangeLabel(NamedTuple):
+    """For items of a range that have ended alike, and share one job."""
+
+    pickles: list[bytes]  # of all that range's arguments
+    start: int  # the index of its first item
+
+    def of_item(self, index: int) -> Arguments:
+        args: Arguments = pickle.loads(self.pickles[index - self.start])[0]
+        return args
+
+
+Label = ItemLabel | ChunkLabel | RangeLabel
 
 
 def _is_small(task: Task | None, items: int) -> bool:
@@ -69,6 +84,19 @@ def params(args: Arguments) -> bytes:
     return encode_params({str(place): _param(each) for place, each in enumerate(args, 1)})
 
 
+def params_of_all(items: list[Arguments]) -> list[bytes]:
+    """The same as `params` of each, but quicker for numbers and short texts."""
+    columns = list(zip(*items, strict=True))
+    if all(_AS_THEIR_TEXT.issuperset(map(type, each)) for each in columns):
+        with suppress(ValueError):  # a text is not UTF-8, or a number is too long
+            texts = [list(map(str, each)) for each in columns]
+            if all(max(map(len, each)) <= _MAX_PARAM_CHARACTERS for each in texts):
+                form = b"{%s}" % b",".join(b'"%d":%%s' % (at + 1) for at in range(len(texts)))
+                quoted = (map(msgspec.json.encode, each) for each in texts)
+                return list(map(form.__mod__, zip(*quoted, strict=True)))
+    return list(map(params, items))
+
+
 def _param(value: object) -> str:
     with suppress(Exception):  # the methods of its class may raise
         if isinstance(value, str | Number | os.PathLike):
@@ -90,7 +118,9 @@ def name_item(error: BaseException, function: str, index: int, arguments: str) -
 
 def name_job(error: BaseException, function: str, start: int, label: Label) -> None:
     """For an error of the whole job whose first item has the index `start`."""
-    if not isinstance(label, ChunkLabel):
+    if isinstance(label, RangeLabel):
+        name_item(error, function, start, _show(label.of_item(start)))
+    elif not isinstance(label, ChunkLabel):
         name_item(error, function, start, _show(label))
     elif known := chunk.take_note(error) or _from_traceback(error):
         name_item(error, function, start + known[0], known[1])

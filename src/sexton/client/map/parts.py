@@ -14,9 +14,11 @@ from typing import Any
 from msgspec import structs
 
 from sexton.client.job import Job
+from sexton.client.job_range import JobRange
 from sexton.client.map import labels
 from sexton.client.map.labels import Arguments, Label
 from sexton.client.map.plan import MapPlan, Runner
+from sexton.client.runner import ConnectedRunner
 from sexton.model.jobs import Options
 from sexton.model.tasks import Task, Unsendable
 from sexton.worker.chunk import Chunk, ItemsFailed
@@ -60,6 +62,7 @@ class MapParts:
         self.runner, self.name, self.given, self.plan = runner, name, given, plan
         self.changed = threading.Condition()
         self.by_start: dict[int, Part] = {}
+        self.ranges: dict[int, JobRange] = {}  # by their starts, while some item is in no part
         self.listeners: list[deque[Part]] = []  # each gets every part as it ends
         self.total: int | None = None  # of the items, once the input has ended
         self.failure: BaseException | None = None  # to raise after the last result
@@ -67,7 +70,7 @@ class MapParts:
         self.is_abandoned = False
         self.task: Task | None = None  # the pickle of the job that is being submitted
         self._call = runner.call
-        self._function = function
+        self.function = function
         self._files = files
         self._keeps_params = runner.keeps_params
         self._no_keywords: dict[str, Any] = {}
@@ -78,7 +81,7 @@ class MapParts:
         given = self.given
         if given.key is not None and not given.cache:
             given = structs.replace(given, key=f"{given.key}/{start}{key_suffix}")
-        what = self.name, self._function, args, self._no_keywords, given, self._files
+        what = self.name, self.function, args, self._no_keywords, given, self._files
         return self._call(*what, self._on_pickled, params)
 
     def _on_pickled(self, task: Task) -> None:
@@ -86,13 +89,25 @@ class MapParts:
             raise _UnsendableChunk
         self.task = task
 
+    def may_form_ranges(self) -> bool:
+        runner = self.runner
+        return isinstance(runner, ConnectedRunner) and runner.may_call_range(
+            self.function, self.given, self._files
+        )
+
+    def single_out(self) -> None:
+        """Gives the first item that is still in a range a part of its own."""
+        for calls in list(self.ranges.values())[:1]:
+            assert isinstance(self.runner, ConnectedRunner)
+            self.runner.connection.single_out(calls)
+
     def pin_context(self) -> None:
         """The caller is about to go on, and what it changes must not reach the later jobs."""
         self._call = self.runner.pinned().call
 
     def add_item(self, args: Arguments, start: int) -> None:
         job = self._submit(args, start, "", labels.params(args) if self._keeps_params else b"")
-        self._add((job, start, 1, labels.of_item(args, self.task)))
+        self.add((job, start, 1, labels.of_item(args, self.task)))
 
     def add_chunk(self, items: Chunk, start: int, *more: object) -> int:
         """`more` are further arguments for the job. Returns how many jobs it took."""
@@ -108,9 +123,9 @@ class MapParts:
     def _add_chunk(self, items: Chunk, start: int, size: int | str, more: Arguments) -> None:
         job = self._submit((items, *more), start, f"+{size}", b"")
         label = labels.of_chunk(items, self.task, self.runner.can_pickle)
-        self._add((job, start, len(items), label))
+        self.add((job, start, len(items), label))
 
-    def _add(self, part: Part) -> None:
+    def add(self, part: Part) -> None:
         job = part[0]
         self.by_start[part[1]] = part
         if self.is_abandoned:  # just now, on another thread
@@ -149,6 +164,8 @@ class MapParts:
         self.is_abandoned = True
         parts = list(self.by_start.values())
         self.by_start.clear()
+        for calls in reversed(list(self.ranges.values())):
+            calls.withdraw()
         for job, *_ in parts:
             job._stop("withdraw")
 

@@ -12,12 +12,22 @@ from typing import TYPE_CHECKING, Any
 
 from sexton.client.errors import JobError, PicklingFailed
 from sexton.client.job import Job
-from sexton.client.map import labels
+from sexton.client.map import labels, ranges
+from sexton.client.map.labels import RangeLabel
 from sexton.client.map.parts import MapParts, Part, outcomes_of
 from sexton.client.map.plan import is_importing
-from sexton.client.map.source import Input, ItemSink, Source, is_in_memory, length
+from sexton.client.map.source import (
+    BulkSource,
+    Input,
+    ItemSink,
+    Source,
+    is_built_in,
+    is_in_memory,
+    length,
+)
 from sexton.client.results import with_traceback
 from sexton.client.runner import ConnectedRunner
+from sexton.model.jobs import MAX_RANGE
 from sexton.worker.chunk import Failed
 
 if TYPE_CHECKING:
@@ -62,23 +72,39 @@ class _Map:
             from sexton.client.map.progress import MapProgress
 
             self._progress, self.has_threads = MapProgress(parts, length(iterables)), True
+        is_bulk = not plan.buffersize and iterables and all(map(is_built_in, iterables))
+        if is_bulk and (bulk := self._bulk_source(iterables)):
+            self._input = bulk
+            bulk.read(None)
+            return
         sink: ItemSink = parts.add_item if plan.chunksize == 1 else parts.add_chunk
         if plan.chunksize == "auto":
-            sink = self._start_chunker(length(iterables), streamed)
+            sink = self._start_chunker(length(iterables), streamed).add
         self._input = self._source = Source(items, parts, sink)
         del items
         if streamed:
             self._start_reader(self._source)
         self._input.read(plan.buffersize)
 
-    def _start_chunker(self, expected: int | None, streamed: list[int]) -> ItemSink:
+    def _bulk_source(self, iterables: tuple[Iterable[Any], ...]) -> BulkSource | None:
+        parts = self._parts
+        if self._plan.chunksize == "auto":
+            from sexton.client.map.auto import MAX_ITEMS
+
+            sink = self._start_chunker(length(iterables), []).add_block
+            return BulkSource(iterables, parts, sink, MAX_ITEMS)
+        if self._plan.chunksize == 1 and parts.may_form_ranges():
+            return BulkSource(iterables, parts, partial(ranges.add_items, parts), MAX_RANGE)
+        return None
+
+    def _start_chunker(self, expected: int | None, streamed: list[int]) -> "Chunker":
         from sexton.client.map.auto import Chunker
 
         self._parts.pin_context()
         self._chunker, self.has_threads = Chunker(self._parts, expected, streamed), True
         if not self._runner.feeders.start(self._chunker):
             self._chunker.stop()  # it then submits each item as it comes
-        return self._chunker.add
+        return self._chunker
 
     def _start_reader(self, source: Source) -> None:
         from sexton.client.map.reader import Reader
@@ -122,6 +148,8 @@ class _Map:
                     job = part[0]
                     if job._state != FINISHED or job._unloaded or job._exception is not None:
                         break
+                    if type(part[3]) is RangeLabel:
+                        break
                     del part, job
                     self._taken += 1
                     yield by_start.pop(self._taken - 1)[0]._result
@@ -145,6 +173,12 @@ class _Map:
         if (part := self._next_part()) is None:
             return None
         job, start, size, label = part
+        is_of_range = type(label) is RangeLabel
+        if is_of_range and size > 1 and job.state != "done":  # each item is to get its own note
+            self._parts.by_start[start + 1] = rest = job, start + 1, size - 1, label
+            if self._ended is not None:
+                self._ended.appendleft(rest)
+            size = 1
         try:
             self._error = job.exception(self._left_s())
         except TimeoutError as error:
@@ -165,7 +199,9 @@ class _Map:
                 raise self._error
             values, self._error = [self._error] * size, None
         else:
-            values = [job.result()] if self._plan.chunksize == 1 else job.result()[:]
+            values = (
+                [job.result()] if self._plan.chunksize == 1 and not is_of_range else job.result()[:]
+            )
         self._taken += size
         if self._plan.buffersize and self._error is None:
             self._read_on(start, size)
@@ -211,8 +247,14 @@ class _Map:
             return part
         is_ready = self._has_next if ended is None else partial(self._has_any, ended)
         if not (is_ready() or self._wait(is_ready)):
-            if ended is not None and (part := next(iter(parts.by_start.copy().values()), None)):
+            parts.single_out()
+            late = parts.by_start.copy()
+            if part := late.get(self._taken) if ended is None else next(iter(late.values()), None):
                 return part  # whose own wait says what it is still doing
+            if parts.ranges:
+                raise TimeoutError(
+                    f"item {min(parts.ranges.copy())} of the map is not yet accepted"
+                )
             raise TimeoutError(f"the map is still waiting for item {self._taken} of its input")
         if ended:
             return ended.popleft()
@@ -235,7 +277,8 @@ class _Map:
         return self._runner.wait(partial(self._input.wait_for, is_ready), self._left_s())
 
     def _has_no_more(self) -> bool:
-        return self._parts.is_cut_short or self._taken == self._parts.total
+        parts = self._parts
+        return (parts.is_cut_short and not parts.ranges) or self._taken == parts.total
 
     def _has_next(self) -> bool:
         return self._taken in self._parts.by_start or self._has_no_more()

@@ -1,12 +1,15 @@
 """Reads a map's input in the thread that asks for it, and passes it on as items or as chunks."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import count, islice, repeat
 from typing import Any, Protocol
 
 from sexton.client.map.labels import Arguments
 from sexton.client.map.parts import MapParts
+from sexton.worker.chunk import Columns
 
+Iterables = tuple[Iterable[Any], ...]
 # Takes an item or a chunk, and the index at which that starts.
 ItemSink = Callable[[Any, int], object]
 
@@ -18,12 +21,51 @@ def is_in_memory(iterable: Iterable[Any]) -> bool:
     return isinstance(iterable, Sized) or is_builtin_iterator or kind in (count, repeat)
 
 
+def is_built_in(iterable: Iterable[Any]) -> bool:
+    """Reading it runs none of the user's code, so no item changes as the next is read."""
+    kind = type(iterable)
+    is_known = kind.__module__ in ("builtins", "itertools", "array") or kind is deque
+    return is_known and is_in_memory(iterable) and kind.__name__ not in ("iterator", "reversed")
+
+
 def length(iterables: tuple[Iterable[Any], ...]) -> int | None:
     """How many items there will be, if that can be told."""
     try:
         return min(len(each) for each in iterables if type(each) not in (count, repeat))  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError):
         return None
+
+
+class BulkSource:
+    """Passes on all of a built-in input at once, so many items at a time."""
+
+    def __init__(self, iterables: Iterables, parts: MapParts, sink: ItemSink, size: int) -> None:
+        self._iterables, self._parts, self._sink, self._size = iterables, parts, sink, size
+
+    def read(self, limit: int | None) -> None:
+        iterators, self._iterables, count = list(map(iter, self._iterables)), (), 0
+        if len(iterators) == 1:
+            blocks = ([list(islice(iterators[0], self._size))] for _ in repeat(None))
+        else:  # which may be the same iterator twice
+            items = zip(*iterators, strict=False)
+            blocks = (
+                list(map(list, zip(*islice(items, self._size), strict=True))) for _ in repeat(None)
+            )
+        for columns in blocks:
+            if not (block := Columns(columns)):
+                break
+            self._sink(block, count)
+            count += len(block)
+        self._parts.end_input(count)
+
+    def wait_for(self, is_ready: Callable[[], object], timeout_s: float | None) -> bool:
+        with self._parts.changed:
+            return bool(self._parts.changed.wait_for(is_ready, timeout_s))
+
+    def stop(self) -> None:
+        """It has read all by then."""
+
+    release = stop
 
 
 class Input(Protocol):

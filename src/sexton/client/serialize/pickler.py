@@ -234,6 +234,8 @@ class Pickler:
             return _NO_ARGUMENTS, None
         if values.are_plain((*args, *kwargs, *kwargs.values()) if kwargs else args):
             return pickle.dumps((args, kwargs)), None
+        if plain := values.dump_plain((args, kwargs)):
+            return plain, None
         jobs: list[Any] = []
         ref = self.dump((args, kwargs), jobs=jobs)
         ref.jobs = jobs

@@ -8,8 +8,9 @@ from msgspec import structs
 
 from sexton.controller.handlers.nested import NestedHandler
 from sexton.controller.requests.context import RequestContext
-from sexton.core import events, gangs, nodes
+from sexton.core import call_ranges, events, gangs, nodes
 from sexton.core.state import Attempt
+from sexton.model.groups import Span, merged
 from sexton.model.jobs import Context, Outcome
 from sexton.model.tasks import JobValues
 from sexton.model.units import printable
@@ -24,6 +25,7 @@ _VALUES_PER_FRAME_BYTES = 1 << 20
 # How long the files of a killed attempt may take to arrive.
 _AFTER_KILL_S = 5.0
 _REPORTS = ap.Report.__args__
+_ENDS = (ap.Finished, ap.Cleaned)
 
 
 class AgentHandler:
@@ -126,13 +128,32 @@ class AgentHandler:
             if closing := self._ctx.lifecycle.closing:
                 self.send(ap.Leave(closing))
 
+    def _isolate(self, spans: list[Span]) -> None:
+        if self._cluster.call_ranges:
+            self._apply(events.Isolate(self.name, spans))
+
+    def _single(self, attempt_id: int) -> Attempt | None:
+        """The node's attempt of that id, which is first split off if it is in a range."""
+        attempts = self._cluster.nodes[self.name].attempts
+        if not (attempt := attempts.get(attempt_id)) or attempt.count > 1:
+            self._isolate([(attempt_id, attempt_id)])
+        return attempts.get(attempt_id)
+
+    def _first_of(self, report: ap.Report) -> Attempt | None:
+        """Of the attempts that it is about, and that the node still has."""
+        if not isinstance(report, _ENDS) or report.count == 1:
+            return self._single(report.attempt)
+        self._isolate([span := (report.attempt, report.attempt + report.count - 1)])
+        return next(iter(call_ranges.attempts_within(self._cluster.nodes[self.name], *span)), None)
+
     def _on_other(self, message: ap.FromAgent) -> None:
         node = self._cluster.nodes[self.name]
         match message:
             case ap.Exited() | ap.NotServing():
-                if message.attempt in node.attempts:
+                if self._single(message.attempt):
                     self._apply(message)
             case ap.Returned():
+                self._isolate(merged((each, each) for each in message.attempts))
                 self._apply(ap.Returned([n for n in message.attempts if n in node.attempts]))
                 for attempt_id in node.presumed_lost.keys() & message.attempts:
                     self._apply(events.EndedAfterLoss(self.name, attempt_id))
@@ -144,14 +165,14 @@ class AgentHandler:
             case ap.FileChunk():
                 self._fetcher.receive(message)
             case ap.Progress():
-                attempt = node.attempts.get(message.attempt)
+                attempt = self._single(message.attempt)
                 if attempt and (job := attempt.job) and attempt.id == job.attempt:  # only rank 0's
                     self._outbox.about_job(job.owner, Progressed(job.id, message.value))
             case ap.Relayed():
                 if client := self._outbox.clients.get(message.pool):
                     client.send(message)
             case ap.Tunnel():
-                self._on_tunnel(message, message.attempt in node.attempts)
+                self._on_tunnel(message, bool(self._single(message.attempt)))
             case ap.Launch() | ap.LaunchEnded():
                 self._pass_on(message, node.attempts.get(message.attempt))
             case ap.Shortage():
@@ -189,7 +210,7 @@ class AgentHandler:
 
     def _on_report(self, report: ap.Report) -> None:
         """An attempt's end counts only once its files are in the store."""
-        attempt = self._cluster.nodes[self.name].attempts.get(report.attempt)
+        attempt = self._first_of(report)
         if attempt is None:
             self._apply_report(report)
         elif attempt.lane.id in self._delayed:
@@ -202,7 +223,7 @@ class AgentHandler:
         ):
             self._delayed[attempt.lane.id] = deque([report])
             then = partial(self._on_fetched, attempt.lane.id, report)
-            if any(not name.startswith(f"{attempt.id}.") for name, _ in files):
+            if any(not name.startswith(f"{report.attempt}.") for name, _ in files):
                 self.drop()
             elif self._lease_s:
                 self._fetcher.fetch(files, then)
@@ -238,11 +259,14 @@ class AgentHandler:
 
     def _apply_report(self, report: ap.Report) -> None:
         node = self._cluster.nodes[self.name]
-        if report.attempt in node.attempts:
+        if isinstance(report, _ENDS) and report.count > 1:
+            self._apply(events.RangeReported(self.name, report))
+        elif report.attempt in node.attempts:
             self._apply(report)
         if (type(report) is ap.Finished and not report.housekeeping) or type(report) is ap.Cleaned:
-            if report.attempt in node.presumed_lost:
-                self._apply(events.EndedAfterLoss(self.name, report.attempt))
+            ids = range(report.attempt, report.attempt + report.count) if node.presumed_lost else ()
+            for attempt_id in sorted(node.presumed_lost.keys() & ids):
+                self._apply(events.EndedAfterLoss(self.name, attempt_id))
             self._acknowledged.append(report.attempt)
             self._outbox.schedule(self)
 

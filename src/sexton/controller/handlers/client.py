@@ -16,10 +16,12 @@ from sexton.controller.lifecycle import stop_jobs
 from sexton.controller.operations import Operation
 from sexton.controller.requests import dispatch, submit
 from sexton.controller.requests.context import RequestContext
-from sexton.core import jobs, lanes, pilots, unmade
+from sexton.core import call_ranges, jobs, lanes, pilots, unmade
 from sexton.core.events import PilotStopRequested, Supplied
 from sexton.journal.interface import JournalError
+from sexton.model.groups import Span
 from sexton.model.jobs import Context
+from sexton.model.tasks import count_of
 from sexton.protocol import client as cp
 from sexton.protocol.agent import RetireWorkers, WarmWorkers
 from sexton.wire.connection import Peer
@@ -177,7 +179,8 @@ class ClientHandler:
                 job_id = self._known.pop(self._serial)
                 self._ids.append(job_id)
                 self.send(cp.Accepted([job_id]))
-                self._inbox.append(cp.Watch([job_id], own=True))
+                ids = range(job_id, job_id + count_of(batch[0].task))
+                self._inbox.append(cp.Watch(list(ids), own=True))
             else:
                 what = (self.owner, self._serial, self._context, batch[:count])
                 reply = partial(self._on_submit_result, batch)
@@ -196,15 +199,20 @@ class ClientHandler:
 
     def _stop(self, stop: cp.Stop) -> None:
         ids, cluster = stop.jobs, self._cluster
+        calls: list[Span] = []
         if ids is None:
-            ids = [job.id for job in cluster.jobs.values() if job.owner == self.owner]
+            if stop.stop_mode == "withdraw":
+                self._controller.place()
+            own = (job for job in cluster.jobs.values() if job.owner == self.owner)
+            ids, calls = call_ranges.ids_and_spans(own)
             ids = sorted(ids + [job_id for job_id, is_own in self.watched.items() if is_own])
             if stop.stop_mode == "withdraw":
                 # For `cancel_futures`, a job that finds a free slot counts as begun.
-                self._controller.place()
                 placed = {each.job_id for each in cluster.attempts.values() if lanes.has_slot(each)}
                 ids = [each for each in ids if each not in placed]
-        self._ctx.operations.start(stop_jobs(self._controller, stop.stop_mode, ids))
+        elif stop.count > 1:
+            ids, calls = [], [(first, first + stop.count - 1) for first in ids]
+        self._ctx.operations.start(stop_jobs(self._controller, stop.stop_mode, ids, calls))
 
     def _warm_workers(self, context: Context) -> None:
         with suppress(OSError):
@@ -221,7 +229,7 @@ class ClientHandler:
 
     def _watch(self, ids: list[int], is_own: bool) -> None:
         cluster = self._cluster
-        finals = self._ctx.journal.finals([each for each in ids if each not in cluster.jobs])
+        finals = self._ctx.journal.finals([each for each in ids if not cluster.holding(each)])
         for job_id in ids:
             job = unmade.find(cluster, job_id)
             if job is None:

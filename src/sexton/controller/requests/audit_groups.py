@@ -38,8 +38,8 @@ def _check_live(ctx: RequestContext, fix: bool) -> list[str]:
     counted: defaultdict[object, Counter[State]] = defaultdict(Counter)
     placed: Counter[object] = Counter()
     for job in cluster.jobs.values() if cluster.groups else ():
-        counted[job.group][job.state] += 1
-        placed[job.group] += job.attempt is not None
+        counted[job.group][job.state] += job.count
+        placed[job.group] += job.count * (job.attempt is not None)
     for of in cluster.ranges.values():
         counted[of.group][of.state] += of.record.size()
     for name, group in list(cluster.groups.items()):

@@ -94,7 +94,7 @@ def wait(ctx: ReadContext, query: cp.AwaitJobs) -> Operation:
     if query.stop_mode:
         if live.unmade:
             ctx.apply(events.StopRequested(query.stop_mode, [], live.unmade))
-        yield from stop_jobs(ctx.controller, query.stop_mode, live.ids[:])
+        yield from stop_jobs(ctx.controller, query.stop_mode, live.ids[:], live.calls)
         yield True
     again = structs.replace(selection, ranges=selection.ranges or [(1, last)])
     while any(live):
@@ -111,7 +111,7 @@ def _until_ended(
 ) -> Generator[bool, None, list[int]]:
     """Returns early, with their ids, if only stuck jobs are left."""
     cluster, ids = ctx.cluster, live.ids
-    spans = [range(first, last + 1) for first, last in live.unmade]
+    spans = [range(first, last + 1) for first, last in (*live.unmade, *live.calls)]
     for job_id in chain(ids, *spans):
         while cluster.is_live(job_id):
             if cluster.counts["stuck"] and not is_patient:

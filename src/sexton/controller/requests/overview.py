@@ -200,7 +200,8 @@ def _rate(ctx: RequestContext, now: float) -> float | None:
 def _rate_by_journal(ctx: RequestContext, now: float) -> float | None:
     """For slow jobs, or a first look. What came before the service was last idle is another run."""
     journal = ctx.journal
-    live, ends, since = len(ctx.cluster.jobs), 0, now
+    unmade = sum(each.record.size() for each in ctx.cluster.ranges.values())
+    live, ends, since = ctx.cluster.live - unmade, 0, now
     for _, when, entry in reversed(journal.events(None, max(0, journal.last_event - PAGE))):
         since = when
         ends += entry.type in ("done", "failed")
@@ -211,7 +212,7 @@ def _rate_by_journal(ctx: RequestContext, now: float) -> float | None:
 
 
 def timeline(ctx: ReadContext, query: ListTimelineEvents) -> View:
-    """Events as they are stored, which the client draws.
+    """Events, which the client draws.
 
     `upto` is the last event that it covers. After a skip, `held` has the grants of now.
     `time` is 0 without a controller, as what is still held is not known to have run on.

@@ -10,19 +10,21 @@ from typing import NamedTuple
 
 from sexton.controller.requests.context import BadRequest, ReadContext
 from sexton.core import unmade
-from sexton.core.state import JobState, RangeState
+from sexton.core.state import ClusterState, RangeState
 from sexton.journal.interface import PAGE, Filter, JobRow
 from sexton.model.groups import GroupRecord, Span, decode_params, fold, merged
 from sexton.model.jobs import FINAL, State
+from sexton.model.tasks import CallRange
 from sexton.protocol.client import Selection
 
 
 class LiveJobs(NamedTuple):
     ids: list[int]
     unmade: list[Span]
+    calls: list[Span]  # in ranges
 
     def spans(self) -> list[Span]:
-        return merged([*((each, each) for each in self.ids), *self.unmade])
+        return merged([*((each, each) for each in self.ids), *self.unmade, *self.calls])
 
 
 def find_group(ctx: ReadContext, name: str) -> GroupRecord:
@@ -132,10 +134,11 @@ def check(ctx: ReadContext, selection: Selection) -> None:
             raise BadRequest(f"there is no job from {first} to {last}")
 
 
-def _is_in(states: list[State], row: JobRow, jobs: dict[int, JobState]) -> bool:
+def _is_in(states: list[State], row: JobRow, cluster: ClusterState) -> bool:
     final = row.final
     if final is None:
-        return jobs[row.id].state in states
+        job = cluster.holding(row.id)
+        return job is not None and job.state in states
     return final.state in states or final.reason == "preempted"
 
 
@@ -146,7 +149,7 @@ def pages(
 
     With `skip_alike`, one job stands for those that follow it and are not yet made.
     """
-    jobs, states, where = ctx.cluster.jobs, selection.states, _Where(selection)
+    states, where = selection.states, _Where(selection)
     wanted = Filter(states, selection.group, selection.by_input)
     if states and selection.preempted:
         wanted = wanted._replace(states=[*states, "cancelled"])
@@ -163,7 +166,7 @@ def pages(
             else:
                 rows, end = ctx.journal.page(first, ahead[0][0][0] - 1 if ahead else last, wanted)
                 if states:
-                    rows = [row for row in rows if _is_in(states, row, jobs)]
+                    rows = [row for row in rows if _is_in(states, row, ctx.cluster)]
                 if selection.where:
                     rows = [row for row in rows if where.matches(row.params)]
             yield rows
@@ -174,7 +177,7 @@ def live(ctx: ReadContext, selection: Selection) -> LiveJobs:
     """It reads the journal only for a selection by input, or of a group with no live job."""
     jobs, states, where = ctx.cluster.jobs, selection.states, _Where(selection)
     if states and FINAL.issuperset(states):
-        return LiveJobs([], [])
+        return LiveJobs([], [], [])
     spans = _spans(ctx, selection)
 
     def is_within(number: int) -> bool:
@@ -189,9 +192,29 @@ def live(ctx: ReadContext, selection: Selection) -> LiveJobs:
     ids = [
         job.id
         for job in found
-        if (not states or job.state in states)
+        if job.count == 1
+        and (not states or job.state in states)
         and selection.group in (None, job.options.group)
         and where.matches(job.params)
     ]
     rest = [part for span in spans for part, _ in _unmade(ctx, selection, span)]
-    return LiveJobs(sorted(ids), rest)
+    return LiveJobs(sorted(ids), rest, _live_calls(ctx, selection, spans))
+
+
+def _live_calls(ctx: ReadContext, selection: Selection, spans: list[Span]) -> list[Span]:
+    """The selected jobs in these spans that are in ranges of calls."""
+    cluster, where, found = ctx.cluster, _Where(selection), list[Span]()
+    firsts = cluster.call_ranges
+    for low, high in spans if firsts else ():
+        for first in firsts[max(0, bisect(firsts, low) - 1) : bisect(firsts, high)]:
+            job = cluster.jobs[first]
+            assert type(job.task) is CallRange
+            ids = range(max(low, first), min(high + 1, first + job.count))
+            is_in_state = not selection.states or job.state in selection.states
+            if not (ids and is_in_state and selection.group in (None, job.options.group)):
+                continue
+            if selection.where:
+                found += [(n, n) for n in ids if where.matches(job.task.params_at(n - first))]
+            else:
+                found.append((ids[0], ids[-1]))
+    return merged(found)

@@ -7,14 +7,14 @@ from contextlib import suppress
 
 from msgspec import structs
 
-from sexton.controller.requests import selections
+from sexton.controller.requests import bursts, selections
 from sexton.controller.requests.context import BadRequest, RequestContext
 from sexton.core.dependencies import would_wait_for_itself
 from sexton.core.events import FoundForGroup, Replaced, StopRequested, Submitted
 from sexton.journal.interface import JobRow, JournalError
 from sexton.model.groups import GroupRecord
 from sexton.model.jobs import AfterGroup, Context, Final, Options, Outcome
-from sexton.model.tasks import Call, Command
+from sexton.model.tasks import Call, CallRange, Command, count_of, may_form_range, serials_of
 from sexton.protocol.client import Accepted, KeyTaken, Refused, Submit
 
 MAX_LIVE_JOBS = 10_000_000
@@ -45,15 +45,19 @@ def take(
     private = ctx.lifecycle.owner is not None
     batch = _Batch(ctx, Submitted(owner, serial, context, [], private), retried)
     taken = batch.event.submits
+    ids, last_job = list[int](), cluster.last_job  # an id for each submit
     try:
-        for submit in submits:
+        for submit in bursts.join(submits, context):
             if submit.after_submits:
-                _name_by_ids(submit, earlier, cluster.last_job, len(taken))
+                _name_by_ids(submit, earlier, cluster.last_job, len(ids))
             if not batch.prepare(submit):
                 break
             keep_inputs(submit.task, context, submit.options)
             taken.append(submit)
-            if submit.numbers:  # the ids of a batch are consecutive
+            batch.size += (count := count_of(submit.task))
+            ids += range(last_job + 1, last_job + 1 + (serials := serials_of(submit.task)))
+            last_job += count
+            if submit.numbers or count != serials:  # the ids of a batch are consecutive
                 break
         if not taken:
             return _take_found(ctx, submits, reply)
@@ -61,12 +65,11 @@ def take(
         if not taken:
             reply(Refused(1, str(error), lacks_file=isinstance(error, OSError)))
             return 1
-    ids = list(range(cluster.last_job + 1, cluster.last_job + 1 + len(taken)))
     reply(Accepted(ids))
     ctx.apply(batch.finish())
     if ctx.lifecycle.closing and private:
-        ctx.apply(StopRequested("cancel", ids))
-    return len(taken)
+        ctx.apply(StopRequested("cancel", [], calls=[(ids[0], last_job)]))
+    return len(ids)
 
 
 def _take_found(
@@ -118,6 +121,7 @@ class _Batch:
     def __init__(self, ctx: RequestContext, event: Submitted, retried: JobRow | None) -> None:
         self._ctx, self._cluster = ctx, ctx.cluster
         self.event = event
+        self.size = 0  # how many jobs it has
         self._retried = retried
         self._keys: set[str] = set()
         self._paths: set[bytes] = set()
@@ -153,6 +157,8 @@ class _Batch:
             return False
         if submit.numbers:
             self._check_range(submit)
+        if type(submit.task) is CallRange:
+            _check_calls(submit, submit.task, self.event.context)
         if options.stdout or options.stderr:
             self._claim_paths(submit)
         position = self._replace(old, options) if old else 0
@@ -160,7 +166,7 @@ class _Batch:
             if name not in self._added:
                 self.event.groups[name], self._added[name] = _group(ctx, name), 0
             if not position:
-                self._added[name] += 1
+                self._added[name] += count_of(submit.task)
                 position = self.event.groups[name].size + self._added[name]
         if follows:
             submit.options = self._resolve(options, position)
@@ -274,7 +280,7 @@ class _Batch:
 
     def _latest(self, ids: tuple[int, ...], must_be_done: bool) -> tuple[int, ...]:
         ctx, cluster = self._ctx, self._cluster
-        newest = cluster.last_job + len(self.event.submits)
+        newest = cluster.last_job + self.size
         over = {n for n in ids if not cluster.is_live(n) and not cluster.last_job < n <= newest}
         if not over:
             return ids
@@ -289,6 +295,12 @@ class _Batch:
         if must_be_done:
             self._not_done |= {each for each, is_done in outcomes.items() if not is_done}
         return ids
+
+
+def _check_calls(submit: Submit, calls: CallRange, context: Context) -> None:
+    is_whole = len(calls.params) in (0, len(calls.arguments))
+    if submit.after_submits or not (is_whole and may_form_range(submit.options, context)):
+        raise BadRequest("these jobs cannot be submitted as a range")
 
 
 def _name_by_ids(submit: Submit, earlier: Sequence[int], last_job: int, count: int) -> None:
@@ -326,7 +338,7 @@ def _why_closed(ctx: RequestContext, owner: int, parent: int) -> str:
         return "the job that submitted it has ended"
     if not parent and ctx.lifecycle.owner not in (None, owner):
         return "the state directory is in use by a private pool, which takes no jobs from others"
-    if len(ctx.cluster.jobs) >= MAX_LIVE_JOBS:
+    if (ctx.cluster.live if ctx.cluster.call_ranges else len(ctx.cluster.jobs)) >= MAX_LIVE_JOBS:
         return f"the queue is at its limit of {MAX_LIVE_JOBS:,} jobs"
     return ctx.journal_error
 

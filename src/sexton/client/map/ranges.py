@@ -1,0 +1,77 @@
+"""Submits a map's items as ranges of calls, as far as they are small and plain."""
+
+import pickle
+import sys
+from collections.abc import Iterable
+from itertools import chain, groupby, repeat
+from typing import Any
+
+from sexton.client.job import Job
+from sexton.client.job_range import JobRange
+from sexton.client.map import labels
+from sexton.client.map.labels import Arguments, RangeLabel
+from sexton.client.map.parts import MapParts
+from sexton.client.runner import ConnectedRunner
+from sexton.model.tasks import MAX_RANGE_ARGUMENT_BYTES
+from sexton.wire.values import ATOMS, dump_plain
+from sexton.worker.chunk import Columns
+
+_SMALL = frozenset({type(None), bool, int, float})
+
+
+def _pickles(items: list[Arguments]) -> list[bytes | None]:
+    """Of each item that can be in a range."""
+    kinds = set(map(type, chain.from_iterable(items)))
+    calls = zip(items, repeat(dict[str, object]()))
+    are_small = kinds <= _SMALL or (
+        kinds <= ATOMS
+        and max(map(sys.getsizeof, chain.from_iterable(items))) < MAX_RANGE_ARGUMENT_BYTES
+    )
+    found: Iterable[bytes | None] = map(pickle.dumps if are_small else dump_plain, calls)
+    return [each if each and len(each) <= MAX_RANGE_ARGUMENT_BYTES else None for each in found]
+
+
+class _Listener:
+    """Makes parts of the map from what becomes of one range."""
+
+    def __init__(self, parts: MapParts, start: int, count: int) -> None:
+        self._parts, self._start, self._left = parts, start, count
+
+    def on_member(self, calls: JobRange, place: int, job: Job[Any]) -> None:
+        self._add(job, range(place, place + 1), pickle.loads(calls.arguments[place])[0])
+
+    def on_ended(self, calls: JobRange, places: range, job: Job[Any]) -> None:
+        self._add(job, places, RangeLabel(calls.arguments, self._start))
+
+    def _add(self, job: Job[Any], places: range, label: labels.Label) -> None:
+        parts = self._parts
+        parts.add((job, self._start + places.start, len(places), label))
+        with parts.changed:
+            self._left -= len(places)
+            if not self._left:
+                parts.ranges.pop(self._start, None)
+            parts.changed.notify_all()
+
+
+def add_items(parts: MapParts, block: Columns, start: int) -> None:
+    """`start` is the index of the first."""
+    items = list(block)
+    pickles, at = _pickles(items), 0
+    for is_plain, same in groupby(pickles, bool):
+        found: list[Any] = list(same)
+        own = items[at : at + len(found)]
+        if is_plain and len(found) > 1:
+            _add_range(parts, own, found, start + at)
+        else:
+            for index, item in enumerate(own, start + at):
+                parts.add_item(item, index)
+        at += len(found)
+
+
+def _add_range(parts: MapParts, items: list[Arguments], pickles: list[bytes], start: int) -> None:
+    runner, listener = parts.runner, _Listener(parts, start, len(items))
+    assert isinstance(runner, ConnectedRunner)
+    params = labels.params_of_all(items) if runner.keeps_params else []
+    with parts.changed:  # so that it is listed before any news of it is taken
+        what = parts.name, parts.function, pickles, params, parts.given
+        parts.ranges[start] = runner.call_range(*what, listener)
