@@ -1,6 +1,7 @@
 """Plants discrepancies in a service's journal and process table, and audits it under load."""
 
 import contextlib
+import json
 import os
 import signal
 import sqlite3
@@ -14,10 +15,20 @@ from support import cli, procs
 from support.holdings import LISTEN, all_is_free, began, busy, flag, gate, join, kill, let_go, node
 
 import sexton
+from sexton.journal.events import EventTable
 
 LAST = ["last_event"]
 COLUMNS = "time, type, job, attempt, node, detail"
 REPEAT = f"INSERT INTO events ({COLUMNS}) SELECT {COLUMNS} FROM events WHERE job = 1 AND type = "
+
+
+def as_rows(db):
+    """Moves the events out of their blocks, to where SQL can edit them."""
+    for seq, when, each in list(EventTable(db).between(0, 2**62)):
+        row = seq, when, each.type, each.job, each.attempt, each.node, json.dumps(each.detail)
+        db.execute("REPLACE INTO events VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+    for table in ("event_blocks", "job_blocks", "range_blocks"):
+        db.execute(f"DELETE FROM {table}")
 
 
 @contextlib.contextmanager
@@ -26,6 +37,7 @@ def journal(service):
     kill(service.json("status")["controller"]["pid"])
     [path] = [each for each in service.state.glob("journal*") if each.read_bytes()[:6] == b"SQLite"]
     with contextlib.closing(sqlite3.connect(path)) as db, db:
+        as_rows(db)
         yield db
         db.execute("UPDATE counters SET value = (SELECT max(seq) FROM events) WHERE name = ?", LAST)
     service.up("")

@@ -11,6 +11,7 @@ from sexton import core
 from sexton.controller.requests import selections
 from sexton.core.attempts import MAX_RERUNS
 from sexton.model.jobs import FINAL, UNIT
+from sexton.model.tasks import CallRange
 from sexton.protocol import agent as ap
 from sexton.protocol import client as cp
 from simulator.disk import SimulatedJournal
@@ -26,7 +27,7 @@ class Broken(AssertionError):
 
 def token(task):
     """Tells one submit from all others."""
-    return words(task)[0]
+    return words(task.part(0, 1) if type(task) is CallRange else task)[0]
 
 
 class Limits:
@@ -117,7 +118,10 @@ class EndedMeansGone(Checker):
     def on_started(self, tree):
         if tree.assign.job in self._final and tree.kind != "housekeeping":
             self.demand(self.limits.may_linger(tree), tree, "starts after its job has ended")
-        held = tree.keeper.runner.session.held[tree.assign.attempt]
+        session = tree.keeper.runner.session
+        first = max(each for each in session.held if each <= tree.assign.attempt)
+        self.demand(tree.assign.attempt in session.every_id([first]), tree, "is not in the spool")
+        held = session.held[first]
         is_stuck = tree.kind == "job" and any(type(report) is ap.Stuck for report in held.reports)
         self.demand(not is_stuck, tree, "starts while its attempt is said to be stuck")
 
@@ -263,7 +267,7 @@ class NothingIsLost(Checker):
         self._ends[tree.pid] = tree
 
     def on_asked_to_stop(self, stop):
-        self._stopped.update(stop.jobs)
+        self._stopped.update(job + at for job in stop.jobs for at in range(stop.count))
 
     def on_spooled(self, records):
         for record in records:
@@ -295,7 +299,7 @@ class OnlyOurs(Checker):
         self._asked, self._signals = set(), Counter()
 
     def on_asked_to_stop(self, stop):
-        self._asked.update((job, stop.stop_mode) for job in stop.jobs)
+        self._asked.update((n + at, stop.stop_mode) for n in stop.jobs for at in range(stop.count))
 
     def on_asked_to_signal(self, job):
         self._signals[job] += 1
@@ -501,7 +505,20 @@ class ShortageIsWeather(Checker):
 class JournalIsWhole(Checker):
     promise = "the journal restores the live state"
 
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._events, self._finals = [], {}
+
+    def on_rest(self):
+        journal, stored = self.world.service.ctx.journal, []
+        while page := journal.events(None, len(stored)):
+            stored += ((each.type, each.job, each.attempt) for _, _, each in page)
+        self.demand(stored == self._events, "other events were stored")
+        self.demand(journal.finals(self._finals.keys()) == self._finals, "other ends were stored")
+
     def on_committed(self, changes, state):
+        self._events += ((each.type, each.job, each.attempt) for each in changes.entries)
+        self._finals |= {each.job: each for each in changes.finals}
         # A restart ends the wait of clean nodes, as the rest are unreachable at that moment.
         if self.world.chance(0.03) and not state.held_gangs:
             live, restored = summary(state), summary(restore(self.world.service, state))
@@ -536,6 +553,8 @@ def summary(state):
             job.origin,
             job.params,
             job.options.timeout_s,
+            job.task,
+            job.serial,
         )
         for job in state.jobs.values()
     }

@@ -3,7 +3,7 @@
 from sexton.client.session import ClientSession
 from sexton.model.groups import Numbers, encode_params
 from sexton.model.jobs import UNIT, AfterGroup, Final, Options
-from sexton.model.tasks import Call, Command
+from sexton.model.tasks import Call, CallRange, Command, count_of, may_form_range
 from sexton.protocol import client as cp
 from simulator.clock import Party
 from simulator.machines import CONTEXT
@@ -20,7 +20,7 @@ class Client:
         self.end = None
         self.known = list(inherited)
         self.answer = None
-        self._actors = []
+        self._actors, self._ranges = [], []
         self._ids = {}  # of its submits, each of which is kept with it
         # What it waits for is counted apart from the session, which is under test.
         self.unanswered = []
@@ -56,6 +56,9 @@ class Client:
 
     def _receive(self, messages):
         for message in messages:
+            if isinstance(message, Final | cp.Changed) and message.count > 1:
+                self._receive_range(message)
+                continue
             handles = self._session.receive(message)
             if isinstance(message, cp.Accepted):
                 for submit, job in zip(handles, message.jobs, strict=True):
@@ -65,6 +68,10 @@ class Client:
                     self._ids[id(submit)] = job, submit
                     self.open[job] = None
                     self._actors += [job] * submit.options.is_actor
+                    if (count := count_of(submit.task)) > 1:
+                        self.known += range(job + 1, job + count)
+                        self.open |= dict.fromkeys(range(job, job + count))
+                        self._ranges.append((job, count))
                     if submit.numbers:
                         rest = dict.fromkeys(range(job + 1, job + submit.numbers.count))
                         self.known += rest
@@ -83,6 +90,41 @@ class Client:
             elif isinstance(message, cp.Response):
                 self.answer = message
                 self.world.check("answered", self.questions.pop(message.id), message)
+
+    def _receive_range(self, message):
+        singles, ended = self._session.receive_range(message)
+        self._receive([message.of_job(each) for each in singles])
+        for submit, places in ended:
+            for job in (self._ids[id(submit)][0] + place for place in places):
+                self.world.check("shown", message.of_job(job))
+                del self.open[job]
+
+    def call_many(self):
+        """Like calls, as a map sends them or as a burst. A few are long, or may fail."""
+        world, random = self.world, self.world.random
+        if self._ranges and world.chance(0.2):
+            first, count = random.choice(self._ranges[-2:])
+            self.stop_jobs("withdraw", [first], count)
+            return
+        options = Options(grace_s=1, reentrant=world.chance(0.4), retries=random.choice([0, 0, 1]))
+        if world.groups and world.chance(0.5):
+            options.group = random.choice(list(world.groups))
+            options.max_running, options.max_fails = world.groups[options.group]
+        arguments = [
+            b"%d %g %s "
+            % (next(world.numbers), wall_s, b"flaky" if world.chance(0.1) else b"sound")
+            for wall_s in random.choices([0.0001, 0.5], [20, 1], k=random.randint(2, 24))
+        ]
+        params = [encode_params({"1": str(at)}) for at in range(len(arguments))]
+        if may_form_range(options, CONTEXT) and world.chance(0.5):
+            submits = [cp.Submit(CallRange(b"f", arguments, params=params), options)]
+        else:
+            pairs = zip(arguments, params, strict=True)
+            submits = [cp.Submit(Call(b"f", each), options, params=own) for each, own in pairs]
+        for submit in submits:
+            self.unanswered.append(submit)
+            self._session.submit(submit, CONTEXT, submit)
+        self._flush()
 
     def submit(self):
         world, random = self.world, self.world.random
@@ -210,8 +252,8 @@ class Client:
             stop_mode = self.world.random.choice(["withdraw", "cancel", "kill"])
             self.stop_jobs(stop_mode, [self._pick(), self._pick()])
 
-    def stop_jobs(self, stop_mode, jobs):
-        stop = cp.Stop(stop_mode, jobs)
+    def stop_jobs(self, stop_mode, jobs, count=1):
+        stop = cp.Stop(stop_mode, jobs, count)
         self.world.check("asked_to_stop", stop)
         self._session.send(stop)
         self._flush()

@@ -9,6 +9,7 @@ from sexton.agent.spool import SpoolRecord
 from sexton.journal import schema
 from sexton.journal.writer import JournalWriter
 from sexton.store.value_store import PersistentValueStore
+from simulator.ranges import single_reports
 
 _RECORDS = msgspec.msgpack.Decoder(list[SpoolRecord])
 
@@ -131,12 +132,12 @@ class Spool:
             return
         if self.full:
             self.world.note("spool write failed", self.party.name)
-            self.world.check("unspooled", records)
+            self.world.check("unspooled", list(single_reports(records)))
             raise OSError("the disk is full")
         self.party.step("before a spool write")
         if self.world.chance(0.1):
             self.frames = [msgspec.msgpack.encode(everything())]
         else:
             self.frames.append(msgspec.msgpack.encode(records))
-        self.world.check("spooled", records)
+        self.world.check("spooled", list(single_reports(records)))
         self.party.step("after a spool write")

@@ -18,9 +18,15 @@ from simulator import network
 from simulator.clock import Hardware, Party
 from simulator.disk import Spool, Transfers
 from simulator.processes import FENCE_CHECK_S
+from simulator.ranges import RangeSlots, single_reports, singles
 from simulator.reservations import ReservingRunner
 
 CONTEXT = Context(1, b"/", {}, b"python", [], [], [])
+
+
+def _ids(record):
+    attempts = record.attempts if type(record) is SpoolAdd else ()
+    return [each + at for each, _ in attempts for at in range(record.counts.get(each, 1))]
 
 
 class Machine:
@@ -60,9 +66,10 @@ class Machine:
     def cut_spool(self, *, is_noticed):
         """The real spool notices that it lacks an attempt, unless its lock file was cut too."""
         lost = self.spool.cut() if self.spool else []
-        added = [attempt for each in lost if type(each) is SpoolAdd for attempt, _ in each.attempts]
+        kept = {each for record in self.spool.read() for each in _ids(record)} if lost else ()
+        added = [each for record in lost for each in _ids(record) if each not in kept]
         self.world.check("forgot", added)
-        self.world.check("cut", lost)
+        self.world.check("cut", list(single_reports(lost)))
         if added and is_noticed:
             self._rename_spool()
         elif added:
@@ -95,7 +102,8 @@ class Running:
     def __init__(self, machine):
         self.machine, self.world = machine, (world := machine.world)
         self.party = party = Party(world, machine.name, self._on_death, machine.hardware)
-        self.runner = ReservingRunner(machine, party, lambda report: self._on_report(report))
+        slots = RangeSlots(party, lambda report: self._on_report(report))
+        self.runner = slots.runner = ReservingRunner(machine, party, slots.on_report)
         prolog, housekeeping = machine.hooks
         setup = NodeSetup(
             prolog=(b"prolog",) * prolog,
@@ -103,7 +111,7 @@ class Running:
             hook_timeout_s=6,
         )
         files = Transfers(party, may_fail=True) if machine.remote else None
-        make_attempts = partial(AttemptRunner, self.runner, files, setup, CONTEXT)
+        make_attempts = partial(AttemptRunner, slots, files, setup, CONTEXT)
         place = machine.host, str(machine.boot), ""
         me = AgentId(machine.spool.name, next(world.numbers), 1, place)
         cpus = UNIT if world.mishap(0.1) else machine.cpus
@@ -171,12 +179,15 @@ class Running:
                 self.session.replaces = messages[0].holder.spool
             self._lose()
         else:
-            self.machine.assigned |= {a.attempt: a for a in messages if type(a) is ap.Assign}
+            assigns = (a for each in messages if type(each) is ap.Assign for a in singles(each))
+            self.machine.assigned |= {each.attempt: each for each in assigns}
             self.session.receive(messages)
 
     def on_request(self, message):
         def count(_):
-            self.session.send(ap.ScanResult(message.query_id, list(self.session.held), []))
+            self.session.send(
+                ap.ScanResult(message.query_id, self.session.every_id(self.session.held), [])
+            )
 
         if isinstance(message, ap.ScanProcesses):
             self.party.in_thread(list, count)

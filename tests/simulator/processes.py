@@ -19,7 +19,7 @@ _FIRST_GAP_S, _MAX_GAP_S = 0.1, 2.0  # between tries in a shortage
 
 def words(task):
     """What tells it from all others, how long it takes, and whether it may fail."""
-    return task.function.split() if type(task) is Call else task.argv
+    return (task.arguments + task.function).split() if type(task) is Call else task.argv
 
 
 class Tree:

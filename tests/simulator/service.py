@@ -13,6 +13,7 @@ from sexton.protocol.client import FromClient, ToClient
 from simulator import network
 from simulator.clock import Party
 from simulator.disk import Database, SimulatedJournal, SimulatedStore, Transfers
+from simulator.ranges import single_changes
 
 LEASE_S = 10.0
 SHARED = {"seat": 2 * UNIT}
@@ -52,6 +53,7 @@ class Service:
         self.party = self.controller = self.lifecycle = self.ctx = None
         self.short_until = 0.0  # it has no descriptor for a new connection
         self._states = []
+        self._in_ranges = set()
 
     def new_state(self):
         self._states.append(core.ClusterState(self.release_after_s, dict(SHARED)))
@@ -71,9 +73,11 @@ class Service:
         world.note("controller starts", "")
         self.party = party = Party(world, "controller", self._on_death)
         state = self.new_state()
-        journal = SimulatedJournal(
-            self.disk, party.step, lambda changes: world.check("committed", changes, state)
-        )
+
+        def on_commit(changes):
+            world.check("committed", single_changes(changes, self._in_ranges), state)
+
+        journal = SimulatedJournal(self.disk, party.step, on_commit)
         self.controller = controller = _Controller(party, state, journal, SimulatedStore())
         self.lifecycle = lifecycle = _Lifecycle(controller, None)
         self.ctx = RequestContext(lifecycle, None)

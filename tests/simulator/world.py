@@ -36,6 +36,7 @@ class World:
         self.hooked = self.random.choice([0, 0.5, 1])
         self.delays_reports = seed % 4 == 3  # the rest keep the races of reports that come at once
         self.has_calls = seed % 2 == 1  # with jobs as arguments, warm workers and actors
+        self.has_ranges = seed % 3 == 0  # of calls
         limits = ([0, 0, 1, 3], [0, 0, 0, 2])  # max_running and max_fails
         names = ["a", "b", "c"][: self.random.choice([0, 0, 1, 2, 3])]
         self.groups = {name: tuple(map(self.random.choice, limits)) for name in names}
@@ -99,6 +100,7 @@ class World:
         deeds = [Client.submit] * 4 + [Client.stop] * 2 + [Client.operate] * 2 + [Client.signal]
         deeds += [Client.retry, Client.stop_group] * bool(self.groups)
         deeds += [Client.call] * 4 * self.has_calls
+        deeds += [Client.call_many] * 6 * self.has_ranges
         enabled = random.sample(faults.ALL, random.choice([1, 2, 4, 8, len(faults.ALL)]))
         share, end = random.choice([0.15, 0.3, 0.5]), self.clock.now + STORM_S
         while self.clock.now < end:

@@ -11,7 +11,7 @@ from sexton.model.groups import Numbers
 from sexton.model.jobs import Context, Options, Outcome
 from sexton.model.records import EventRecord, JobRecord, JobSpec, RangeRecord
 from sexton.model.resources import Requirements
-from sexton.model.tasks import Call, Task, Unsendable, count_of, kind_of, serials_of
+from sexton.model.tasks import Call, CallRange, Task, Unsendable, count_of, kind_of, serials_of
 
 
 def _kind_of_worker(context: Context, options: Options) -> int:
@@ -92,7 +92,8 @@ def on_submitted(cluster: ClusterState, event: Submitted) -> None:
         if submit.numbers:
             _add_range(cluster, job, submit.numbers, event.time, unrun)
             continue
-        if job.count > 1:
+        if type(job.task) is CallRange:
+            job.params = job.task.params_at(0)
             cluster.unsaved.call_ranges.append(jobs.record_of(job))
             cluster.unsaved.range_parts[job.id] = job
         else:

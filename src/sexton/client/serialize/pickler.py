@@ -1,23 +1,16 @@
 """Pickles calls at the moment of their submission, so later changes cannot reach them."""
 
 import pickle
-import sys
 import threading
-import weakref
 import zlib
 from collections.abc import Callable
 from functools import cached_property
-from itertools import repeat
-from operator import is_
-from types import CodeType, FunctionType, ModuleType
 from typing import Any, Literal
 
-import cloudpickle
-
+from sexton.client.serialize.reusable import ReusablePickle
 from sexton.model.jobs import Value, files_among
 from sexton.model.units import show_size
 from sexton.script import rebuild
-from sexton.script.bytecode import names_of
 from sexton.script.calls import CallPickler, Parts
 from sexton.script.reducers import Reduced
 from sexton.script.state import Dumped
@@ -25,72 +18,14 @@ from sexton.store.client_store import ClientStore, ValueRef
 from sexton.wire import values
 from sexton.worker.shared import load as load_shared
 
-_MAX_PARTS = 64
 _MAX_FILES = 32
 # A function this large is written once for a whole `map`, and not sent with every item.
 _SHARED_BYTES = 4 << 10
 _NO_ARGUMENTS = pickle.dumps(((), {}))
-_ABSENT = object()
 
 Args = tuple[Any, ...]
 Keywords = dict[str, Any]
 _FileKey = tuple[str, ...]
-
-
-def _global_names(code: CodeType) -> list[str]:
-    """Attribute names come along, which does no harm."""
-    inner = (each for each in code.co_consts if isinstance(each, CodeType))
-    return [*code.co_names, *(name for each in inner for name in _global_names(each))]
-
-
-def _parts(function: FunctionType, names: list[str]) -> list[object]:
-    """All that goes into a function's pickle and can be replaced."""
-    found = map(function.__globals__.get, names, repeat(_ABSENT))
-    return [function.__code__, function.__defaults__, *found]
-
-
-class _ReusablePickle:
-    """The pickle of a function that refers to nothing changeable, while that stays so.
-
-    Pickling a script's function takes longer than all else that a submit does.
-    """
-
-    def __init__(self, function: FunctionType, value: bytes) -> None:
-        self.function = weakref.ref(function)
-        self.value = value
-        self._names = _global_names(function.__code__)
-        self._parts = _parts(function, self._names)
-        self._modules = len(sys.modules)  # submodules that are imported here are imported there
-
-    @staticmethod
-    def is_plain(function: FunctionType) -> bool:
-        return not (function.__closure__ or function.__kwdefaults__ or vars(function))
-
-    def is_possible(self) -> bool:
-        code, defaults, *referred = self._parts
-        assert isinstance(code, CodeType)
-        if names_of(code).reads_any or names_of(code).in_text:
-            return False
-        return len(referred) <= _MAX_PARTS and all(
-            type(part) in values.ATOMS or part is _ABSENT or _is_imported(part)
-            for part in (*referred, *(defaults if isinstance(defaults, tuple) else ()))
-        )
-
-    def holds(self, function: FunctionType) -> bool:
-        return (
-            len(sys.modules) == self._modules
-            and all(map(is_, _parts(function, self._names), self._parts))
-            and self.is_plain(function)
-        )
-
-
-def _is_imported(part: object) -> bool:
-    return (
-        isinstance(part, ModuleType)
-        and part.__name__ != "__main__"
-        and sys.modules.get(part.__name__) is part
-        and not cloudpickle.list_registry_pickle_by_value()
-    )
 
 
 class Gathering(threading.local):
@@ -143,7 +78,7 @@ class Pickler:
     def __init__(self, store: ClientStore, import_main: bool) -> None:
         self._store = store
         self.calls = CallPickler(import_main)
-        self._cached: _ReusablePickle | None = None
+        self._cached: ReusablePickle | None = None
         # The last file of each large variable, and of the function, which later calls may share.
         self._files: dict[_FileKey, ValueRef] = {}
 
@@ -207,14 +142,13 @@ class Pickler:
     def function(self, function: Callable[..., Any]) -> tuple[Value, bool, ValueRef | None]:
         """The pickle, whether a worker may reuse what it loads from it, and what holds its file."""
         cached = self._cached
-        if cached and cached.function() is function and cached.holds(function):
+        if cached and cached.is_for(function):
             return cached.value, True, None
         ref = self.dump(function, _SHARED_BYTES, "function")
-        if type(function) is FunctionType and isinstance(ref.value, bytes) and not ref.shared:
-            cached = _ReusablePickle(function, ref.value)
-            if cached.is_plain(function) and cached.is_possible():
-                self._cached = cached
-                return ref.value, True, None
+        whole = ref.value if isinstance(ref.value, bytes) and not ref.shared else None
+        if whole and (cached := ReusablePickle.of(function, whole)):
+            self._cached = cached
+            return ref.value, True, None
         return ref.value, False, ref
 
     def setting(self, value: object, label: str) -> Dumped:
