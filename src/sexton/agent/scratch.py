@@ -4,7 +4,6 @@ It stands between `AttemptRunner` and the slots. Copying, packing and removing a
 """
 
 import os
-import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -50,6 +49,8 @@ class ScratchRunner:
 
     def _fill(self, assign: Assign) -> str:
         """Copies, as a job may change its files."""
+        import shutil  # slow to import, and few jobs have files
+
         directory, name = os.fsencode(self._path(assign.attempt)), b""
         try:
             make_directory(self._path(assign.attempt))

@@ -61,7 +61,7 @@ class Preparation:
         )
         self.has_own_needs = not options.NEEDS.isdisjoint(per_input)
         self._has_paths = any(job_flags[name] for name in ("stdout", "stderr"))
-        if not maker.options.group and (is_group or groups.needs_group(maker.options)):
+        if not maker.options.group and (is_group or options.needs_group(maker.options)):
             maker.options.group = self._group_name(job_flags)
         if self._resumable and maker.options.group:
             maker.options.planned = min(self.plan.total or 0, 2**62)

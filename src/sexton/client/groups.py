@@ -12,13 +12,8 @@ from msgspec import structs
 
 from sexton.model.jobs import AfterGroup, Options
 from sexton.protocol import client as cp
-from sexton.store.state_dir import StateError
 
 _LETTERS = "abcdefghjkmnpqrstuvwxyz234567890"
-
-
-def needs_group(options: Options) -> bool:
-    return bool(options.max_running or options.max_fails or options.after_each)
 
 
 def new_name(stem: str, identity: object = None) -> str:
@@ -45,6 +40,8 @@ def check_pairs(
     ask: Callable[[cp.Query], Any], options: Options, count: int, is_keyed: bool
 ) -> None:
     """For `after_each`. Keyed jobs may be in their group already."""
+    from sexton.store.state_dir import StateError  # a private pool starts without it
+
     assert options.after_each and options.group
     size, had = _size(ask, options.after_each), 0
     with suppress(ValueError, StateError):  # it is new

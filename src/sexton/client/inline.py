@@ -25,8 +25,8 @@ from sexton.client.errors import JobError, NoSuchJob, broken
 from sexton.client.feeders import Feeders
 from sexton.client.job import Job
 from sexton.client.runner import CallArguments
-from sexton.client.serialize.serializer import WorkerOptions
 from sexton.client.stream import Stream
+from sexton.client.worker_options import WorkerOptions
 from sexton.contain import rundir
 from sexton.model import units
 from sexton.model.jobs import Final, Options, Outcome, Reason

@@ -16,8 +16,8 @@ from sexton.client.connection import Connection
 from sexton.client.job import Job
 from sexton.client.pool import Pool
 from sexton.client.runner import ConnectedRunner
-from sexton.client.serialize.serializer import WorkerOptions
 from sexton.client.transports import base
+from sexton.client.worker_options import WorkerOptions
 from sexton.model.jobs import ArrayRecord, Context, files_among
 from sexton.model.tasks import JobValues, inputs
 from sexton.model.units import show_size

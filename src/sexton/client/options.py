@@ -73,6 +73,10 @@ class JobKeywords(TypedDict, total=False):
     requeue_on: int | str | Iterable[int | str] | None
 
 
+def needs_group(options: Options) -> bool:
+    return bool(options.max_running or options.max_fails or options.after_each)
+
+
 def function_name(function: object) -> str:
     while isinstance(function, partial):
         function = function.func

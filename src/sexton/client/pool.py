@@ -1,4 +1,8 @@
-"""The Pool: a `concurrent.futures.Executor` for functions and commands."""
+"""The Pool: a `concurrent.futures.Executor` for functions and commands.
+
+It imports only what it takes to start a pool's processes. The rest is imported while they start, or
+on first use.
+"""
 
 import os
 import shlex
@@ -8,23 +12,13 @@ from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, Unpack, cast
 
-from sexton.client import dependencies, groups, options
-from sexton.client.actor import Actor, methods_of
-from sexton.client.connection import Connection
-from sexton.client.dask import without_key
+from sexton.client import dependencies, exits, options  # noqa: F401 (`exits` takes its turn at exit)
 from sexton.client.job import Job
-from sexton.client.map import group as map_group
-from sexton.client.map import results as mapping
-from sexton.client.map.parts import MapParts
-from sexton.client.map.plan import MapPlan
 from sexton.client.options import HookCommand, JobKeywords, function_name
-from sexton.client.pilot import Pilot
-from sexton.client.pilot_options import PilotKeywords
-from sexton.client.runner import ConnectedRunner
-from sexton.client.serialize.serializer import WorkerOptions
-from sexton.client.stream import Stream
+from sexton.client.transports.base import Transport
 from sexton.client.transports.private import start_private
-from sexton.contain import capacity
+from sexton.client.worker_options import WorkerOptions
+from sexton.contain import capacity, shortage
 from sexton.model import units
 from sexton.model.jobs import Options
 from sexton.model.nodes import ControllerSettings
@@ -33,11 +27,29 @@ from sexton.protocol import client as cp
 from sexton.worker.cancelled import Cancelled
 
 if TYPE_CHECKING:
+    from sexton.client.actor import Actor
     from sexton.client.inline import InlineRunner
+    from sexton.client.pilot import Pilot
+    from sexton.client.pilot_options import PilotKeywords
+    from sexton.client.runner import ConnectedRunner
+    from sexton.client.stream import Stream
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Argument = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+
+def _runner_on(transport: Transport, workers: WorkerOptions, cpus: int) -> "ConnectedRunner":
+    try:
+        with shortage.naming_the_limit("the pool cannot start"):
+            from sexton.client.connection import Connection
+            from sexton.client.runner import ConnectedRunner
+    except BaseException:
+        transport.abandon()
+        transport.wait_closed()
+        transport.close_fds()
+        raise
+    return ConnectedRunner(Connection(transport), workers, cpus)
 
 
 class Pool(Executor):
@@ -104,8 +116,7 @@ class Pool(Executor):
             unused = {"state": state, "prolog": prolog, "housekeeping": housekeeping}
             self._runner = start_inline(workers, Pool._on, unused)
         else:
-            transport = start_private(settings, state)
-            self._runner = ConnectedRunner(Connection(transport), workers, cpus)
+            self._runner = _runner_on(start_private(settings, state), workers, cpus)
             if cpus and self._starts_workers_ahead:
                 self._runner.start_workers()
 
@@ -115,7 +126,7 @@ class Pool(Executor):
         pool._runner = runner
         return pool
 
-    def _view(self, given: Options, runner: ConnectedRunner | None = None) -> Self:
+    def _view(self, given: Options, runner: "ConnectedRunner | None" = None) -> Self:
         view = object.__new__(type(self))
         view.__dict__ = self.__dict__.copy()
         view._options, view._runner = given, runner or self._runner
@@ -170,7 +181,7 @@ class Pool(Executor):
         `memory` and `timeout` may be lists. A job that passes one value runs again with the next.
         """
         runner, without_ids = self._runner, None
-        if "after" in given and isinstance(runner, ConnectedRunner):
+        if "after" in given and hasattr(runner, "connection"):  # an inline pool has none
             without_ids = dependencies.take(given, runner.connection)  # type: ignore[arg-type]
         view = self._view(options.combine(self._options, given, runner.origin))
         if without_ids:
@@ -180,7 +191,9 @@ class Pool(Executor):
             view._options.after, after.jobs = after, without_ids
         if "group" in given:
             view._is_group_named = given["group"] is not None
-        if not view._options.group and groups.needs_group(view._options):
+        if not view._options.group and options.needs_group(view._options):
+            from sexton.client import groups
+
             view._options.group = groups.new_name("jobs")
         if "files" in given:
             view._files = options.paths("files", given["files"])
@@ -198,17 +211,21 @@ class Pool(Executor):
         """
         runner, given, files = self._runner, self._options, self._files
         if getattr(fn, "__module__", None) == "dask.local" and runner.dask:
+            from sexton.client.dask import without_key
+
             given = without_key(given, "Dask")
             job = runner.call("dask", runner.function(fn), args, kwargs, given, files)
             return runner.dask.watch(job)
         function = runner.function(fn, given.cache)
         return runner.call(function_name(fn), function, args, kwargs, given, files)
 
-    def actor(self, cls: Callable[..., object], /, *args: Any, **kwargs: Any) -> Actor:
+    def actor(self, cls: Callable[..., object], /, *args: Any, **kwargs: Any) -> "Actor":
         """Makes `cls(*args, **kwargs)` in a worker of its own, and returns an `Actor` for it.
 
         The options apply to its life. With a `key`, the live actor of that key is returned.
         """
+        from sexton.client.actor import methods_of
+
         methods = methods_of(cls)
         options.check_lasting(self._options, "an actor")
         what = function_name(cls), cls, methods, (args, kwargs)
@@ -216,7 +233,7 @@ class Pool(Executor):
 
     def stream(
         self, fn: Callable[P, Iterable[T] | AsyncIterable[T]], /, *args: P.args, **kwargs: P.kwargs
-    ) -> Stream[T]:
+    ) -> "Stream[T]":
         """Runs the generator function `fn` as a job, and returns a `Stream` of what it yields.
 
         The generator waits while 16 values are unread. With a `key`, a finished one is replayed.
@@ -245,6 +262,11 @@ class Pool(Executor):
         return_exceptions: an item's exception is yielded in its place, and the map goes on.
         progress: shows a progress bar, in a terminal or a notebook.
         """
+        from sexton.client.map import group as map_group
+        from sexton.client.map import results as mapping
+        from sexton.client.map.parts import MapParts
+        from sexton.client.map.plan import MapPlan
+
         runner, name, given = self._runner, function_name(fn), self._options
         plan = MapPlan(timeout, chunksize, buffersize, ordered, return_exceptions, progress)
         plan = plan.checked(runner, given)
@@ -321,7 +343,7 @@ class Pool(Executor):
         """Returns the findings of `sexton audit`. The list is empty if all is well."""
         return list(self._runner.ask(cp.Audit(bool(fix))))
 
-    def add_pilot(self, engine: str, **given: Unpack[PilotKeywords]) -> Pilot:
+    def add_pilot(self, engine: str, **given: "Unpack[PilotKeywords]") -> "Pilot":
         """Requests machines from an engine, and returns a `Pilot` at once.
 
         engine: "slurm", "gridengine", "here", "ray", "ssh" or "local".
@@ -338,7 +360,7 @@ class Pool(Executor):
         """
         return self._runner.add_pilot(engine, given)
 
-    def pilots(self) -> list[Pilot]:
+    def pilots(self) -> list["Pilot"]:
         """Returns all pilots by id, including automatic ones and those of other clients."""
         return self._runner.pilots()
 
@@ -394,6 +416,7 @@ def connect(
     other arguments are as for `Pool`.
     """
     from sexton.client.connecting import open_connection
+    from sexton.client.runner import ConnectedRunner
 
     workers = WorkerOptions(
         initializer, initargs, finalizer, max_tasks_per_child, preload, import_main

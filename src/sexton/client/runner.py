@@ -12,25 +12,26 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from msgspec import structs
 
 from sexton.client import errors, options, results
-from sexton.client.actor import Actor, ActorAddress, address_of, ending_options
 from sexton.client.connection import Connection, Submission
 from sexton.client.dask import DaskWindow, offered_cpus
 from sexton.client.job import Job, ResultReader, StoredJob, WatchedJob
 from sexton.client.job_updates import ViewState
 from sexton.client.pilot import Pilot, end_all
-from sexton.client.pilot_options import pilot_spec
-from sexton.client.serialize.serializer import Function, Serializer, WorkerOptions
+from sexton.client.serialize.serializer import Function, Serializer
 from sexton.client.stream import Stream, StreamBuffer
+from sexton.client.worker_options import WorkerOptions
 from sexton.contain import spawn
 from sexton.model.jobs import UNIT, Options
 from sexton.model.tasks import Call, Command, Task, Unsendable
 from sexton.protocol import client as cp
-from sexton.worker import actor
+
+if TYPE_CHECKING:
+    from sexton.client.actor import Actor, ActorAddress
 
 _MAX_NEEDS = 1000
 _OVERVIEW_TIMEOUT_S = 2.0
@@ -212,24 +213,33 @@ class ConnectedRunner:
 
     def actor(
         self, name: str, cls: Any, methods: Any, call: CallArguments, given: Options, files: Paths
-    ) -> Actor:
+    ) -> "Actor":
         """`call` has the constructor's arguments and keywords."""
+        from sexton.client.actor import Actor, address_of
+        from sexton.worker import actor
+
         given = structs.replace(given, is_actor=True, keep_warm=False)
         life = self.call(name, self._function(partial(actor.make, cls)), *call, given, files)
         address = address_of(life, methods, given)
         self.connection.add_actor(life, self._ending(address))
         return Actor(address, self, life)
 
-    def call_method(self, address: ActorAddress, method: str, args: Any, kwargs: Any) -> Job[Any]:
-        self._method = self._method or self._serializer.function(actor.call)
+    def call_method(self, address: "ActorAddress", method: str, args: Any, kwargs: Any) -> Job[Any]:
+        if not self._method:
+            from sexton.worker import actor
+
+            self._method = self._serializer.function(actor.call)
         name = f"{address.name}.{method}"
         return self.call(name, self._method, (method, *args), kwargs, address.options, ())
 
-    def _ending(self, address: ActorAddress) -> Submission:
+    def _ending(self, address: "ActorAddress") -> Submission:
+        from sexton.client.actor import ending_options
+        from sexton.worker import actor
+
         function, name = self._serializer.function(actor.end), f"{address.name} (end)"
         return self._prepare_call(name, function, (), {}, ending_options(address), ())
 
-    def end_actor(self, address: ActorAddress) -> None:
+    def end_actor(self, address: "ActorAddress") -> None:
         self.connection.end_actor(address.job, self._ending(address))
 
     def stream(
@@ -367,6 +377,8 @@ class ConnectedRunner:
         return job
 
     def add_pilot(self, engine: str, given: Mapping[str, Any]) -> Pilot:
+        from sexton.client.pilot_options import pilot_spec
+
         self.check()
         spec = pilot_spec(engine, given)
         (context := self._serializer.context).send_own_code(stacklevel=4)

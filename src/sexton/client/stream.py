@@ -8,7 +8,6 @@ from typing import Any, Self, TypeVar
 from sexton.client.errors import JobError
 from sexton.client.job import Job
 from sexton.protocol import client as cp
-from sexton.wire import values
 from sexton.worker.cancelled import Cancelled
 
 T = TypeVar("T")
@@ -122,6 +121,8 @@ class Stream(Iterator[T]):
         return self._is_ready() or (control.wait(wait, timeout_s) if control else wait(timeout_s))
 
     def __next__(self) -> T:
+        from sexton.wire import values  # a client of commands needs no pickler
+
         job, buffer = self._job, self._buffer
         while self._wait(None):
             with job._condition:

@@ -99,9 +99,8 @@ def gpus() -> tuple[str, ...]:
         return _visible_among(amd)
     if (visible := _listed("CUDA_VISIBLE_DEVICES")) is not None:
         return visible
-    import shutil  # every keeper comes here, and this is slow to import
-
-    if not (program := shutil.which("nvidia-smi")):
+    places = (os.path.join(directory, "nvidia-smi") for directory in os.get_exec_path())
+    if not (program := next((each for each in places if os.access(each, os.X_OK)), None)):
         return ()
     import subprocess
 

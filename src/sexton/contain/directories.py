@@ -1,4 +1,4 @@
-"""Makes a directory again that a cleaner has removed, and tells one directory from another."""
+"""Makes a directory again that a cleaner has removed, removes one, and tells one from another."""
 
 import errno
 import os
@@ -26,6 +26,17 @@ def make_directory(path: str, *, parents: bool = False) -> None:
                 os.chmod(path, 0o700)  # a worker has its submitter's umask, which may be 177
     if os.lstat(path).st_uid != os.geteuid() and os.stat(parent).st_mode & stat.S_ISVTX:
         raise PermissionError(errno.EACCES, "another user has taken its name", path)
+
+
+def remove_tree(path: str) -> None:
+    """As far as it can. No link is followed. `shutil` would load three compression libraries."""
+    with suppress(OSError):
+        for _, directories, files, parent in os.fwalk(path, topdown=False):
+            for name in files + directories:
+                with suppress(OSError):
+                    is_real = stat.S_ISDIR(os.lstat(name, dir_fd=parent).st_mode)
+                    (os.rmdir if is_real else os.unlink)(name, dir_fd=parent)
+        os.rmdir(path)
 
 
 def inode_of(directory: bytes) -> int:

@@ -8,7 +8,6 @@ remove. Its random name is also the mark in the environment of every process tha
 import fcntl
 import os
 import re
-import shutil
 import signal
 import stat
 import time
@@ -16,7 +15,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from sexton.contain.containment import MARK_PREFIX
-from sexton.contain.directories import run_prefix
+from sexton.contain.directories import remove_tree, run_prefix
 from sexton.contain.members import Marked
 from sexton.contain.process import Process, is_alive, send, table
 from sexton.contain.sweep import STUCK_AFTER_S, Sweep
@@ -117,7 +116,7 @@ def clear(path: str) -> list[int]:
         time.sleep(max(0, sweep.due - time.monotonic()))
         if sweep.step():
             return [process.pid for process in sweep.stuck]
-    shutil.rmtree(path, ignore_errors=True)
+    remove_tree(path)
     return []
 
 
@@ -133,7 +132,7 @@ def remove(path: str) -> None:
     """For a directory whose owner started no process, and is known to be dead."""
     with suppress(OSError):
         if os.path.basename(path).startswith(run_prefix()) and _is_private(path):
-            shutil.rmtree(path)
+            remove_tree(path)
 
 
 def _is_private(path: str) -> bool:
@@ -163,4 +162,4 @@ def _clear_if_abandoned(path: str) -> None:
         if theirs == ours:
             clear(path)
         elif theirs[:1] == ours[:1] and theirs[1:2] != ours[1:2]:
-            shutil.rmtree(path)  # from before a reboot: its pids name other processes now
+            remove_tree(path)  # from before a reboot: its pids name other processes now

@@ -7,6 +7,7 @@ it gets it. A few spare descriptors keep the first kind from using up what the s
 
 import builtins
 import errno
+import gc
 import io
 import math
 import os
@@ -195,7 +196,10 @@ def _import_waiting(*args: Any, **kwargs: Any) -> Any:
 def import_main(module: str) -> None:
     """The first step of each of our processes."""
     _Waiting.patience_s = _START_PATIENCE_S
+    gc.disable()  # imports make no garbage
     _import_waiting(module)
+    gc.freeze()
+    gc.enable()
     _Waiting.patience_s = 0.0
 
 

@@ -8,6 +8,17 @@ from sexton.agent.server_specs import ServerSpecs
 from sexton.contain.startup import start_clean
 
 
+def _import_msgspec_alone() -> None:
+    """It takes `typing_extensions` if that is installed, which brings `inspect`, `ast` and `dis`.
+
+    Our records need only `typing`. None in `sys.modules` makes an import fail.
+    """
+    sys.modules["typing_extensions"] = None  # type: ignore[assignment]
+    import msgspec  # noqa: F401
+
+    del sys.modules["typing_extensions"]
+
+
 def private(
     connection: int,
     lock: int,
@@ -25,6 +36,7 @@ def private(
             server = specs.start(specs.for_workers(sys.executable, likely, [], env))
         elif likely:
             server = specs.start(specs.for_commands())
+    _import_msgspec_alone()
     from sexton.mains.private import main
 
     main(connection, directory, settings, server)

@@ -6,7 +6,6 @@ client alone.
 
 import gc
 import os
-import shutil
 import signal
 import socket
 
@@ -16,6 +15,7 @@ from sexton import core
 from sexton.agent.agent import NodeAgent, this_agent
 from sexton.agent.server_specs import StartedServer
 from sexton.contain import rundir
+from sexton.contain.directories import remove_tree
 from sexton.contain.process import Process, is_alive
 from sexton.contain.startup import raise_file_limit
 from sexton.controller.controller import Controller
@@ -101,5 +101,5 @@ def main(
     process.loop.run()
     # A client that lives may have results yet to read, so it removes the directory itself.
     if not process.stream.finish(lambda: is_alive(client)) and process.clean:
-        shutil.rmtree(directory, ignore_errors=True)
+        remove_tree(directory)
     os._exit(0 if process.clean else rundir.STUCK_STATUS)

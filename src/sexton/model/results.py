@@ -1,6 +1,5 @@
 """Reads what a job left in `SEXTON_RESULT`: a JSON object, or `name=value` lines."""
 
-import json
 import math
 import re
 from typing import Any
@@ -37,6 +36,8 @@ def read(outcome: Outcome) -> tuple[Results, str]:
 
 def _from_json(text: str) -> Results:
     """Of several objects, as `>>` leaves them, the later values count."""
+    import json  # slow to import, and few jobs need it
+
     results: Results = {}
     at = 0
     while (at := _SPACE.match(text, at).end()) < len(text):  # type: ignore[union-attr]

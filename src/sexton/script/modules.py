@@ -3,6 +3,7 @@
 import re
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
@@ -11,6 +12,8 @@ INSTALLED = re.compile(r"/(site|dist)-packages(/|$)|/python3\.?\d+t?(\.zip|/lib-
 # multiprocessing gives the script the second name, and so does a worker that imports it.
 SCRIPT_NAMES = ("__main__", "__mp_main__")
 DEFINITIONS = (FunctionType, BuiltinFunctionType, ModuleType, type)
+# The user's modules that came before this one were imported since then.
+IMPORTED_AT = time.time() - time.process_time() - 1
 _UNINDEXED = frozenset({type(None), bool, int, float, complex, str, bytes, tuple, *DEFINITIONS})
 
 

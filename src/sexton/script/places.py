@@ -19,6 +19,12 @@ class Result(NamedTuple):
     """A step from a cached getter to what it returns."""
 
 
+def _is_unloaded(owner: object, name: str) -> bool:
+    """A module of Python's own would import it on request, so nobody has changed it yet."""
+    is_standard = type(owner) is ModuleType and modules.is_standard(owner.__name__)
+    return is_standard and not name.startswith("__") and name not in vars(owner)
+
+
 class AttrPath(NamedTuple):
     module: str
     steps: tuple[str | Key | Result, ...] = ()
@@ -42,6 +48,8 @@ class AttrPath(NamedTuple):
                     found = found.get(step.key, ABSENT)
                 elif isinstance(step, Result):
                     found = found() if may_compute or found.cache_info().currsize else ABSENT
+                elif not may_compute and _is_unloaded(found, step):
+                    return ABSENT
                 elif isinstance(found, type) and step in vars(found):
                     found = vars(found)[step]  # a classmethod, say, as it is
                 else:
@@ -86,6 +94,6 @@ def put(change: Change, value: Any) -> None:
         else:
             own[...] = value
     elif isinstance(step, Key):
-        change.place.parent.value()[step.key] = value
+        change.place.parent.value(may_compute=True)[step.key] = value
     elif isinstance(step, str):
-        setattr(change.place.parent.value(), step, value)
+        setattr(change.place.parent.value(may_compute=True), step, value)

@@ -30,7 +30,6 @@ Settings = dict[str, dict[str, tuple[Change | None, bytes]]]
 
 _MAX_COMPARED = 1000
 _MAX_SOURCE_BYTES = 16 << 20
-_IMPORTED_AT = time.time() - time.process_time() - 1
 
 
 class ModuleSource(NamedTuple):
@@ -128,7 +127,7 @@ class Sources:
         self.of[name], self._functions[name] = read, _functions(name)
         self._size += len(read.text)
         loader = type(modules.globals_of(sys.modules.get(name)).get("__loader__")).__name__
-        is_doubtful = loader == "SourceFileLoader" and _was_edited_since(path, _IMPORTED_AT)
+        is_doubtful = loader == "SourceFileLoader" and _was_edited_since(path, modules.IMPORTED_AT)
         if is_doubtful and not _defines(read, self._functions[name]):
             warnings.warn(
                 f"{path} was edited after it was imported, so jobs will run other code than this "

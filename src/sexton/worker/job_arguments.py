@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sexton.script import rebuild
+from sexton.contain.channel import Payload
 from sexton.wire import value_files
-from sexton.wire.values import Stored
 from sexton.worker import shared
 
 
@@ -17,10 +16,10 @@ class StreamEnd(NamedTuple):
     pickles: list[bytes]  # of all its values, if it has a key
 
 
-values: Sequence[Sequence[Stored]] = ()  # of each such job, while a call's arguments are loaded
+values: Sequence[Sequence[Payload]] = ()  # of each such job, while a call's arguments are loaded
 
 
-def _values_at(index: int) -> Sequence[Stored]:
+def _values_at(index: int) -> Sequence[Payload]:
     if shared.loader is None or index >= len(values) or not values[index]:
         raise TypeError("a job stands for its result only in the arguments of a call")
     return values[index]
@@ -42,8 +41,10 @@ def load_command(index: int, args: Any) -> Any:
     return subprocess.CompletedProcess(args, 0, b"".join(output[:ranks]), b"".join(output[ranks:]))
 
 
-def _read(stored: Stored) -> bytes:
+def _read(stored: Payload) -> bytes:
     if isinstance(stored, bytes):
         return stored
+    from sexton.script import rebuild  # a client of commands comes here, and needs no pickler
+
     with value_files.open_in_worker(rebuild.directory, stored[0]) as file:
         return file.read(stored[1])

@@ -13,12 +13,10 @@ from itertools import count
 from msgspec import structs
 
 from sexton.agent import attempts, environment, keeper_handle
-from sexton.agent.slots.actor import ActorSlot
 from sexton.agent.slots.backoff import Backoff
 from sexton.agent.slots.base import Slot, SlotListener
 from sexton.agent.slots.command import CommandSlot
 from sexton.agent.slots.external import ExternalSlot, ExternalWorker
-from sexton.agent.slots.warm import WarmSlot
 from sexton.agent.slots.worker import WorkerSlot
 from sexton.contain import shortage
 from sexton.model.jobs import UNIT, Context, Options, Outcome
@@ -252,8 +250,12 @@ class SlotPool:
             return None
         slot: Slot
         if assign.options.is_actor:
+            from sexton.agent.slots.actor import ActorSlot
+
             slot = ActorSlot(self, key, fenced)
         else:
+            from sexton.agent.slots.warm import WarmSlot
+
             slot = WarmSlot(self, key, fenced, _IDLE_TIMEOUT_S * _INITIALIZER_FACTOR)
         self.all.add(slot)
         self._lanes[assign.lane], slot.lane = slot, assign.lane

@@ -6,9 +6,9 @@ import threading
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from msgspec import structs
 
@@ -16,10 +16,10 @@ from sexton.client.serialize.context import ContextCache
 from sexton.client.serialize.pickler import Args, Keywords, OfAnotherPool, Pickler, Shared
 from sexton.client.transports.base import Transport
 from sexton.client.uploads import Uploader
+from sexton.client.worker_options import WorkerOptions
 from sexton.model import units
 from sexton.model.jobs import File, Options, Value
 from sexton.model.tasks import Call, Task, Unsendable
-from sexton.script import source
 from sexton.script.state import ClientState
 from sexton.store.client_store import ValueRef, files_within
 from sexton.worker import current
@@ -29,38 +29,6 @@ Function = tuple[Value, bool, ValueRef | None] | Unsendable
 _INLINE = 256 << 10
 _LARGE_ARRAY_BYTES = 4 << 20
 _MANY_REPEATS = 10
-
-
-class WorkerOptions(NamedTuple):
-    """How a pool's workers are set up."""
-
-    initializer: Callable[..., object] | None = None
-    initargs: Iterable[Any] = ()
-    finalizer: Callable[[], object] | None = None
-    max_tasks: int | None = None
-    preload: Iterable[str] | str | None = None
-    import_main: bool = False
-
-    def with_hooks(self, given: Mapping[str, Any]) -> "WorkerOptions":
-        """The arguments of one initializer are not those of another."""
-        hooks: dict[str, Any] = {"initargs": ()} if "initializer" in given else {}
-        return self._replace(**hooks | dict(given)).checked()
-
-    def checked(self) -> "WorkerOptions":
-        for name in ("initializer", "finalizer"):
-            if getattr(self, name) is not None and not callable(getattr(self, name)):
-                raise TypeError(f"{name} must be a callable")
-        if self.max_tasks is not None:
-            if not isinstance(self.max_tasks, int):
-                raise TypeError("max_tasks_per_child must be an integer")
-            units.count("max_tasks_per_child", self.max_tasks, least=1, most=2**53)
-        names = (self.preload,) if isinstance(self.preload, str) else tuple(self.preload or ())
-        for name in names:
-            if not isinstance(name, str) or not all(map(str.isidentifier, name.split("."))):
-                raise ValueError(f"preload has {name!r}, but must have the names of modules")
-        if self.import_main and not source.path():
-            raise ValueError("import_main needs a script in a file, and this program has none")
-        return self._replace(preload=names, initargs=tuple(self.initargs))
 
 
 class PoolContext:

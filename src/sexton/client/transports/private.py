@@ -2,7 +2,6 @@
 
 import io
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import msgspec
 from sexton.client.transports import base, launch
 from sexton.contain import rundir, shortage, spawn
 from sexton.contain.containment import containment
+from sexton.contain.directories import remove_tree
 from sexton.model.nodes import ControllerSettings
 from sexton.model.units import show_returncode
 from sexton.store.client_store import TemporaryClientStore
@@ -40,7 +40,7 @@ class PrivateTransport(base.Transport):
                 argv = spawn.argv(spawn.PRIVATE_POOL, *fds, self._directory, encoded, likely, kind)
                 self._process = launch.start(argv, fds, output)
         except BaseException:
-            shutil.rmtree(self._directory)
+            remove_tree(self._directory)
             self.close_fds()
             raise
 
@@ -51,7 +51,7 @@ class PrivateTransport(base.Transport):
         returncode = self._process.wait()
         # With SIGCHLD ignored the status is lost and reads as 0, but a record shows a keeper.
         if returncode == 0 and not rundir.records(self._directory):
-            shutil.rmtree(self._directory, ignore_errors=True)
+            remove_tree(self._directory)
         elif returncode != rundir.STUCK_STATUS:
             rundir.clear(self._directory)
         orderly = returncode in (0, rundir.STUCK_STATUS)

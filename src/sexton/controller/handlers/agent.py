@@ -3,10 +3,10 @@
 import os
 from collections import deque
 from functools import partial
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
-from sexton.controller.handlers.nested import NestedHandler
 from sexton.controller.requests.context import RequestContext
 from sexton.core import events, gangs, nodes
 from sexton.core.state import Attempt
@@ -18,6 +18,9 @@ from sexton.protocol.client import Progressed
 from sexton.store.transfer import Fetcher, read_piece
 from sexton.wire.connection import Peer
 from sexton.wire.loop import Timer
+
+if TYPE_CHECKING:
+    from sexton.controller.handlers.nested import NestedHandler
 
 _MAX_CONTEXTS = 64
 _VALUES_PER_FRAME_BYTES = 1 << 20
@@ -180,6 +183,8 @@ class AgentHandler:
     def _on_tunnel(self, tunnel: ap.Tunnel, is_live: bool) -> None:
         nested = self._tunnels.get(tunnel.id)
         if nested is None and tunnel.data and is_live:
+            from sexton.controller.handlers.nested import NestedHandler
+
             nested = NestedHandler(self._ctx, self._peer, tunnel.id, tunnel.attempt)
             self._tunnels[tunnel.id] = nested
         if nested and tunnel.data:

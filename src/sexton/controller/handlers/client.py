@@ -14,7 +14,7 @@ from functools import partial
 from sexton.controller import views
 from sexton.controller.lifecycle import stop_jobs
 from sexton.controller.operations import Operation
-from sexton.controller.requests import dispatch, submit
+from sexton.controller.requests import submit
 from sexton.controller.requests.context import RequestContext
 from sexton.core import jobs, lanes, pilots, unmade
 from sexton.core.events import PilotStopRequested, Supplied
@@ -236,6 +236,8 @@ class ClientHandler:
                 self.send(self._outbox.progress[job_id])
 
     def _answer(self, request: cp.Request) -> None:
+        from sexton.controller.requests import dispatch  # most pools ask nothing
+
         if not self._controller.commit():
             self._peer.send([dispatch.answer_without_journal(self._ctx, request)])
             return
@@ -251,6 +253,8 @@ class ClientHandler:
         self._ctx.operations.start(operation)
 
     def _response(self, request: cp.Request) -> Operation:
+        from sexton.controller.requests import dispatch
+
         return dispatch.answer(self._ctx, request)
 
     def drop(self) -> None:
