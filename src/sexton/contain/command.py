@@ -17,8 +17,9 @@ if TYPE_CHECKING:  # clients come here too, and start sooner without the message
 # More output than this goes to a file.
 INLINE_BYTES = 16 << 10
 _READ_BYTES = 1 << 16
-# Python ignores these, and a program would inherit that.
-_IGNORED = (signal.SIGPIPE, signal.SIGXFSZ)
+# Python ignores SIGPIPE and SIGXFSZ, and a program would inherit that. The others are named too, as
+# glibc makes two system calls for each signal that is left out, and only one for each of these.
+_TO_DEFAULT = tuple(map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}))
 
 
 class CommandOutput:
@@ -145,7 +146,7 @@ def start_command(
                 return _start_limited(argv, env, ends, setup.limits)
             actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in ends.items()]
             return os.posix_spawnp(
-                argv[0], argv, env, file_actions=actions, setpgroup=0, setsigdef=_IGNORED
+                argv[0], argv, env, file_actions=actions, setpgroup=0, setsigdef=_TO_DEFAULT
             )
 
         try:
