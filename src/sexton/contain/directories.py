@@ -28,15 +28,20 @@ def make_directory(path: str, *, parents: bool = False) -> None:
         raise PermissionError(errno.EACCES, "another user has taken its name", path)
 
 
-def remove_tree(path: str) -> None:
+def remove_tree(path: str, parent: int | None = None) -> None:
     """As far as it can. No link is followed. `shutil` would load three compression libraries."""
     with suppress(OSError):
-        for _, directories, files, parent in os.fwalk(path, topdown=False):
-            for name in files + directories:
-                with suppress(OSError):
-                    is_real = stat.S_ISDIR(os.lstat(name, dir_fd=parent).st_mode)
-                    (os.rmdir if is_real else os.unlink)(name, dir_fd=parent)
-        os.rmdir(path)
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+        try:
+            for name in os.listdir(fd):
+                try:
+                    os.unlink(name, dir_fd=fd)
+                except OSError:
+                    remove_tree(name, fd)
+        finally:
+            os.close(fd)
+    with suppress(OSError):
+        os.rmdir(path, dir_fd=parent)
 
 
 def inode_of(directory: bytes) -> int:

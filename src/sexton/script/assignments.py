@@ -45,7 +45,15 @@ Position = tuple[int, int]  # a cell and a line of the script
 @lru_cache(maxsize=_MAX_DEFINITIONS)
 def _walk(tree: ast.AST) -> list[ast.AST]:
     """Without the nodes that say nothing of names. Each pool and each import scans anew."""
-    return [each for each in ast.walk(tree) if not isinstance(each, _LEAVES)]
+    nodes = [tree]
+    for node in nodes:  # in the order of `ast.walk`, which takes twice as long
+        for name in node._fields:
+            child = getattr(node, name, None)
+            if type(child) is list:
+                nodes += [each for each in child if isinstance(each, ast.AST)]
+            elif isinstance(child, ast.AST) and name != "ctx":
+                nodes.append(child)
+    return [each for each in nodes if not isinstance(each, _LEAVES)]
 
 
 class Scope:

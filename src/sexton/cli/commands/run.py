@@ -23,7 +23,6 @@ from sexton.cli.output.summary import Summary
 from sexton.cli.preparing import Preparation
 from sexton.client import options
 from sexton.client.blocking import Ask
-from sexton.client.pilot_options import pilot_spec
 from sexton.client.run import CommandPool, CommandReport, start_thread
 from sexton.contain import capacity, shortage
 from sexton.model import units
@@ -163,7 +162,11 @@ def _check_grace(request: PilotSpec, grace_s: float) -> None:
 def _pilot(engine: str | None, given: dict[str, Any], agent: dict[str, Any]) -> PilotSpec | None:
     if given and engine is None:
         raise ValueError("the --pilot- flags need --pilot ENGINE")
-    return None if engine is None else pilot_spec(engine, given | agent)
+    if engine is None:
+        return None
+    from sexton.client.pilot_options import pilot_spec  # few runs have a pilot
+
+    return pilot_spec(engine, given | agent)
 
 
 class _ForegroundRun:
