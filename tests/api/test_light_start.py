@@ -38,7 +38,7 @@ def test_a_plain_call_imports_nothing_for_other_features(here):
     """)
     assert {"sexton.mains.private", "sexton.worker.main"} <= set(imported)
     unwanted = """
-        json multiprocessing sexton.client.actor sexton.client.map sexton.client.pilot_options
+        json multiprocessing sexton.client.actor sexton.client.map
         sexton.agent.slots.actor sexton.controller.requests.dispatch
     """
     assert not set(unwanted.split()) & set(imported)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, Unpack
 from sexton.client import dependencies, exits, options  # noqa: F401 (`exits` takes its turn at exit)
 from sexton.client.job import Job
 from sexton.client.options import HookCommand, JobKeywords, function_name
+from sexton.client.pilot_options import PilotKeywords
 from sexton.client.transports.base import Transport
 from sexton.client.transports.private import start_private
 from sexton.client.worker_options import WorkerOptions
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
     from sexton.client.actor import Actor
     from sexton.client.inline import InlineRunner
     from sexton.client.pilot import Pilot
-    from sexton.client.pilot_options import PilotKeywords
     from sexton.client.runner import ConnectedRunner
     from sexton.client.stream import Stream
 
@@ -343,7 +343,7 @@ class Pool(Executor):
         """Returns the findings of `sexton audit`. The list is empty if all is well."""
         return list(self._runner.ask(cp.Audit(bool(fix))))
 
-    def add_pilot(self, engine: str, **given: "Unpack[PilotKeywords]") -> "Pilot":
+    def add_pilot(self, engine: str, **given: Unpack[PilotKeywords]) -> "Pilot":
         """Requests machines from an engine, and returns a `Pilot` at once.
 
         engine: "slurm", "gridengine", "here", "ray", "ssh" or "local".

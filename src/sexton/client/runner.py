@@ -22,6 +22,7 @@ from sexton.client.dask import DaskWindow, offered_cpus
 from sexton.client.job import Job, ResultReader, StoredJob, WatchedJob
 from sexton.client.job_updates import ViewState
 from sexton.client.pilot import Pilot, end_all
+from sexton.client.pilot_options import pilot_spec
 from sexton.client.serialize.serializer import Function, Serializer
 from sexton.client.stream import Stream, StreamBuffer
 from sexton.client.worker_options import WorkerOptions
@@ -377,8 +378,6 @@ class ConnectedRunner:
         return job
 
     def add_pilot(self, engine: str, given: Mapping[str, Any]) -> Pilot:
-        from sexton.client.pilot_options import pilot_spec
-
         self.check()
         spec = pilot_spec(engine, given)
         (context := self._serializer.context).send_own_code(stacklevel=4)
