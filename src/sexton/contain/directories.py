@@ -1,4 +1,4 @@
-"""Makes a directory again that a cleaner has removed, and tells one directory from another."""
+"""Makes a directory again that a cleaner has removed, removes one, and tells one from another."""
 
 import errno
 import os
@@ -26,6 +26,22 @@ def make_directory(path: str, *, parents: bool = False) -> None:
                 os.chmod(path, 0o700)  # a worker has its submitter's umask, which may be 177
     if os.lstat(path).st_uid != os.geteuid() and os.stat(parent).st_mode & stat.S_ISVTX:
         raise PermissionError(errno.EACCES, "another user has taken its name", path)
+
+
+def remove_tree(path: str, parent: int | None = None) -> None:
+    """As far as it can. No link is followed. `shutil` would load three compression libraries."""
+    with suppress(OSError):
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+        try:
+            for name in os.listdir(fd):
+                try:
+                    os.unlink(name, dir_fd=fd)
+                except OSError:
+                    remove_tree(name, fd)
+        finally:
+            os.close(fd)
+    with suppress(OSError):
+        os.rmdir(path, dir_fd=parent)
 
 
 def inode_of(directory: bytes) -> int:
