@@ -46,6 +46,10 @@ def plain(source):
     return names["f"]
 
 
+def ids(service, line):
+    return [job["id"] for job in service.json(line)]
+
+
 def with_odd_item(statement):
     return plain(f"def f(n):\n    if n == {ODD}:\n        {statement}\n    return n")
 
@@ -56,8 +60,8 @@ def test_short_calls_do_run_as_ranges(single, each):
 
 
 def test_each_item_has_its_own_id_and_they_run_in_order(single, each):
-    ids = each(single, plain("def f(n): return os.environ['SEXTON_JOB']"), range(COUNT))
-    assert ids == [str(number) for number in range(1, COUNT + 1)]
+    seen = each(single, plain("def f(n): return os.environ['SEXTON_JOB']"), range(COUNT))
+    assert seen == [str(number) for number in range(1, COUNT + 1)]
     times = each(single, plain("def f(n): return time.monotonic_ns()"), range(COUNT))
     assert times == sorted(times)
 
@@ -170,9 +174,9 @@ def test_an_item_that_leaves_a_process_ends_with_it(containment, pool):
 @pytest.mark.parametrize("source", MISCHIEF)
 def test_what_a_quick_item_does_to_its_process_ends_with_it(single, source):
     look = f"def f(n):\n    if n % 100 == 50:\n        {source}\n"
-    look += f"    if n % 100 in (49, 51):\n        return repr({LOOK})"
-    seen = set(mapped(single, plain(look), range(300 if "RLIMIT" in source else 1000))) - {None}
-    assert len(seen) == 1
+    look += f"    if n % 100 in (49, 51):\n        return {LOOK}"
+    first, *rest = filter(None, mapped(single, plain(look), range(500)))
+    assert rest == [first] * 9
 
 
 def test_each_item_finds_its_scratch_directory_empty(single):
@@ -240,7 +244,7 @@ def test_a_service_keeps_each_item_as_a_job(service):
     ]
     assert {job["id"]: job["results"] for job in jobs if job["results"]} == {ODD + 1: {"a": 1}}
     assert [service.ok(f"logs {ODD + n}") for n in range(3)] == ["", "odd\n", ""]
-    assert service.ids("list --where 1=2222") == [2223]
+    assert ids(service, "list --where 1=2222") == [2223]
     events = service.events()
     assert [each["seq"] for each in events] == list(range(1, len(events) + 1))
     for job in (900, 2500):
@@ -270,32 +274,34 @@ def test_an_item_of_a_range_can_be_retried_and_forgotten(service):
     kept = [each for each in before if each.get("job") not in forgotten]
     assert service.events()[: len(kept)] == kept
     service.ok("down")
-    ids = [again if n == 900 else n for n in range(1, COUNT + 1) if n not in forgotten]
-    assert service.ids("list --group g") == ids
+    left = [again if n == 900 else n for n in range(1, COUNT + 1) if n not in forgotten]
+    assert ids(service, "list --group g") == left
     service.up()
-    assert (service.counts("g"), service.json("audit")) == ({"done": len(ids)}, [])
+    assert (service.counts("g"), service.json("audit")) == ({"done": len(left)}, [])
     service.ok("forget --all")
     assert [each for each in service.events() if "job" in each] == []
 
 
 def test_queued_items_are_listed_and_cancelled_by_their_params(service):
     service.up("-j0")
-    pool = sexton.connect()
-    results = pool.options(group="g").map(abs, range(COUNT), return_exceptions=True)
-    procs.until(lambda: service.json("status")["jobs"]["queued"] == COUNT)
+    script = f"import sexton; sexton.connect().options(group='g').map(abs, range({COUNT}))"
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
     assert service.job(900)["params"] == {"1": "899"}
-    assert service.ids(f"cancel --group g --where 1={ODD}") == [ODD + 1]
+    assert ids(service, f"cancel --group g --where 1={ODD}") == [ODD + 1]
     service.ok("down")
     assert service.counts("g") == {"queued": COUNT - 1, "cancelled": 1}
-    pool.close(timeout=0)
-    del results
+    service.up()
+    service.ok(f"wait {COUNT}")
+    with sexton.connect() as pool:
+        assert pool.job(COUNT).result() == COUNT - 1
 
 
 @pytest.mark.parametrize("victim", ["controller", "agent"])
 def test_no_item_runs_twice_or_hangs_after_a_kill(service, tmp_path, each, victim):
-    service.up()
+    pool = sexton.Pool(2, state=service.state)
+    assert pool.submit(abs, -1).result() == 1
     status, log = service.json("status"), tmp_path / "log"
-    pid = status["controller"]["pid"] if victim == "controller" else service.node("here")["pid"]
+    pid = status["controller"]["pid"] if victim == "controller" else pool.nodes()[0]["pid"]
     source = f"""def f(n):
         if not hasattr(os, "log"):
             os.log = os.open({str(log)!r}, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
@@ -303,7 +309,7 @@ def test_no_item_runs_twice_or_hangs_after_a_kill(service, tmp_path, each, victi
         if n == {ODD}:
             os.kill({pid}, {signal.SIGKILL})
         return n"""
-    with sexton.connect() as pool:
+    with pool:
         results = each(pool, plain(source), range(10_000))
         assert pool.audit() == []
     ran = list(map(int, log.read_text().split()))
