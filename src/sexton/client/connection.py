@@ -437,6 +437,12 @@ class Connection:
         return sock.recv(1 << 16)
 
     def _on_range_message(self, message: Final | cp.Changed) -> None:
+        if type(message) is Final and message.outcome.values:  # as after a burst of submits
+            with self._session_lock:
+                jobs = self.session.take_own(range(message.job, message.job + message.count))
+            if jobs:
+                self._updater.on_all_done(jobs, message)
+                return
         with self._session_lock:
             singles, ended = self.session.receive_range(message)
         for job_id in singles:

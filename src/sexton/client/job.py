@@ -424,9 +424,14 @@ class Job(Future[T]):
     def _note_usage(self, final: Final) -> None:
         """Before the job is seen to have ended."""
         if final.attempts:
-            outcome = final.outcome
-            self._attempts, self._node = final.attempts, final.node and sys.intern(final.node)
-            self._usage = _USAGE.pack(outcome.wall_s, outcome.cpu_s, outcome.peak_bytes)
+            outcome, node = final.outcome, final.node and sys.intern(final.node)
+            self._set_usage(final.attempts, node, outcome.wall_s, outcome.cpu_s, outcome.peak_bytes)
+
+    def _set_usage(
+        self, attempts: int, node: str | None, wall_s: float, cpu_s: float, peak_bytes: int
+    ) -> None:
+        self._attempts, self._node = attempts, node
+        self._usage = _USAGE.pack(wall_s, cpu_s, peak_bytes)
 
     def _on_progress(self, pickled: bytes) -> None:
         self._progress = pickled

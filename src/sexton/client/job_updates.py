@@ -1,5 +1,6 @@
 """What the controller's messages, or the end of the connection, do to a client's handles."""
 
+import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -143,6 +144,27 @@ class JobUpdater:
                 job._stored = stored
         elif type(jobs[0]._result) not in _PLAIN or jobs[0].state != "done":
             jobs[0]._stored = outcome.value
+
+    def on_all_done(self, jobs: list[Job[Any]], final: Final) -> None:
+        """Does what `on_final` would for each job of a range."""
+        pickles, outcome = final.outcome.values, final.outcome
+        assert pickles and outcome.walls_s
+        try:
+            loaded = load_all(pickles, self._store)
+        except BaseException:  # only the one at fault is to fail
+            for job in jobs:
+                self.on_final([job], final.of_job(job.id), None, "")
+            return
+        node, cpu_share = (
+            final.node and sys.intern(final.node),
+            outcome.cpu_s / (outcome.wall_s or 1),
+        )
+        for job, value, pickled, wall_s in zip(jobs, loaded, pickles, outcome.walls_s, strict=True):
+            job._set_usage(final.attempts, node, wall_s, wall_s * cpu_share, outcome.peak_bytes)
+            if type(value) not in _PLAIN and self._store.is_temporary:
+                job._stored = pickled
+            job._set_final("done", None, None, None, value)
+            self._after_end(job)
 
     def on_range_final(
         self, calls: JobRange, places: range, final: Final, broken: Breakage | None

@@ -260,6 +260,15 @@ class ClientSession(Generic[Handle]):
         is_end = type(message) is Final
         return singles, list(self._ranges.take(message.job, message.count)) if is_end else []
 
+    def take_own(self, ids: range) -> list[Handle] | None:
+        """For jobs that have ended. None, unless each has one handle, and nothing else is known."""
+        others = (self._watched, self._stops, self._begun)
+        if not all(map(self.own_jobs.__contains__, ids)) or any(
+            each.keys() & ids for each in others if each
+        ):
+            return None
+        return list(map(self.own_jobs.pop, ids))
+
     def own_job(self, job_id: int) -> Handle | None:
         """Of a job that it submitted, and that has not ended. One in a range gets a handle now."""
         for handle, places in self._ranges.take(job_id, 1) if self._ranges.all else ():

@@ -8,6 +8,8 @@ and neither ever waits for the other.
 
 import marshal
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from sexton.contain import shortage
@@ -92,3 +94,14 @@ class ClaimPipe:
                 return False
         # A later id means that this attempt was taken back. It is kept for its own attempt.
         return self._last_read == attempt
+
+    def claim_each(self, attempts: range) -> Iterator[int]:
+        """Yields the first, which is claimed, and then each of the others that it can claim."""
+        yield attempts.start
+        fd, read, number = self.fd, os.read, int.from_bytes
+        with suppress(BlockingIOError):
+            for attempt in attempts[1:]:
+                if (found := number(read(fd, CLAIM_BYTES))) != attempt:
+                    self._last_read = found
+                    return
+                yield attempt

@@ -28,6 +28,7 @@ Stored = bytes | tuple[str, int]
 INLINE_BYTES = 32 << 10
 # Pickled alike by pickle and cloudpickle, and never changed in place.
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+NUMBERS = frozenset({type(None), bool, int, float})
 _MAX_PLAIN = 32
 _ALIGNMENT = 64
 _COMPARED_BYTES = 1 << 18

@@ -9,6 +9,7 @@ that reaches the client in the traceback's text even if the exception's pickle l
 import math
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -17,6 +18,9 @@ from sexton.script.reducers import Reduced
 from sexton.wire import values
 from sexton.worker import argument_text
 from sexton.worker.cancelled import Cancelled
+
+_NUMBER_BYTES = 40
+_SHORT_BYTES = 1000
 
 
 class Columns:
@@ -33,6 +37,20 @@ class Columns:
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         return tuple(each[index] for each in self.columns)
+
+    def bytes_if_small(self) -> int | None:
+        """About how much memory it takes. None unless it has only numbers and short texts."""
+        total = 0
+        for column in self.columns:
+            if (kinds := set(map(type, column))) <= values.NUMBERS:
+                total += _NUMBER_BYTES * len(column)
+            elif (
+                kinds <= values.ATOMS and max(sizes := [*map(sys.getsizeof, column)]) < _SHORT_BYTES
+            ):
+                total += sum(sizes)
+            else:
+                return None
+        return total
 
     def part(self, start: int, stop: int | None = None) -> "Columns":
         return Columns([each[start:stop] for each in self.columns])
@@ -87,19 +105,21 @@ def run_for(
     """Begins no more items after `limit_s`. Returns the outcomes so far, and the time taken."""
     outcomes: list[Any] = []
     failed, pid, began = 0, os.getpid(), time.monotonic()
-    for args in chunk:
+    deadline, now, atoms = began + limit_s, time.monotonic, values.ATOMS
+    is_single = type(chunk) is Columns and len(chunk.columns) == 1  # a call without * is quicker
+    for item in chunk.columns[0] if is_single else chunk:  # type: ignore[union-attr]
         try:
-            outcome = function(*args)
+            outcome = function(item) if is_single else function(*item)
         except BaseException as error:
             if isinstance(error, Cancelled) or os.getpid() != pid or pack.ends_the_chunk(error):
                 raise
-            outcome, failed = pack.error(error, args), failed + 1
+            outcome, failed = pack.error(error, chunk[len(outcomes)]), failed + 1
         else:
-            if type(outcome) not in values.ATOMS:
-                outcome = pack.result(outcome, args)
+            if type(outcome) not in atoms:
+                outcome = pack.result(outcome, chunk[len(outcomes)])
                 failed += type(outcome) is Failed
         outcomes.append(outcome)
-        if time.monotonic() - began > limit_s:
+        if now() > deadline:
             break
     if failed:
         raise ItemsFailed(outcomes, failed, time.monotonic() - began)

@@ -17,7 +17,7 @@ from sexton.contain import held_results, messages
 from sexton.contain.channel import ClaimPipe, Frame
 from sexton.contain.containment import Containment
 from sexton.script.copies import watch
-from sexton.wire.values import Stored, dump_plain
+from sexton.wire.values import NUMBERS, Stored, dump_plain
 from sexton.worker import changes, coroutines
 from sexton.worker.channel import SharedChannel
 from sexton.worker.current import Running
@@ -29,7 +29,6 @@ from sexton.worker.usage import UsageMeter
 _QUICK_S = 20e-6
 # The agent may have to delay the report of a call that took this long; see `agent.interruptions`.
 _HELD_S = 0.001
-_NUMBERS = frozenset({type(None), bool, int, float})
 # A pickle without this byte names no function or class, so loading it runs no code.
 _GLOBAL = pickle.STACK_GLOBAL[0]
 
@@ -122,7 +121,8 @@ class RangeRunner:
         whether it succeeded, with its result or exception.
         """
         host, running, logs = self._host, self._host.running, self._host.logs
-        claim, name_job = host.claims.claim, host.baseline.job_namer()
+        claimed = host.claims.claim_each(range(attempt, attempt + len(calls)))
+        name_job, job_shift = host.baseline.job_namer(), job - attempt
         is_untouched, has_no_leftovers = host.baseline.watch(), self._has_no_leftovers
         hold_value, hold_wall = self._values.append, self._walls_s.append
         write, head, loads, dumps = (
@@ -133,10 +133,10 @@ class RangeRunner:
         )
         room = held_results.FULL_BYTES - self._memory.tell()
         function = None if update else host.cached_function(code)
-        last, began, head_bytes = attempt + len(calls) - 1, monotonic(), held_results.HEAD.size
+        began, head_bytes = monotonic(), held_results.HEAD.size
         host.has_begun = True
-        for pickled in calls:
-            name_job(attempt, job)
+        for attempt, pickled in zip(claimed, calls, strict=False):
+            name_job(attempt, attempt + job_shift)
             running.attempt = attempt
             try:
                 try:
@@ -148,7 +148,7 @@ class RangeRunner:
                     else:
                         args, kwargs = loads(pickled)
                         value = function(*args, **kwargs)
-                        if type(value) not in _NUMBERS:
+                        if type(value) not in NUMBERS:
                             value = coroutines.result_of(value)
                 finally:
                     host.in_user_code = False
@@ -159,7 +159,7 @@ class RangeRunner:
                 now - began < _QUICK_S and is_untouched() and has_no_leftovers()
                 and not (host.is_terminated or running.at_end or watch.is_active)
                 and (logs is None or logs.are_empty())
-                and (stored := dumps(value) if type(value) in _NUMBERS else dump_plain(value))
+                and (stored := dumps(value) if type(value) in NUMBERS else dump_plain(value))
                 and (size := len(stored)) <= held_results.MAX_RESULT_BYTES
             ):  # fmt: skip
                 return attempt, began, [True, value]
@@ -170,9 +170,7 @@ class RangeRunner:
                 self._meter()
                 self._send(attempt + 1)
                 room, now = held_results.FULL_BYTES, monotonic()
-            if attempt == last or not claim(attempt + 1):
-                break
-            attempt, job, began = attempt + 1, job + 1, now
+            began = now
         running.attempt = 0
         return attempt, began, []
 

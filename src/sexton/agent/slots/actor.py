@@ -52,7 +52,7 @@ class ActorSlot(WorkerSlot):
     def retire_after_call(self) -> None:
         """Its state would be lost."""
 
-    def _on_waited_long(self, newest: int) -> None:
+    def _on_waited_long(self, newest: int, enough: int) -> None:
         """No other slot could run them."""
 
     def _measured(self) -> ap.Assign | None:

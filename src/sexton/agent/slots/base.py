@@ -103,6 +103,7 @@ class Slot(ABC):
         self.env: dict[bytes, bytes] = {}  # with which its newest attempt starts
         self._ready: ByteStream | None = None  # where attempts go, once they can be claimed
         self._announced = 0  # the last attempt that was reported as started
+        self._ran_in_ranges = 0
         self._is_interrupted = False
         self._stopped = 0  # the last attempt that was told to stop
         self._context: Context | None = None  # of its attempts
@@ -279,7 +280,9 @@ class Slot(ABC):
                     self._timeout.set(head.options.timeout_s, self._on_timeout)
         if not self._wait_timer.is_set and self._first_waiting():
             newest = self.attempts[-1].attempt + self.attempts[-1].count - 1
-            self._wait_timer.set(MAX_WAIT_S, lambda: self._on_waited_long(newest))
+            # On a busy machine ranges fall a little behind, which is no reason to move them.
+            enough = self._ran_in_ranges + 1 + sum(each.count for each in self.attempts) // 4
+            self._wait_timer.set(MAX_WAIT_S, lambda: self._on_waited_long(newest, enough))
 
     def _first_waiting(self) -> int:
         """The first attempt that is behind another, as far as is known here, or 0."""
@@ -290,8 +293,8 @@ class Slot(ABC):
     def _on_begun(self) -> None:
         self._plan_sample()
 
-    def _on_waited_long(self, newest: int) -> None:
-        if 0 < self._first_waiting() <= newest:
+    def _on_waited_long(self, newest: int, enough: int) -> None:
+        if 0 < self._first_waiting() <= newest and self._ran_in_ranges < enough:
             self._take_back(keep=0 if self._ready else 1)
         self._advance()
 
@@ -315,6 +318,7 @@ class Slot(ABC):
             outcome.reason = outcome.reason or "cancel"
         assign = self.attempts.popleft()
         if outcome.values:
+            self._ran_in_ranges += assign.count
             finished = ap.Finished(assign.attempt, outcome, count=assign.count)
         else:
             finished = self._finished(

@@ -31,9 +31,6 @@ MAX_ITEMS = 50_000
 _MAX_CHUNK_BYTES = 1 << 20
 _MAX_HELD_BYTES = 64 << 20
 _OVERHEAD_BYTES = 100  # of holding an item
-_NUMBER_BYTES = 40
-_NUMBERS = frozenset({type(None), bool, int, float})
-_SHORT_TEXT_BYTES = 1000
 _JOBS_PER_CPU = 2
 # Automatic pilots are requested only for jobs that wait.
 _WAITING_JOBS = 32
@@ -63,19 +60,6 @@ def _bytes_in(value: Any, depth: int = 4) -> int:
     except Exception:  # it has no `vars`, or methods of its own that raise
         pass
     return size if isinstance(size, int) else 0
-
-
-def _bytes_if_atoms(block: Columns) -> int | None:
-    """None unless all its arguments are numbers or short texts."""
-    total = 0
-    for column in block.columns:
-        if (kinds := set(map(type, column))) <= _NUMBERS:
-            total += _NUMBER_BYTES * len(column)
-        elif kinds <= ATOMS and max(sizes := list(map(sys.getsizeof, column))) < _SHORT_TEXT_BYTES:
-            total += sum(sizes)
-        else:
-            return None
-    return total
 
 
 def _part(held: _Held, start: int, stop: int) -> _Held:
@@ -145,7 +129,7 @@ class Chunker(FeederThread):
 
     def add_block(self, block: Columns, start: int) -> None:
         """For items that are in memory already."""
-        size = _bytes_if_atoms(block)
+        size = block.bytes_if_small()
         with self._changed:
             if size is not None and not self.is_stopped:
                 self._held.append((start, block, size))

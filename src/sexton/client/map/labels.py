@@ -84,9 +84,9 @@ def params(args: Arguments) -> bytes:
     return encode_params({str(place): _param(each) for place, each in enumerate(args, 1)})
 
 
-def params_of_all(items: list[Arguments]) -> list[bytes]:
+def params_of_all(items: chunk.Columns) -> list[bytes]:
     """The same as `params` of each, but quicker for numbers and short texts."""
-    columns = list(zip(*items, strict=True))
+    columns = items.columns
     if all(_AS_THEIR_TEXT.issuperset(map(type, each)) for each in columns):
         with suppress(ValueError):  # a text is not UTF-8, or a number is too long
             texts = [list(map(str, each)) for each in columns]

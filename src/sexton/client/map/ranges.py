@@ -1,34 +1,28 @@
 """Submits a map's items as ranges of calls, as far as they are small and plain."""
 
 import pickle
-import sys
-from collections.abc import Iterable
-from itertools import chain, groupby, repeat
+from itertools import groupby, repeat
 from typing import Any
 
 from sexton.client.job import Job
 from sexton.client.job_range import JobRange
 from sexton.client.map import labels
-from sexton.client.map.labels import Arguments, RangeLabel
+from sexton.client.map.labels import RangeLabel
 from sexton.client.map.parts import MapParts
 from sexton.client.runner import ConnectedRunner
 from sexton.model.tasks import MAX_RANGE_ARGUMENT_BYTES
-from sexton.wire.values import ATOMS, dump_plain
+from sexton.wire.values import dump_plain
 from sexton.worker.chunk import Columns
 
-_SMALL = frozenset({type(None), bool, int, float})
+
+def _pickles(block: Columns) -> list[Any]:
+    """Of each item that is plain, and None for the others."""
+    calls = zip(block, repeat(dict[str, object]()))
+    return list(map(dump_plain if block.bytes_if_small() is None else pickle.dumps, calls))
 
 
-def _pickles(items: list[Arguments]) -> list[bytes | None]:
-    """Of each item that can be in a range."""
-    kinds = set(map(type, chain.from_iterable(items)))
-    calls = zip(items, repeat(dict[str, object]()))
-    are_small = kinds <= _SMALL or (
-        kinds <= ATOMS
-        and max(map(sys.getsizeof, chain.from_iterable(items))) < MAX_RANGE_ARGUMENT_BYTES
-    )
-    found: Iterable[bytes | None] = map(pickle.dumps if are_small else dump_plain, calls)
-    return [each if each and len(each) <= MAX_RANGE_ARGUMENT_BYTES else None for each in found]
+def _fits(pickled: bytes | None) -> bool:
+    return pickled is not None and len(pickled) <= MAX_RANGE_ARGUMENT_BYTES
 
 
 class _Listener:
@@ -55,12 +49,11 @@ class _Listener:
 
 def add_items(parts: MapParts, block: Columns, start: int) -> None:
     """`start` is the index of the first."""
-    items = list(block)
-    pickles, at = _pickles(items), 0
-    for is_plain, same in groupby(pickles, bool):
-        found: list[Any] = list(same)
-        own = items[at : at + len(found)]
-        if is_plain and len(found) > 1:
+    pickles, at = _pickles(block), 0
+    do_all_fit = all(pickles) and _fits(max(pickles, key=len))
+    for fits, same in [(True, pickles)] if do_all_fit else groupby(pickles, _fits):
+        own = block.part(at, at + len(found := list(same)))
+        if fits and len(found) > 1:
             _add_range(parts, own, found, start + at)
         else:
             for index, item in enumerate(own, start + at):
@@ -68,7 +61,7 @@ def add_items(parts: MapParts, block: Columns, start: int) -> None:
         at += len(found)
 
 
-def _add_range(parts: MapParts, items: list[Arguments], pickles: list[bytes], start: int) -> None:
+def _add_range(parts: MapParts, items: Columns, pickles: list[bytes], start: int) -> None:
     runner, listener = parts.runner, _Listener(parts, start, len(items))
     assert isinstance(runner, ConnectedRunner)
     params = labels.params_of_all(items) if runner.keeps_params else []
