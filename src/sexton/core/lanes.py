@@ -14,9 +14,17 @@ _MAX_RANGE_CALL_S = 0.0005
 _MAX_DURATIONS = 1024
 
 
-def depth(cluster: ClusterState, lane_key: LaneKey, most: int = MAX_DEPTH) -> int:
-    duration_s = cluster.duration_s.get(lane_key, math.inf)
+def _fitting(duration_s: float, most: int) -> int:
     return most if duration_s * most < AHEAD_S else 1 + int(AHEAD_S / duration_s)
+
+
+def depth(cluster: ClusterState, lane_key: LaneKey) -> int:
+    return _fitting(cluster.duration_s.get(lane_key, math.inf), MAX_DEPTH)
+
+
+def _mean_s(cluster: ClusterState, lane_key: LaneKey) -> float:
+    time_s, count = cluster.recent_work.get(lane_key, (math.inf, 1))
+    return time_s / count
 
 
 def _ahead(lane: Lane) -> int:
@@ -24,22 +32,28 @@ def _ahead(lane: Lane) -> int:
 
 
 def _depth_of(cluster: ClusterState, lane: Lane, lane_key: LaneKey) -> int:
-    return depth(cluster, lane_key, MAX_CALLS if lane.extra else MAX_DEPTH)
+    return _fitting(_mean_s(cluster, lane_key), MAX_CALLS) if lane.extra else depth(cluster, lane_key)
 
 
 def calls_to_add(cluster: ClusterState, lane_key: LaneKey) -> int:
     """How many calls of a range a lane with room takes together."""
-    if cluster.duration_s.get(lane_key, math.inf) > _MAX_RANGE_CALL_S:
-        return 1
-    return max(1, depth(cluster, lane_key, MAX_CALLS) // 2)
+    mean_s = _mean_s(cluster, lane_key)
+    return 1 if mean_s > _MAX_RANGE_CALL_S else _fitting(mean_s, MAX_CALLS) // 2
 
 
-def measure(cluster: ClusterState, lane_key: LaneKey, wall_s: float) -> None:
-    """The estimate rises at once and falls slowly, as queueing behind a long job is worse."""
+def measure(cluster: ClusterState, lane_key: LaneKey, wall_s: float, count: int = 1) -> None:
+    """The estimate rises at once and falls slowly, as queueing behind a long job is worse.
+
+    Ranges go by the mean of the latest work instead, which one call that was held up hardly moves.
+    """
     was_s = cluster.duration_s.get(lane_key, 0.0)
     if lane_key not in cluster.duration_s and len(cluster.duration_s) >= _MAX_DURATIONS:
         cluster.duration_s.clear()
+        cluster.recent_work.clear()
     cluster.duration_s[lane_key] = max(wall_s, (was_s + wall_s) / 2)
+    time_s, earlier = cluster.recent_work.get(lane_key, (0.0, 0.0))
+    kept = max(0.0, 1 - wall_s * count / (2 * AHEAD_S))
+    cluster.recent_work[lane_key] = kept * time_s + wall_s * count, kept * earlier + count
 
 
 def mark_refillable(cluster: ClusterState, lane: Lane) -> None:

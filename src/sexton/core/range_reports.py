@@ -49,7 +49,7 @@ def _succeed(cluster: ClusterState, attempt: Attempt, outcome: Outcome) -> None:
     job, lane = attempt.job, attempt.lane
     assert job
     if lane.lane_key:
-        lanes.measure(cluster, lane.lane_key, outcome.wall_s)
+        lanes.measure(cluster, lane.lane_key, outcome.wall_s, attempt.count)
     attempt.began, attempt.job = True, None
     job.attempts += 1
     move(cluster, job, "start")

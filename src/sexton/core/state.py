@@ -282,6 +282,7 @@ class ClusterState(Struct):
     refillable: dict[LaneKey, dict[Lane, None]] = {}  # lanes that may have room, oldest first
     exited_lanes: dict[Lane, None] = {}  # lanes whose attempts have all exited
     duration_s: dict[LaneKey, float] = {}  # how long such jobs have lately taken
+    recent_work: dict[LaneKey, tuple[float, float]] = {}  # the time of the last few, and how many
     warm_lanes: dict[LaneKey, dict[Lane, None]] = {}  # that take calls
     yields_at: float | None = None  # when a warm worker may have to make way for a blocked job
     actors: dict[int, ActorState] = {}
