@@ -144,7 +144,7 @@ def array(runner):
         warm(pool, nap)
         for job in [pool.submit(increment, numpy.ones(1)) for _ in range(20)]:
             job.result()
-        return {"time": sorted(timed(there_and_back) for _ in range(3))[1]}
+        return {"time": min(timed(there_and_back) for _ in range(7))}
 
 
 def parent_and_child(path):

@@ -1,6 +1,5 @@
 """A remote client's connections for files. A transfer that is broken off goes on where it was."""
 
-import io
 import os
 import socket
 import time
@@ -13,6 +12,7 @@ from sexton.model.jobs import ArrayRecord, File
 from sexton.protocol import files as fp
 from sexton.protocol.agent import FileChunk, ReadFile
 from sexton.protocol.client import Heartbeat
+from sexton.store.raw_reader import RawReader
 from sexton.store.state_dir import NoService, StateError
 from sexton.store.transfer import PIECE_BYTES
 from sexton.wire import frames, greetings, value_files
@@ -169,24 +169,14 @@ def _pieces_of(directory: str, files: list[File], offsets: dict[str, int]) -> It
             yield FileChunk(name, 0, b"", cause)
 
 
-class RemoteFile(io.RawIOBase):
+class RemoteFile(RawReader):
     """A file of the service, read straight from the connection."""
 
     def __init__(self, links: FileLinks, file: File) -> None:
+        super().__init__(file[1])
         self._links, self._file = links, file
         self._pieces = links.download(file, 0)
         self._piece, self._piece_at = b"", 0  # the last that came, and its offset
-        self._offset = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._offset = offset + (0, self._offset, self._file[1])[whence]
-        return self._offset
 
     def readinto(self, buffer: Any) -> int:
         if not self._piece_at <= self._offset <= self._piece_at + len(self._piece):

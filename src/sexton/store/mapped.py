@@ -10,6 +10,8 @@ import os
 import weakref
 from typing import Any, BinaryIO
 
+from sexton.store.raw_reader import RawReader
+
 # Linux allows a process 65,530 mappings, and its libraries and threads need theirs.
 MAX_MAPPED = 16_384
 # Pages that have been read count as the process's memory, until they are given back.
@@ -69,20 +71,10 @@ class MappedValue:
         return count
 
 
-class _MappedReader(io.RawIOBase):
+class _MappedReader(RawReader):
     def __init__(self, mapped: MappedValue) -> None:
+        super().__init__(mapped.size)
         self._mapped = mapped
-        self._offset = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._offset = offset + (0, self._offset, self._mapped.size)[whence]
-        return self._offset
 
     def readinto(self, buffer: Any) -> int:
         count = self._mapped.copy_to(memoryview(buffer), self._offset)
