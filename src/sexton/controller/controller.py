@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 from sexton import core
+from sexton.controller.gathering import Gatherer
 from sexton.controller.operations import Operations
 from sexton.controller.outbox import Outbox
 from sexton.core import events, placement, records
@@ -32,13 +33,14 @@ class Controller:
         self.store = store
         self.flush_soon: Callback = partial(loop.soon, self.flush)
         self.outbox = Outbox(store, self.flush_soon)
-        self.operations = Operations(loop, self.commit, self.flush_soon)
+        self.operations = Operations(loop, self._settle, self.flush_soon)
         self.commit_listeners: list[Callable[[Unsaved], None]] = []
         self.flush_listeners: list[Callback] = []  # these run after every batch, so must be cheap
         self.commit_error = ""  # why the last commit failed
         self.shortages: dict[str, str] = {}  # what this process cannot do for now, and why
         self.is_placing = True
         self._changes = partial(records.pending, cluster)
+        self._gatherer = Gatherer(loop, cluster, journal)
         self._retry_timer, self._range_timer = Timer(loop), Timer(loop)
 
     @property
@@ -92,6 +94,7 @@ class Controller:
             return True
         if self.commit_error:
             return False
+        began = self.loop.time()
         self.store.before_commit()
         groups = records.pending_groups(cluster)
         try:
@@ -103,15 +106,20 @@ class Controller:
             self.flush_soon()
             return False
         records.mark_saved(cluster)
+        self._gatherer.on_commit(began, may_pause=not self.operations.has_steps)
         self.outbox.publish(unsaved, self.journal.last_event)
         for listener in self.commit_listeners:
             listener(unsaved)
         return True
 
+    def _settle(self) -> bool:
+        """Placing comes first, or it would need a commit of its own."""
+        self.place()
+        return self.commit()
+
     def flush(self) -> None:
         """Ends a batch."""
-        self.place()
-        is_committed = self.commit()
+        is_committed = self._settle()
         self.loop.cancel_soon(self.flush)
         if is_committed:
             self.outbox.flush()

@@ -22,7 +22,9 @@ class Operations:
         self._commit = commit
         self._flush_soon = flush_soon
         self._timer = Timer(loop)
+        self._goes_on = False
         self.running: dict[Operation, None] = {}
+        self.has_steps = False  # one of them goes on in the next turn, whatever happens
         self.rpcs = WeakValueDictionary[int, "AgentRpc[Any]"]()  # each goes with its operation
 
     def start(self, operation: Operation) -> None:
@@ -43,13 +45,16 @@ class Operations:
             yield False
 
     def _step_all(self) -> None:
+        self._goes_on = False
         for operation in list(self.running):
             if operation in self.running and self._commit():
                 self._step(operation)
+        self.has_steps = self._goes_on
 
     def _step(self, operation: Operation) -> None:
         try:
             if next(operation):
+                self.has_steps = self._goes_on = True
                 self.wake()
         except StopIteration:
             self.drop(operation)
@@ -81,6 +86,12 @@ class AgentRpc(Generic[A]):
     def answers(self, timeout_s: float) -> Generator[bool, None, dict[str, A]]:
         """By node, in the order of asking. One that does not answer in time is left out."""
         agents, answers = self._asked, self._answers
-        until = self._operations.until
-        yield from until(lambda: all(a.name in answers or a.closed for a in agents), timeout_s)
+        awaited = list(agents)
+
+        def have_answered() -> bool:
+            while awaited and (awaited[-1].name in answers or awaited[-1].closed):
+                awaited.pop()
+            return not awaited
+
+        yield from self._operations.until(have_answered, timeout_s)
         return {each.name: answers[each.name] for each in agents if each.name in answers}

@@ -11,7 +11,7 @@ import os
 import selectors
 import signal
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -34,7 +34,7 @@ class Loop:
 
     def __init__(self) -> None:
         self._selector = shortage.retry(selectors.DefaultSelector)
-        self._soon: dict[Callback, None] = {}
+        self._soon = OrderedDict[Callback, None]()  # a dict is slow to give up its first of many
         self._timers: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
         self._on_signal: dict[int, Callback] = {}
@@ -121,9 +121,7 @@ class Loop:
 
     def run_soon(self) -> None:
         while self._soon:
-            callback = next(iter(self._soon))
-            del self._soon[callback]
-            callback()
+            self._soon.popitem(last=False)[0]()
 
     def run(self) -> None:
         while True:

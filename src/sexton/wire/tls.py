@@ -17,6 +17,8 @@ import msgspec
 from sexton.wire.loop import Callback, Loop
 from sexton.wire.stream import ByteStream, Sink, TlsRejected
 
+_RECORD = 1 << 14  # the most that one holds, in bytes
+
 
 class TlsIdentity(msgspec.Struct):
     certificate: str
@@ -162,7 +164,8 @@ class TlsStream(ByteStream):
                 self._tls.do_handshake()
                 early, self._early = self._early, None
                 self._tls.write(early)
-            while data := self._tls.read(1 << 16):
+            # It stops short of the read that would only raise, which costs as much as any other.
+            while (self._in.pending or self._tls.pending()) and (data := self._tls.read(_RECORD)):
                 self._plain += data
         except ssl.SSLWantReadError:
             pass
