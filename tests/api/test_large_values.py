@@ -117,6 +117,22 @@ def test_past_the_limit_of_unread_results_they_are_loaded_at_once(monkeypatch):
     assert all(job.result() == bytes(LARGE) for job in jobs)
 
 
+def add_one_to_first(array):
+    array.flat[0] += 1
+    return array
+
+
+def test_an_array_that_comes_back_is_whole_writable_and_private():
+    numpy = pytest.importorskip("numpy")
+    sent = numpy.arange(3_000_003).reshape(3, -1)
+    with sexton.Pool(1) as pool:
+        first = pool.submit(add_one_to_first, sent)
+        add_one_to_first(first.result())
+        second = pool.submit(add_one_to_first, first).result()
+    assert [each.flat[0] for each in (sent, first.result(), second)] == [0, 2, 2]
+    assert (second.flat[1:] == sent.flat[1:]).all()
+
+
 def until_file(path):
     path.with_suffix(".began").touch()
     while not path.exists():

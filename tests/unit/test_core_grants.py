@@ -6,6 +6,7 @@ from support.core_driver import Driver
 
 from sexton import core
 from sexton.contain.command import INLINE_BYTES
+from sexton.core import nodes
 from sexton.core.events import NodeAway, StopRequested, Tick
 from sexton.model.jobs import Final, Outcome
 from sexton.protocol.agent import Cleaned, Finished, Started, StopAttempt, Stuck
@@ -114,6 +115,36 @@ def test_a_lease_does_not_count_the_controllers_own_absence(lease_s, absence):
     assert not driver.finals
     driver.wait(3)
     assert driver.finals == {job: ("failed", "lost")}
+
+
+@pytest.mark.parametrize(("each_second", "lost_after_s"), [(20, 8), (1, 5)])
+def test_a_lease_waits_while_a_crowd_comes_back_after_a_restart(each_second, lost_after_s):
+    driver, others = Driver(), [f"n{number}" for number in range(3 * each_second)]
+    driver.join("last", lease_s=5)
+    job = driver.submit()
+    for name in others:
+        driver.join(name, lease_s=60)
+    driver.restart()
+    for second in range(lost_after_s):
+        assert not driver.finals
+        for name in others[second * each_second :][:each_second]:
+            driver.join(name, lease_s=60)
+        driver.wait(1)
+    assert driver.finals == {job: ("failed", "lost")}
+
+
+def test_ticks_follow_the_shortest_lease_that_runs():
+    driver = Driver()
+    driver.join("local")
+    assert nodes.tick_s(driver.cluster) is None
+    driver.join("a", lease_s=5)
+    driver.join("b", lease_s=8)
+    driver.restart()
+    assert nodes.tick_s(driver.cluster) == 0.5
+    driver.wait(6)
+    assert nodes.tick_s(driver.cluster) == 0.8
+    driver.wait(8)
+    assert nodes.tick_s(driver.cluster) is None
 
 
 def test_a_shorter_lease_does_not_overtake_the_fence_of_the_longer_one():

@@ -21,7 +21,7 @@ from sexton.protocol.client import FromClient, Response
 from sexton.wire import frames
 from sexton.wire.connection import Handlers, MessageStream
 from sexton.wire.loop import Callback, Timer
-from sexton.wire.stream import BACKLOG, ByteStream, UnixListener, peer_is_us, serve
+from sexton.wire.stream import ByteStream, UnixListener, has_hung_up, peer_is_us, serve
 
 if TYPE_CHECKING:
     import ssl
@@ -29,6 +29,12 @@ if TYPE_CHECKING:
 # For connections that have not yet shown a certificate. They get a quarter of the descriptors.
 _HANDSHAKE_TIMEOUT_S = 10.0
 _MAX_UNAUTHENTICATED = 1024
+# A handshake takes milliseconds, so in a longer line each caller would give up before its turn.
+# The kernels of those that find it full try again by themselves.
+_REMOTE_BACKLOG = 512
+# The kernel keeps a caller until its first bytes are there, for so long. Otherwise many could be
+# accepted in no time, and their handshakes would then fill one long turn.
+_FIRST_BYTES_S = 3
 # With no descriptor left, clients take turns of at least this length. Each connects again.
 _TURN_S = 0.5
 _SHOWN_S = 5.0
@@ -79,8 +85,10 @@ class Server:
     ) -> int:
         """Returns the port, or raises OSError. Without `roles` by certificate, it is for agents."""
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        create = partial(socket.create_server, (host, port), family=family, backlog=BACKLOG)
+        create = partial(socket.create_server, (host, port), family=family, backlog=_REMOTE_BACKLOG)
         listener = shortage.retry(create)
+        with suppress(AttributeError, OSError):  # only Linux has it
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, _FIRST_BYTES_S)
         serve(self._loop, listener, partial(self._accept_remote, tls, roles), self._on_short)
         bound: int = listener.getsockname()[1]
         return bound
@@ -147,6 +155,9 @@ class Server:
     ) -> None:
         from sexton.wire.tls import TlsStream
 
+        if has_hung_up(sock):  # it has waited too long, and a handshake would be wasted
+            sock.close()
+            return
         opened_at = self._loop.time()
 
         def greeted(connection: MessageStream, role: str) -> Handlers:
@@ -178,6 +189,7 @@ class Server:
         self._unauthenticated[connection] = opened_at
         if not self._handshake_timer.is_set:
             self._reject_late()
+        connection.stream.read_now()  # so that the handshake counts as time spent on accepting
 
     def _reject_late(self) -> None:
         for connection, opened_at in list(self._unauthenticated.items()):

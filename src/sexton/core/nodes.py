@@ -16,12 +16,14 @@ from sexton.protocol.agent import Join, Refuse, Returned, StopAttempt, StopMode
 # No more than this is counted from one tick to the next. The rest, the controller was frozen.
 _MAX_STEP_S = 2.0
 _MAX_TICK_S = 1.0
+# While so many nodes come back in a tick after a restart, the rest may be in line behind them.
+_CROWD = 20
 _AMOUNTS = ("cpus", "gpus", "counts", "cores", "threads")  # of a NodeInfo
 
 
 def tick_s(cluster: ClusterState) -> float | None:
     """How soon a `Tick` is due, if one is."""
-    leases = [n.lease_s / 10 for n in cluster.nodes.values() if n.lease_s and _leased(n)]
+    leases = [cluster.shortest_lease_s / 10] if cluster.shortest_lease_s else []
     holds = [(gang.release_at or 0) - cluster.now for gang in cluster.held_gangs.values()]
     holds += [] if cluster.yields_at is None else [cluster.yields_at - cluster.now]
     return max(0, min([_MAX_TICK_S, *leases, *holds])) if leases or holds else None
@@ -29,6 +31,16 @@ def tick_s(cluster: ClusterState) -> float | None:
 
 def _leased(node: NodeState) -> bool:
     return node.is_present or bool(node.attempts)
+
+
+def _is_awaited(node: NodeState) -> bool:
+    """It was there before this controller started, and is yet to come back."""
+    return node.presence == "away" and not node.opened_at
+
+
+def find_shortest_lease(cluster: ClusterState) -> None:
+    leases = (node.lease_s for node in cluster.nodes.values() if node.lease_s and _leased(node))
+    cluster.shortest_lease_s = min(leases, default=None)
 
 
 def _awake_s(cluster: ClusterState) -> float:
@@ -67,6 +79,8 @@ def on_joined(cluster: ClusterState, event: events.NodeJoined) -> None:
     if node is None:
         node = NodeState(info.name, info, resources.offered(info), resources.offered(info))
         cluster.nodes[node.name] = node
+    elif _is_awaited(node):
+        cluster.returns += 1
     was = node.info
     if all(getattr(was, name) == getattr(info, name) for name in _AMOUNTS):
         node.info, node.resized = info, None
@@ -77,6 +91,8 @@ def on_joined(cluster: ClusterState, event: events.NodeJoined) -> None:
     excess_s = (node.lease_s or 0) - (event.lease_s or 0) if node.attempts else 0
     node.heard_at = max(_awake_s(cluster), node.heard_at + excess_s)
     node.lease_s, node.local = event.lease_s, event.lease_s is None
+    if node.lease_s:
+        cluster.shortest_lease_s = min(node.lease_s, cluster.shortest_lease_s or node.lease_s)
     node.opened_at, node.leaving = event.opened_at, event.join.leaving
     node.note, node.shortage = node.note if node.leaving else "", ""
     node.ends_at = None if event.join.left_s is None else cluster.now + event.join.left_s
@@ -193,15 +209,20 @@ def on_tick(cluster: ClusterState, _: events.Tick) -> None:
     step_s = min(cluster.now - cluster.ticked_at, _MAX_STEP_S)
     # Under a short lease, even that much is too much to count.
     frozen = [node for node in cluster.nodes.values() if node.lease_s and step_s > node.lease_s / 4]
+    if cluster.returns >= _CROWD:
+        frozen += filter(_is_awaited, cluster.nodes.values())
+    cluster.returns = 0
     cluster.awake_s, cluster.ticked_at = cluster.awake_s + step_s, cluster.now
     for node in frozen:
         node.heard_at = max(node.heard_at, min(node.heard_at + step_s, cluster.awake_s))
+    suspended = {pilot.id for pilot in cluster.live_pilots.values() if pilot.suspended}
     for node in cluster.nodes.values():
-        if (pilot := cluster.live_pilots.get(node.info.pilot or 0)) and pilot.suspended:
+        if suspended and node.info.pilot in suspended:
             node.heard_at = cluster.awake_s
-        if node.lease_s and _leased(node) and silent_s(cluster, node) >= node.lease_s:
+        if node.lease_s and cluster.awake_s - node.heard_at >= node.lease_s and _leased(node):
             why = f"it was silent for its lease of {node.lease_s:g} s"
             on_gone(cluster, events.NodeGone(node.name, False, why, presume_lost=True))
+    find_shortest_lease(cluster)
     cluster.yields_at = None  # the next placing sets it again
     _review_holds(cluster)
 

@@ -1,6 +1,6 @@
 """Turns the state's changes into records for the journal, and its records back into a state."""
 
-from sexton.core import actors, grants, groups, jobs, ladders, ledger, queues, ranges, values
+from sexton.core import actors, grants, groups, jobs, ladders, ledger, nodes, queues, ranges, values
 from sexton.core.state import Attempt, ClusterState, Gang, JobState, Lane, NodeState, Unsaved
 from sexton.core.submit import JobFactory
 from sexton.core.transitions import move
@@ -132,6 +132,7 @@ def on_restored(cluster: ClusterState, event: stored.Snapshot) -> None:
         ranges.resume(cluster, of)
     for gang in gangs:
         grants.review(cluster, gang)
+    nodes.find_shortest_lease(cluster)
 
 
 def _restore_job(cluster: ClusterState, factory: JobFactory, saved: stored.JobRecord) -> JobState:

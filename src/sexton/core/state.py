@@ -9,7 +9,7 @@ A warm worker and an actor each have a reserved lane, whose attempts all run in 
 A job on several nodes has a gang: one attempt for each rank, each alone in its lane.
 """
 
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 
 from msgspec import Struct, field
 
@@ -262,7 +262,8 @@ class ClusterState(Struct):
     heap_pushes: int = 0  # breaks ties in that heap
     unschedulable: dict[Bucket, None] = {}  # buckets that no open node could run, even if empty
     epoch: int = 0  # rises whenever a node opens or closes
-    with_free_cpus: dict[str, NodeState] = {}  # open nodes with CPUs free
+    # Open nodes with CPUs free. A plain dict is slow to find its first once many have been taken.
+    with_free_cpus: OrderedDict[str, NodeState] = field(default_factory=OrderedDict)
     refillable: dict[LaneKey, dict[Lane, None]] = {}  # lanes that may have room, oldest first
     exited_lanes: dict[Lane, None] = {}  # lanes whose attempts have all exited
     duration_s: dict[LaneKey, float] = {}  # how long such jobs have lately taken
@@ -287,6 +288,8 @@ class ClusterState(Struct):
     last_job: int = 0
     last_attempt: int = 0
     now: float = 0.0
+    shortest_lease_s: float | None = None  # of those that run; each tick finds it anew
+    returns: int = 0  # nodes that have first come back to this controller since the last tick
     ticked_at: float = 0.0
     awake_s: float = 0.0  # as of that tick, leaving out time in which the controller was frozen
     unsaved: Unsaved = field(default_factory=Unsaved)

@@ -1,6 +1,8 @@
 """A socket on the event loop. It never blocks, and what a turn writes leaves in one piece."""
 
+import math
 import os
+import select
 import selectors
 import socket
 import struct
@@ -18,6 +20,8 @@ OnShort = Callable[[OSError], None]
 
 BACKLOG = 4096
 _ACCEPT_GAP_S = 0.05
+# How long a turn goes on accepting: as long as the last one spent on all else, within these bounds.
+_MIN_ACCEPTING_S, _MAX_ACCEPTING_S = 0.01, 0.25
 _RESTORE_S = 5.0
 _read_buffer = memoryview(bytearray(1 << 18))
 
@@ -41,6 +45,15 @@ def peer_is_us(sock: socket.socket) -> bool:
 def peer_pid(sock: socket.socket) -> int | None:
     credentials = _credentials(sock)
     return credentials[0] if credentials else None
+
+
+def has_hung_up(sock: socket.socket) -> bool:
+    """Even if what it sent is yet to be read. Only Linux can tell."""
+    if sys.platform != "linux":
+        return False
+    poll = select.poll()
+    poll.register(sock, select.POLLRDHUP)
+    return bool(poll.poll(0))
 
 
 @contextmanager
@@ -72,14 +85,30 @@ def connect_when_present(sock: socket.socket, path: str, is_alive: Callable[[], 
 def serve(loop: Loop, listener: socket.socket, take: OnAccept, on_short: OnShort) -> None:
     """While there is no room, callers stay in the backlog. `on_short` may close a connection."""
 
+    paused_at = math.inf  # when it last left callers waiting
+
     def accept() -> None:
+        nonlocal paused_at
+        now = time.monotonic()
+        deadline = now + min(max(now - paused_at, _MIN_ACCEPTING_S), _MAX_ACCEPTING_S)
+        paused_at, goes_on = math.inf, accept_one(is_first=True)
+        while goes_on:
+            if (now := time.monotonic()) > deadline:
+                paused_at = now
+                return
+            goes_on = accept_one(is_first=False)
+
+    def accept_one(*, is_first: bool) -> bool:
+        """Returns whether to try for another. Only the first is known to be there."""
         with suppress(OSError):
             shortage.renew_spares()
         try:
             sock = listener.accept()[0]
         except (BlockingIOError, ConnectionError):
-            return
+            return False
         except OSError as error:
+            if not is_first:
+                return False
             on_short(error)
             try:
                 shortage.use_spare(error, keep_half=True)
@@ -87,8 +116,9 @@ def serve(loop: Loop, listener: socket.socket, take: OnAccept, on_short: OnShort
             except OSError:
                 loop.watch(listener.fileno(), None)
                 Timer(loop).set(_ACCEPT_GAP_S, resume)
-                return
+                return False
         take(sock)
+        return listener.fileno() >= 0
 
     def resume() -> None:
         if listener.fileno() >= 0:
@@ -173,6 +203,10 @@ class ByteStream:
         """Reads all that has arrived. For a peer that is known to write no more."""
         while self._read():
             pass
+
+    def read_now(self) -> None:
+        """Ahead of the loop's next turn."""
+        self._read()
 
     def _read(self) -> bool:
         if self.closed:

@@ -12,11 +12,18 @@ from sexton.protocol import agent as ap
 from sexton.protocol import client as cp
 
 _ANSWER_TIMEOUT_S = 5.0
+_NODES_PER_STEP = 1000
 
 
-def list_nodes(ctx: ReadContext, _: cp.ListNodes) -> list[views.View]:
-    cluster = ctx.cluster
-    return [views.node(cluster, node) for _, node in sorted(cluster.nodes.items())]
+def list_nodes(ctx: ReadContext, _: cp.ListNodes) -> Operation:
+    cluster, listed = ctx.cluster, list[views.View]()
+    names = sorted(cluster.nodes)
+    for at in range(0, len(names), _NODES_PER_STEP):
+        if at:
+            yield True
+        some = filter(None, map(cluster.nodes.get, names[at : at + _NODES_PER_STEP]))
+        listed += (views.node(cluster, node) for node in some)
+    return listed
 
 
 def _check_node(ctx: RequestContext, name: str) -> None:
