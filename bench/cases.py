@@ -78,6 +78,10 @@ GROUPS = {
         Case("Import, start, first result, shutdown", "pools.start", "time", "s", "sexton",
              [RELEASED]),
         Case("Idle memory, all processes", "pools.start", "memory", "MiB", "sexton", [RELEASED]),
+        Case("Ends one by one, 2,000 a second: controller CPU per job", "nodes.ends", "cpu", "µs",
+             "sexton", [RELEASED]),
+        Case("Ends one by one, as many as it can take", "nodes.ends", "rate", "/s", "sexton",
+             [RELEASED]),
     ],
     "groups": [
         Case("submit --range", "groups.queued", "submit", "ms", _MILLION, ["1"]),
@@ -155,7 +159,7 @@ GROUPS = {
         Case("Placing jobs of 20 shapes, per job", "services.placing", "time", "µs", "100,000",
              ["10,000"]),
         *_nodes("Real agents", "nodes.agents", "200", "20"),
-        *_nodes("Stand-ins of 64 slots", "nodes.stand_ins", "2,000", "200"),
+        *_nodes("Stand-ins of 16 slots", "nodes.stand_ins", "10,000", "1,000"),
     ],
 }
 # fmt: on
