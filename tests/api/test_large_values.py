@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
 import time
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
@@ -122,13 +123,21 @@ def add_one_to_first(array):
     return array
 
 
-def test_an_array_that_comes_back_is_whole_writable_and_private():
+def refuse_thread(_):
+    raise RuntimeError("can't start new thread")
+
+
+@pytest.mark.parametrize("has_threads", [True, False])
+def test_an_array_that_comes_back_is_whole_writable_and_private(monkeypatch, has_threads):
     numpy = pytest.importorskip("numpy")
     sent = numpy.arange(3_000_003).reshape(3, -1)
     with sexton.Pool(1) as pool:
         first = pool.submit(add_one_to_first, sent)
         add_one_to_first(first.result())
-        second = pool.submit(add_one_to_first, first).result()
+        last = pool.submit(add_one_to_first, first)
+    if not has_threads:
+        monkeypatch.setattr(threading.Thread, "start", refuse_thread)
+    second = last.result()
     assert [each.flat[0] for each in (sent, first.result(), second)] == [0, 2, 2]
     assert (second.flat[1:] == sent.flat[1:]).all()
 

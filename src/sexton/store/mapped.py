@@ -7,7 +7,11 @@ import ctypes
 import io
 import mmap
 import os
+import threading
 import weakref
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 from sexton.store.raw_reader import RawReader
@@ -16,6 +20,8 @@ from sexton.store.raw_reader import RawReader
 MAX_MAPPED = 16_384
 # Pages that have been read count as the process's memory, until they are given back.
 _STEP_BYTES = 2 << 20
+# From this size on, a second thread shares a copy, most of whose time goes to waiting for memory.
+_SHARED_BYTES = 16 << 20
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _span = ctypes.c_void_p, ctypes.c_size_t
@@ -40,6 +46,7 @@ class MappedValue:
             raise OSError("it was cut short")
         self.size = size
         self._address = 0
+        self._helper: threading.Thread | None = None
         if size:
             address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
             if address == -1:
@@ -53,13 +60,43 @@ class MappedValue:
         """For when nobody is reading it. It is empty from now on."""
         if self.size:
             self.size = 0
-            self._unmap()
+            # After an interrupted read, it is unmapped once the helper has let go of it.
+            if not (self._helper and self._helper.is_alive()):
+                self._unmap()
 
     def open(self) -> BinaryIO:
         return io.BufferedReader(_MappedReader(self))
 
     def copy_to(self, target: memoryview, offset: int) -> int:
         """Returns how many bytes it has copied, which may be fewer than there is room for."""
+        count = min(len(target), self.size - offset)
+        if count < _SHARED_BYTES or (self._helper and self._helper.is_alive()):
+            return self._copy_step(target, offset)
+        starts = deque(range(0, count, _STEP_BYTES))
+        uncopied = set(starts)
+
+        def copy(take: Callable[[], int]) -> None:
+            with suppress(IndexError):
+                while True:
+                    at = take()
+                    self._copy_step(target[at:], offset + at)
+                    uncopied.remove(at)
+
+        # They work from opposite ends, so that they do not wait for the same new pages.
+        self._helper = helper = threading.Thread(target=copy, args=[starts.pop], name="sexton copy")
+        try:
+            with suppress(RuntimeError):  # no thread is to be had
+                helper.start()
+            copy(starts.popleft)
+        finally:
+            starts.clear()
+            if helper.is_alive():
+                helper.join()
+        if uncopied:
+            raise MemoryError("the thread that shared the copying of a result failed")
+        return count
+
+    def _copy_step(self, target: memoryview, offset: int) -> int:
         count = min(len(target), self.size - offset, _STEP_BYTES)
         if count <= 0:
             return 0
