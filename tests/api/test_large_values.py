@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
 import time
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
@@ -115,6 +116,30 @@ def test_past_the_limit_of_unread_results_they_are_loaded_at_once(monkeypatch):
     with sexton.Pool(1) as pool:
         jobs = [pool.submit(bytes, LARGE) for _ in range(4)]
     assert all(job.result() == bytes(LARGE) for job in jobs)
+
+
+def add_one_to_first(array):
+    array.flat[0] += 1
+    return array
+
+
+def refuse_thread(_):
+    raise RuntimeError("can't start new thread")
+
+
+@pytest.mark.parametrize("has_threads", [True, False])
+def test_an_array_that_comes_back_is_whole_writable_and_private(monkeypatch, has_threads):
+    numpy = pytest.importorskip("numpy")
+    sent = numpy.arange(3_000_003).reshape(3, -1)
+    with sexton.Pool(1) as pool:
+        first = pool.submit(add_one_to_first, sent)
+        add_one_to_first(first.result())
+        last = pool.submit(add_one_to_first, first)
+    if not has_threads:
+        monkeypatch.setattr(threading.Thread, "start", refuse_thread)
+    second = last.result()
+    assert [each.flat[0] for each in (sent, first.result(), second)] == [0, 2, 2]
+    assert (second.flat[1:] == sent.flat[1:]).all()
 
 
 def until_file(path):
