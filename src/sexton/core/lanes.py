@@ -32,7 +32,9 @@ def _ahead(lane: Lane) -> int:
 
 
 def _depth_of(cluster: ClusterState, lane: Lane, lane_key: LaneKey) -> int:
-    return _fitting(_mean_s(cluster, lane_key), MAX_CALLS) if lane.extra else depth(cluster, lane_key)
+    return (
+        _fitting(_mean_s(cluster, lane_key), MAX_CALLS) if lane.extra else depth(cluster, lane_key)
+    )
 
 
 def calls_to_add(cluster: ClusterState, lane_key: LaneKey) -> int:

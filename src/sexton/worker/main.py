@@ -34,7 +34,7 @@ from sexton.contain.startup import say
 from sexton.script import rebuild
 from sexton.script.copies import watch
 from sexton.script.variables import variables
-from sexton.wire.values import Stored
+from sexton.wire.values import NUMBERS, Stored
 from sexton.worker import (
     changes,
     coroutines,
@@ -56,6 +56,7 @@ if TYPE_CHECKING:  # many workers never get a range
     from sexton.worker.ranges import RangeRunner
 
 _SIGTERM_WAIT_S = 1.0
+_BRIEF_S = 0.001
 # How long it waits out a shortage. No longer, as its own calls may have used everything up.
 _PATIENCE_S = 10.0
 
@@ -317,9 +318,21 @@ class WorkerProcess:
         began, self._is_first, self._has_served = time.monotonic(), not self._has_served, True
         self.baseline.name_job(attempt, job, number)
         self.running.attempt, self.has_begun = attempt, False
-        result, has_more = self.conclude(attempt, began, [*self._run_user_code(self._call, *call)])
+        outcome = [*self._run_user_code(self._call, *call)]
+        sends_first = self._may_send_first(began, *outcome)
+        result, has_more = self.conclude(attempt, began, outcome, resets=not sends_first)
         self._send_result(result)
+        if sends_first:
+            self.reset_or_end()
         return has_more
+
+    def _may_send_first(self, began: float, ok: bool, value: object) -> bool:
+        """Whether the result is the same whatever the call has changed, and worth hurrying."""
+        return (
+            ok and type(value) in NUMBERS and time.monotonic() - began < _BRIEF_S
+            and not (self._is_actor or self._is_redirected or self._calls_left or watch.is_active)
+            and (self.logs is None or self.logs.are_empty())
+        )  # fmt: skip
 
     def _serve_range(
         self,
@@ -352,14 +365,19 @@ class WorkerProcess:
         return True
 
     def reset_or_end(self) -> None:
-        """After calls that seemed to need no reset, and whose results have been sent."""
-        output.flush()
+        """After calls whose results have been sent without a reset."""
         if not self.baseline.restore():
             self._clean_up()
             os._exit(0)
+
+    def end_range(self) -> None:
+        output.flush()
+        self.reset_or_end()
         scratch.renew(self._scratch)
 
-    def conclude(self, attempt: int, began: float, outcome: list[Any]) -> tuple[Frame, bool]:
+    def conclude(
+        self, attempt: int, began: float, outcome: list[Any], *, resets: bool = True
+    ) -> tuple[Frame, bool]:
         """Resets the process after a call. Returns its result, and whether it can take more calls.
 
         It takes the value out of `outcome`, so that it holds the last reference to it.
@@ -374,7 +392,7 @@ class WorkerProcess:
         if self._is_redirected and not self._is_actor:
             self._is_redirected = False
             output.set_redirected(stdout=False)
-        restored = self._is_actor or self.baseline.restore()
+        restored = self._is_actor or not resets or self.baseline.restore()
         ok, stored, error = self._store(attempt, ok, value)
         is_unpicklable = stored is None and not isinstance(value, Failure)
         exit_code = value.code if type(value) is SystemExit and type(value.code) is int else None

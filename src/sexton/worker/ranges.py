@@ -59,7 +59,7 @@ class RangeHost(Protocol):
 
     def conclude(self, attempt: int, began: float, outcome: list[Any]) -> tuple[Frame, bool]: ...
 
-    def reset_or_end(self) -> None: ...
+    def end_range(self) -> None: ...
 
 
 class RangeRunner:
@@ -97,7 +97,7 @@ class RangeRunner:
             self._meter()
             if not outcome:
                 self._send(attempt + 1)
-                host.reset_or_end()
+                host.end_range()
                 return True
             if not self._conclude(attempt, began, outcome):
                 return False

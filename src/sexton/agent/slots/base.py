@@ -29,6 +29,10 @@ _ROOM_TO_START = 4  # descriptors
 # Waking costs an agent more than a short job's end does. While a slot has work for several such
 # turns, the agent takes the ends in batches.
 _BUSY_TURN_S = 0.003
+# After a job this brief, the next is likely to end before its start is worth a report.
+_BRIEF_S = 0.002
+_START_REPORT_DELAY_S = 0.005
+
 # How often a job's memory is measured, with a limit and without.
 _LIMIT_SAMPLE_S = 0.1
 _SAMPLE_S = 1.0
@@ -103,6 +107,9 @@ class Slot(ABC):
         self.env: dict[bytes, bytes] = {}  # with which its newest attempt starts
         self._ready: ByteStream | None = None  # where attempts go, once they can be claimed
         self._announced = 0  # the last attempt that was reported as started
+        self._was_brief = False  # the last one to end
+        self._to_announce = 0  # when `_start_report_timer` fires
+        self._start_report_timer = Timer(self._loop)
         self._ran_in_ranges = 0
         self._is_interrupted = False
         self._stopped = 0  # the last attempt that was told to stop
@@ -272,17 +279,26 @@ class Slot(ABC):
         head = self.attempts[0]
         if self._ready:
             self._queue.send(self._ready)
-            if head.attempt > self._announced and head.count == 1:
-                self._announced = head.attempt
-                self._listener.on_report(ap.Started(head.attempt))
-                self._on_begun()
-                if head.options.timeout_s is not None and not self.retiring:
-                    self._timeout.set(head.options.timeout_s, self._on_timeout)
+            if not self._was_brief or head.options.timeout_s is not None or head.hosts:
+                self._announce()
+            elif head.attempt != self._to_announce:
+                self._to_announce = head.attempt
+                self._start_report_timer.set(_START_REPORT_DELAY_S, self._announce)
         if not self._wait_timer.is_set and self._first_waiting():
             newest = self.attempts[-1].attempt + self.attempts[-1].count - 1
             # On a busy machine ranges fall a little behind, which is no reason to move them.
             enough = self._ran_in_ranges + 1 + sum(each.count for each in self.attempts) // 4
             self._wait_timer.set(MAX_WAIT_S, lambda: self._on_waited_long(newest, enough))
+
+    def _announce(self) -> None:
+        head = self.attempts[0] if self.attempts else None
+        if head and head.attempt > self._announced and head.count == 1:
+            self._announced, self._was_brief = head.attempt, False
+            self._listener.on_report(ap.Started(head.attempt))
+            self._on_begun()
+            if head.options.timeout_s is not None and not self.retiring:
+                self._timeout.set(head.options.timeout_s, self._on_timeout)
+        self._to_announce = 0
 
     def _first_waiting(self) -> int:
         """The first attempt that is behind another, as far as is known here, or 0."""
@@ -317,6 +333,8 @@ class Slot(ABC):
         if self._is_interrupted:
             outcome.reason = outcome.reason or "cancel"
         assign = self.attempts.popleft()
+        self._start_report_timer.clear()
+        self._was_brief = outcome.wall_s < _BRIEF_S and not self.is_reserved
         if outcome.values:
             self._ran_in_ranges += assign.count
             finished = ap.Finished(assign.attempt, outcome, count=assign.count)
@@ -427,7 +445,7 @@ class Slot(ABC):
         if self.closed:
             return
         self.closed = self.retiring = True
-        for timer in (self._timeout, self._wait_timer, self._sampler):
+        for timer in (self._timeout, self._wait_timer, self._start_report_timer, self._sampler):
             timer.clear()
         self._queue.close()
         if self.keeper:

@@ -62,6 +62,7 @@ class SlotQueue:
         if frames:
             shortage.retry(os.write, self._fds[1], struct.pack(f">{len(ids)}Q", *ids))
             stream.write(b"".join(frames))
+            stream.flush()
             del self._unsent[: len(frames)]
 
     def halves(self, whole: Assign, count: int) -> tuple[Assign, Assign]:

@@ -158,6 +158,8 @@ class WorkerSlot(Slot):
         if self._is_last_call:
             self._listener.on_report(Returned([assign.attempt]))
         else:
+            if self._ready and not self.attempts:
+                self._began_at = self._loop.time()
             super().add(assign, context)
 
     def _on_begun(self) -> None:
@@ -181,6 +183,7 @@ class WorkerSlot(Slot):
     def _finish(self, outcome: Outcome) -> None:
         if self._output_relay and (outcome.stdout or outcome.stderr):
             self._output_relay.relay_rest(self.attempts[0], outcome, self.node.blobs)
+        self._began_at = self._loop.time()
         super()._finish(outcome)
 
     def _on_timeout(self) -> None:

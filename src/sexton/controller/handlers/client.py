@@ -20,7 +20,7 @@ from sexton.core import call_ranges, jobs, lanes, pilots, unmade
 from sexton.core.events import PilotStopRequested, Supplied
 from sexton.journal.interface import JournalError
 from sexton.model.groups import Span
-from sexton.model.jobs import Context
+from sexton.model.jobs import Context, Final
 from sexton.model.tasks import count_of
 from sexton.protocol import client as cp
 from sexton.protocol.agent import RetireWorkers, WarmWorkers
@@ -31,6 +31,9 @@ from sexton.wire.loop import Timer
 # unless it seems to be waiting for an answer.
 _SATURATED = 32
 _PAUSE_S = 0.005
+# After a job this brief, the id of a client's only job waits a moment for that job's end.
+_BRIEF_S = 0.0005
+_ID_DELAY_S = 0.001
 
 
 class ClientHandler:
@@ -50,7 +53,8 @@ class ClientHandler:
         self._inbox: deque[cp.FromClient] = deque()
         self._unsent: list[cp.ToClient] = []
         self._operations: set[Operation] = set()  # those that end with the connection
-        self._pause = Timer(ctx.controller.loop)
+        self._pause, self._id_timer = Timer(ctx.controller.loop), Timer(ctx.controller.loop)
+        self._was_brief = False  # its last job
 
     def send(self, message: cp.ToClient) -> None:
         """It leaves after the next commit."""
@@ -65,6 +69,13 @@ class ClientHandler:
             return
         if self._known:  # a new id, heard before these older ones, would spoil its next `since`
             return
+        last, is_alone = self._unsent[-1], owner and owner.live == len(self._unsent) == 1
+        if self._was_brief and is_alone and type(last) is cp.Accepted:
+            if not self._id_timer.is_set:
+                self._id_timer.set(_ID_DELAY_S, self._end_pause)
+            return
+        self._id_timer.clear()
+        self._was_brief = type(last) is Final and last.outcome.wall_s < _BRIEF_S
         unsent, self._unsent = self._unsent, []
         self._peer.send(unsent)
         if saturated:
@@ -73,6 +84,7 @@ class ClientHandler:
             self.drop()
 
     def _end_pause(self) -> None:
+        self._was_brief = False
         if self._unsent:
             self._outbox.schedule(self)
 
