@@ -54,15 +54,16 @@ def test_format_2_opens_whole(service):
         groups = service.json("groups")
         return {g["name"]: {state: n for state, n in g["jobs"].items() if n} for g in groups}
 
-    ended = {"fit": {"done": 3}, "mapped": {"done": 2}}
+    ended = {"fit": {"done": 3}, "mapped": {"done": 2}, "short": {"done": 2000}}
     live = {"slow": {"running": 1, "queued": 1}, "each": {"waiting": 2}, "many": {"waiting": 1000}}
-    assert counts() == ended | live
+    assert counts() == ended | live | {"queued": {"queued": 100}}
     service.up()
-    service.ok("wait 7-1010")
+    service.ok("wait 7-3110")
     assert counts() == ended | {
         "slow": {"done": 2},
         "each": {"done": 2},
         "many": {"done": 1000},
+        "queued": {"done": 100},
     }
     assert [(j["id"], j["params"], j["results"]) for j in service.json("list --group fit")] == [
         (1, {"1": "1"}, {"square": 1}),
@@ -73,4 +74,7 @@ def test_format_2_opens_whole(service):
     assert [service.ok(f"logs {each}") for each in logs] == ["try 1\n", "try 2\n", "b\n", "9\n"]
     with sexton.connect() as pool:
         assert [job.result() for job in pool.jobs(group="mapped")] == [1, 2]
+        assert [job.result() for job in pool.jobs(group="short")] == list(range(2000, 0, -1))
+        assert [job.result() for job in pool.jobs(group="queued")] == list(range(100, 0, -1))
+        assert [each["type"] for each in service.events(3000)][-3:] == ["finish", "done", "release"]
         assert pool.audit() == []

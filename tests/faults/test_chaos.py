@@ -29,6 +29,7 @@ from support.unkillable import NOBODY
 import sexton
 
 MINUTES = float(os.environ.get("CHAOS_MINUTES", "0"))
+BURST = 40
 JOBS = int(os.environ.get("CHAOS_JOBS", "0" if MINUTES else "1500"))
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
 CONTAINMENTS = {"a": "namespace", "b": "subreaper", "c": "group"}
@@ -127,6 +128,8 @@ class Workload:
                 job = view.submit(self.function, seconds, daemon, ballast)
         self.live[job] = options
         self.recent.append(job)
+        for _ in range(BURST if 0.5 < kind < 0.505 else 0):  # these travel as ranges
+            self.live[view.submit(self.function, 0, False, b"")] = options
 
     def actor(self):
         class Caller:

@@ -22,6 +22,9 @@ def submit():
     sexton(f"submit --group slow --reentrant --max-running 1 --shell -- {hold} ::: a b")
     sexton("submit --group each --after-each slow --timeout 1m,1h -- echo {} ::: a b")
     sexton("submit --group many --after each --range 1-1000 -- echo {}")
+    list(pool.options(group="short").map(abs, range(-2000, 0)))
+    pool.options(group="queued", cpus=2).map(abs, range(-100, 0))
+    pool.nodes()  # which is answered after those are accepted
     while pool.job(7).state != "running":
         time.sleep(0.01)
 
