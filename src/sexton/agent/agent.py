@@ -137,6 +137,12 @@ class NodeAgent:
         if StepTasks(self._slots, self.session, self._containment).listen(name, slurm_name):
             self.config.mpi.slurm, self.info.slurm_name = (slurm_name, name), slurm_name
 
+    def mark_running(self) -> None:
+        """The jobs that run were signalled that time is short."""
+        for slot in list(self._slots.all):
+            slot.report_start()
+        self.interruptions.mark_running()
+
     def connect(self, peer: Peer, on_silence: Callback | None = None) -> None:
         self.session.connect(peer, on_silence)
         self._fetcher.connect(peer)

@@ -27,6 +27,10 @@ class HeldResults:
         self._path = path
         self._fd: int | None = None
 
+    @property
+    def is_open(self) -> bool:
+        return self._fd is not None
+
     def open(self) -> str | None:
         """Returns the path, if the file could be made."""
         if self._fd is None:

@@ -103,7 +103,7 @@ class _AgentProcess:
 
         self.leave_on(signal.SIGUSR2)
         if enclosing.warns_with(signal.SIGUSR1):
-            self.loop.on_signal(signal.SIGUSR1, self.node.interruptions.mark_running)
+            self.loop.on_signal(signal.SIGUSR1, self.node.mark_running)
         else:
             self.loop.on_signal(signal.SIGUSR1, lambda: None)
 

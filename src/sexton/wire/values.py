@@ -124,7 +124,7 @@ def dump_plain(value: object) -> bytes | None:
     """None unless it is small, and made of built-in containers and atoms. It runs no user code."""
     try:
         _PlainPickler(file := _SmallFile(), 4).dump(value)
-    except (_NotPlain, pickle.PicklingError, RecursionError):
+    except Exception:  # if it cannot be pickled at all, the other pickler will say why
         return None
     return file[0]
 

@@ -290,6 +290,13 @@ class Slot(ABC):
             enough = self._ran_in_ranges + 1 + sum(each.count for each in self.attempts) // 4
             self._wait_timer.set(MAX_WAIT_S, lambda: self._on_waited_long(newest, enough))
 
+    def report_start(self) -> None:
+        """Of the attempt that runs, if that has been put off."""
+        if self._ready:
+            if any(each.count > 1 for each in self.attempts):
+                self._take_back()
+            self._announce()
+
     def _announce(self) -> None:
         head = self.attempts[0] if self.attempts else None
         if head and head.attempt > self._announced and head.count == 1:

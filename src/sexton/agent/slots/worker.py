@@ -281,16 +281,17 @@ class WorkerSlot(Slot):
 
     def _take_back(self, keep: int = 0) -> None:
         """It also learns how far a range has come, whose worker may be dead or in a long call."""
-        had_range = self._ready and any(each.count > 1 for each in self.attempts)
         super()._take_back(keep)
-        if not had_range or self._is_reading:
+        if not (self._ready and self._held_results.is_open) or self._is_reading:
             return
         self._loop.soon(self._advance)
         self._read_pending()
         if len(self.attempts) > 1:
             first = self.attempts[0].attempt
             values, walls_s = self._held_results.read(first, self.attempts[-1].attempt)
+            self._is_reading = True
             self._on_range_results(messages.RangeResults(first, values, walls_s, sum(walls_s), 0))
+            self._is_reading = False
 
     def _on_range_results(self, results: messages.RangeResults) -> None:
         """The first of them may have been read from their file already."""
