@@ -31,8 +31,7 @@ MAX_FILES = 10_000
 MAX_FILES_BYTES = 4 << 30
 MAX_RESULTS_BYTES = 64 << 10
 
-# The most calls in one range. The ids by which a worker claims them fit the smallest pipe.
-MAX_RANGE = 512
+MAX_RANGE = 1024  # the most calls in one range
 Count = Annotated[int, Meta(ge=1, le=MAX_RANGE)]  # of the jobs that a record stands for
 
 # Resources are counted in ten-thousandths, so that fractions add up exactly. Memory is in bytes.

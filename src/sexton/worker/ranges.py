@@ -26,7 +26,7 @@ from sexton.worker.reset import Baseline
 from sexton.worker.usage import UsageMeter
 
 # A call that takes longer gets the whole reset, which takes about as long.
-_QUICK_S = 20e-6
+_QUICK_S = 50e-6
 # The agent may have to delay the report of a call that took this long; see `agent.interruptions`.
 _HELD_S = 0.001
 # A pickle without this byte names no function or class, so loading it runs no code.
@@ -156,16 +156,16 @@ class RangeRunner:
                 return attempt, began, [False, error]
             now = monotonic()
             if not (
-                now - began < _QUICK_S and is_untouched() and has_no_leftovers()
+                (wall_s := now - began) < _QUICK_S and is_untouched() and has_no_leftovers()
                 and not (host.is_terminated or running.at_end or watch.is_active)
                 and (logs is None or logs.are_empty())
                 and (stored := dumps(value) if type(value) in NUMBERS else dump_plain(value))
                 and (size := len(stored)) <= held_results.MAX_RESULT_BYTES
             ):  # fmt: skip
                 return attempt, began, [True, value]
-            write(head(attempt, now - began, size) + stored)
+            write(head(attempt, wall_s, size) + stored)
             hold_value(stored)
-            hold_wall(now - began)
+            hold_wall(wall_s)
             if (room := room - head_bytes - size) <= 0:
                 self._meter()
                 self._send(attempt + 1)

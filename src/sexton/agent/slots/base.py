@@ -166,6 +166,9 @@ class Slot(ABC):
             self._listener.on_report(ap.Returned([assign.attempt]))
             return
         self.newest, self._context = assign.attempt + assign.count - 1, context
+        while assign.count > self._queue.room:
+            first, assign = self._queue.halves(assign, self._queue.room)
+            self._queue.add(first, self._frame(first, context))
         self._queue.add(assign, self._frame(assign, context))
         self._loop.soon(self._advance)
         self.open(assign, context)

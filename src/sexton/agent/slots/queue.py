@@ -21,17 +21,17 @@ _SMALLEST_PIPE_BYTES = 4096
 
 
 def _room_in(pipe: int) -> int:
-    """How many ids it surely takes without blocking. Linux may leave half of each page unused."""
+    """How many ids it takes when it is empty."""
     size = _SMALLEST_PIPE_BYTES
     with suppress(AttributeError, OSError):
         size = fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)
-    return size // 2 // CLAIM_BYTES
+    return size // CLAIM_BYTES
 
 
 class SlotQueue:
     def __init__(self, on_split: Callable[[Split], None]) -> None:
         self._on_split = on_split
-        self._room = 0
+        self.room = _SMALLEST_PIPE_BYTES // CLAIM_BYTES  # no range in it may be longer
         self.attempts: deque[Assign] = deque()
         self._unsent: list[tuple[range, bytes]] = []  # the last so many of the attempts
         self._fds: list[int] = []
@@ -40,7 +40,7 @@ class SlotQueue:
         """Returns the end from which attempts are claimed."""
         self._fds += os.pipe()
         os.set_blocking(self._fds[0], False)
-        self._room = _room_in(self._fds[1])
+        self.room = _room_in(self._fds[1])
         return self._fds[0]
 
     def add(self, assign: Assign, frame: Frame) -> None:
@@ -48,11 +48,11 @@ class SlotQueue:
         self._unsent.append((range(assign.attempt, assign.attempt + assign.count), pack(frame)))
 
     def send(self, stream: ByteStream) -> None:
-        """As many as the pipe has room for. An empty one takes any single range."""
+        """As many as the pipe has room for. Linux may leave half of each of its pages unused."""
         if not self._unsent:
             return
         sent = len(self.attempts) - len(self._unsent)
-        room = self._room - sum(each.count for each in islice(self.attempts, sent))
+        room = self.room // 2 - sum(each.count for each in islice(self.attempts, sent))
         ids, frames = list[int](), list[bytes]()
         for own, frame in self._unsent:
             if len(ids) + len(own) > room and (sent or ids):
