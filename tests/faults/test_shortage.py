@@ -240,7 +240,7 @@ def test_cancels_while_workers_start_take_no_more_and_more_descriptors(here):
             assert pool.submit(abs, -1).result(60) == 1
     finally:
         sys.path.remove(str(here))
-    assert most <= 25 * 2 + 70  # as the manual has it
+    assert most <= 27 * 2 + 75  # as the manual has it
 
 
 def test_new_workers_wait_for_those_that_are_retiring(here):

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import click
 
 from sexton.cli import ids, inputs
-from sexton.client.options import MAX_WORKERS, node_setup
+from sexton.client.node_options import node_setup
+from sexton.client.options import MAX_WORKERS
 from sexton.model import units
 from sexton.model.nodes import NodeSetup
 

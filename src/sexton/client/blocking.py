@@ -257,6 +257,14 @@ def list_jobs(
         after = page["next"]
 
 
+def list_rows(ask: Ask, selection: cp.Selection) -> Iterator[list[dict[str, Any]]]:
+    """A page at a time."""
+    after = 0
+    while (page := ask(cp.ListRows(selection, after)))["rows"]:
+        yield page["rows"]
+        after = page["next"]
+
+
 def list_groups(ask: Ask) -> Iterator[dict[str, Any]]:
     """Oldest first."""
     query = cp.ListGroups()

@@ -1,7 +1,6 @@
-"""Checks the options of jobs and nodes, as users give them."""
+"""Checks the options of jobs, as users give them."""
 
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
@@ -9,10 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 
 from msgspec import structs
 
-from sexton.contain.containment import containment as containment_named
 from sexton.model import units
 from sexton.model.jobs import UNIT, AfterGroup, Options
-from sexton.model.nodes import DEFAULT_HOOK_TIMEOUT_S, NodeSetup
 from sexton.model.tasks import launcher_in
 from sexton.model.units import job_name, short_name
 
@@ -20,7 +17,7 @@ if TYPE_CHECKING:
     from sexton.client.job import Job
 
 N = TypeVar("N", int, float)
-HookCommand = str | Sequence[str | os.PathLike[str]] | os.PathLike[str]
+
 
 MAX_WORKERS = 10_000
 MAX_KEY = 1000
@@ -28,7 +25,6 @@ MAX_AFTER = 100_000
 MAX_RESOURCES = 100
 MAX_AFTER_GROUPS = 100
 MAX_LADDER = 20
-_MAX_GPUS = 1024
 # The options that decide whether any node can run a job.
 NEEDS = frozenset({"cpus", "memory", "gpus", "resources", "node", "nodes", "pin"})
 OF_WORKERS = frozenset({"initializer", "initargs", "finalizer"})
@@ -128,7 +124,7 @@ def argv_of(what: str, given: Any) -> list[bytes]:
     return argv
 
 
-def _resources(
+def named_resources(
     given: object, what: str = "resources", *, keeps_zero: bool = False
 ) -> tuple[tuple[str, int], ...]:
     given = {} if given is None else given
@@ -168,13 +164,6 @@ def check_command(options: Options, argv: Sequence[bytes]) -> str | None:
             "for one run on all of them, set launch to once"
         )
     return None
-
-
-def shared_resources(given: object, setup: NodeSetup | None) -> tuple[tuple[str, int], ...]:
-    shared = _resources(given, "shared", keeps_zero=True)
-    for name in dict(shared).keys() & dict(setup.resources if setup else ()).keys():
-        raise ValueError(f"{name!r} cannot be both shared and a resource of this node; choose one")
-    return shared
 
 
 def _key(given: object) -> str | None:
@@ -300,7 +289,7 @@ def combine(base: Options, given: Mapping[str, Any], origin: str = "") -> Option
         elif key == "gpus":
             options.gpus = _gpus(value)
         elif key == "resources":
-            options.resources = _resources(value)
+            options.resources = named_resources(value)
         elif key == "priority":
             options.priority = units.count(key, value, least=-units.MOST)
         elif key in ("after", "after_any"):
@@ -352,23 +341,6 @@ def check_lasting(options: Options, what: str) -> None:
         raise ValueError("a stream cannot run again, as its reader has had the first values")
 
 
-def _devices(given: Any) -> tuple[str, ...] | int | None:
-    """A count, or the devices: [0, 2] or "0,2"."""
-    if isinstance(given, str) and re.search(r",|GPU-|MIG-", given):
-        given = [part.strip() for part in given.split(",") if part.strip()]
-    if isinstance(given, list | tuple):
-        devices = tuple(map(str, given))
-        valid = all(re.fullmatch(r"\d+|(GPU|MIG)-[\w/-]+", each) for each in devices)
-        if not valid or len(set(devices)) < len(devices) or len(devices) > _MAX_GPUS:
-            raise ValueError(f"gpus is {given!r}, but must be a count, or name each device once")
-        return devices
-    return None if given is None else units.count("gpus", given, most=_MAX_GPUS)
-
-
-def _hook(what: str, given: HookCommand | None) -> tuple[bytes, ...]:
-    return tuple(argv_of(what, given)) if given else ()
-
-
 def is_inline(given: bool | None) -> bool:
     if given is None:
         text = os.environ.get("SEXTON_INLINE", "")
@@ -378,30 +350,3 @@ def is_inline(given: bool | None) -> bool:
     if not isinstance(given, bool):
         raise TypeError(f"inline is {given!r}, but must be True or False")
     return given
-
-
-def node_setup(
-    cpus: int | None,
-    *,
-    name: str | None = None,
-    memory: int | str | None = None,
-    gpus: Any = None,
-    resources: Mapping[str, float | str] | None = None,
-    prolog: HookCommand | None = None,
-    housekeeping: HookCommand | None = None,
-    hook_timeout: float | str | None = None,
-    containment: str | None = None,
-) -> NodeSetup:
-    timeout = DEFAULT_HOOK_TIMEOUT_S if hook_timeout is None else hook_timeout
-    return NodeSetup(
-        None if name is None else units.label("the node's name", name),
-        None if cpus is None else cpus * UNIT,
-        None if memory is None else units.size("memory", memory),
-        _devices(gpus),
-        _resources(resources),
-        _hook("the prolog", prolog),
-        _hook("housekeeping", housekeeping),
-        units.seconds("hook_timeout", timeout, zero=False),
-        os.getcwdb() if prolog or housekeeping else b"/",
-        None if containment is None else containment_named(containment).name,
-    )

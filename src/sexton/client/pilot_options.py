@@ -7,7 +7,8 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
-from sexton.client.options import MAX_WORKERS, HookCommand, check_size, node_setup, os_text
+from sexton.client.node_options import HookCommand, node_setup
+from sexton.client.options import MAX_WORKERS, check_size, os_text
 from sexton.contain import spawn
 from sexton.contain.containment import MARK_PREFIX
 from sexton.model import units

@@ -12,9 +12,10 @@ from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, Unpack, cast
 
-from sexton.client import dependencies, exits, options  # noqa: F401 (`exits` takes its turn at exit)
+from sexton.client import dependencies, exits, node_options, options  # noqa: F401 (`exits` takes its turn at exit)
 from sexton.client.job import Job
-from sexton.client.options import HookCommand, JobKeywords, function_name
+from sexton.client.node_options import HookCommand
+from sexton.client.options import JobKeywords, function_name
 from sexton.client.pilot_options import PilotKeywords
 from sexton.client.transports.base import Transport
 from sexton.client.transports.private import start_private
@@ -100,7 +101,7 @@ class Pool(Executor):
         if max_workers is None:
             max_workers = capacity.cpus()
         cpus = units.count("max_workers", max_workers, least=0, most=options.MAX_WORKERS)
-        setup = options.node_setup(
+        setup = node_options.node_setup(
             cpus, memory=memory, gpus=gpus, resources=resources, prolog=prolog,
             housekeeping=housekeeping, hook_timeout=hook_timeout, containment=containment,
         )  # fmt: skip
@@ -108,7 +109,7 @@ class Pool(Executor):
             initializer, initargs, finalizer, max_tasks_per_child, preload, import_main
         ).checked()
         settings = ControllerSettings(setup if cpus else None)
-        settings.shared = options.shared_resources(shared, setup)
+        settings.shared = node_options.shared_resources(shared, setup)
         self._runner: ConnectedRunner | InlineRunner
         if options.is_inline(inline):
             from sexton.client.inline import start_inline

@@ -19,9 +19,10 @@ from msgspec import structs
 from sexton.client import errors, options, results
 from sexton.client.connection import Connection, Submission
 from sexton.client.dask import DaskWindow, offered_cpus
-from sexton.client.job import Job, ResultReader, StoredJob, WatchedJob
+from sexton.client.job import Job, ResultReader
 from sexton.client.job_range import JobRange, RangeListener
 from sexton.client.job_updates import ViewState
+from sexton.client.looked_up import StoredJob, WatchedJob
 from sexton.client.pilot import Pilot, end_all
 from sexton.client.pilot_options import pilot_spec
 from sexton.client.serialize.serializer import Function, Serializer

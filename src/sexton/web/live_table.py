@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from sexton.client.blocking import Ask
+from sexton.client.blocking import Ask, list_rows
 from sexton.model.groups import Span
 from sexton.protocol import client as cp
 from sexton.web.table import JobTable
@@ -121,7 +121,6 @@ class LiveTable:
         if ids := self._scope.ids:
             overlaps = ((max(a, c), min(b, d)) for a, b in spans for c, d in ids)
             spans = [(first, last) for first, last in overlaps if first <= last]
-        selection, after = structs.replace(self._selection, ranges=spans, by_input=False), 0
-        while spans and (page := self._ask(cp.ListRows(selection, after)))["rows"]:
-            self._put(page["rows"])
-            after = page["next"]
+        selection = structs.replace(self._selection, ranges=spans, by_input=False)
+        for rows in list_rows(self._ask, selection) if spans else ():
+            self._put(rows)

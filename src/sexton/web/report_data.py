@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from sexton.client import job_table
-from sexton.client.blocking import Ask
+from sexton.client.blocking import Ask, list_rows
 from sexton.model.groups import merged
 from sexton.protocol import client as cp
 from sexton.web.search import Search
@@ -37,11 +37,9 @@ def _rows(table: JobTable, most: int) -> list[Row]:
 
 
 def _marked(ask: Ask, ids: Iterable[int]) -> list[Row]:
-    selection, after = cp.Selection(merged((each, each) for each in ids), lenient=True), 0
-    rows: list[Row] = []
-    while selection.ranges and (page := ask(cp.ListRows(selection, after)))["rows"]:
-        rows += (_brief(as_row(row)) for row in page["rows"])
-        after = page["next"]
+    selection = cp.Selection(merged((each, each) for each in ids), lenient=True)
+    pages = list_rows(ask, selection) if selection.ranges else ()
+    rows = [_brief(as_row(row)) for page in pages for row in page]
     for row in rows[_MAX_TAILS:]:
         row.pop("tail", None)
     return rows

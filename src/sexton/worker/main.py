@@ -9,14 +9,12 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from threading import get_ident
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeGuard
 
 from sexton.contain import (
-    containment,
     forkserver,
     keeper,
     limits,
@@ -39,6 +37,7 @@ from sexton.worker import (
     changes,
     coroutines,
     current,
+    forks,
     job_arguments,
     namespace,
     outcomes,
@@ -46,10 +45,11 @@ from sexton.worker import (
     reset,
     shared,
     shutdown,
+    surroundings,
 )
 from sexton.worker.cancelled import Cancelled
 from sexton.worker.channel import SharedChannel
-from sexton.worker.outcomes import Failure, describe, refuse_breakpoint, store
+from sexton.worker.outcomes import Failure, describe, store
 from sexton.worker.usage import UsageMeter
 
 if TYPE_CHECKING:  # many workers never get a range
@@ -126,7 +126,6 @@ class WorkerProcess:
         self._is_actor = False
         self._cancelled = 0  # the last of an actor's calls that was
         self._handler = self._on_sigterm
-        self._masks: dict[int, Iterable[int]] = {}  # of the threads that are forking
 
     def run(self) -> NoReturn:
         self._handle_signals()
@@ -156,11 +155,7 @@ class WorkerProcess:
     def _handle_signals(self) -> None:
         signal.signal(signal.SIGTERM, self._handler)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        os.register_at_fork(
-            before=self._block_sigterm,
-            after_in_parent=self._unblock_sigterm,
-            after_in_child=self._after_fork,
-        )
+        forks.keep_handler_from_children(self._handler)
 
     def _clean_up(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: None)
@@ -215,18 +210,6 @@ class WorkerProcess:
         signal.raise_signal(signal.SIGTERM)
         os._exit(1)
 
-    def _block_sigterm(self) -> None:
-        """Python would drop one that reached a new child while it still had our handler."""
-        self._masks[get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-
-    def _unblock_sigterm(self) -> None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, self._masks.pop(get_ident()))
-
-    def _after_fork(self) -> None:
-        if signal.getsignal(signal.SIGTERM) is self._handler:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        self._unblock_sigterm()
-
     def _run_user_code(self, function: Callable[..., object], *arguments: Any) -> tuple[bool, Any]:
         """Returns whether it succeeded, and its result or its exception."""
         try:
@@ -243,15 +226,9 @@ class WorkerProcess:
     def leave_if_due(self, ok: bool, value: Any) -> None:
         """Call it as soon as the user's code has ended."""
         if os.getpid() != self._pid:  # it forked, and the child came back here
-            self._leave_fork(ok, value)
+            forks.leave(ok, value)
         if self.is_terminated and isinstance(value, Cancelled | Failure):
             self._die()
-
-    @staticmethod
-    def _leave_fork(ok: bool, value: Any) -> NoReturn:
-        output.flush()
-        code = (value.code or 0) if isinstance(value, SystemExit) else int(not ok)
-        os._exit(code if isinstance(code, int) else 1)
 
     def _set_up(self, setup: WorkerSetup) -> bool:
         self._calls_left, memory = setup.max_tasks, setup.memory
@@ -287,19 +264,7 @@ class WorkerProcess:
         return ok
 
     def _initialize(self, setup: WorkerSetup) -> None:
-        env = setup.env | containment.marks() | {b"SEXTON_SCRATCH": os.fsencode(self._scratch)}
-        os.environb.clear()
-        os.environb.update(env)
-        time.tzset()
-        # An external worker is there for its own packages, so those come before the client's.
-        own = [os.path.abspath(entry) for entry in sys.path[1:]] if self._external else []
-        os.chdir(setup.cwd)
-        path = list(map(os.fsdecode, setup.path))
-        sys.path[:] = dict.fromkeys([*path[:1], *own, *path[1:]])
-        sys.argv[:] = map(os.fsdecode, setup.argv)
-        if random := sys.modules.get("numpy.random"):
-            random.seed()  # or every fork would draw the same numbers
-        sys.breakpointhook = refuse_breakpoint
+        surroundings.enter(setup, self._scratch, is_external=self._external)
         changes.replace_functions()
         self.baseline = reset.Baseline(setup.result_prefix)
         relay = self.channel.relay if setup.number else lambda *_: None

@@ -21,7 +21,7 @@ from sexton.cli.output import printer, status
 from sexton.cli.output.status import say
 from sexton.cli.output.summary import Summary
 from sexton.cli.preparing import Preparation
-from sexton.client import options
+from sexton.client import node_options
 from sexton.client.blocking import Ask
 from sexton.client.run import CommandPool, CommandReport, start_thread
 from sexton.contain import capacity, shortage
@@ -109,9 +109,9 @@ def run_command(
         cpus = flags.cpus(jobs, least=0 if pilot else 1) or (0 if pilot else capacity.cpus())
         named = flags.pairs("--offer", offer)
         offered = {name: named.pop(name, None) for name in ("memory", "gpus")}
-        setup = options.node_setup(cpus, resources=named, **offered, **agent) if cpus else None
+        setup = node_options.node_setup(cpus, resources=named, **offered, **agent) if cpus else None
         settings = ControllerSettings(setup)
-        settings.shared = options.shared_resources(flags.pairs("--shared", shared), setup)
+        settings.shared = node_options.shared_resources(flags.pairs("--shared", shared), setup)
         if state is None and any(job_flags[name] for name in _OF_EARLIER_JOBS):
             raise ValueError("--key and --after refer to earlier jobs, so they need --state")
         prepared.finish(job_flags, is_group=True)

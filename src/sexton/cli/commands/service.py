@@ -9,7 +9,7 @@ from msgspec import structs
 
 from sexton.cli import common, flags
 from sexton.cli.output import status
-from sexton.client import options, service
+from sexton.client import node_options, service
 from sexton.client.blocking import BlockingClient
 from sexton.client.transports.endpoint import Endpoint, names_another_service
 from sexton.client.transports.launch import check_containment
@@ -42,7 +42,7 @@ def _settings(earlier: ControllerSettings | None, **node_flags: Any) -> Controll
         setup = structs.replace(settings.setup or NodeSetup(cpus=0), **changes)
         settings.setup = None if setup.cpus == 0 else setup
     if shared:
-        settings.shared = options.shared_resources(shared, settings.setup)
+        settings.shared = node_options.shared_resources(shared, settings.setup)
     if listen is not None:
         host, port = _address(listen)
         same = settings.listen and settings.listen[0] == host and not port
