@@ -10,6 +10,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -35,14 +36,14 @@ def test_joblibs_own_tests_pass_but_for_those_in_the_manual(name, tmp_path):
     shutil.copy(HERE / "in_place_of_loky.py", tmp_path)
     shutil.copy(THEIRS / "testutils.py", tmp_path)
     (tmp_path / name).write_text(adapted((THEIRS / name).read_text()))
-    (tmp_path / "tmp").mkdir()
     env = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
-    env |= {"PYTHONPATH": str(tmp_path), "OUTCOMES": "outcomes.json", "TMPDIR": f"{tmp_path}/tmp"}
+    env |= {"PYTHONPATH": str(tmp_path), "OUTCOMES": "outcomes.json"}
     env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     argv = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "in_place_of_loky", name]
-    done = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True)
-    print(done.stdout, done.stderr)
-    procs.until(lambda: not procs.below())
+    with tempfile.TemporaryDirectory(dir="/tmp") as env["TMPDIR"]:  # their sockets need it short
+        done = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True)
+        print(done.stdout, done.stderr)
+        procs.until(lambda: not procs.below())
 
     outcomes = json.loads((tmp_path / "outcomes.json").read_text())
     failed = {test for test, outcome in outcomes.items() if outcome["failed"]}

@@ -6,8 +6,10 @@ import signal
 import subprocess
 import sys
 import time
+import types
 from concurrent.futures import CancelledError
 
+import cloudpickle
 import pytest
 from api.test_clean_state import IMPORTS, LOOK, MISCHIEF
 from support import procs
@@ -336,3 +338,15 @@ pool = sexton.Pool(2)
 pool.map(os.mkdir, [f"{tmp_path}/d{{n}}" for n in range(1500)])"""
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
     assert len(list(tmp_path.glob("d*"))) == 1500
+
+
+def test_a_module_that_is_registered_to_travel_by_value_does_so_from_then_on(single, monkeypatch):
+    module = types.ModuleType("only_here")
+    exec("def f(n): return n", vars(module))
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    single.submit(module.f, 1).exception()
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        assert single.submit(module.f, 1).result() == 1
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)

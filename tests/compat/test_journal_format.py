@@ -1,11 +1,14 @@
 """Every release opens the stored samples whole. A sample is never made again."""
 
 import shutil
+from contextlib import closing
 from pathlib import Path
+from pickle import loads
 
 from support import cli
 
 import sexton
+from sexton.journal.reader import JournalReader
 from sexton.journal.schema import FORMAT
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -57,13 +60,20 @@ def test_format_2_opens_whole(service):
     ended = {"fit": {"done": 3}, "mapped": {"done": 2}, "short": {"done": 2000}}
     live = {"slow": {"running": 1, "queued": 1}, "each": {"waiting": 2}, "many": {"waiting": 1000}}
     assert counts() == ended | live | {"queued": {"queued": 100}}
+    with closing(JournalReader(str(service.state / "journal.db"))) as reader:
+        calls = [reader.job(job).spec.task for job in range(3011, 3111)]
+    assert [loads(call.function)(*loads(call.arguments)[0]) for call in calls] == [
+        *range(100, 0, -1)
+    ]
     service.up()
-    service.ok("wait 7-3110")
+    service.ok("wait 7-3010")
+    with sexton.connect() as pool:  # those calls are tried, with a Python that is not here
+        assert all("/run/python" in str(job.exception()) for job in pool.jobs(group="queued"))
     assert counts() == ended | {
         "slow": {"done": 2},
         "each": {"done": 2},
         "many": {"done": 1000},
-        "queued": {"done": 100},
+        "queued": {"failed": 100},
     }
     assert [(j["id"], j["params"], j["results"]) for j in service.json("list --group fit")] == [
         (1, {"1": "1"}, {"square": 1}),
@@ -75,6 +85,5 @@ def test_format_2_opens_whole(service):
     with sexton.connect() as pool:
         assert [job.result() for job in pool.jobs(group="mapped")] == [1, 2]
         assert [job.result() for job in pool.jobs(group="short")] == list(range(2000, 0, -1))
-        assert [job.result() for job in pool.jobs(group="queued")] == list(range(100, 0, -1))
         assert [each["type"] for each in service.events(3000)][-3:] == ["finish", "done", "release"]
         assert pool.audit() == []

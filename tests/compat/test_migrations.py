@@ -34,8 +34,11 @@ def contents(path):
     """All that a reader can say of the journal."""
     with closing(JournalReader(path)) as reader:
         live = reader.snapshot()
-        rows, last = reader.page(1, reader.last_job, Filter())
-        assert rows and last == reader.last_job
+        rows, last = [], 0
+        while last < reader.last_job:
+            page, last = reader.page(last + 1, reader.last_job, Filter())
+            rows += page
+        assert rows
         jobs = [reader.job(row.id) for row in rows]
         events = reader.events(None, 0)
         held = live.nodes, live.attempts, live.pilots, live.groups, live.ranges

@@ -261,7 +261,7 @@ def nobody_waits_for_a_group(patch):
 
 def a_warm_worker_is_taken_for_gone(patch):
     def finish(original, self, report):
-        original(self, ap.Finished(report.attempt, report.outcome))
+        original(self, ap.Finished(report.attempt, report.outcome, count=report.count))
 
     wrap(patch, AttemptRunner, "_finish", finish)
 

@@ -1,14 +1,11 @@
 """The handle of a range of calls. It makes a `Job` only for what there is something to say of."""
 
-import pickle
 import threading
 from typing import Any, Protocol
 
 from sexton.client.job import Job, JobControl, ResultReader
 from sexton.model.jobs import ArrayRecord
 from sexton.protocol import client as cp
-from sexton.store.client_store import ResultFiles
-from sexton.wire.values import KEEP_OWN_CLASSES
 
 
 class RangeControl(JobControl, Protocol):
@@ -64,8 +61,3 @@ class JobRange:
 
     def on_ended(self, places: range, job: Job[Any]) -> None:
         self._listener.on_ended(self, places, job)
-
-
-def load_all(pickles: list[bytes], store: ResultFiles) -> list[Any]:
-    is_plain = KEEP_OWN_CLASSES.name not in b"".join(pickles)
-    return list(map(pickle.loads if is_plain else store.load, pickles))

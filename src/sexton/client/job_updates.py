@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from sexton.client import errors, results
 from sexton.client.job import Job
-from sexton.client.job_range import JobRange, load_all
+from sexton.client.job_range import JobRange
 from sexton.client.relay import Relay
 from sexton.client.reused_keys import ReusedKeys
 from sexton.model.jobs import Final
@@ -150,7 +150,7 @@ class JobUpdater:
         pickles, outcome = final.outcome.values, final.outcome
         assert pickles and outcome.walls_s
         try:
-            loaded = load_all(pickles, self._store)
+            loaded = self._store.load_all(pickles)
         except BaseException:  # only the one at fault is to fail
             for job in jobs:
                 self.on_final([job], final.of_job(job.id), None, "")
@@ -177,7 +177,7 @@ class JobUpdater:
             calls.on_ended(places, job)
             return
         try:
-            loaded = load_all(final.outcome.values[start : start + len(places)], self._store)
+            loaded = self._store.load_all(final.outcome.values[start : start + len(places)])
         except BaseException:  # only the one at fault is to fail
             for job in map(calls.member, places):
                 self.on_final([job], final.of_job(job.id), broken, "")

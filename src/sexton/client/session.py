@@ -12,18 +12,17 @@ A range of calls has one handle, until there is news of just one of its jobs.
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 from msgspec import structs
 
-from sexton.client.session_ranges import OpenRange, OpenRanges
+from sexton.client.session_ranges import Handle, OpenRange, OpenRanges
 from sexton.model.jobs import ArrayRecord, Context, Final, State
 from sexton.model.tasks import Call, CallRange
 from sexton.protocol import client as cp
 from sexton.protocol.agent import StopMode
 from sexton.wire.greetings import IN_DOUBT
 
-Handle = TypeVar("Handle")
 Places = tuple[Handle, range]  # of some jobs in a range
 
 _MAX_WATCHED = 1000  # in one message

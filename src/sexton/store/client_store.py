@@ -80,6 +80,14 @@ class ResultFiles:
 
         return partial(values.load_result, self.open)
 
+    def load_all(self, pickles: list[bytes]) -> list[Any]:
+        import pickle
+
+        from sexton.wire.values import KEEP_OWN_CLASSES
+
+        is_plain = KEEP_OWN_CLASSES.name not in b"".join(pickles)
+        return list(map(pickle.loads if is_plain else self.load, pickles))
+
     def close(self) -> None:
         """Nothing more will be read."""
 

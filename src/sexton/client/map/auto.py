@@ -42,7 +42,7 @@ _SAMPLE = 4
 _OF_CHANGEABLE: tuple[object, ...] = (None, object.__hash__)
 
 # An item or several, with the index of the first, and their bytes.
-_Held = tuple[int, Arguments | Columns, int]
+_HeldItems = tuple[int, Arguments | Columns, int]
 
 
 def _bytes_in(value: Any, depth: int = 4) -> int:
@@ -62,7 +62,7 @@ def _bytes_in(value: Any, depth: int = 4) -> int:
     return size if isinstance(size, int) else 0
 
 
-def _part(held: _Held, start: int, stop: int) -> _Held:
+def _part(held: _HeldItems, start: int, stop: int) -> _HeldItems:
     index, block, size = held
     assert isinstance(block, Columns)
     count = len(block)
@@ -98,11 +98,11 @@ class Chunker(FeederThread):
         self._seen: dict[int, object] = {}
         self._is_reused = self._is_released = False
         self._ended = parts.listen()
-        self._held: deque[_Held] = deque()
+        self._held: deque[_HeldItems] = deque()
         self._added = self._added_bytes = 0
         self._submitting = threading.Lock()  # for all that follows
         self._settled = self._submitted_bytes = 0  # an item is settled once it cannot come back
-        self._may_come_back: dict[int, list[_Held]] = {}
+        self._may_come_back: dict[int, list[_HeldItems]] = {}
         self._submitted = 0  # and not handed back
         self._live_jobs = 0
         self._size = 1
@@ -172,7 +172,7 @@ class Chunker(FeederThread):
             else:
                 self._settled += len(items)
 
-    def _take(self, most: int) -> tuple[list[_Held], Chunk]:
+    def _take(self, most: int) -> tuple[list[_HeldItems], Chunk]:
         """The first items that it holds, as far as they follow each other."""
         held = self._held
         start, first, size = taken = held.popleft()

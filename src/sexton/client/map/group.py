@@ -1,17 +1,12 @@
 """Makes the jobs of one map a group."""
 
-from collections.abc import Iterable
-from typing import Any
-
 from msgspec import structs
 
 from sexton.client import groups
 from sexton.client.map.plan import MapPlan, Runner
-from sexton.client.map.source import length
+from sexton.client.map.source import Iterables, length
 from sexton.client.runner import ConnectedRunner
 from sexton.model.jobs import Options
-
-Iterables = tuple[Iterable[Any], ...]
 
 
 def options_for(runner: Runner, given: Options, function: str, is_named: bool) -> Options:

@@ -28,12 +28,17 @@ def _global_names(code: CodeType) -> list[str]:
     return [*code.co_names, *(name for each in inner for name in _global_names(each))]
 
 
+def _is_sent_by_value(module: str) -> bool:
+    packages = cloudpickle.list_registry_pickle_by_value()
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)
+
+
 def _is_imported(module: object) -> bool:
     return (
         isinstance(module, ModuleType)
         and module.__name__ not in SCRIPT_NAMES
         and sys.modules.get(module.__name__) is module
-        and not cloudpickle.list_registry_pickle_by_value()
+        and not _is_sent_by_value(module.__name__)
     )
 
 
@@ -67,6 +72,7 @@ class ReusablePickle:
         self.value = value
         self._function = weakref.ref(function)
         self._modules = len(sys.modules)  # submodules that are imported here are imported there
+        self._packages_by_value = cloudpickle.list_registry_pickle_by_value()
         # Of the functions that travel by value, the first being its own: its names and its parts.
         self._by_value: list[tuple[weakref.ref[FunctionType], list[str], list[object]]] = []
         self._by_name: list[tuple[dict[str, Any], Any]] = []
@@ -103,6 +109,8 @@ class ReusablePickle:
 
     def is_for(self, function: Callable[..., Any]) -> bool:
         if self._function() is not function or len(sys.modules) != self._modules:
+            return False
+        if cloudpickle.list_registry_pickle_by_value() != self._packages_by_value:
             return False
         for reference, names, parts in self._by_value:
             each = reference()
