@@ -78,6 +78,13 @@ def pool():
 
 
 @pytest.fixture
+def single():
+    pool = sexton.Pool(1)
+    yield pool
+    pool.close(timeout=0)
+
+
+@pytest.fixture
 def service(tmp_path, monkeypatch):
     """Not yet up. SEXTON_STATE names it, and the working directory is `tmp_path`."""
     service = services.Service(tmp_path / "state")

@@ -60,13 +60,6 @@ def run(source, **keywords):
     return done.stdout
 
 
-@pytest.fixture
-def single():
-    pool = sexton.Pool(1)
-    yield pool
-    pool.close(timeout=0)
-
-
 def look(pool):
     return pool.submit(lambda names: exec(IMPORTS, names) or eval(LOOK, names), {})
 

@@ -34,13 +34,6 @@ def each(request):
     return request.param
 
 
-@pytest.fixture
-def single():
-    pool = sexton.Pool(1)
-    yield pool
-    pool.close(timeout=0)
-
-
 def plain(source):
     """A function that refers to nothing but modules, so that workers need not load it again."""
     names = {"__name__": "__main__"}

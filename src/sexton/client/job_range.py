@@ -3,7 +3,7 @@
 import threading
 from typing import Any, Protocol
 
-from sexton.client.job import Job, JobControl, ResultReader
+from sexton.client.job import Job, JobControl
 from sexton.model.jobs import ArrayRecord
 from sexton.protocol import client as cp
 
@@ -50,8 +50,7 @@ class JobRange:
 
     def new_job(self, place: int) -> Job[Any]:
         like = self._pattern
-        reader: ResultReader | None = like._reader
-        job: Job[Any] = Job(self._control, like._origin, like._name, reader, like._holds)
+        job: Job[Any] = Job(self._control, like._origin, like._name, like._reader, like._holds)
         job._group, job._id = like._group, self.id and self.id + place
         return job
 

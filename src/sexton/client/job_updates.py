@@ -155,10 +155,7 @@ class JobUpdater:
             for job in jobs:
                 self.on_final([job], final.of_job(job.id), None, "")
             return
-        node, cpu_share = (
-            final.node and sys.intern(final.node),
-            outcome.cpu_s / (outcome.wall_s or 1),
-        )
+        node, cpu_share = final.node and sys.intern(final.node), outcome.cpu_share
         for job, value, pickled, wall_s in zip(jobs, loaded, pickles, outcome.walls_s, strict=True):
             job._set_usage(final.attempts, node, wall_s, wall_s * cpu_share, outcome.peak_bytes)
             if type(value) not in _PLAIN and self._store.is_temporary:

@@ -173,13 +173,18 @@ class Outcome(ArrayRecord):
     values: list[bytes] | None = None
     walls_s: list[float] | None = None
 
+    @property
+    def cpu_share(self) -> float:
+        """CPU time for each second of wall time."""
+        return self.wall_s and self.cpu_s / self.wall_s
+
     def part(self, start: int, stop: int) -> "Outcome":
         """For some of a range's calls. Each has a share of the CPU time, by its wall time."""
         if self.values is None or self.walls_s is None:
             return self
         values, walls_s = self.values[start:stop], self.walls_s[start:stop]
         wall_s = sum(walls_s) / len(walls_s)
-        cpu_s = self.wall_s and self.cpu_s * wall_s / self.wall_s
+        cpu_s = wall_s * self.cpu_share
         if stop - start == 1:
             return Outcome(wall_s, values[0], cpu_s, self.peak_bytes, self.reason)
         return structs.replace(self, wall_s=wall_s, cpu_s=cpu_s, values=values, walls_s=walls_s)

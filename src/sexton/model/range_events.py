@@ -22,7 +22,7 @@ def ran(job: int, attempt: int, node: str, outcome: Outcome, grant: dict[str, An
     detail = {
         "grant": grant,
         "wall_times": outcome.walls_s,
-        "cpu_share": outcome.wall_s and outcome.cpu_s / outcome.wall_s,
+        "cpu_share": outcome.cpu_share,
         "peak_memory": outcome.peak_bytes,
     }
     return EventRecord(RAN, job, attempt, node, detail, len(outcome.walls_s))

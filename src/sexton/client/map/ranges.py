@@ -32,7 +32,8 @@ class _Listener:
         self._parts, self._start, self._left = parts, start, count
 
     def on_member(self, calls: JobRange, place: int, job: Job[Any]) -> None:
-        self._add(job, range(place, place + 1), pickle.loads(calls.arguments[place])[0])
+        args = RangeLabel(calls.arguments, self._start).of_item(self._start + place)
+        self._add(job, range(place, place + 1), args)
 
     def on_ended(self, calls: JobRange, places: range, job: Job[Any]) -> None:
         self._add(job, places, RangeLabel(calls.arguments, self._start))
